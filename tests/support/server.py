@@ -1,0 +1,113 @@
+"""The real server, inside the test process or as `ratelimit serve`."""
+
+import os
+import re
+import select
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ratelimit._charges import Limit
+from ratelimit._rule import build_rule
+from ratelimit_server._config import LimiterConfig, Settings
+from ratelimit_server._server import Server
+
+from tests.support.loop import LoopThread
+from tests.support.polling import PATIENCE
+
+COMMAND = str(Path(sys.executable).with_name("ratelimit"))
+
+
+class InProcessServer:
+    """Serves `store` from a background loop. `settings` go to the server's Settings."""
+
+    def __init__(self, store, listen="127.0.0.1:0", **settings):
+        self.store = store
+        self._settings = {"listen": listen, **settings}
+        self._limiters = {}
+        self._server = None
+
+    def start(self):
+        self.loop = LoopThread()
+        try:
+            server = self.loop.call(Server, self._current_settings(), self.store)
+            self.loop.call(server.start)
+        except BaseException:
+            self.loop.close()
+            raise
+        self._server = server
+        self.address = self._settings["listen"] = server.address
+        return self
+
+    def stop(self):
+        """Stop serving. A later `start` listens on the same address."""
+        if self._server is None:
+            return
+        self.loop.call(self._server.stop)
+        self.loop.call(self.store.aclose)
+        self.loop.close()
+        self._server = None
+
+    def define(self, name, rule, fail="open"):
+        """Serve `rule` as `name`, in place of any rule of that name."""
+        limit = Limit(name, build_rule(*rule), fail=fail)
+        self._limiters[name] = LimiterConfig(limit=limit, text="")
+        if self._server is not None:
+            self.loop.call(self._server.apply, self._current_settings())
+
+    def forget_limiters(self):
+        """Leave the limiters defined so far out of the next `define`."""
+        self._limiters.clear()
+
+    def _current_settings(self):
+        return Settings(limiters=dict(self._limiters), **self._settings)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def clean_environment():
+    """This process's environment, without a developer's own settings for the command."""
+    return {name: text for name, text in os.environ.items() if not name.startswith("RATELIMIT_")}
+
+
+class ServerProcess:
+    """`ratelimit serve ARGUMENTS`, running for the length of a `with` block."""
+
+    def __init__(self, *arguments, listen="127.0.0.1:0"):
+        self.command = [COMMAND, "serve", *arguments, "--listen", listen]
+
+    def __enter__(self):
+        self._stderr = tempfile.TemporaryFile("w+")
+        self.process = subprocess.Popen(
+            self.command,
+            env=clean_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            text=True,
+        )
+        spoke, _, _ = select.select([self.process.stdout], [], [], PATIENCE)
+        line = self.process.stdout.readline() if spoke else ""
+        listening = re.match(r"listening on (\S+) \(gRPC\)", line)
+        if listening is None:
+            self.__exit__()
+            raise RuntimeError(f"the server did not start: {line!r}\n{self.errors}")
+        self.address = listening[1]
+        return self
+
+    def __exit__(self, *_):
+        """Stop the server, and keep the rest of what it printed in `output` and `errors`."""
+        self.process.terminate()
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+            with self.process.stdout, self._stderr:
+                self.output = self.process.stdout.read()
+                self._stderr.seek(0)
+                self.errors = self._stderr.read()
