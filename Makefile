@@ -1,0 +1,55 @@
+# The first interpreter that is new enough; choose another with `make PYTHON=/path/to/python`.
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+STUBS_OUT ?= .
+
+.PHONY: run test lint generate check-stubs bench redis-server
+
+run: .venv/.runtime
+	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
+
+test: .venv/.dev redis-server
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.dev check-stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+
+generate: .venv/.dev
+	rm -f $(STUBS_OUT)/ratelimit/v1/*_pb2*.py $(STUBS_OUT)/ratelimit/v1/*_pb2*.pyi
+	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
+		--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) \
+		--grpc_python_out=$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
+		proto/ratelimit/v1/*.proto
+
+# Compares whole directories, so that a missing or left-over stub is stale too.
+check-stubs: .venv/.dev
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(MAKE) --silent generate STUBS_OUT="$$fresh" && \
+	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" || \
+	{ echo 'The stubs in ratelimit/v1 are stale: run `make generate` and commit them.' >&2; exit 1; }
+
+bench: .venv/.dev redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+redis-server:
+	@sh scripts/ensure-redis.sh
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Python 3.11 or newer is needed: install it, or name it with PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv
+
+# Serving needs none of the development tools, so `make run` does not wait for them.
+.venv/.runtime: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ .venv/.runtime
