@@ -1,0 +1,36 @@
+# `make run` serves this file. docs/configuration.md describes every key.
+
+# Counts live in this process. To share them between servers, name a Redis: redis://localhost:6379/0
+store: memory
+
+limiters:
+  # A token bucket, the default: 100 a minute in the long run, and up to 200 at once.
+  api:
+    limit: 100/minute
+    burst: 200
+
+  # Small enough to reach by hand: run `ratelimit take demo alice` four times.
+  demo: 3/minute
+
+  # At most 5 in any 15 minutes, and none while the store is down. A client that cannot reach
+  # this server follows its own `fail` setting instead.
+  login:
+    algorithm: sliding_window
+    limit: 5/15m
+    fail: closed
+
+  # Starts again at midnight UTC.
+  exports:
+    algorithm: fixed_window
+    limit: 1_000/day
+
+  # Close to a sliding window, in constant space for each key.
+  search:
+    algorithm: sliding_window_counter
+    limit: 600/hour
+
+  # Drains at 10 a second, and holds 20.
+  webhooks:
+    algorithm: leaky_bucket
+    limit: 10/s
+    burst: 20

@@ -1,0 +1,3 @@
+from ratelimit_server._cli import main
+
+main()

@@ -1,0 +1,190 @@
+"""The server's settings, merged from flags, RATELIMIT_* variables and a file, in that order of strength."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ratelimit._charges import Limit
+from ratelimit._rule import ALGORITHM_NAMES, Rule, build_rule
+from ratelimit_server._address import DEFAULT_ADDRESS, parse_address
+from ratelimit_server._errors import ConfigError, quoted
+from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
+from ratelimit_server._yaml import Value, read_yaml
+
+_VARIABLE_PREFIX = "RATELIMIT_"
+_MAX_STORE_TIMEOUT = 60
+_CALENDAR_UNITS = ("week", "month", "year")
+
+
+@dataclass(frozen=True)
+class LimiterConfig:
+    limit: Limit
+    text: str
+    """The limit for people to read, such as `100/minute, burst 200`."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    limiters: Mapping[str, LimiterConfig]
+    store: str = field(default="memory", repr=False)  # A URL can hold a password.
+    store_timeout: float = 0.25
+    store_prefix: str = "ratelimit"
+    max_keys: int = 1_000_000
+    listen: str = DEFAULT_ADDRESS
+
+
+def load_settings(
+    config: Path | None = None,
+    limits: Iterable[str] = (),
+    flags: Mapping[str, str | None] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """Merge and check everything, or raise ConfigError. The only I/O is reading the file.
+
+    `limits` are NAME=LIMIT texts. `flags` maps a key of the file to its flag's text, or to None.
+    """
+    # An empty variable counts as unset, which is how container manifests leave one out.
+    variables = {name: Value.from_text(name, text) for name, text in environ.items() if text.strip()}
+    if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
+        config = Path(named.text())
+
+    from_file = read_yaml(config).fields(["limiters", *_SETTING_KEYS]) if config else {}
+    from_variables = {
+        key: value for key in _SETTING_KEYS if (value := variables.get(_VARIABLE_PREFIX + key.upper()))
+    }
+    from_flags = {
+        key: Value.from_text("--" + key.replace("_", "-"), text)
+        for key, text in (flags or {}).items()
+        if text is not None
+    }
+
+    limiters = from_file.pop("limiters").entries() if "limiters" in from_file else {}
+    if listed := variables.get(f"{_VARIABLE_PREFIX}LIMIT"):
+        limiters |= _named_limits(listed.source, filter(str.strip, listed.text().split(";")))
+    limiters |= _named_limits("--limit", limits)
+
+    settings = Settings(
+        limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
+        **_read(from_file | from_variables | from_flags, _SETTING_KEYS),
+    )
+    if not settings.limiters:
+        raise ConfigError(
+            f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
+            "The shortest command that works is:\n\n    ratelimit serve --limit api=100/minute"
+        )
+    return settings
+
+
+def _named_limits(source: str, texts: Iterable[str]) -> dict[str, Value]:
+    limits: dict[str, Value] = {}
+    for text in texts:
+        name, equals, limit = (part.strip() for part in text.rpartition("="))
+        if not (name and equals) or "=" in name:
+            raise ConfigError(f"{source}: {quoted(text)} is not one NAME=LIMIT, such as api=100/minute")
+        if name in limits:
+            raise ConfigError(f"{source}: {quoted(name)} is repeated; keep one")
+        limits[name] = Value.from_text(f"{source} {quoted(name)}", limit)
+    return limits
+
+
+def _read_limiter(name: str, value: Value) -> LimiterConfig:
+    if not name.isprintable() or name != name.strip():
+        raise value.error("the name holds an invisible character or an outer space; type it again")
+    fields = {"limit": value} if value.is_scalar and not value.is_empty else value.fields(_LIMITER_KEYS)
+    if "limit" not in fields:
+        raise value.error(
+            "the limit is missing; add one, indented under the name, such as `limit: 100/minute`"
+        )
+    options = _read(fields, _LIMITER_KEYS)
+    if "local_share" in options and options.get("fail") != "local":
+        raise fields["local_share"].error("applies only with `fail: local`; add that, or remove this key")
+
+    rate, burst = options.pop("limit"), options.pop("burst", None)
+    rule = _build_rule(options.pop("algorithm", "token_bucket"), rate, burst, fields)
+    with value.blamed():
+        limit = Limit(name, rule, **options)
+    return LimiterConfig(limit, str(rate) if burst is None else f"{rate}, burst {burst}")
+
+
+def _build_rule(algorithm: str, rate: Rate, burst: int | None, fields: Mapping[str, Value]) -> Rule:
+    if algorithm == "fixed_window" and rate.period.unit in _CALENDAR_UNITS:
+        raise fields["limit"].error(
+            f"a fixed window cannot follow the calendar's {rate.period.unit}s; "
+            "write the period in days, such as 7d or 30d, or choose another algorithm"
+        )
+    try:
+        with fields.get("burst", fields["limit"]).blamed():
+            return build_rule(algorithm, rate.count, rate.period.seconds, burst)
+    except ConfigError:
+        # The burst is at fault only if the limit is sound without it.
+        with fields["limit"].blamed():
+            build_rule(algorithm, rate.count, rate.period.seconds)
+        raise
+
+
+def _parse_store(text: str) -> str:
+    if text.lower() == "memory":
+        return "memory"
+    if "://" not in text:
+        raise ValueError("not a store; write `memory`, or a URL such as redis://localhost:6379/0")
+    from ratelimit.redis import RedisStore  # Loads redis-py, which the memory store can do without.
+
+    RedisStore(text)
+    return text
+
+
+def _parse_store_timeout(text: str) -> float:
+    seconds = parse_duration(text).seconds
+    if seconds > _MAX_STORE_TIMEOUT:
+        raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
+    return seconds
+
+
+def _parse_store_prefix(text: str) -> str:
+    from ratelimit.redis import RedisStore
+
+    RedisStore("redis://localhost", prefix=text)
+    return text
+
+
+def _parse_share(text: str) -> float:
+    share = parse_number(text)
+    if share > 1:
+        raise ValueError(f"{quoted(text)} is more than the whole limit; use at most 1, such as 0.25")
+    return float(share)
+
+
+_Reader = Callable[[Value], Any]
+
+
+def _parsed_by(parse: Callable[[str], object]) -> _Reader:
+    return lambda value: value.parsed(parse)
+
+
+def _one_of(*choices: str) -> _Reader:
+    return lambda value: value.choice(choices)
+
+
+def _read(fields: Mapping[str, Value], readers: Mapping[str, _Reader]) -> dict[str, Any]:
+    return {key: readers[key](value) for key, value in fields.items()}
+
+
+# Each is a field of Settings, a key of the file and a RATELIMIT_* variable.
+_SETTING_KEYS: dict[str, _Reader] = {
+    "store": _parsed_by(_parse_store),
+    "store_timeout": _parsed_by(_parse_store_timeout),
+    "store_prefix": _parsed_by(_parse_store_prefix),
+    "max_keys": _parsed_by(parse_whole_number),
+    "listen": _parsed_by(parse_address),
+}
+
+# The first three make the rule. Each of the others is a keyword argument of Limit.
+_LIMITER_KEYS: dict[str, _Reader] = {
+    "limit": _parsed_by(parse_limit),
+    "burst": _parsed_by(parse_whole_number),
+    "algorithm": _one_of(*ALGORITHM_NAMES),
+    "fail": _one_of("open", "closed", "local"),
+    "local_share": _parsed_by(_parse_share),
+}

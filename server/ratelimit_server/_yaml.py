@@ -1,0 +1,221 @@
+"""YAML whose values keep their spelling and their line, so that a mistake can be pointed at.
+
+The file is composed into nodes and never constructed: `no`, `404` and `12:30` stay the text that was
+typed, and the reader of each key decides what the text means.
+"""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+
+from ratelimit_server._errors import ConfigError, quoted
+
+MAX_FILE_BYTES = 4 * 1024 * 1024
+MAX_DEPTH = 64
+MAX_VALUES = 500_000
+"""Keys and values in a file, where an alias counts as all that it stands for."""
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Value:
+    """A piece of configuration, with the place that it came from."""
+
+    node: yaml.Node
+    source: str
+    """The file, flag or variable."""
+    line: int | None = None
+    path: str = ""
+    """The keys that lead here, such as `limiters.api.burst`."""
+
+    @classmethod
+    def from_text(cls, source: str, text: str) -> Value:
+        """A flag's or a variable's text, so that it is read and checked as a file's is."""
+        return cls(yaml.ScalarNode(_TAG + "str", text), source)
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_scalar and self.node.tag == _TAG + "null"
+
+    def error(self, problem: str) -> ConfigError:
+        place = self.source if self.line is None else f"{self.source}:{self.line}"
+        return ConfigError(": ".join(part for part in (place, self.path, problem) if part))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report a ValueError, such as one of the library's, as a mistake in this value."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.error(str(error).removeprefix("ratelimit: ")) from None
+
+    def text(self) -> str:
+        if not self.is_scalar:
+            raise self.error("expected one value, not a list or keys; put quotes around text with [ or {")
+        text: str = self.node.value.strip()
+        if self.is_empty or not text:
+            raise self.error("the value is missing; give one, or leave the setting out")
+        return text
+
+    def parsed(self, parse: Callable[[str], _T]) -> _T:
+        with self.blamed():
+            return parse(self.text())
+
+    def choice(self, choices: Collection[str]) -> str:
+        """One of `choices`, in any letter case, with hyphens or spaces for underscores."""
+        text = self.text()
+        chosen = re.sub(r"[\s-]+", "_", text.lower())
+        if chosen not in choices:
+            raise self.error(f"unknown value {quoted(text)}; {_suggestion(chosen, choices)}")
+        return chosen
+
+    def entries(self) -> dict[str, Value]:
+        """A mapping with keys of the writer's choosing. Its own keys beat those merged in with `<<`."""
+        if self.is_empty:
+            return {}
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.error("expected `key: value` lines, with a space after each colon and no leading `-`")
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for key_node, node in self.node.value:
+            key = self._inner(key_node, self.path)
+            if not key.is_scalar:
+                raise key.error("a key must be text; put quotes around text with [ or {")
+            if key_node.tag == _TAG + "merge":
+                for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+                    merged = self._inner(base, self.path).entries() | merged
+                continue
+            name: str = key_node.value
+            if name in own:
+                raise key.error(f"{quoted(name)} is repeated (first on line {own[name].line}); keep one")
+            step = name if re.fullmatch(r"[\w-]{1,60}", name) else quoted(name)
+            # A value is reported at its key: a nested mapping starts lower, and an alias's node elsewhere.
+            own[name] = Value(node, self.source, key.line, f"{self.path}.{step}" if self.path else step)
+        return merged | own
+
+    def fields(self, known: Collection[str]) -> dict[str, Value]:
+        """A mapping that may hold only the keys `known`."""
+        fields = self.entries()
+        for name, value in fields.items():
+            if name in known:
+                continue
+            if value.is_empty and name[:1].isdigit():
+                raise value.error("inside { }, a comma ends a value; write numbers such as 1000 or 0.5")
+            raise value.error(f"unknown key; {_suggestion(name.lower(), known)}")
+        return fields
+
+    def _inner(self, node: yaml.Node, path: str) -> Value:
+        return Value(node, self.source, node.start_mark.line + 1, path)
+
+
+def read_yaml(path: Path) -> Value:
+    """The file's one document. The parser takes UTF-8, and UTF-16 with a byte order mark."""
+    data = _read_bytes(path)
+    try:
+        _check_bounds(data)
+        nodes = list(yaml.compose_all(data, yaml.CSafeLoader))
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(f"{path}:{_explain(error)}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: not readable text ({error.reason}); save it as UTF-8") from None
+    nothing = Value(yaml.ScalarNode(_TAG + "null", ""), str(path))
+    documents = [value for node in nodes if not (value := nothing._inner(node, "")).is_empty]
+    if len(documents) > 1:
+        raise documents[1].error("a second document starts here; remove the `---` above it")
+    return documents[0] if documents else nothing
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the file: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: the file is too large; keep it within {MAX_FILE_BYTES:,} bytes")
+    return data
+
+
+@dataclass
+class _Extent:
+    """How much a value comes to with its aliases written out."""
+
+    values: int = 1
+    depth: int = 0
+
+
+def _check_bounds(data: bytes) -> None:
+    """Refuse a file that would exhaust the stack or the memory, from its events, before any node is built."""
+    anchors: dict[str | None, _Extent] = {}
+    unclosed: list[tuple[str | None, _Extent]] = []
+    total = 0
+    for event in yaml.parse(data, yaml.CSafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise _refusal(event, f"*{event.anchor} needs a complete &{event.anchor} above it")
+            anchor, extent = None, anchors[event.anchor]
+            total += extent.values
+        elif isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
+            if event.tag not in _PLAIN_TAGS:
+                raise _refusal(event, "tags are not supported; remove it, or quote text that starts with !")
+            anchor, extent = event.anchor, _Extent()
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, extent = unclosed.pop()
+        else:
+            continue
+
+        if total > MAX_VALUES:
+            raise _refusal(event, f"over {MAX_VALUES:,} values, counting what aliases stand for; use fewer")
+        if len(unclosed) + extent.depth > MAX_DEPTH:
+            raise _refusal(event, f"nested over {MAX_DEPTH} levels deep; flatten it")
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((anchor, extent))
+            continue
+        anchors[anchor] = extent
+        if unclosed:
+            _, parent = unclosed[-1]
+            parent.values += extent.values
+            parent.depth = max(parent.depth, extent.depth + 1)
+
+
+class _RefusalError(yaml.MarkedYAMLError):
+    """Well-formed YAML that is not accepted. Its problem already says the fix."""
+
+
+def _refusal(event: yaml.Event, problem: str) -> _RefusalError:
+    return _RefusalError(problem=problem, problem_mark=event.start_mark)
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    """The line and the problem, without the parser's excerpt of the file, which could show a password."""
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if isinstance(error, _RefusalError):
+        return f"{line}: {error.problem}"
+    context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+    return (
+        f"{line}: not valid YAML: {error.problem}{context}; indent with spaces and not tabs, put a space "
+        "after each colon, close each bracket, and put quotes around a value that starts with a symbol"
+    )
+
+
+def _suggestion(text: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(text, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(known)}"
