@@ -1,0 +1,60 @@
+"""Exact rate limiters, in memory or in Redis. `ratelimit.aio` has the same names for asyncio."""
+
+from ratelimit._clock import ManualClock
+from ratelimit._errors import (
+    ExceedsLimitError,
+    InvalidNError,
+    RateLimitError,
+    RateLimitExceededError,
+    ResetAllUnsupportedError,
+    StoreError,
+    WaitCancelledError,
+    WaitTimeoutError,
+)
+from ratelimit._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit._limiters import (
+    FixedWindow,
+    KeyedFixedWindow,
+    KeyedLeakyBucket,
+    KeyedMulti,
+    KeyedSlidingWindow,
+    KeyedSlidingWindowCounter,
+    KeyedTokenBucket,
+    LeakyBucket,
+    Multi,
+    SlidingWindow,
+    SlidingWindowCounter,
+    TokenBucket,
+)
+from ratelimit._memory import MemoryStore
+from ratelimit._result import Result
+
+__all__ = [
+    "ExceedsLimitError",
+    "FixedWindow",
+    "InvalidNError",
+    "KeyedFixedWindow",
+    "KeyedLeakyBucket",
+    "KeyedLimiter",
+    "KeyedMulti",
+    "KeyedResultLimiter",
+    "KeyedSlidingWindow",
+    "KeyedSlidingWindowCounter",
+    "KeyedTokenBucket",
+    "LeakyBucket",
+    "Limiter",
+    "ManualClock",
+    "MemoryStore",
+    "Multi",
+    "RateLimitError",
+    "RateLimitExceededError",
+    "ResetAllUnsupportedError",
+    "Result",
+    "ResultLimiter",
+    "SlidingWindow",
+    "SlidingWindowCounter",
+    "StoreError",
+    "TokenBucket",
+    "WaitCancelledError",
+    "WaitTimeoutError",
+]

@@ -1,0 +1,104 @@
+"""The vocabulary of a store's one deciding operation: groups of charges against limits."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Final, Literal, TypeAlias, get_args
+from urllib.parse import quote
+
+from ratelimit._algorithms.step import LATEST, Mode, Rule
+from ratelimit._errors import StoreError
+from ratelimit._result import Verdict
+from ratelimit._rule import scaled
+
+Policy: TypeAlias = Literal["open", "closed", "local"]
+
+MAX_CHARGES: Final = 128
+"""In one group, which Redis decides without serving anyone else."""
+
+_unnamed = itertools.count()
+
+
+class Limit:
+    """A rule, the name under which a store counts it, and what answers when the store cannot."""
+
+    __slots__ = ("fail", "local", "name", "rule", "space")
+
+    def __init__(self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise ValueError(f"ratelimit: a name must be non-empty text, not {name!r}")
+        if fail not in get_args(Policy):
+            raise ValueError(f"ratelimit: fail must be 'open', 'closed' or 'local', not {fail!r}")
+        if not (isinstance(local_share, int | float) and 0 < local_share <= 1):
+            raise ValueError(f"ratelimit: local_share must be above 0 and at most 1, not {local_share!r}")
+        self.name = name or ""
+        self.rule = rule
+        self.fail = fail
+        # Quoting leaves no separator, brace or wildcard in a name. The tag keeps a changed algorithm
+        # from reading another's state.
+        stem = quote(name, safe="") if name else f"#{next(_unnamed)}"
+        self.space = f"{stem}:{rule.algorithm.tag}:"
+        self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
+
+
+class Vote(IntEnum):
+    """What a charge's verdict means for its group. The numbers are shared with `decide.lua`."""
+
+    REQUIRED = 0
+    """Its denial denies the group."""
+    NONE = 1
+    """It is only reported."""
+    QUOTA = 2
+    """The group is denied when all such charges are."""
+
+
+REQUIRED: Final = Vote.REQUIRED
+
+
+@dataclass(slots=True)
+class Charge:
+    limit: Limit
+    key: str
+    n: int
+    mode: Mode
+    vote: Vote = REQUIRED
+    at: int = LATEST
+    """When the units that this charge refunds were counted."""
+
+
+@dataclass(slots=True)
+class Group:
+    """Charges decided as one.
+
+    Forced charges and refunds land first, whatever follows. Then each look and take is judged, on top
+    of the earlier ones on its key. Only if the votes admit the group are the takes that fit counted.
+    """
+
+    charges: Sequence[Charge]
+
+
+@dataclass(slots=True)
+class Outcome:
+    admitted: bool
+    verdicts: list[Verdict]
+    """One for each charge, in order."""
+    at: int = 0
+    """The store's time."""
+    error: StoreError | None = None
+    """Set when failure policies answered."""
+
+
+def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:
+    quotas = []
+    for charge, verdict in zip(charges, verdicts, strict=True):
+        if charge.vote is REQUIRED and not verdict[0]:
+            return False
+        if charge.vote is Vote.QUOTA:
+            quotas.append(verdict[0])
+    return not quotas or any(quotas)
+
+
+def check_group_size(size: int) -> None:
+    if not 0 < size <= MAX_CHARGES:
+        raise ValueError(f"ratelimit: a group takes 1 to {MAX_CHARGES} limits, not {size}")

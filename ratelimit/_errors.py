@@ -1,0 +1,33 @@
+"""Errors are for misuse and failure. A denial is never one."""
+
+
+class RateLimitError(Exception):
+    """The base of every error of this package and its SDK."""
+
+
+class InvalidNError(RateLimitError):
+    """A wait was asked for zero units or fewer."""
+
+
+class ExceedsLimitError(RateLimitError):
+    """A wait was asked for more units than the limit can ever hold."""
+
+
+class RateLimitExceededError(RateLimitError):
+    """For your own code to raise on a denial. No limiter raises it."""
+
+
+class WaitTimeoutError(RateLimitError, TimeoutError):
+    """A wait could not end within its timeout. Nothing was charged."""
+
+
+class WaitCancelledError(RateLimitError):
+    """The `cancel` event of a wait was set. Nothing was charged."""
+
+
+class StoreError(RateLimitError):
+    """The store could not be asked, or could not do what it was asked."""
+
+
+class ResetAllUnsupportedError(StoreError):
+    """Redis offers this client no SCAN, so `reset_all` deleted nothing."""

@@ -1,0 +1,97 @@
+"""A gate is what stands behind a limiter's methods: limits in a store, or a server's."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from ratelimit._algorithms.step import Mode
+from ratelimit._charges import Charge, Group, Limit, check_group_size
+from ratelimit._keys import WHOLE, check_key, cost_of
+from ratelimit._memory import MemoryStore, decide_across
+from ratelimit._result import Result, Verdict, result_of, tightest
+from ratelimit._runtime import BLOCKING, Runtime, finish
+from ratelimit._store import Store
+from ratelimit._time import Duration
+from ratelimit._waiting import wait
+
+
+class Gate(ABC):
+    @abstractmethod
+    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
+        """Look or take. The key and n are the caller's, unchecked."""
+
+    @abstractmethod
+    async def reset(self, runtime: Runtime, key: str | None) -> None:
+        """Forget one key, or all of them for None."""
+
+    @abstractmethod
+    def place(self, key: str) -> Hashable:
+        """Equal for all gates in this process that charge the same counters for `key`."""
+
+    def decider(self) -> Callable[[str, int, Mode], Result]:
+        """`decide` for threads."""
+        return lambda key, n, mode: finish(self.decide(BLOCKING, key, n, mode))
+
+    async def wait(
+        self, runtime: Runtime, key: str, n: int, timeout: Duration | None, cancel: threading.Event | None
+    ) -> Result:
+        place = self.place(check_key(key))
+        return await wait(
+            runtime, place, lambda mode: self.decide(runtime, key, n, mode), [n], timeout, cancel
+        )
+
+
+class Member(NamedTuple):
+    store: Store
+    limit: Limit
+    keyed: bool
+
+    def key_for(self, key: str) -> str:
+        return key if self.keyed else WHOLE
+
+
+class StoreGate(Gate):
+    """One or more limits, all or nothing: in memory, or together in one other store."""
+
+    def __init__(self, members: Sequence[Member], *, keyed: bool) -> None:
+        check_group_size(len(members))
+        self.members = members
+        stores = [member.store for member in members]
+        self._in_memory = [store for store in stores if isinstance(store, MemoryStore)]
+        self._one_store = all(store is stores[0] for store in stores)
+        if not self._one_store and len(self._in_memory) < len(stores):
+            raise ValueError("ratelimit: limiters in a group must all be in memory, or share one RedisStore")
+        alone = len(members) == 1 and self._in_memory and members[0].keyed == keyed
+        self._shortcut = self._in_memory[0]._decider(members[0].limit) if alone else None
+
+    async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
+        """Decide with a key and an n for each member."""
+        charges = [
+            Charge(member.limit, member.key_for(check_key(key)), cost_of(n), mode)
+            for member, (key, n) in zip(self.members, costs, strict=True)
+        ]
+        if not self._one_store:
+            return decide_across(self._in_memory, charges).verdicts
+        return (await self.members[0].store._decide(runtime, [Group(charges)]))[0].verdicts
+
+    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
+        if self._shortcut:
+            return self._shortcut(key, n, mode)
+        return result_of(tightest(await self.charge(runtime, [(key, n)] * len(self.members), mode)))
+
+    def decider(self) -> Callable[[str, int, Mode], Result]:
+        return self._shortcut or super().decider()
+
+    async def reset(self, runtime: Runtime, key: str | None) -> None:
+        for store, limit, keyed in self.members:
+            # One key's reset spares a limit that all keys share.
+            if keyed or key is None or key is WHOLE:
+                await store._reset(runtime, limit, key if keyed else WHOLE)
+
+    def place(self, key: str) -> Hashable:
+        return self.place_of([key] * len(self.members))
+
+    def place_of(self, keys: Sequence[str]) -> Hashable:
+        pairs = zip(self.members, keys, strict=True)
+        return frozenset((member.store, member.limit.space, member.key_for(key)) for member, key in pairs)

@@ -1,0 +1,140 @@
+"""The store that counts in this process's memory."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from ratelimit._algorithms.step import LATEST, LOOK, TAKE, Mode
+from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, admits
+from ratelimit._clock import ManualClock
+from ratelimit._keys import MAX_KEY_BYTES, check_key, cost_of
+from ratelimit._result import Result, Verdict, never
+from ratelimit._rule import whole
+from ratelimit._runtime import Runtime
+from ratelimit._store import Store
+from ratelimit._table import Table
+
+
+class MemoryStore(Store):
+    """Counts in this process. Thread-safe and bounded; `len(store)` is the number of keys held.
+
+    Keys that have fully recovered are dropped during later calls. At `max_keys`, a new key replaces
+    one of the least recently used, and a denied call counts as a use.
+    """
+
+    def __init__(self, *, max_keys: int = 1_000_000, clock: ManualClock | None = None) -> None:
+        if clock is not None and not isinstance(clock, ManualClock):
+            raise ValueError(f"ratelimit: clock must be a ManualClock, not {clock!r}")
+        self._table = Table(whole(max_keys, "max_keys"))
+        self._nanoseconds: Callable[[], int] = time.time_ns if clock is None else clock._nanoseconds
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._table.size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _step(self, limit: Limit, key: str, n: int, mode: Mode, at: int, now: int) -> Verdict:
+        """Apply one charge. The caller holds the lock."""
+        table, rule = self._table, limit.rule
+        if n > rule.capacity and mode <= TAKE:
+            return never(rule.capacity)
+        if now >= table.sweep_due:
+            table.sweep(now)
+        slot = limit.space + key
+        shard = table.shards[hash(slot) & table.mask]
+        old = shard.pop(slot, None)
+        verdict, new = rule.algorithm.step(rule, old, now, n, mode, at)
+        if old is not None:
+            shard[slot] = new or old
+        elif new is not None and verdict[2] < rule.capacity:
+            table.make_room(shard, now)
+            shard[slot] = new
+        return verdict
+
+    def _decider(self, limit: Limit) -> Callable[[str, int, Mode], Result]:
+        """A shortcut for a group of one charge, where each call frame and object would show."""
+        lock, step, nanoseconds, new = self._lock, self._step, self._nanoseconds, object.__new__
+
+        def decide(key: str, n: int, mode: Mode) -> Result:
+            if not (type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES):
+                check_key(key)
+            if type(n) is not int or n < 1:
+                n = cost_of(n)
+            result = new(Result)
+            with lock:
+                result._verdict = step(limit, key, n, mode, LATEST, nanoseconds() // 1000)
+            return result
+
+        return decide
+
+    def _decide_now(self, groups: Sequence[Group]) -> list[Outcome]:
+        outcomes = []
+        with self._lock:
+            now = self._nanoseconds() // 1000
+            for group in groups:
+                if len(charges := group.charges) == 1:
+                    charge = charges[0]
+                    verdict = self._step(charge.limit, charge.key, charge.n, charge.mode, charge.at, now)
+                    admitted = verdict[0] if charge.vote is REQUIRED else admits(charges, [verdict])
+                    outcomes.append(Outcome(admitted, [verdict], now))
+                else:
+                    outcomes.append(_decide_group(charges, [(self, now)] * len(charges)))
+        return outcomes
+
+    async def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        return self._decide_now(groups)
+
+    async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
+        if key is not None:
+            with self._lock:
+                self._table.discard(limit.space + key)
+            return
+        shards = self._table.discard_under(limit.space)
+        while True:
+            with self._lock:
+                seen = next(shards, None)
+            if seen is None:
+                return
+            if seen > 256:
+                await runtime.sleep(0)
+
+    def _sweep(self) -> None:
+        """Drop recovered keys even though no call has come."""
+        with self._lock:
+            self._table.sweep(self._nanoseconds() // 1000)
+
+
+def decide_across(stores: Sequence[MemoryStore], charges: Sequence[Charge]) -> Outcome:
+    """Decide a group whose charges each have their own store."""
+    with ExitStack() as locks:
+        times = {}
+        for store in sorted(set(stores), key=id):  # One order for everyone, so nobody deadlocks.
+            locks.enter_context(store._lock)
+            times[store] = store._nanoseconds() // 1000
+        return _decide_group(charges, [(store, times[store]) for store in stores])
+
+
+def _decide_group(charges: Sequence[Charge], places: Sequence[tuple[MemoryStore, int]]) -> Outcome:
+    """The twin of `decide_group` in decide.lua. Each charge comes with its store and that store's time."""
+
+    def step(index: int, n: int, mode: Mode) -> Verdict:
+        charge, (store, now) = charges[index], places[index]
+        return store._step(charge.limit, charge.key, n, mode, charge.at, now)
+
+    landed = {i: step(i, charge.n, charge.mode) for i, charge in enumerate(charges) if charge.mode > TAKE}
+    claimed: dict[tuple[MemoryStore, str], int] = {}
+    verdicts = []
+    for index, charge in enumerate(charges):
+        if (verdict := landed.get(index)) is None:
+            slot = places[index][0], charge.limit.space + charge.key
+            claimed[slot] = claimed.get(slot, 0) + charge.n
+            verdict = step(index, claimed[slot], LOOK)
+        verdicts.append(verdict)
+    if admitted := admits(charges, verdicts):
+        for index, charge in enumerate(charges):
+            if charge.mode is TAKE and verdicts[index][0]:
+                verdicts[index] = step(index, charge.n, TAKE)
+    return Outcome(admitted, verdicts, places[0][1])

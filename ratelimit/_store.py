@@ -1,0 +1,30 @@
+"""What limiters and the server ask of a store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ratelimit._charges import Group, Limit, Outcome
+from ratelimit._errors import StoreError
+from ratelimit._runtime import Runtime
+
+
+class Store(ABC):
+    """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
+
+    @abstractmethod
+    async def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
+
+    @abstractmethod
+    async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:
+        """Forget one key, or all of the limit's for None. A failure is reported, and returned."""
+
+    def _check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
+        """Raise ValueError if this store cannot serve such a limiter."""
+
+    def close(self) -> None:  # noqa: B027
+        """Close the connections that synchronous limiters opened."""
+
+    async def aclose(self) -> None:
+        """Close the connections that limiters opened, in threads and on the running event loop."""
+        self.close()

@@ -1,0 +1,27 @@
+"""Time, which is whole microseconds everywhere behind the public API."""
+
+import math
+from datetime import timedelta
+from fractions import Fraction
+from typing import Final, TypeAlias
+
+Duration: TypeAlias = float | Fraction | timedelta
+
+SECOND: Final = 1_000_000
+
+
+def microseconds(duration: Duration, what: str) -> int:
+    if isinstance(duration, timedelta):
+        return duration // timedelta.resolution
+    if isinstance(duration, bool) or not isinstance(duration, int | float | Fraction):
+        raise ValueError(f"ratelimit: {what} must be seconds or a timedelta, not {duration!r}")
+    if isinstance(duration, float) and not math.isfinite(duration):
+        raise ValueError(f"ratelimit: {what} must be finite, not {duration!r}")
+    return round(Fraction(duration) * SECOND)
+
+
+def positive_microseconds(duration: Duration, what: str) -> int:
+    length = microseconds(duration, what)
+    if length <= 0:
+        raise ValueError(f"ratelimit: {what} must be positive (a microsecond or more), not {duration!r}")
+    return length

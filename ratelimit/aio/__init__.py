@@ -1,0 +1,60 @@
+"""The same names as `ratelimit`, for asyncio: limiters' methods are coroutines."""
+
+from ratelimit._clock import ManualClock
+from ratelimit._errors import (
+    ExceedsLimitError,
+    InvalidNError,
+    RateLimitError,
+    RateLimitExceededError,
+    ResetAllUnsupportedError,
+    StoreError,
+    WaitCancelledError,
+    WaitTimeoutError,
+)
+from ratelimit._memory import MemoryStore
+from ratelimit._result import Result
+from ratelimit.aio._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit.aio._limiters import (
+    FixedWindow,
+    KeyedFixedWindow,
+    KeyedLeakyBucket,
+    KeyedMulti,
+    KeyedSlidingWindow,
+    KeyedSlidingWindowCounter,
+    KeyedTokenBucket,
+    LeakyBucket,
+    Multi,
+    SlidingWindow,
+    SlidingWindowCounter,
+    TokenBucket,
+)
+
+__all__ = [
+    "ExceedsLimitError",
+    "FixedWindow",
+    "InvalidNError",
+    "KeyedFixedWindow",
+    "KeyedLeakyBucket",
+    "KeyedLimiter",
+    "KeyedMulti",
+    "KeyedResultLimiter",
+    "KeyedSlidingWindow",
+    "KeyedSlidingWindowCounter",
+    "KeyedTokenBucket",
+    "LeakyBucket",
+    "Limiter",
+    "ManualClock",
+    "MemoryStore",
+    "Multi",
+    "RateLimitError",
+    "RateLimitExceededError",
+    "ResetAllUnsupportedError",
+    "Result",
+    "ResultLimiter",
+    "SlidingWindow",
+    "SlidingWindowCounter",
+    "StoreError",
+    "TokenBucket",
+    "WaitCancelledError",
+    "WaitTimeoutError",
+]

@@ -1,0 +1,31 @@
+"""The names of keys in Redis: `PREFIX:v1:NAME:ALGORITHM:{KEY}`.
+
+The braces make a caller's key its Cluster hash tag, so all limits on one key share a slot. Braces
+are escaped everywhere else, and colons in the name, so a Redis key reads only one way.
+"""
+
+import re
+from typing import Final
+
+from ratelimit._charges import Limit
+
+_FORMAT_VERSION: Final = 1
+
+
+def _escaped(text: str) -> str:
+    return text.replace("%", "%25").replace("{", "%7B").replace("}", "%7D")
+
+
+class Keyspace:
+    def __init__(self, prefix: str) -> None:
+        if not isinstance(prefix, str) or not prefix:
+            raise ValueError(f"ratelimit: prefix must be non-empty text, not {prefix!r}")
+        self._root = f"{_escaped(prefix)}:v{_FORMAT_VERSION}:"
+
+    def counter(self, limit: Limit, key: str) -> bytes:
+        # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
+        return f"{self._root}{limit.space}{{{_escaped(key) or '%'}}}".encode()
+
+    def pattern(self, limit: Limit) -> bytes:
+        """Matches every counter of one limit, and nothing else."""
+        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.space).encode() + b"{*"
