@@ -1,6 +1,7 @@
 import pytest
 
 import ratelimit
+from tests.support.loop import LoopThread
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
 
@@ -21,3 +22,18 @@ def prefix():
 @pytest.fixture
 def clock():
     return ratelimit.ManualClock(START)
+
+
+@pytest.fixture(scope="session")
+def backends():
+    """`backends(request, store, route)` gives a running backend, at the start of an hour."""
+    from tests.support.backends import shared_backends
+
+    with shared_backends() as get:
+        yield get
+
+
+@pytest.fixture
+def loop():
+    with LoopThread() as loop:
+        yield loop

@@ -12,7 +12,6 @@ from ratelimit._charges import Limit
 from ratelimit._rule import build_rule
 from ratelimit_server._config import LimiterConfig, Settings
 from ratelimit_server._server import Server
-
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE
 
