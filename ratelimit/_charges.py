@@ -23,7 +23,7 @@ _unnamed = itertools.count()
 class Limit:
     """A rule, the name under which a store counts it, and what answers when the store cannot."""
 
-    __slots__ = ("fail", "local", "name", "rule", "space")
+    __slots__ = ("fail", "local", "local_share", "name", "rule", "space")
 
     def __init__(self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0) -> None:
         if name is not None and not (isinstance(name, str) and name):
@@ -35,6 +35,7 @@ class Limit:
         self.name = name or ""
         self.rule = rule
         self.fail = fail
+        self.local_share = local_share
         # Quoting leaves no separator, brace or wildcard in a name. The tag keeps a changed algorithm
         # from reading another's state.
         stem = quote(name, safe="") if name else f"#{next(_unnamed)}"

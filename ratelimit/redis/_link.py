@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Final, Self, TypeAlias
 
@@ -90,8 +90,8 @@ class SocketLink(Link):
         def timed(seconds: float | None) -> dict[str, Any]:
             return {**settings, "socket_timeout": seconds, "socket_connect_timeout": seconds}
 
-        self._new = lambda: kind(**timed(timeout))
-        self._new_async = lambda: async_kind(**timed(None))
+        self._new: Callable[[], Any] = lambda: kind(**timed(timeout))
+        self._new_async: Callable[[], Any] = lambda: async_kind(**timed(None))
         self._idle: PerProcess[list[Any]] = PerProcess(list)
         self._idle_async: PerLoop[list[Any]] = PerLoop(list)
 
@@ -140,4 +140,4 @@ class SocketLink(Link):
 
 
 def _packed(commands: Sequence[Command]) -> bytes:
-    return b"".join(map(hiredis.pack_command, commands))
+    return b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]

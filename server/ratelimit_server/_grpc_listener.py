@@ -1,0 +1,73 @@
+"""The default listener: grpc.aio, with standard health checking and reflection."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ratelimit_server._dispatcher import Dispatcher, decoded
+from ratelimit_server._errors import StartError
+from ratelimit_server._method import CallError, Method
+from ratelimit_server._services import METHODS
+from ratelimit_server._sockets import check_free
+
+_SERVICES: Final = sorted({method.service for method in METHODS.values()})
+
+_OPTIONS: Final = [
+    # By default a second server would share the port, and silently split the counts.
+    ("grpc.so_reuseport", 0),
+    # By default a client that pings more than once in five minutes is dropped.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+
+class GrpcListener:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        for service in _SERVICES:
+            handlers = {
+                method.name: grpc.unary_unary_rpc_method_handler(self._handler(method))
+                for method in METHODS.values()
+                if method.service == service
+            }
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
+        call = self._dispatcher.call
+
+        async def handle(payload: bytes, context: Any) -> bytes:
+            try:
+                return (await call(method, decoded(method, payload))).SerializeToString()
+            except CallError as error:
+                # Not `abort`, whose exception ties each refused call into a reference cycle.
+                context.set_code(error.code)
+                context.set_details(str(error))
+                context.set_trailing_metadata(error.trailers)
+                return b""
+
+        return handle
+
+    async def start(self, address: str) -> str:
+        """Listen, and return the address with its real port."""
+        check_free(address)
+        try:
+            port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartError(f"cannot listen on {address}") from None
+        for service in _SERVICES:
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+
+    async def stop(self, grace: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace)

@@ -1,0 +1,89 @@
+"""What a service is made of. A service does no I/O: it turns a request into a plan for the store."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc import StatusCode
+
+from ratelimit._charges import Group, Outcome
+from ratelimit._keys import check_key
+from ratelimit._store import Store
+from ratelimit_server._config import LimiterConfig, Settings
+from ratelimit_server._errors import quoted
+
+
+class CallError(Exception):
+    """Ends a call with a gRPC status other than OK."""
+
+    def __init__(self, code: StatusCode, message: str, trailers: Sequence[tuple[str, str]] = ()) -> None:
+        super().__init__(message)
+        self.code = code
+        self.trailers = tuple(trailers)
+
+
+@dataclass(slots=True)
+class Decision:
+    """Groups for the store to decide, perhaps along with other calls', and the way to a response."""
+
+    groups: Sequence[Group]
+    respond: Callable[[Sequence[Outcome]], Message]
+
+
+Errand: TypeAlias = Callable[[Store], Awaitable[Message]]
+"""Any other work for the store. Its StoreError becomes UNAVAILABLE."""
+
+Plan: TypeAlias = Decision | Errand
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a call can see. One call sees one version of the settings."""
+
+    settings: Settings
+
+    def limiter(self, name: str) -> LimiterConfig:
+        if (limiter := self.settings.limiters.get(name)) is None:
+            raise CallError(StatusCode.NOT_FOUND, f"no limiter is named {quoted(name)}")
+        return limiter
+
+
+def valid_key(key: str) -> str:
+    try:
+        return check_key(key)
+    except ValueError as error:
+        raise CallError(StatusCode.INVALID_ARGUMENT, str(error).removeprefix("ratelimit: ")) from None
+
+
+Planner: TypeAlias = Callable[[Scope, Any, Any], Plan]
+"""(scope, request, empty response to fill) -> plan. Raises CallError before anything is charged."""
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    service: str
+    name: str
+    request: type[Message]
+    response: type[Message]
+    plan: Planner
+
+    @property
+    def path(self) -> str:
+        return f"/{self.service}/{self.name}"
+
+
+def methods_of(service: ServiceDescriptor, **planners: Planner) -> list[Method]:
+    """Pair each method of a service, by name, with its planner."""
+    return [
+        Method(
+            service.full_name,
+            method.name,
+            GetMessageClass(method.input_type),
+            GetMessageClass(method.output_type),
+            planners[method.name],
+        )
+        for method in service.methods
+    ]

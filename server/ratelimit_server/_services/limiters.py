@@ -1,0 +1,93 @@
+"""The four services that mirror the library's four interfaces."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from google.protobuf.message import Message
+
+from ratelimit._algorithms.step import LOOK, TAKE, Mode
+from ratelimit._charges import Charge, Group, Outcome
+from ratelimit._keys import WHOLE, cost_of
+from ratelimit._result import Verdict
+from ratelimit._runtime import ASYNCIO
+from ratelimit._store import Store
+from ratelimit._wire import write_result
+from ratelimit.v1 import (
+    keyed_limiter_service_pb2,
+    keyed_result_limiter_service_pb2,
+    limiter_service_pb2,
+    result_limiter_service_pb2,
+)
+from ratelimit_server._method import Decision, Errand, Planner, Scope, methods_of, valid_key
+
+
+def _whole(_: Any) -> str:
+    return WHOLE
+
+
+def _named(request: Any) -> str:
+    return valid_key(request.key)
+
+
+def _every(_: Any) -> None:
+    return None
+
+
+def _write_allowed(response: Any, verdict: Verdict) -> None:
+    response.allowed, response.degraded = verdict[0], verdict[5] is not None
+
+
+def _write_result(response: Any, verdict: Verdict) -> None:
+    write_result(response.result, verdict)
+
+
+def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict], None]) -> Planner:
+    def plan(scope: Scope, request: Any, response: Message) -> Decision:
+        def respond(outcomes: Sequence[Outcome]) -> Message:
+            write(response, outcomes[0].verdicts[0])
+            return response
+
+        n = cost_of(request.n) if request.HasField("n") else 1
+        charge = Charge(scope.limiter(request.limiter).limit, key_of(request), n, mode)
+        return Decision([Group([charge])], respond)
+
+    return plan
+
+
+def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
+    def plan(scope: Scope, request: Any, response: Message) -> Errand:
+        limit, key = scope.limiter(request.limiter).limit, key_of(request)
+
+        async def reset(store: Store) -> Message:
+            if error := await store._reset(ASYNCIO, limit, key):
+                raise error
+            return response
+
+        return reset
+
+    return plan
+
+
+METHODS: Final = [
+    *methods_of(
+        limiter_service_pb2.DESCRIPTOR.services_by_name["LimiterService"],
+        Allow=_deciding(TAKE, _whole, _write_allowed),
+        Reset=_resetting(_whole),
+    ),
+    *methods_of(
+        result_limiter_service_pb2.DESCRIPTOR.services_by_name["ResultLimiterService"],
+        Check=_deciding(LOOK, _whole, _write_result),
+        Take=_deciding(TAKE, _whole, _write_result),
+    ),
+    *methods_of(
+        keyed_limiter_service_pb2.DESCRIPTOR.services_by_name["KeyedLimiterService"],
+        Allow=_deciding(TAKE, _named, _write_allowed),
+        Reset=_resetting(_named),
+        ResetAll=_resetting(_every),
+    ),
+    *methods_of(
+        keyed_result_limiter_service_pb2.DESCRIPTOR.services_by_name["KeyedResultLimiterService"],
+        Check=_deciding(LOOK, _named, _write_result),
+        Take=_deciding(TAKE, _named, _write_result),
+    ),
+]
