@@ -42,7 +42,7 @@ app = typer.Typer(
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limiters and settings.")]
 _Limiter = Annotated[str, typer.Argument(metavar="LIMITER", help="The limiter's name on the server.")]
 _Key = Annotated[
-    str | None, typer.Argument(metavar="[KEY]", help="Whose units; without it, the limiter's shared state.")
+    str | None, typer.Argument(metavar="KEY", help="Whose units; without it, the limiter's shared state.")
 ]
 _Cost = Annotated[int, typer.Option("-n", metavar="N", help="The cost in units.")]
 _Server = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="RATELIMIT_SERVER", help="The server.")]
@@ -192,7 +192,7 @@ def _connected(server: str, statuses: dict[type[Exception], _Status] | None = No
     from ratelimit import RateLimitError, StoreError
     from ratelimit_client import Client, UnreachableError
 
-    status_by_error = {
+    status_by_error: dict[type[Exception], _Status] = {
         UnreachableError: _Status.UNREACHABLE,
         StoreError: _Status.UNREACHABLE,
         RateLimitError: _Status.MISTAKE,

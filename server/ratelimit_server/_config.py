@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ratelimit._algorithms.step import Rule
 from ratelimit._charges import Limit
-from ratelimit._rule import ALGORITHM_NAMES, Rule, build_rule
+from ratelimit._rule import ALGORITHM_NAMES, build_rule
 from ratelimit_server._address import DEFAULT_ADDRESS, parse_address
 from ratelimit_server._errors import ConfigError, quoted
 from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
@@ -142,13 +143,6 @@ def _parse_store_timeout(text: str) -> float:
     return seconds
 
 
-def _parse_store_prefix(text: str) -> str:
-    from ratelimit.redis import RedisStore
-
-    RedisStore("redis://localhost", prefix=text)
-    return text
-
-
 def _parse_share(text: str) -> float:
     share = parse_number(text)
     if share > 1:
@@ -175,7 +169,7 @@ def _read(fields: Mapping[str, Value], readers: Mapping[str, _Reader]) -> dict[s
 _SETTING_KEYS: dict[str, _Reader] = {
     "store": _parsed_by(_parse_store),
     "store_timeout": _parsed_by(_parse_store_timeout),
-    "store_prefix": _parsed_by(_parse_store_prefix),
+    "store_prefix": Value.text,
     "max_keys": _parsed_by(parse_whole_number),
     "listen": _parsed_by(parse_address),
 }

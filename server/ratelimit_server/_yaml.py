@@ -25,6 +25,8 @@ MAX_VALUES = 500_000
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+# The parser refuses a tab on a line that looks empty, and nobody can see what it complains of.
+_BLANK_LINE = re.compile(rb"^[ \t]+(?=\r?$)", re.MULTILINE)
 
 _T = TypeVar("_T")
 
@@ -126,9 +128,9 @@ class Value:
 
 def read_yaml(path: Path) -> Value:
     """The file's one document. The parser takes UTF-8, and UTF-16 with a byte order mark."""
-    data = _read_bytes(path)
+    data = _BLANK_LINE.sub(b"", _read_bytes(path))
     try:
-        _check_bounds(data)
+        _check_bounds(path, data)
         nodes = list(yaml.compose_all(data, yaml.CSafeLoader))
     except yaml.MarkedYAMLError as error:
         raise ConfigError(f"{path}:{_explain(error)}") from None
@@ -161,20 +163,24 @@ class _Extent:
     depth: int = 0
 
 
-def _check_bounds(data: bytes) -> None:
+def _check_bounds(path: Path, data: bytes) -> None:
     """Refuse a file that would exhaust the stack or the memory, from its events, before any node is built."""
+
+    def refusal(event: yaml.Event, problem: str) -> ConfigError:
+        return ConfigError(f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
+
     anchors: dict[str | None, _Extent] = {}
     unclosed: list[tuple[str | None, _Extent]] = []
     total = 0
     for event in yaml.parse(data, yaml.CSafeLoader):
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise _refusal(event, f"*{event.anchor} needs a complete &{event.anchor} above it")
+                raise refusal(event, f"*{event.anchor} needs a complete &{event.anchor} above it")
             anchor, extent = None, anchors[event.anchor]
             total += extent.values
         elif isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
             if event.tag not in _PLAIN_TAGS:
-                raise _refusal(event, "tags are not supported; remove it, or quote text that starts with !")
+                raise refusal(event, "tags are not supported; remove it, or quote text that starts with !")
             anchor, extent = event.anchor, _Extent()
             total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -183,9 +189,9 @@ def _check_bounds(data: bytes) -> None:
             continue
 
         if total > MAX_VALUES:
-            raise _refusal(event, f"over {MAX_VALUES:,} values, counting what aliases stand for; use fewer")
+            raise refusal(event, f"over {MAX_VALUES:,} values, counting what aliases stand for; use fewer")
         if len(unclosed) + extent.depth > MAX_DEPTH:
-            raise _refusal(event, f"nested over {MAX_DEPTH} levels deep; flatten it")
+            raise refusal(event, f"nested over {MAX_DEPTH} levels deep; flatten it")
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((anchor, extent))
             continue
@@ -196,23 +202,13 @@ def _check_bounds(data: bytes) -> None:
             parent.depth = max(parent.depth, extent.depth + 1)
 
 
-class _RefusalError(yaml.MarkedYAMLError):
-    """Well-formed YAML that is not accepted. Its problem already says the fix."""
-
-
-def _refusal(event: yaml.Event, problem: str) -> _RefusalError:
-    return _RefusalError(problem=problem, problem_mark=event.start_mark)
-
-
 def _explain(error: yaml.MarkedYAMLError) -> str:
     """The line and the problem, without the parser's excerpt of the file, which could show a password."""
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    if isinstance(error, _RefusalError):
-        return f"{line}: {error.problem}"
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
     return (
-        f"{line}: not valid YAML: {error.problem}{context}; indent with spaces and not tabs, put a space "
-        "after each colon, close each bracket, and put quotes around a value that starts with a symbol"
+        f"{line}: not valid YAML: {error.problem}{context}; indent with spaces and not tabs, put a plain "
+        "space after each colon, close each bracket, and put quotes around a value that starts with a symbol"
     )
 
 
