@@ -56,8 +56,6 @@ def first_wait(algorithm):
 @everywhere
 def test_allow_and_take_spend_the_same_allowance_one_unit_by_default(subject):
     limiter = subject.limiter(3, 10)
-    assert isinstance(limiter.limiter, getattr(MODULES[subject.mode], interface(subject, "")))
-    assert isinstance(limiter.limiter, getattr(MODULES[subject.mode], interface(subject, "Result")))
     assert limiter.allow() is True
     assert limiter.take().remaining == 1
     assert limiter.allow() is True
@@ -65,8 +63,11 @@ def test_allow_and_take_spend_the_same_allowance_one_unit_by_default(subject):
     assert not limiter.take()
 
 
-def interface(subject, detail):
-    return f"{'Keyed' if subject.keyed else ''}{detail}Limiter"
+@everywhere
+def test_a_limiter_has_both_interfaces_of_its_shape(subject):
+    limiter = subject.build(3, 10).limiter
+    for name in "Limiter", "ResultLimiter":
+        assert isinstance(limiter, getattr(MODULES[subject.mode], f"Keyed{name}" if subject.keyed else name))
 
 
 @everywhere

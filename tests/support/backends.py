@@ -3,6 +3,7 @@
 A new store is one entry in STORES. A new way in, such as another listener, is one in ROUTES.
 """
 
+import asyncio
 import concurrent.futures
 import threading
 from contextlib import ExitStack, contextmanager
@@ -105,8 +106,18 @@ class Driver:
             event = threading.Event()
             future = self.start("wait", *args, cancel=event, **kwargs)
             return Waiter(future, event.set, ratelimit.WaitCancelledError)
-        future = self.start("wait", *args, **kwargs)
-        return Waiter(future, future.cancel, concurrent.futures.CancelledError)
+
+        # Cancelling the task, not its future, lets the future tell when the wait has really ended.
+        task = concurrent.futures.Future()
+
+        async def wait():
+            task.set_result(asyncio.current_task())
+            return await self.limiter.wait(*self._key, *args, **kwargs)
+
+        def cancel():
+            self._loop.call(task.result(PATIENCE).cancel)
+
+        return Waiter(self._loop.submit(wait), cancel, concurrent.futures.CancelledError)
 
 
 class Backend:
