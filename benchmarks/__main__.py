@@ -1,0 +1,52 @@
+"""`python -m benchmarks [NAME...] [--quick]`"""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from benchmarks import _footprint, _grpc_take, _in_process
+from benchmarks._measure import BenchmarkError, Figure
+
+BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
+    "in-process": _in_process.run,
+    "grpc": _grpc_take.run,
+    "footprint": _footprint.run,
+}
+
+
+def print_row(*cells: str) -> None:
+    """A row of Markdown, padded so that it reads well in a terminal too."""
+    padded = (cell.ljust(width) for cell, width in zip(cells, (35, 11, 25, 18, 8, 3), strict=True))
+    print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--quick", action="store_true", help="a trial run, too short for figures to quote")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+    if sys.platform != "linux":
+        parser.error("the benchmarks need Linux, to pin processes and to read their memory")
+
+    python = f"{platform.python_implementation()} {platform.python_version()}"
+    trial = "; a trial run, do not quote it" if arguments.quick else ""
+    print(f"{python}, {len(os.sched_getaffinity(0))} cores, {platform.machine()}{trial}\n")
+    print_row("Benchmark", "Figure", "Baseline", "Ratio (range)", "Target", "Met")
+    print_row(*["---"] * 6)
+    try:
+        for name in arguments.names or BENCHMARKS:
+            for row in BENCHMARKS[name](arguments.quick):
+                print_row(
+                    row.name, row.value, row.baseline, row.ratio, row.target, "yes" if row.met else "NO"
+                )
+    except BenchmarkError as error:
+        sys.exit(f"benchmarks: {error}")
+
+
+if __name__ == "__main__":
+    main()
