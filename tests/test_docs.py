@@ -1,0 +1,138 @@
+"""The README and every page of docs/ are run, against the server of `make run` and a real Redis.
+
+A page's blocks run in order, on fresh counters, with the default addresses replaced. A fence's
+whole label picks its treatment in `TREATMENTS`, so "yaml envoy" need not be read as "yaml".
+"""
+
+import contextlib
+import io
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf import json_format
+
+from ratelimit_client import Client
+from ratelimit_server._address import DEFAULT_ADDRESS
+from ratelimit_server._config import load_settings
+from ratelimit_server._services import METHODS
+from tests.support.polling import PATIENCE
+from tests.support.server import COMMAND, ServerProcess, clean_environment
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "limits.yaml"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+DEFAULT_REDIS = "redis://localhost:6379/0"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+class Reader:
+    """Someone who types in one page, from the top."""
+
+    def __init__(self, page, address, directory):
+        self.page = page
+        self.address = address
+        self.directory = directory
+        self.names = {"__name__": "__main__"}
+
+    def run_python(self, code, line):
+        """What the code prints must be what its `# prints:` comments say."""
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile("\n" * line + code, str(self.page), "exec"), self.names)
+        assert printed.getvalue().splitlines() == re.findall(r"# prints: (.*)", code)
+
+    def load_yaml(self, text, line):
+        file = self.directory / f"block-at-line-{line}.yaml"
+        file.write_text(text)
+        assert load_settings(file, environ={}).limiters
+
+    def run_console(self, transcript, _):
+        environment = {**clean_environment(), "RATELIMIT_SERVER": self.address}
+        for exchange in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
+            typed, _, shown = exchange.partition("\n")
+            program, *arguments = shlex.split(typed)
+            assert program == "ratelimit"
+            done = subprocess.run(
+                [COMMAND, *arguments], env=environment, capture_output=True, text=True, check=False
+            )
+            assert without_waits(done.stdout + done.stderr) == without_waits(shown)
+
+    def send_grpcurl_requests(self, script, _):
+        """Makes each grpcurl line's call without grpcurl, which the tests do not require."""
+        for line in re.findall(r"^grpcurl .*", script, re.MULTILINE):
+            *_, body, address, name = shlex.split(line)
+            assert address == self.address
+            method = METHODS[f"/{name}"]
+            request = json_format.Parse(body, method.request()).SerializeToString()
+            with grpc.insecure_channel(address) as channel:
+                reply = channel.unary_unary(method.path)(request, timeout=PATIENCE)
+            assert method.response.FromString(reply).result.allowed
+
+
+TREATMENTS = {
+    "python": Reader.run_python,
+    "yaml": Reader.load_yaml,
+    "console": Reader.run_console,
+    "sh": Reader.send_grpcurl_requests,
+    "text": None,
+}
+
+
+def without_waits(output):
+    return re.sub(r"retry in [\d.]+s", "retry in ...", output)
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def relative_links_of(page):
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose_of(page)) if "://" not in link]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ServerProcess("--config", str(EXAMPLE)) as process:
+        yield process
+
+
+@each_page
+def test_the_examples_do_what_the_page_says(page, server, redis_server, tmp_path, monkeypatch):
+    # An example that names no address must not reach a developer's own server.
+    monkeypatch.setattr(Client.__init__, "__defaults__", (server.address,))
+    with Client(timeout=PATIENCE) as client:
+        for name in load_settings(EXAMPLE, environ={}).limiters:
+            client.keyed(name).reset_all()
+
+    text = page.read_text().replace(DEFAULT_ADDRESS, server.address).replace(DEFAULT_REDIS, redis_server.url)
+    reader = Reader(page, server.address, tmp_path)
+    for block in FENCE.finditer(text):
+        label, body = block.groups()
+        assert label in TREATMENTS, f"say in TREATMENTS how to check a block labelled {label!r}"
+        if treat := TREATMENTS[label]:
+            treat(reader, body, text.count("\n", 0, block.start(2)))
+
+
+@each_page
+def test_relative_links_lead_somewhere(page):
+    for link in relative_links_of(page):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert others
+    assert set(others) <= {ROOT / link for link in relative_links_of(readme)}
