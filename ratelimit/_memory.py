@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from ratelimit._algorithms.step import LATEST, LOOK, TAKE, Mode
 from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, admits
 from ratelimit._clock import ManualClock
-from ratelimit._keys import MAX_KEY_BYTES, check_key, cost_of
+from ratelimit._keys import check_key, cost_of
 from ratelimit._result import Result, Verdict, never
 from ratelimit._rule import whole
 from ratelimit._runtime import Runtime
@@ -28,7 +28,7 @@ class MemoryStore(Store):
             raise ValueError(f"ratelimit: clock must be a ManualClock, not {clock!r}")
         self._table = Table(whole(max_keys, "max_keys"))
         self._nanoseconds: Callable[[], int] = time.time_ns if clock is None else clock._nanoseconds
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Only its owner can release it, which `_decider` relies on.
 
     def __len__(self) -> int:
         return self._table.size
@@ -56,17 +56,28 @@ class MemoryStore(Store):
 
     def _decider(self, limit: Limit) -> Callable[[str, int, Mode], Result]:
         """A shortcut for a group of one charge, where each call frame and object would show."""
-        lock, step, nanoseconds, new = self._lock, self._step, self._nanoseconds, object.__new__
+        table, nanoseconds, new_object = self._table, self._nanoseconds, object.__new__
+        acquire, release = self._lock.acquire, self._lock.release
+        space, rule, shards, mask = limit.space, limit.rule, table.shards, table.mask
+        capacity, step = rule.capacity, rule.algorithm.step
 
         def decide(key: str, n: int, mode: Mode) -> Result:
-            if not (type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES):
-                check_key(key)
-            if type(n) is not int or n < 1:
-                n = cost_of(n)
-            result = new(Result)
-            with lock:
-                result._verdict = step(limit, key, n, mode, LATEST, nanoseconds() // 1000)
-            return result
+            result = new_object(Result)
+            try:  # `with` costs twice as much. An interrupt just after `acquire` still releases.
+                acquire()
+                now = nanoseconds() // 1000
+                plain = type(key) is str and key and type(n) is int and 0 < n <= capacity
+                if plain and now < table.sweep_due:
+                    slot = space + key
+                    shard = shards[hash(slot) & mask]
+                    if old := shard.pop(slot, None):  # A key that is held has passed `check_key` before.
+                        result._verdict, new = step(rule, old, now, n, mode, LATEST)
+                        shard[slot] = new or old
+                        return result
+                result._verdict = self._step(limit, check_key(key), cost_of(n), mode, LATEST, now)
+                return result
+            finally:
+                release()
 
         return decide
 

@@ -31,9 +31,8 @@ def tightest(verdicts: Sequence[Verdict]) -> Verdict:
     if len(verdicts) == 1:
         return verdicts[0]
     denials = [verdict for verdict in verdicts if not verdict[0]]
-    for denial in denials:
-        if not denial[3]:
-            return denial
+    if hopeless := [denial for denial in denials if not denial[3]]:
+        return min(hopeless, key=lambda verdict: verdict[1])
     scarcest = min(verdicts, key=lambda verdict: verdict[2])
     allowed, limit, _, wait, reset, _ = max(denials, key=lambda verdict: verdict[3], default=scarcest)
     failures = (verdict[5] for verdict in verdicts if verdict[5])

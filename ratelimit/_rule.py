@@ -83,7 +83,11 @@ def _integer_rate(rate: Fraction, period: int) -> tuple[int, int]:
         return count, period
     speed = Fraction(count, period)
     if speed * MAX_RECOVERY >= 1:  # A slower rate could round to none, and is refused as it stands.
-        speed = speed.limit_denominator(_MAX_DIVISOR // math.ceil(speed))
+        near = speed.limit_denominator(_MAX_DIVISOR // math.ceil(speed) - 1)
+        # Never faster than asked. The finest step down is one microsecond more for `count` units.
+        scale = (_MAX_DIVISOR - 1) // max(near.numerator, near.denominator)
+        count = near.numerator * scale
+        return (near.numerator, near.denominator) if near <= speed else (count, math.ceil(count / speed))
     return speed.numerator, speed.denominator
 
 

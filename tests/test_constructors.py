@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from datetime import timedelta
+from fractions import Fraction
 
 import pytest
 
@@ -162,3 +163,13 @@ def test_imports_point_one_way(imported, absent):
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "ratelimit" in loaded
     assert absent.isdisjoint(loaded)
+
+
+def test_a_rate_too_fine_for_the_arithmetic_is_rounded_to_slower_never_faster(clock):
+    per = 366 * 86_400
+    limiter = ratelimit.TokenBucket(0.011, 1, per=per, store=ratelimit.MemoryStore(clock=clock))
+    assert limiter.take()
+    clock.advance(Fraction(per * 10**9 // 11, 10**6))
+    assert not limiter.take()
+    clock.advance(0.001)
+    assert limiter.take()

@@ -47,11 +47,10 @@ def queue_up(limiter, *costs):
 
 
 def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(bucket, backend, monkeypatch):
-    asked = mock.Mock(wraps=backend.store._step)
-    monkeypatch.setattr(backend.store, "_step", asked)
     limiter = bucket()
     limiter.reset("key")
-    asked.reset_mock()
+    asked = mock.Mock(wraps=limiter.limiter._gate.decide)
+    monkeypatch.setattr(limiter.limiter._gate, "decide", asked)
     assert limiter.wait("key")
     waiters = queue_up(limiter, *[1] * 19)
     while waiters:

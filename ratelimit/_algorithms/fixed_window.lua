@@ -8,23 +8,20 @@ function steps.fw(rule, state, now, n, mode, at)
   local ends = start + rule.period
   if now >= expires or last < start then expires, since, used = ends, now, 0 end
 
-  local changed = false
-  if mode == TAKE then
-    if used + n <= capacity then used, n, changed = used + n, 0, true end
-  elseif mode ~= LOOK then
+  if mode == TAKE and used + n <= capacity then
+    return true, capacity - used - n, 0, ends, pack('>i8i8i8i8', ends, stamp, since, used + n), ends
+  end
+  state = nil
+  if mode ~= TAKE and mode ~= LOOK then
     if mode == FORCE then
       used = min(used + n, rule.ceiling)
     elseif at >= since then
       used = max(used - n, 0)
     end
-    n, changed = 0, true
-  end
-
-  state = nil
-  if changed then
-    expires = used > 0 and ends or stamp
+    n, expires = 0, used > 0 and ends or stamp
     state = pack('>i8i8i8i8', expires, stamp, since, used)
   end
+
   local left = capacity - used
   if n <= left then return true, left, 0, ends, state, expires end
   ends = min(ends, expires)

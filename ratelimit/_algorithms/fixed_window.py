@@ -15,27 +15,23 @@ def step(
 ) -> tuple[Verdict, bytes | None]:
     capacity, period = rule.capacity, rule.period
     expires, then, since, used = (0, 0, 0, 0) if state is None else _unpack(state)
-    stamp = max(now, then)
+    stamp = then if now < then else now
     start = stamp - stamp % period
     end = start + period
     if now >= expires or then < start:
         expires, since, used = end, now, 0
 
-    changed = False
-    if mode is TAKE:
-        if used + n <= capacity:
-            used, n, changed = used + n, 0, True
-    elif mode is not LOOK:
+    if mode is TAKE and (total := used + n) <= capacity:
+        return (True, capacity, capacity - total, 0, end, None), _pack(end, stamp, since, total)
+    state = None
+    if mode is not TAKE and mode is not LOOK:
         if mode is FORCE:
             used = min(used + n, rule.ceiling)
         elif at >= since:
             used = max(used - n, 0)
-        n, changed = 0, True
-
-    state = None
-    if changed:
-        expires = end if used else stamp
+        n, expires = 0, end if used else stamp
         state = _pack(expires, stamp, since, used)
+
     left = capacity - used
     if n <= left:
         return (True, capacity, left, 0, end, None), state

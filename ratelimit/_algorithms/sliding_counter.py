@@ -15,7 +15,7 @@ def step(
 ) -> tuple[Verdict, bytes | None]:
     capacity, period = rule.capacity, rule.period
     expires, then, since, current, previous = (0, 0, 0, 0, 0) if state is None else _unpack(state)
-    stamp = max(now, then)
+    stamp = then if now < then else now
     start = stamp - stamp % period
     end = start + period
     if now >= expires or then < start - period:

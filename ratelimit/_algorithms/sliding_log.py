@@ -56,7 +56,7 @@ def step(
     else:
         expires, base = head
         then, total = _read(log, -_SIZE)
-        stamp = max(now, then)
+        stamp = then if now < then else now
         gone = 0
         if _read(log, _SIZE)[0] <= stamp - period:
             gone = _last_until(log, stamp - period)

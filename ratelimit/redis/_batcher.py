@@ -10,8 +10,9 @@ from ratelimit._charges import Group, Outcome
 MAX_BATCH: Final = 256
 """Charges in one script call, which holds Redis for a millisecond or two."""
 
-_QUIET_TURNS: Final = 2
+_QUIET_TURNS: Final = 8
 _MAX_TURNS: Final = 64
+_WORTH_SENDING: Final = 32
 
 
 class Batcher:
@@ -50,11 +51,11 @@ class Batcher:
             self._crowded = len(answers) + len(self._queue) > 1
 
     async def _let_calls_arrive(self) -> None:
-        """grpc.aio hands calls over one by one, a turn or two of the loop apart."""
+        """grpc.aio hands calls over one by one, up to several turns of the loop apart."""
         quiet = 0
         for _ in range(_MAX_TURNS):
             waiting = len(self._queue)
-            if quiet == _QUIET_TURNS or waiting >= MAX_BATCH:
+            if quiet == _QUIET_TURNS or waiting >= _WORTH_SENDING:
                 return
             await asyncio.sleep(0)
             quiet = quiet + 1 if len(self._queue) == waiting else 0

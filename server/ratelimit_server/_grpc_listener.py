@@ -28,9 +28,9 @@ class GrpcListener:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         for service in _SERVICES:
-            handlers = {
+            handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
                 method.name: grpc.unary_unary_rpc_method_handler(self._handler(method))
                 for method in METHODS.values()
                 if method.service == service

@@ -21,8 +21,8 @@ def _checked_policy(fail: str) -> str:
 
 
 def _checked_name(name: str) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= MAX_KEY_BYTES):
-        raise ValueError(f"ratelimit: a limiter's name must be text of 1 to {MAX_KEY_BYTES} characters")
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_KEY_BYTES and name.isprintable()):
+        raise ValueError(f"ratelimit: a limiter's name must be 1 to {MAX_KEY_BYTES} printable characters")
     return name
 
 
