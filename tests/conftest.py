@@ -1,6 +1,7 @@
 import pytest
 
 import ratelimit
+from tests.support.cluster import Cluster
 from tests.support.loop import LoopThread
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
@@ -11,6 +12,13 @@ def redis_server():
     """A Redis that all tests share. A test that stops or reconfigures Redis starts its own."""
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def redis_cluster():
+    """A Cluster of three primaries that all tests share, on the same terms."""
+    with Cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -176,6 +176,7 @@ class Remote(Backend):
 STORES = {
     "memory": lambda request, clock: ratelimit.MemoryStore(clock=clock),
     "redis": lambda request, clock: redis_store(request.getfixturevalue("redis_server").url, clock),
+    "cluster": lambda request, clock: redis_store(request.getfixturevalue("redis_cluster").url, clock),
 }
 ROUTES = {"local": Local, "remote": Remote}
 

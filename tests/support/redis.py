@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import redis
@@ -24,26 +26,49 @@ def redis_binary():
     return found
 
 
+def _listening(port, tls):
+    if tls is None:
+        return ["--port", str(port)]
+    return [
+        *("--port", "0", "--tls-port", str(port), "--tls-auth-clients", "no"),
+        *("--tls-cert-file", tls.cert_file, "--tls-key-file", tls.key_file),
+        *("--tls-ca-cert-file", tls.ca_file, "--tls-replication", "yes", "--tls-cluster", "yes"),
+    ]
+
+
 class RedisServer:
     """Keeps its port across `stop` and `start`, and saves nothing, so it restarts empty."""
 
-    def __init__(self, *arguments):
-        self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}/0"
+    _READY = "Ready to accept connections"
+
+    def __init__(self, *arguments, port=None, tls=None, password=None):
+        """With `tls`, a PrivateCA, it speaks only TLS. `password` is the default user's."""
+        self.port = port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.url = f"redis://{self.address}/0"
         self.client = redis.Redis(
-            "127.0.0.1", self.port, socket_timeout=PATIENCE, retry=Retry(NoBackoff(), 0)
+            "127.0.0.1",
+            self.port,
+            password=password,
+            socket_timeout=PATIENCE,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+            **({"ssl": True, "ssl_ca_certs": tls.ca_file} if tls else {}),
         )
-        self._arguments = arguments
+        self._arguments = ["--bind", "127.0.0.1", *_listening(self.port, tls), *arguments]
+        if password:
+            self._arguments += ["--requirepass", password]
         self._process = None
 
+    def _command(self, directory):
+        return [redis_binary(), "--save", "", "--repl-diskless-sync-delay", "0", *self._arguments]
+
     def start(self):
-        binary = redis_binary()
         self._directory = tempfile.TemporaryDirectory(prefix="redis-")
         self._log = Path(self._directory.name, "redis.log")
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [binary, *options, *self._arguments],
+                self._command(self._log.parent),
                 cwd=self._directory.name,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -69,6 +94,32 @@ class RedisServer:
         self.stop()
         self.start()
 
+    @contextmanager
+    def frozen(self):
+        """The process stands still: its port accepts connections, and nothing answers."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def is_primary(self):
+        return self.client.info("replication")["role"] == "master"
+
+    def await_copy_of(self, primary):
+        """Return once this replica holds all that `primary` has written so far."""
+        written = primary.client.info("replication")["master_repl_offset"]
+
+        def caught_up():
+            own = self.client.info("replication")
+            return own.get("master_link_status") == "up" and own["slave_repl_offset"] >= written
+
+        eventually(caught_up, "the replica to catch up")
+
+    def script_calls(self):
+        stats = self.client.info("commandstats")
+        return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
+
     def keys(self, prefix):
         return sorted(self.client.scan_iter(f"*{prefix}*", count=10_000))
 
@@ -78,7 +129,7 @@ class RedisServer:
         log = self._log.read_text()
         if exited:
             raise RuntimeError(f"redis-server exited:\n{log}")
-        return "Ready to accept connections" in log
+        return self._READY in log
 
     def __enter__(self):
         return self.start()
