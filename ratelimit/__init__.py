@@ -11,6 +11,7 @@ from ratelimit._errors import (
     WaitCancelledError,
     WaitTimeoutError,
 )
+from ratelimit._groups import check_all, take_all, wait_all
 from ratelimit._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit._limiters import (
     FixedWindow,
@@ -27,7 +28,7 @@ from ratelimit._limiters import (
     TokenBucket,
 )
 from ratelimit._memory import MemoryStore
-from ratelimit._result import Result
+from ratelimit._result import MultiResult, Result
 
 __all__ = [
     "ExceedsLimitError",
@@ -46,6 +47,7 @@ __all__ = [
     "ManualClock",
     "MemoryStore",
     "Multi",
+    "MultiResult",
     "RateLimitError",
     "RateLimitExceededError",
     "ResetAllUnsupportedError",
@@ -57,4 +59,7 @@ __all__ = [
     "TokenBucket",
     "WaitCancelledError",
     "WaitTimeoutError",
+    "check_all",
+    "take_all",
+    "wait_all",
 ]

@@ -1,9 +1,11 @@
 """What a caller may pass as a key and as a cost."""
 
 import operator
-from typing import Final
+from typing import Final, TypeVar
 
 from ratelimit._algorithms.step import MAX_USED
+
+T = TypeVar("T")
 
 MAX_KEY_BYTES: Final = 1024
 
@@ -41,3 +43,11 @@ def cost_of(n: int) -> int:
     """The cost of a public verb's n. One below 1 gets the answer of one above every limit."""
     n = check_n(n)
     return n if 0 < n < MAX_USED else MAX_USED
+
+
+def read_charge(charge: tuple[T, str | None] | tuple[T, str | None, int]) -> tuple[T, str, int]:
+    """A group's item, checked. Its n defaults to 1, and None names the unkeyed state."""
+    if not isinstance(charge, tuple | list) or len(charge) not in (2, 3):
+        raise ValueError("ratelimit: each charge of a group must be (limiter, key) or (limiter, key, n)")
+    key, n = charge[1], charge[2] if len(charge) == 3 else 1
+    return charge[0], WHOLE if key is None else check_key(key), check_n(n)

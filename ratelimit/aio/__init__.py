@@ -12,7 +12,8 @@ from ratelimit._errors import (
     WaitTimeoutError,
 )
 from ratelimit._memory import MemoryStore
-from ratelimit._result import Result
+from ratelimit._result import MultiResult, Result
+from ratelimit.aio._groups import check_all, take_all, wait_all
 from ratelimit.aio._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit.aio._limiters import (
     FixedWindow,
@@ -46,6 +47,7 @@ __all__ = [
     "ManualClock",
     "MemoryStore",
     "Multi",
+    "MultiResult",
     "RateLimitError",
     "RateLimitExceededError",
     "ResetAllUnsupportedError",
@@ -57,4 +59,7 @@ __all__ = [
     "TokenBucket",
     "WaitCancelledError",
     "WaitTimeoutError",
+    "check_all",
+    "take_all",
+    "wait_all",
 ]

@@ -1,4 +1,4 @@
-"""A link through a redis-py client that the user made, and so owns."""
+"""Redis through a redis-py client that the user made, and so owns and routes."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,18 +8,46 @@ import redis
 import redis.asyncio
 from redis.client import NEVER_DECODE
 
-from ratelimit.redis._link import Command, Link
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime
+from ratelimit.redis._link import LINK_ERRORS, MAX_THREADS, Command, Link
+from ratelimit.redis._node import Node
+from ratelimit.redis._topology import Standalone
 
-Client: TypeAlias = redis.Redis | redis.asyncio.Redis
+Client: TypeAlias = redis.Redis | redis.asyncio.Redis | redis.RedisCluster | redis.asyncio.RedisCluster
 
 
-class ClientLink(Link):
+class _ClientLink(Link):
+    def __init__(self, client: Any, timeout: float, **options: object) -> None:
+        pool = getattr(client, "connection_pool", None)
+        super().__init__("the given client", timeout, pool.max_connections if pool else MAX_THREADS)
+        self._client = client
+        self._options = {NEVER_DECODE: True, **options}
+        self.background = BLOCKING if isinstance(client, redis.Redis | redis.RedisCluster) else ASYNCIO
+
+    async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
+        replies = []
+        for name, *arguments in commands:
+            try:
+                text = name.decode() if isinstance(name, bytes) else name  # A client looks it up as text.
+                reply = self._client.execute_command(text, *arguments, **self._options)
+                reply = reply if runtime.blocking else await reply
+                if name == b"SCAN" and isinstance(reply[0], dict):  # A Cluster client names the node.
+                    reply = *reply[0].values(), reply[1]
+                replies.append(reply)
+            except redis.ResponseError as error:
+                replies.append(error)
+        return replies
+
+
+class GivenClient(Standalone):
     def __init__(self, client: Client, timeout: float) -> None:
-        super().__init__("the given client", timeout, client.connection_pool.max_connections)
+        link = _ClientLink(client, timeout)
+        super().__init__(link)
         self._client: Any = client
-        self._options = {NEVER_DECODE: True}
-        self.blocking = isinstance(client, redis.Redis)
-        if (retry := client.get_retry()) is not None and retry.get_retries():
+        self.blocking = link.background.blocking
+        self.sharded = isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster)
+        retry = link._client.retry if self.sharded else link._client.get_retry()
+        if retry is not None and retry.get_retries():
             warnings.warn(
                 "ratelimit: this Redis client re-sends a command whose reply was lost, which charges it "
                 "again; give the store a URL, or the client retry=Retry(NoBackoff(), 0)",
@@ -27,26 +55,12 @@ class ClientLink(Link):
                 stacklevel=4,
             )
 
-    def _exchange_blocking(self, commands: Sequence[Command]) -> list[Any]:
-        replies = []
-        for command in commands:
-            try:
-                replies.append(self._client.execute_command(*_named(command), **self._options))
-            except redis.ResponseError as error:
-                replies.append(error)
-        return replies
-
-    async def _exchange_async(self, commands: Sequence[Command]) -> list[Any]:
-        replies = []
-        for command in commands:
-            try:
-                replies.append(await self._client.execute_command(*_named(command), **self._options))
-            except redis.ResponseError as error:
-                replies.append(error)
-        return replies
-
-
-def _named(command: Command) -> tuple[object, ...]:
-    """A client looks a command up by its name as text."""
-    name, *arguments = command
-    return name.decode() if isinstance(name, bytes) else name, *arguments
+    async def primaries(self, runtime: Runtime) -> list[Node]:
+        if not self.sharded:
+            return await super().primaries(runtime)
+        link = self._node.link
+        try:
+            client = self._client if runtime.blocking else await self._client.initialize()
+        except LINK_ERRORS as cause:
+            raise link.failure(cause) from cause
+        return [Node(_ClientLink(client, link.timeout, target_nodes=node)) for node in client.get_primaries()]

@@ -5,15 +5,31 @@ are escaped everywhere else, and colons in the name, so a Redis key reads only o
 """
 
 import re
+from binascii import crc_hqx
 from typing import Final
 
 from ratelimit._charges import Limit
 
 _FORMAT_VERSION: Final = 1
+_SLOTS: Final = 16_384
 
 
 def _escaped(text: str) -> str:
     return text.replace("%", "%25").replace("{", "%7B").replace("}", "%7D")
+
+
+def _hash_tag(key: str) -> str:
+    # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
+    return _escaped(key) or "%"
+
+
+def slot_of(key: str) -> int:
+    """The Cluster slot of all that is stored for a caller's key."""
+    return crc_hqx(_hash_tag(key).encode(), 0) % _SLOTS
+
+
+def slot_of_stored(name: bytes) -> int:
+    return crc_hqx(name[name.index(b"{") + 1 : -1], 0) % _SLOTS
 
 
 class Keyspace:
@@ -23,8 +39,7 @@ class Keyspace:
         self._root = f"{_escaped(prefix)}:v{_FORMAT_VERSION}:"
 
     def counter(self, limit: Limit, key: str) -> bytes:
-        # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
-        return f"{self._root}{limit.space}{{{_escaped(key) or '%'}}}".encode()
+        return f"{self._root}{limit.space}{{{_hash_tag(key)}}}".encode()
 
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""

@@ -4,21 +4,30 @@ import asyncio
 import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Final, Self, TypeAlias
 
 import hiredis
 import redis
 import redis.asyncio
+from redis.exceptions import RedisClusterException
 
+from ratelimit._errors import StoreError
 from ratelimit._local import PerLoop, PerProcess
-from ratelimit._runtime import Runtime
+from ratelimit._runtime import BLOCKING, Runtime
+from ratelimit.redis._url import Address
 
 Command: TypeAlias = tuple[bytes | int, ...]
 
-_MAX_THREADS: Final = 32
+LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
+
+MAX_THREADS: Final = 32
 _TIMEOUT_SLICES: Final = 10
+
+
+class NotSentError(redis.ConnectionError):
+    """No connection could be opened, so the commands surely did not run."""
 
 
 class _Patience:
@@ -51,27 +60,38 @@ class _Patience:
 
 
 class Link(ABC):
-    def __init__(self, name: str, timeout: float, max_threads: int = _MAX_THREADS) -> None:
+    background: Runtime = BLOCKING
+    """What can use this link when no caller is about."""
+
+    def __init__(self, name: str, timeout: float, max_threads: int = MAX_THREADS) -> None:
         self.name = name
         self.timeout = timeout
-        self.turns = PerProcess(lambda: threading.Semaphore(min(max_threads, _MAX_THREADS)))
+        self.turns = PerProcess(lambda: threading.Semaphore(min(max_threads, MAX_THREADS)))
         """Threads take one for each exchange, so that a burst of them queues instead of failing."""
+        self._generation = 0
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
         if runtime.blocking:
-            return self._exchange_blocking(commands)
+            return await self._exchange(runtime, commands)
         try:
             async with _Patience(self.timeout):
-                return await self._exchange_async(commands)
+                return await self._exchange(runtime, commands)
         except TimeoutError:
             raise redis.TimeoutError(f"no answer within {self.timeout:g} s") from None
 
     @abstractmethod
-    def _exchange_blocking(self, commands: Sequence[Command]) -> list[Any]: ...
+    async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]: ...
 
-    @abstractmethod
-    async def _exchange_async(self, commands: Sequence[Command]) -> list[Any]: ...
+    def failure(self, cause: Exception) -> StoreError:
+        code = f"{cause.status_code} " if isinstance(cause, redis.ResponseError) and cause.status_code else ""
+        error = StoreError(f"Redis at {self.name} failed: {code}{str(cause).removeprefix(code)}")
+        error.__cause__ = cause
+        return error
+
+    def retire_connections(self) -> None:
+        """Use none of the present connections again, on any event loop."""
+        self._generation += 1
 
     async def disconnect(self, runtime: Runtime) -> None:  # noqa: B027
         """Close the idle connections that `runtime` can reach. The next exchange opens a new one."""
@@ -80,64 +100,70 @@ class Link(ABC):
 class SocketLink(Link):
     """Uses redis-py's connections directly, without the client's retries and its cost for each call."""
 
-    def __init__(self, settings: dict[str, Any], timeout: float) -> None:
+    def __init__(self, address: Address, settings: dict[str, Any], timeout: float) -> None:
         """`settings` are redis-py's connection arguments, with `connection_class` as `parse_url` gives it."""
-        super().__init__(settings.get("path") or f"{settings['host']}:{settings['port']}", timeout)
-        settings = {"protocol": 2, "driver_info": None, **settings}
-        kind = settings.pop("connection_class", redis.Connection)
-        async_kind = getattr(redis.asyncio.connection, kind.__name__)
+        host, port = address
+        super().__init__(settings.get("path") or f"{host}:{port}", timeout)
+        place = {} if "path" in settings else {"host": host, "port": port}
+        self._settings = {"protocol": 2, "driver_info": None, **settings, **place}
+        self._kind = self._settings.pop("connection_class", redis.Connection)
+        self._idle: PerProcess[list[tuple[int, Any]]] = PerProcess(list)
+        self._idle_async: PerLoop[list[tuple[int, Any]]] = PerLoop(list)
 
-        def timed(seconds: float | None) -> dict[str, Any]:
-            return {**settings, "socket_timeout": seconds, "socket_connect_timeout": seconds}
-
-        self._new: Callable[[], Any] = lambda: kind(**timed(timeout))
-        self._new_async: Callable[[], Any] = lambda: async_kind(**timed(None))
-        self._idle: PerProcess[list[Any]] = PerProcess(list)
-        self._idle_async: PerLoop[list[Any]] = PerLoop(list)
-
-    def _exchange_blocking(self, commands: Sequence[Command]) -> list[Any]:
-        idle = self._idle.get()
-        try:
-            connection = idle.pop()
-            connection.can_read()  # Raises if Redis has closed it, while nothing has been sent yet.
-        except (IndexError, redis.ConnectionError):
-            connection = self._new()
-        connection.send_packed_command([_packed(commands)], check_health=False)
+    async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
+        blocking, generation = runtime.blocking, self._generation
+        idle = (self._idle if blocking else self._idle_async).get()
+        connection = await self._reusable(blocking, idle) or await self._connect(blocking)
+        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
+        # redis-py closes a connection on which anything goes wrong, a cancellation included.
+        sending = connection.send_packed_command([packed], check_health=False)
+        if not blocking:
+            await sending
         replies = []
         for _ in commands:
             try:
-                replies.append(connection.read_response())
+                replies.append(connection.read_response() if blocking else await connection.read_response())
             except redis.ResponseError as error:
                 replies.append(error)
-        idle.append(connection)
+        idle.append((generation, connection))
         return replies
 
-    async def _exchange_async(self, commands: Sequence[Command]) -> list[Any]:
-        idle = self._idle_async.get()
-        connection = idle.pop() if idle else self._new_async()
-        try:
-            if connection.is_connected:
-                await connection.can_read()
-        except redis.ConnectionError:
-            await connection.disconnect(nowait=True)
-        await connection.send_packed_command([_packed(commands)], check_health=False)
-        replies = []
-        for _ in commands:
+    async def _reusable(self, blocking: bool, idle: list[tuple[int, Any]]) -> Any:
+        while True:
             try:
-                replies.append(await connection.read_response())
-            except redis.ResponseError as error:
-                replies.append(error)
-        idle.append(connection)
-        return replies
+                generation, connection = idle.pop()
+            except IndexError:
+                return None
+            # This raises if Redis has closed the connection, while nothing has been sent yet.
+            with contextlib.suppress(redis.ConnectionError):
+                unread = connection.can_read() if blocking else await connection.can_read()
+                if generation == self._generation and not unread:
+                    return connection
+            await _close(connection, blocking)
+
+    async def _connect(self, blocking: bool) -> Any:
+        kind = self._kind if blocking else getattr(redis.asyncio.connection, self._kind.__name__)
+        timeout = self.timeout if blocking else None
+        connection = kind(**self._settings, socket_timeout=timeout, socket_connect_timeout=timeout)
+        try:
+            connecting = connection.connect()
+            if not blocking:
+                await connecting
+        except LINK_ERRORS as error:
+            await _close(connection, blocking)
+            raise NotSentError(str(error)) from error
+        return connection
 
     async def disconnect(self, runtime: Runtime) -> None:
-        for connection in self._idle.pop() or ():
+        for _, connection in self._idle.pop() or ():
+            await _close(connection, blocking=True)
+        for _, connection in (None if runtime.blocking else self._idle_async.pop()) or ():
+            await _close(connection, blocking=False)
+
+
+async def _close(connection: Any, blocking: bool) -> None:
+    with contextlib.suppress(*LINK_ERRORS):
+        if blocking:
             connection.disconnect()
-        if not runtime.blocking:
-            for connection in self._idle_async.pop() or ():
-                with contextlib.suppress(redis.RedisError):
-                    await connection.disconnect(nowait=True)
-
-
-def _packed(commands: Sequence[Command]) -> bytes:
-    return b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
+        else:
+            await connection.disconnect(nowait=True)

@@ -1,7 +1,7 @@
 """The one Lua script, with the packing of its argument and the unpacking of its reply."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection
 from importlib.resources import files
 from struct import Struct
 from typing import Any, Final
@@ -30,7 +30,7 @@ _TIME: Final = Struct("<q")
 _VERDICT: Final = Struct("<?4q")
 
 
-def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
+def call(groups: Collection[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
     numbers: dict[int, int] = {}
     rules, body, keys = [], bytearray(), []
     for group in groups:
@@ -56,7 +56,7 @@ PROBE: Final = with_source((b"EVALSHA", _DIGEST, 0, _HEADER.pack(0, 0, 0)))
 """Decides nothing. Unlike PING, it also waits while Redis pauses writes, and it loads the script."""
 
 
-def outcomes(groups: Sequence[Group], reply: Any) -> list[Outcome | StoreError]:
+def outcomes(groups: Collection[Group], reply: Any) -> list[Outcome | StoreError]:
     packed, errors = reply
     (now,) = _TIME.unpack_from(packed)
     verdicts: list[Verdict] = [

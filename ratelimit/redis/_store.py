@@ -1,7 +1,9 @@
 """The store that counts in Redis."""
 
-from collections.abc import Sequence
-from typing import Any, Final
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from itertools import repeat
+from typing import Final
 
 import redis
 
@@ -15,14 +17,17 @@ from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._store import Store
 from ratelimit._time import SECOND, Duration, positive_microseconds
 from ratelimit.redis import _script as script
-from ratelimit.redis._batcher import Batcher
-from ratelimit.redis._client_link import Client, ClientLink
-from ratelimit.redis._keyspace import Keyspace
-from ratelimit.redis._link import Command, Link, SocketLink
-from ratelimit.redis._node import Node
-from ratelimit.redis._url import connection_settings
+from ratelimit.redis._batcher import MAX_BATCH, Batcher
+from ratelimit.redis._client_link import Client, GivenClient
+from ratelimit.redis._cross_slot import decide_across_slots
+from ratelimit.redis._keyspace import Keyspace, slot_of, slot_of_stored
+from ratelimit.redis._link import SocketLink
+from ratelimit.redis._router import Router
+from ratelimit.redis._topology import Cluster, Sentinel, Standalone, Topology
+from ratelimit.redis._url import parse_location
 
 _SCAN_STEP: Final = 500
+_NO_SUCH_COMMAND: Final = ("NOPERM", "ERR", None)
 
 
 class RedisStore(Store):
@@ -42,26 +47,27 @@ class RedisStore(Store):
         on_error: ErrorHandler | None = None,
     ) -> None:
         self._keyspace = Keyspace(prefix)
-        self._node = Node(_link_to(redis, positive_microseconds(timeout, "timeout") / SECOND))
+        seconds = positive_microseconds(timeout, "timeout") / SECOND
+        self._topology = _topology_of(redis, seconds)
+        self._router = Router(self._topology, seconds)
         self._report = Reporter(on_error)
         self._local = MemoryStore()
         self._batcher = PerLoop(lambda: Batcher(lambda groups: self._decide_together(ASYNCIO, groups)))
         self._clock: ManualClock | None = None  # Only tests take the time away from Redis.
 
     def close(self) -> None:
-        finish(self._node.close(BLOCKING))
+        finish(self._topology.close(BLOCKING))
 
     async def aclose(self) -> None:
-        await self._node.close(ASYNCIO)
+        await self._topology.close(ASYNCIO)
 
     def _check(self, limit: Limit, runtime: Runtime) -> None:
         if not limit.name:
             raise ValueError("ratelimit: a limiter on Redis needs a name=, under which processes share it")
         if limit.rule.algorithm.tag != "tb" and limit.rule.period < SECOND // 1000:
             raise ValueError("ratelimit: a window on Redis must be at least 1 ms long")
-        link = self._node.link
-        if isinstance(link, ClientLink) and link.blocking != runtime.blocking:
-            kind = "sync" if link.blocking else "async"
+        if isinstance(self._topology, GivenClient) and self._topology.blocking != runtime.blocking:
+            kind = "sync" if self._topology.blocking else "async"
             raise ValueError(f"ratelimit: a store with a {kind} client serves only {kind} limiters")
 
     async def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
@@ -70,30 +76,53 @@ class RedisStore(Store):
         return await self._batcher.get().submit(groups)
 
     async def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        if self._topology.sharded:
+            return await decide_across_slots(groups, lambda parts: self._run_scripts(runtime, parts))
+        return await self._run_scripts(runtime, groups)
+
+    async def _run_scripts(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        """Each group lies within one slot."""
         test_time = self._clock._now if self._clock else 0
-        reply = await self._send(runtime, script.call(groups, self._keyspace, test_time))
-        answers = [reply] * len(groups) if isinstance(reply, StoreError) else script.outcomes(groups, reply)
+        loads = self._loads(groups)
+        calls = [(slot, script.call(load.values(), self._keyspace, test_time)) for slot, load in loads]
+        answers: dict[int, Outcome | StoreError] = {}
+        for (_, load), reply in zip(loads, await self._router.send(runtime, calls), strict=True):
+            failed = isinstance(reply, StoreError)
+            answers.update(
+                zip(load, repeat(reply) if failed else script.outcomes(load.values(), reply), strict=False)
+            )
         return [
-            answer if isinstance(answer, Outcome) else self._fall_back(group, answer)
-            for group, answer in zip(groups, answers, strict=True)
+            answer if isinstance(answer := answers[index], Outcome) else self._fall_back(group, answer)
+            for index, group in enumerate(groups)
         ]
+
+    def _loads(self, groups: Sequence[Group]) -> list[tuple[int, dict[int, Group]]]:
+        """The slot and the groups, by index, of each script call."""
+        sharded = self._topology.sharded
+        loads: list[tuple[int, dict[int, Group]]] = []
+        filling: dict[int, tuple[dict[int, Group], int]] = {}
+        for index, group in enumerate(groups):
+            slot = slot_of(group.charges[0].key) if sharded else 0
+            load, size = filling.get(slot) or ({}, MAX_BATCH)
+            if (size := size + len(group.charges)) > MAX_BATCH:
+                load, size = {}, len(group.charges)
+                loads.append((slot, load))
+            load[index] = group
+            filling[slot] = load, size
+        return loads
 
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
         self._report(error)
         return fall_back(group, error, self._local)
-
-    async def _send(self, runtime: Runtime, command: Command) -> Any:
-        (reply,) = await self._node.exchange(runtime, [command])
-        if isinstance(reply, redis.exceptions.NoScriptError):
-            (reply,) = await self._node.exchange(runtime, [script.with_source(command)])
-        return self._node.failure(reply) if isinstance(reply, redis.ResponseError) else reply
 
     async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:
         if limit.local:
             await self._local._reset(runtime, limit.local, key)
         try:
             if key is None:
-                await self._delete_matching(runtime, self._keyspace.pattern(limit))
+                async with aclosing(self._scan(runtime, self._keyspace.pattern(limit))) as pages:
+                    async for names in pages:
+                        await self._delete(runtime, names)
             else:
                 await self._delete(runtime, [self._keyspace.counter(limit, key)])
         except StoreError as error:
@@ -101,26 +130,37 @@ class RedisStore(Store):
             return error
         return None
 
-    async def _delete(self, runtime: Runtime, keys: Sequence[bytes]) -> None:
-        if keys and isinstance(reply := await self._send(runtime, (b"UNLINK", *keys)), StoreError):
-            raise reply
-
-    async def _delete_matching(self, runtime: Runtime, pattern: bytes) -> None:
-        cursor = 0
-        while True:
-            reply = await self._send(runtime, (b"SCAN", cursor, b"MATCH", pattern, b"COUNT", _SCAN_STEP))
+    async def _delete(self, runtime: Runtime, names: Sequence[bytes]) -> None:
+        by_slot: dict[int, list[bytes]] = {}
+        for name in names:
+            by_slot.setdefault(slot_of_stored(name) if self._topology.sharded else 0, []).append(name)
+        commands = [(slot, (b"UNLINK", *own)) for slot, own in by_slot.items()]
+        for reply in await self._router.send(runtime, commands):
             if isinstance(reply, StoreError):
-                if isinstance(reply.__cause__, redis.ResponseError):
-                    raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply.__cause__}") from reply
                 raise reply
-            await self._delete(runtime, reply[1])
-            if not (cursor := int(reply[0])):
-                return
+
+    async def _scan(self, runtime: Runtime, pattern: bytes) -> AsyncGenerator[list[bytes], None]:
+        """The matching keys of every primary, a few at a time, so that Redis is never held for long."""
+        for node in await self._topology.primaries(runtime):
+            cursor = None
+            while cursor != 0:
+                command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
+                (reply,) = await node.exchange(runtime, [command])
+                if isinstance(reply, redis.ResponseError) and reply.status_code in _NO_SUCH_COMMAND:
+                    raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply}") from reply
+                if isinstance(reply, Exception):
+                    raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
+                cursor = int(reply[0])
+                yield reply[1]
 
 
-def _link_to(target: str | Client, timeout: float) -> Link:
-    if isinstance(target, str):
-        return SocketLink(connection_settings(target), timeout)
+def _topology_of(target: str | Client, timeout: float) -> Topology:
     if isinstance(target, Client):
-        return ClientLink(target, timeout)
-    raise ValueError(f"ratelimit: RedisStore needs a URL or a redis-py client, not {type(target).__name__}")
+        return GivenClient(target, timeout)
+    if not isinstance(target, str):
+        kind = type(target).__name__
+        raise ValueError(f"ratelimit: RedisStore needs a URL or a redis-py client, not {kind}")
+    location = parse_location(target)
+    if location.kind == "standalone":
+        return Standalone(SocketLink(location.addresses[0], location.settings, timeout))
+    return Cluster(location, timeout) if location.kind == "cluster" else Sentinel(location, timeout)
