@@ -83,12 +83,15 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help=f"Or unix:PATH. By default {DEFAULT_ADDRESS}.")
     ] = None,
+    workers: Annotated[
+        str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
+    ] = None,
 ) -> None:
     """Serve limiters over gRPC until interrupted."""
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError, StartError):
-        settings = load_settings(config, limit or (), {"store": store, "listen": listen})
+        settings = load_settings(config, limit or (), {"store": store, "listen": listen, "workers": workers})
         from ratelimit_server import _serve
 
         _serve.serve(settings)

@@ -1,8 +1,9 @@
 """The server's settings, merged from flags, RATELIMIT_* variables and a file, in that order of strength."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from ratelimit_server._yaml import Value, read_yaml
 
 _VARIABLE_PREFIX = "RATELIMIT_"
 _MAX_STORE_TIMEOUT = 60
+_MAX_WORKERS = 256
+_SHORTEST_CONNECTION_AGE, _LONGEST_CONNECTION_AGE = 0.1, 86_400
+_ADDRESS_KEYS = ("listen",)
 _CALENDAR_UNITS = ("week", "month", "year")
 
 
@@ -34,6 +38,21 @@ class Settings:
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
     listen: str = DEFAULT_ADDRESS
+    workers: int = 1
+    max_connection_age: float = 300.0
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """Where to listen, by the key that says so."""
+        return {key: address for key in _ADDRESS_KEYS if (address := getattr(self, key))}
+
+    @property
+    def shares_ports(self) -> bool:
+        """Whether a supervisor holds the addresses, so that listeners must bind with SO_REUSEPORT."""
+        return self.workers > 1
+
+    def listening_on(self, addresses: Mapping[str, Any]) -> "Settings":
+        return replace(self, **addresses)
 
 
 def load_settings(
@@ -66,16 +85,32 @@ def load_settings(
         limiters |= _named_limits(listed.source, filter(str.strip, listed.text().split(";")))
     limiters |= _named_limits("--limit", limits)
 
+    values = from_file | from_variables | from_flags
     settings = Settings(
         limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
-        **_read(from_file | from_variables | from_flags, _SETTING_KEYS),
+        **_read(values, _SETTING_KEYS),
     )
     if not settings.limiters:
         raise ConfigError(
             f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
             "The shortest command that works is:\n\n    ratelimit serve --limit api=100/minute"
         )
+    if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
+        raise values["workers"].error(obstacle)
     return settings
+
+
+def _obstacle_to_workers(settings: Settings) -> str | None:
+    if settings.store == "memory":
+        return (
+            "with the memory store each worker would count alone, and together they would admit "
+            f"{settings.workers} times the limit; name a Redis with --store, or use one worker"
+        )
+    if any(address.startswith("unix:") for address in settings.addresses.values()):
+        return "workers cannot share a Unix socket; listen on HOST:PORT, or use one worker"
+    if sys.platform != "linux":
+        return "only Linux spreads a port's connections over processes; use one worker"
+    return None
 
 
 def _named_limits(source: str, texts: Iterable[str]) -> dict[str, Value]:
@@ -143,6 +178,20 @@ def _parse_store_timeout(text: str) -> float:
     return seconds
 
 
+def _parse_workers(text: str) -> int:
+    count = parse_whole_number(text)
+    if count > _MAX_WORKERS:
+        raise ValueError(f"{quoted(text)} is too many; use at most {_MAX_WORKERS}, such as one for each core")
+    return count
+
+
+def _parse_connection_age(text: str) -> float:
+    seconds = parse_duration(text).seconds
+    if not _SHORTEST_CONNECTION_AGE <= seconds <= _LONGEST_CONNECTION_AGE:
+        raise ValueError(f"{quoted(text)} is out of range; use from 100ms to 24h, such as 5m")
+    return seconds
+
+
 def _parse_share(text: str) -> float:
     share = parse_number(text)
     if share > 1:
@@ -172,6 +221,8 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "store_prefix": Value.text,
     "max_keys": _parsed_by(parse_whole_number),
     "listen": _parsed_by(parse_address),
+    "workers": _parsed_by(_parse_workers),
+    "max_connection_age": _parsed_by(_parse_connection_age),
 }
 
 # The first three make the rule. Each of the others is a keyword argument of Limit.

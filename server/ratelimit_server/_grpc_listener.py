@@ -7,27 +7,37 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ratelimit_server._config import Settings
 from ratelimit_server._dispatcher import Dispatcher, decoded
 from ratelimit_server._errors import StartError
 from ratelimit_server._method import CallError, Method
 from ratelimit_server._services import METHODS
-from ratelimit_server._sockets import check_free
+from ratelimit_server._sockets import check_free, with_port
 
 _SERVICES: Final = sorted({method.service for method in METHODS.values()})
 
-_OPTIONS: Final = [
-    # By default a second server would share the port, and silently split the counts.
-    ("grpc.so_reuseport", 0),
-    # By default a client that pings more than once in five minutes is dropped.
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-]
+_AGE_GRACE: Final = 30.0
+"""Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+
+
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    return [
+        # By default any second server would share the port, and silently split the counts.
+        ("grpc.so_reuseport", int(settings.shares_ports)),
+        # A connection stays with one process, so only a new one can reach a new worker or replica.
+        ("grpc.max_connection_age_ms", round(settings.max_connection_age * 1000)),
+        ("grpc.max_connection_age_grace_ms", round((settings.store_timeout + _AGE_GRACE) * 1000)),
+        # By default a client that pings more than once in five minutes is dropped.
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+    ]
 
 
 class GrpcListener:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
         self._dispatcher = dispatcher
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._shares_port = settings.shares_ports
+        self._server = grpc.aio.server(options=_options(settings))
         self._health = health.aio.HealthServicer()
         for service in _SERVICES:
             handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -58,7 +68,8 @@ class GrpcListener:
 
     async def start(self, address: str) -> str:
         """Listen, and return the address with its real port."""
-        check_free(address)
+        if not self._shares_port:
+            check_free(address)
         try:
             port = self._server.add_insecure_port(address)
         except RuntimeError:
@@ -66,7 +77,7 @@ class GrpcListener:
         for service in _SERVICES:
             await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
-        return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+        return with_port(address, port)
 
     async def stop(self, grace: float) -> None:
         await self._health.enter_graceful_shutdown()

@@ -1,15 +1,20 @@
-"""Runs a server as a process, until a signal stops it."""
+"""Runs a server as one process or as several workers, until a signal stops it."""
 
 import asyncio
 import logging
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from urllib.parse import urlsplit
 
 from ratelimit._memory import MemoryStore
 from ratelimit._store import Store
 from ratelimit_server._config import Settings
-from ratelimit_server._server import Server
+from ratelimit_server._server import STOP_GRACE, Server
+from ratelimit_server._sockets import reserved
+from ratelimit_server._workers import STOP_SIGNALS, Supervisor, Worker
 
 if sys.platform == "win32":
     from asyncio import run
@@ -19,18 +24,46 @@ else:
 
 def serve(settings: Settings) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run(_serve_until_signal(settings))
+    if settings.workers == 1:
+        run(_serve_until(asyncio.Event(), settings, _print_banner))
+        return
+    with ExitStack() as ports:
+        held = {key: ports.enter_context(reserved(address)) for key, address in settings.addresses.items()}
+        settings = settings.listening_on(held)
+        supervisor = Supervisor(settings.workers, partial(_work, settings), stop_timeout=2 * STOP_GRACE)
+        supervisor.run(on_started=partial(_print_banner, settings))
 
 
-async def _serve_until_signal(settings: Settings) -> None:
+def _work(settings: Settings, worker: Worker) -> None:
+    run(_serve_as(worker, settings))
+
+
+async def _serve_as(worker: Worker, settings: Settings) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
+
+    def stop() -> None:
+        loop.remove_reader(worker.lifeline.fileno())
+        stopping.set()
+
+    loop.add_reader(worker.lifeline.fileno(), stop)
+    await _serve_until(stopping, settings, lambda _: worker.report())
+
+
+async def _serve_until(
+    stopping: asyncio.Event, settings: Settings, on_listening: Callable[[Settings], None]
+) -> None:
+    """A stop signal sets `stopping` too. `on_listening` gets the settings with their real ports."""
+    loop = asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
     store = _open_store(settings)
     server = Server(settings, store)
     await server.start()
-    print(_banner(settings, server), flush=True)
+    on_listening(settings.listening_on({"listen": server.address}))
     await stopping.wait()
+    # A second signal could find the loop closed.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     await server.stop()
     await store.aclose()
 
@@ -43,9 +76,11 @@ def _open_store(settings: Settings) -> Store:
     return RedisStore(settings.store, prefix=settings.store_prefix, timeout=settings.store_timeout)
 
 
-def _banner(settings: Settings, server: Server) -> str:
+def _print_banner(settings: Settings) -> None:
     url = urlsplit(settings.store)
     store = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}" if url.scheme else "memory"
-    lines = [f"listening on {server.address} (gRPC)", f"store: {store}"]
+    lines = [f"listening on {settings.listen} (gRPC)", f"store: {store}"]
+    if settings.workers > 1:
+        lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
-    return "\n".join(lines)
+    print("\n".join(lines), flush=True)

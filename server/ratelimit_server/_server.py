@@ -9,7 +9,7 @@ from ratelimit_server._config import Settings
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._grpc_listener import GrpcListener
 
-_STOP_GRACE: Final = 5.0
+STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
 
 
@@ -22,7 +22,7 @@ class Server:
         self._dispatcher = Dispatcher(settings, store)
 
     async def start(self) -> None:
-        self._grpc = GrpcListener(self._dispatcher)
+        self._grpc = GrpcListener(self._dispatcher, self._settings)
         self.address = await self._grpc.start(self._settings.listen)
         self._sweeper = asyncio.create_task(self._sweep())
 
@@ -31,7 +31,7 @@ class Server:
         self._dispatcher.apply(settings)
 
     async def stop(self) -> None:
-        await self._grpc.stop(_STOP_GRACE)
+        await self._grpc.stop(STOP_GRACE)
         self._sweeper.cancel()
 
     async def _sweep(self) -> None:
