@@ -7,19 +7,20 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from benchmarks import _footprint, _grpc_take, _in_process
+from benchmarks import _footprint, _grpc_take, _in_process, _on_redis
 from benchmarks._measure import BenchmarkError, Figure
 
 BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,
     "grpc": _grpc_take.run,
+    "redis": _on_redis.run,
     "footprint": _footprint.run,
 }
 
 
 def print_row(*cells: str) -> None:
     """A row of Markdown, padded so that it reads well in a terminal too."""
-    padded = (cell.ljust(width) for cell, width in zip(cells, (35, 11, 25, 18, 8, 3), strict=True))
+    padded = (cell.ljust(width) for cell, width in zip(cells, (41, 11, 26, 18, 8, 3), strict=True))
     print(f"| {' | '.join(padded)} |", flush=True)
 
 

@@ -38,6 +38,17 @@ def two_cores() -> Cores:
     return Cores(cores[0], cores[-1])
 
 
+@contextmanager
+def on_core(core: int) -> Iterator[None]:
+    """Pin this process for the length of the block."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def pinned(core: int, program: str, *arguments: str) -> list[str]:
     for needed in ("taskset", program):
         if shutil.which(needed) is None:
