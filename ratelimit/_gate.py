@@ -3,13 +3,14 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ratelimit._algorithms.step import Mode
 from ratelimit._charges import Charge, Group, Limit, check_group_size
 from ratelimit._keys import WHOLE, check_key, cost_of
 from ratelimit._memory import MemoryStore, decide_across
-from ratelimit._result import Result, Verdict, result_of, tightest
+from ratelimit._result import MultiResult, Result, Verdict, result_of, tightest
 from ratelimit._runtime import BLOCKING, Runtime, finish
 from ratelimit._store import Store
 from ratelimit._time import Duration
@@ -17,17 +18,23 @@ from ratelimit._waiting import wait
 
 
 class Gate(ABC):
+    names: Sequence[str]
+    """One for each of its limits."""
+
     @abstractmethod
-    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
-        """Look or take. The key and n are the caller's, unchecked."""
+    async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
+        """Look or take, all or nothing, with a caller's unchecked key and n for each limit."""
 
     @abstractmethod
     async def reset(self, runtime: Runtime, key: str | None) -> None:
         """Forget one key, or all of them for None."""
 
     @abstractmethod
-    def place(self, key: str) -> Hashable:
-        """Equal for all gates in this process that charge the same counters for `key`."""
+    def place(self, keys: Sequence[str]) -> Hashable:
+        """Equal for all gates in this process that would charge the same counters."""
+
+    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
+        return result_of(tightest(await self.charge(runtime, [(key, n)] * len(self.names), mode)))
 
     def decider(self) -> Callable[[str, int, Mode], Result]:
         """`decide` for threads."""
@@ -36,10 +43,23 @@ class Gate(ABC):
     async def wait(
         self, runtime: Runtime, key: str, n: int, timeout: Duration | None, cancel: threading.Event | None
     ) -> Result:
-        place = self.place(check_key(key))
-        return await wait(
-            runtime, place, lambda mode: self.decide(runtime, key, n, mode), [n], timeout, cancel
-        )
+        place = self.place([check_key(key)] * len(self.names))
+        return await wait(runtime, place, partial(self.decide, runtime, key, n), [n], timeout, cancel)
+
+
+class GroupCall(NamedTuple):
+    """A key and a cost for each limit of a gate: what `take_all` and its kin act on."""
+
+    runtime: Runtime
+    gate: Gate
+    costs: Sequence[tuple[str, int]]
+
+    async def decide(self, mode: Mode) -> MultiResult:
+        return MultiResult(self.gate.names, await self.gate.charge(self.runtime, self.costs, mode))
+
+    async def wait(self, timeout: Duration | None, cancel: threading.Event | None = None) -> MultiResult:
+        keys, costs = zip(*self.costs, strict=True)
+        return await wait(self.runtime, self.gate.place(keys), self.decide, costs, timeout, cancel)
 
 
 class Member(NamedTuple):
@@ -57,6 +77,7 @@ class StoreGate(Gate):
     def __init__(self, members: Sequence[Member], *, keyed: bool) -> None:
         check_group_size(len(members))
         self.members = members
+        self.names = [member.limit.name for member in members]
         stores = [member.store for member in members]
         self._in_memory = [store for store in stores if isinstance(store, MemoryStore)]
         self._one_store = all(store is stores[0] for store in stores)
@@ -66,7 +87,6 @@ class StoreGate(Gate):
         self._shortcut = self._in_memory[0]._decider(members[0].limit) if alone else None
 
     async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
-        """Decide with a key and an n for each member."""
         charges = [
             Charge(member.limit, member.key_for(check_key(key)), cost_of(n), mode)
             for member, (key, n) in zip(self.members, costs, strict=True)
@@ -78,7 +98,7 @@ class StoreGate(Gate):
     async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
         if self._shortcut:
             return self._shortcut(key, n, mode)
-        return result_of(tightest(await self.charge(runtime, [(key, n)] * len(self.members), mode)))
+        return await super().decide(runtime, key, n, mode)
 
     def decider(self) -> Callable[[str, int, Mode], Result]:
         return self._shortcut or super().decider()
@@ -89,9 +109,6 @@ class StoreGate(Gate):
             if keyed or key is None or key is WHOLE:
                 await store._reset(runtime, limit, key if keyed else WHOLE)
 
-    def place(self, key: str) -> Hashable:
-        return self.place_of([key] * len(self.members))
-
-    def place_of(self, keys: Sequence[str]) -> Hashable:
+    def place(self, keys: Sequence[str]) -> Hashable:
         pairs = zip(self.members, keys, strict=True)
         return frozenset((member.store, member.limit.space, member.key_for(key)) for member, key in pairs)

@@ -2,6 +2,9 @@
 
 from typing import Final
 
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from ratelimit._errors import StoreError
 from ratelimit._result import Failure, Verdict
 from ratelimit._time import SECOND
@@ -13,14 +16,24 @@ STORE_FAILED: Final = "store-failed"
 SCAN_UNSUPPORTED: Final = "scan-unsupported"
 
 
+def write_time(message: Duration | Timestamp, microseconds: int) -> None:
+    """0 leaves the field unset."""
+    if microseconds:
+        message.seconds, message.nanos = divmod(microseconds * 1000, 10**9)
+
+
+def read_time(message: Duration | Timestamp) -> int:
+    return message.seconds * SECOND + message.nanos // 1000
+
+
 def write_result(message: result_pb2.Result, verdict: Verdict) -> None:
     message.allowed, message.limit, left, wait, reset, failure = verdict
     if left > 0:
         message.remaining = left
     if wait:
-        message.retry_after.seconds, message.retry_after.nanos = divmod(wait * 1000, 10**9)
+        write_time(message.retry_after, wait)
     if reset:
-        message.reset_at.seconds, message.reset_at.nanos = divmod(reset * 1000, 10**9)
+        write_time(message.reset_at, reset)
     if failure:
         message.degraded, message.failed_closed = True, failure.closed
 
@@ -29,9 +42,9 @@ def read_result(message: result_pb2.Result) -> Verdict:
     wait = reset = 0
     failure = None
     if not message.allowed:
-        wait = message.retry_after.seconds * SECOND + message.retry_after.nanos // 1000
+        wait = read_time(message.retry_after)
     if message.HasField("reset_at"):
-        reset = message.reset_at.seconds * SECOND + message.reset_at.nanos // 1000
+        reset = read_time(message.reset_at)
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
     return message.allowed, message.limit, message.remaining, wait, reset, failure

@@ -2,18 +2,22 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from ratelimit._charges import Group, Outcome
-from ratelimit._keys import check_key
+from ratelimit._algorithms.step import Mode
+from ratelimit._charges import Charge, Group, Outcome
+from ratelimit._keys import check_key, cost_of
 from ratelimit._store import Store
 from ratelimit_server._config import LimiterConfig, Settings
 from ratelimit_server._errors import quoted
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class CallError(Exception):
@@ -50,12 +54,22 @@ class Scope:
             raise CallError(StatusCode.NOT_FOUND, f"no limiter is named {quoted(name)}")
         return limiter
 
+    def charge(self, request: Any, key: str, mode: Mode) -> Charge:
+        """From any message with a `limiter` and an optional `n`."""
+        n = cost_of(request.n) if request.HasField("n") else 1
+        return Charge(self.limiter(request.limiter).limit, key, n, mode)
 
-def valid_key(key: str) -> str:
+
+def checked(check: Callable[[T], U], value: T) -> U:
+    """Run one of the library's checks on a caller's value."""
     try:
-        return check_key(key)
+        return check(value)
     except ValueError as error:
         raise CallError(StatusCode.INVALID_ARGUMENT, str(error).removeprefix("ratelimit: ")) from None
+
+
+def valid_key(key: str) -> str:
+    return checked(check_key, key)
 
 
 Planner: TypeAlias = Callable[[Scope, Any, Any], Plan]

@@ -1,16 +1,22 @@
 """`Client` and `AsyncClient`: the same surface, for threads and for asyncio."""
 
+import threading
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self, TypeAlias, TypeVar
 
-from ratelimit._keys import MAX_KEY_BYTES
+from ratelimit import MultiResult
+from ratelimit._algorithms.step import LOOK, TAKE
+from ratelimit._gate import GroupCall
+from ratelimit._keys import read_charge
 from ratelimit._policy import ErrorHandler, Reporter
-from ratelimit._runtime import ASYNCIO, BLOCKING, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._shells import AsyncKeyed, AsyncSingle, Keyed, Shell, Single
 from ratelimit._time import SECOND, Duration, positive_microseconds
 from ratelimit_client._connection import Connection
 from ratelimit_client._gate import RemoteGate
 
 Policy: TypeAlias = Literal["open", "closed"]
+Charges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]
 S = TypeVar("S", bound=Shell)
 
 
@@ -18,12 +24,6 @@ def _checked_policy(fail: str) -> str:
     if fail not in ("open", "closed"):
         raise ValueError(f"ratelimit: a client's fail must be 'open' or 'closed', not {fail!r}")
     return fail
-
-
-def _checked_name(name: str) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= MAX_KEY_BYTES and name.isprintable()):
-        raise ValueError(f"ratelimit: a limiter's name must be 1 to {MAX_KEY_BYTES} printable characters")
-    return name
 
 
 class _Client:
@@ -49,10 +49,18 @@ class _Client:
         self._fail = _checked_policy(fail)
         self._report = Reporter(on_error)
 
-    def _handle(self, shell: S, name: str, fail: Policy | None) -> S:
+    def _gate(self, names: Sequence[str], fail: Policy | None) -> RemoteGate:
         policy = self._fail if fail is None else _checked_policy(fail)
-        shell._attach(RemoteGate(self._connection, _checked_name(name), policy, self._report))
+        return RemoteGate(self._connection, names, policy, self._report)
+
+    def _handle(self, shell: S, names: Sequence[str], fail: Policy | None) -> S:
+        shell._attach(self._gate(names, fail))
         return shell
+
+    def _group(self, runtime: Runtime, charges: Charges, fail: Policy | None) -> GroupCall:
+        items = list(map(read_charge, charges))
+        gate = self._gate([name for name, _, _ in items], fail)
+        return GroupCall(runtime, gate, [(key, n) for _, key, n in items])
 
 
 class Client(_Client):
@@ -60,11 +68,30 @@ class Client(_Client):
 
     def limiter(self, name: str, *, fail: Policy | None = None) -> Single:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter`."""
-        return self._handle(Single(), name, fail)
+        return self._handle(Single(), [name], fail)
 
-    def keyed(self, name: str, *, fail: Policy | None = None) -> Keyed:
-        """The limiter as a `KeyedLimiter` and a `KeyedResultLimiter`."""
-        return self._handle(Keyed(), name, fail)
+    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> Keyed:
+        """A `KeyedLimiter` and `KeyedResultLimiter`. Several limiters are charged all or nothing."""
+        return self._handle(Keyed(), (name, *more), fail)
+
+    def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+        """Charge every (limiter, key, n) if all fit, and none otherwise. None names the shared state."""
+        return finish(self._group(BLOCKING, charges, fail).decide(TAKE))
+
+    def check_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+        """Say whether `take_all` would succeed, and charge nothing."""
+        return finish(self._group(BLOCKING, charges, fail).decide(LOOK))
+
+    def wait_all(
+        self,
+        charges: Charges,
+        *,
+        timeout: Duration | None = None,
+        cancel: threading.Event | None = None,
+        fail: Policy | None = None,
+    ) -> MultiResult:
+        """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
+        return finish(self._group(BLOCKING, charges, fail).wait(timeout, cancel))
 
     def close(self) -> None:
         finish(self._connection.close(BLOCKING))
@@ -81,11 +108,22 @@ class AsyncClient(_Client):
 
     def limiter(self, name: str, *, fail: Policy | None = None) -> AsyncSingle:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter` of `ratelimit.aio`."""
-        return self._handle(AsyncSingle(), name, fail)
+        return self._handle(AsyncSingle(), [name], fail)
 
-    def keyed(self, name: str, *, fail: Policy | None = None) -> AsyncKeyed:
+    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> AsyncKeyed:
         """The limiter as a `KeyedLimiter` and a `KeyedResultLimiter` of `ratelimit.aio`."""
-        return self._handle(AsyncKeyed(), name, fail)
+        return self._handle(AsyncKeyed(), (name, *more), fail)
+
+    async def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+        return await self._group(ASYNCIO, charges, fail).decide(TAKE)
+
+    async def check_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+        return await self._group(ASYNCIO, charges, fail).decide(LOOK)
+
+    async def wait_all(
+        self, charges: Charges, *, timeout: Duration | None = None, fail: Policy | None = None
+    ) -> MultiResult:
+        return await self._group(ASYNCIO, charges, fail).wait(timeout)
 
     async def close(self) -> None:
         await self._connection.close(ASYNCIO)

@@ -2,6 +2,6 @@
 
 from typing import Final
 
-from ratelimit_server._services import limiters
+from ratelimit_server._services import limiters, multi
 
-METHODS: Final = {method.path: method for method in limiters.METHODS}
+METHODS: Final = {method.path: method for service in (limiters, multi) for method in service.METHODS}

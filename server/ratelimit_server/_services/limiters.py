@@ -6,8 +6,8 @@ from typing import Any, Final
 from google.protobuf.message import Message
 
 from ratelimit._algorithms.step import LOOK, TAKE, Mode
-from ratelimit._charges import Charge, Group, Outcome
-from ratelimit._keys import WHOLE, cost_of
+from ratelimit._charges import Group, Outcome
+from ratelimit._keys import WHOLE
 from ratelimit._result import Verdict
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
@@ -47,9 +47,7 @@ def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Ve
             write(response, outcomes[0].verdicts[0])
             return response
 
-        n = cost_of(request.n) if request.HasField("n") else 1
-        charge = Charge(scope.limiter(request.limiter).limit, key_of(request), n, mode)
-        return Decision([Group([charge])], respond)
+        return Decision([Group([scope.charge(request, key_of(request), mode)])], respond)
 
     return plan
 
