@@ -22,6 +22,7 @@ _MIGRATION_PAUSE: Final = 0.005
 class _Parcel:
     slot: int
     command: Command
+    patient: bool
     node: Node | None = None
     """Where it goes next. None once `reply` is final."""
     asking: bool = False
@@ -34,10 +35,15 @@ class Router:
         self._topology = topology
         self._timeout = timeout
 
-    async def send(self, runtime: Runtime, requests: Sequence[tuple[int, Command]]) -> list[Any]:
-        """Return a reply or a StoreError for each (slot, command), with one round trip to each node."""
+    async def send(
+        self, runtime: Runtime, requests: Sequence[tuple[int, Command]], *, patient: bool = True
+    ) -> list[Any]:
+        """Return a reply or a StoreError for each (slot, command), with one round trip to each node.
+
+        If `patient`, a command whose keys are on both sides of a migration waits for them to meet.
+        """
         deadline = time.monotonic() + self._timeout
-        parcels = [_Parcel(slot, command) for slot, command in requests]
+        parcels = [_Parcel(slot, command, patient) for slot, command in requests]
         try:
             for parcel in parcels:
                 parcel.node = await self._topology.node_for(runtime, parcel.slot)
@@ -70,7 +76,7 @@ class Router:
     async def _next_stop(self, runtime: Runtime, parcel: _Parcel, node: Node, deadline: float) -> Node | None:
         """Where to send a refused command next, if anywhere."""
         error, topology, patience = parcel.reply, self._topology, deadline - time.monotonic()
-        if isinstance(error, exceptions.TryAgainError) and patience > 0:
+        if isinstance(error, exceptions.TryAgainError) and parcel.patient and patience > 0:
             # Its keys are on two nodes until their slot has finished moving.
             await runtime.sleep(_MIGRATION_PAUSE)
             parcel.asking, parcel.hops = False, 0

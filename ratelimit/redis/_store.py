@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import repeat
-from typing import Final
+from typing import Final, TypeAlias
 
 import redis
 
@@ -28,6 +28,9 @@ from ratelimit.redis._url import parse_location
 
 _SCAN_STEP: Final = 500
 _NO_SUCH_COMMAND: Final = ("NOPERM", "ERR", None)
+
+_Load: TypeAlias = tuple[int, dict[int, Group]]
+"""The slot and the groups, by index, of one script call."""
 
 
 class RedisStore(Store):
@@ -82,24 +85,37 @@ class RedisStore(Store):
 
     async def _run_scripts(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Each group lies within one slot."""
-        test_time = self._clock._now if self._clock else 0
-        loads = self._loads(groups)
-        calls = [(slot, script.call(load.values(), self._keyspace, test_time)) for slot, load in loads]
-        answers: dict[int, Outcome | StoreError] = {}
-        for (_, load), reply in zip(loads, await self._router.send(runtime, calls), strict=True):
-            failed = isinstance(reply, StoreError)
-            answers.update(
-                zip(load, repeat(reply) if failed else script.outcomes(load.values(), reply), strict=False)
-            )
+        answers = await self._ask(runtime, self._loads(groups), patient=False)
+        # A migration has parted the keys of these script calls, but seldom those of any one group.
+        parted = [
+            (slot_of(groups[index].charges[0].key), {index: groups[index]})
+            for index, answer in answers.items()
+            if isinstance(answer, StoreError) and isinstance(answer.__cause__, redis.exceptions.TryAgainError)
+        ]
+        if parted:
+            answers |= await self._ask(runtime, parted, patient=True)
         return [
             answer if isinstance(answer := answers[index], Outcome) else self._fall_back(group, answer)
             for index, group in enumerate(groups)
         ]
 
-    def _loads(self, groups: Sequence[Group]) -> list[tuple[int, dict[int, Group]]]:
-        """The slot and the groups, by index, of each script call."""
+    async def _ask(
+        self, runtime: Runtime, loads: Sequence[_Load], *, patient: bool
+    ) -> dict[int, Outcome | StoreError]:
+        test_time = self._clock._now if self._clock else 0
+        calls = [(slot, script.call(load.values(), self._keyspace, test_time)) for slot, load in loads]
+        answers: dict[int, Outcome | StoreError] = {}
+        replies = await self._router.send(runtime, calls, patient=patient)
+        for (_, load), reply in zip(loads, replies, strict=True):
+            failed = isinstance(reply, StoreError)
+            answers.update(
+                zip(load, repeat(reply) if failed else script.outcomes(load.values(), reply), strict=False)
+            )
+        return answers
+
+    def _loads(self, groups: Sequence[Group]) -> list[_Load]:
         sharded = self._topology.sharded
-        loads: list[tuple[int, dict[int, Group]]] = []
+        loads: list[_Load] = []
         filling: dict[int, tuple[dict[int, Group], int]] = {}
         for index, group in enumerate(groups):
             slot = slot_of(group.charges[0].key) if sharded else 0

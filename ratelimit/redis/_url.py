@@ -38,7 +38,10 @@ def parse_location(url: str) -> Location:
     if not (parts := _URL.fullmatch(url.strip())):
         raise ValueError(f"ratelimit: a Redis URL must start with {_SCHEMES}; {_ESCAPE}")
     scheme, kind, path = parts["scheme"].lower(), (parts["kind"] or "standalone").lower(), parts["path"] or ""
-    addresses = [_address(text, 26379 if kind == "sentinel" else 6379) for text in parts["hosts"].split(",")]
+    hosts = parts["hosts"].split(",")
+    if kind != "standalone" and not all(map(str.strip, hosts)):
+        raise ValueError("ratelimit: an address in the Redis URL is empty; write HOST:PORT,HOST:PORT")
+    addresses = [_address(text, 26379 if kind == "sentinel" else 6379) for text in hosts]
     if len(addresses) > 1 and kind == "standalone":
         raise ValueError("ratelimit: several Redis addresses need redis+cluster:// or redis+sentinel://")
 
@@ -55,7 +58,11 @@ def parse_location(url: str) -> Location:
     if scheme != "unix" and not re.fullmatch(r"/?\d*/?", path):
         raise ValueError(f"ratelimit: the database in a Redis URL must be a number; {_ESCAPE}")
 
-    settings = _settings(f"{scheme}://{parts['user'] or ''}{path}{parts['query'] or ''}")
+    query = parts["query"] or ""
+    if any(option and "=" not in option for option in query[1:].split("&")):  # redis-py would drop it.
+        raise ValueError(f"ratelimit: an option in the Redis URL is not NAME=VALUE; {_ESCAPE}")
+
+    settings = _settings(f"{scheme}://{parts['user'] or ''}{path}{query}")
     if kind == "cluster" and settings.get("db"):
         raise ValueError("ratelimit: Redis Cluster has only database 0; take the number out of the URL")
     own = {name: settings.pop(f"sentinel_{name}", None) for name in ("username", "password")}
