@@ -1,6 +1,5 @@
 """The store that counts in this process's memory."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from ratelimit._algorithms.step import LATEST, LOOK, TAKE, Mode
 from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, admits
 from ratelimit._clock import ManualClock
 from ratelimit._keys import check_key, cost_of
+from ratelimit._local import fork_safe_lock
 from ratelimit._result import Result, Verdict, never
 from ratelimit._rule import whole
 from ratelimit._runtime import Runtime
@@ -28,7 +28,7 @@ class MemoryStore(Store):
             raise ValueError(f"ratelimit: clock must be a ManualClock, not {clock!r}")
         self._table = Table(whole(max_keys, "max_keys"))
         self._nanoseconds: Callable[[], int] = time.time_ns if clock is None else clock._nanoseconds
-        self._lock = threading.RLock()  # Only its owner can release it, which `_decider` relies on.
+        self._lock = fork_safe_lock()  # Only its owner can release it, which `_decider` relies on.
 
     def __len__(self) -> int:
         return self._table.size
@@ -39,14 +39,15 @@ class MemoryStore(Store):
     def _step(self, limit: Limit, key: str, n: int, mode: Mode, at: int, now: int) -> Verdict:
         """Apply one charge. The caller holds the lock."""
         table, rule = self._table, limit.rule
-        if n > rule.capacity and mode <= TAKE:
-            return never(rule.capacity)
         if now >= table.sweep_due:
             table.sweep(now)
         slot = limit.space + key
         shard = table.shards[hash(slot) & table.mask]
         old = shard.pop(slot, None)
-        verdict, new = rule.algorithm.step(rule, old, now, n, mode, at)
+        possible = n <= rule.capacity or mode > TAKE
+        verdict, new = (
+            rule.algorithm.step(rule, old, now, n, mode, at) if possible else (never(rule.capacity), None)
+        )
         if old is not None:
             shard[slot] = new or old
         elif new is not None and verdict[2] < rule.capacity:
@@ -122,7 +123,9 @@ def decide_across(stores: Sequence[MemoryStore], charges: Sequence[Charge]) -> O
     """Decide a group whose charges each have their own store."""
     with ExitStack() as locks:
         times = {}
-        for store in sorted(set(stores), key=id):  # One order for everyone, so nobody deadlocks.
+        for store in sorted(
+            set(stores), key=lambda store: id(store._lock)
+        ):  # One order for everyone, so nobody deadlocks.
             locks.enter_context(store._lock)
             times[store] = store._nanoseconds() // 1000
         return _decide_group(charges, [(store, times[store]) for store in stores])

@@ -259,3 +259,10 @@ def test_a_mistake_in_a_flag_or_a_variable_names_it(mistake):
     assert mistake(API, "b=1/s", "b=2/s").startswith("--limit: 'b' is repeated")
     for text in ("1/s", "=1/s", "a=1/s,b=2/s"):
         assert "NAME=LIMIT" in mistake(API, text)
+
+
+@pytest.mark.parametrize(
+    "line", ["max_keys: 10000000000000", "store_timeout: 0.0001ms", "limiters: {api: 5/0.5ms}"]
+)
+def test_a_value_that_a_store_would_refuse_is_refused_with_its_line(mistake, line):
+    assert mistake(line, "other=1/s").startswith("limits.yaml:1: ")

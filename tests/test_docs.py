@@ -15,8 +15,8 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
+from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit_client import Client
-from ratelimit_server._address import DEFAULT_ADDRESS
 from ratelimit_server._config import load_settings
 from ratelimit_server._services import METHODS
 from tests.support.polling import PATIENCE

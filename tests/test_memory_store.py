@@ -1,5 +1,6 @@
 """The memory store stays bounded, forgets the right keys, and is safe among threads."""
 
+import subprocess
 import sys
 import threading
 import time
@@ -158,3 +159,32 @@ def test_multis_over_the_same_stores_in_either_order_stay_exact(clock, together)
     orders = Multi(small, large), Multi(large, small)
     assert sum(together(lambda thread: sum(orders[thread % 2].allow() for _ in range(200)))) == 500
     assert large.check().remaining == 4500
+
+
+def test_a_key_that_keeps_asking_for_too_much_is_not_forgotten(clock):
+    limiter = KeyedTokenBucket(1, 3, store=MemoryStore(max_keys=3, clock=clock))
+    assert limiter.take("greedy", 3)
+    for index in range(5):
+        assert not limiter.take("greedy", 4)
+        assert limiter.take(f"other{index}")
+    assert limiter.check("greedy").remaining == 0
+
+
+FORKING_PROGRAM = """
+import os, signal, threading, ratelimit
+
+limiter = ratelimit.KeyedTokenBucket(1, 1)
+def busy():
+    while True:
+        limiter.check("key")
+threading.Thread(target=busy, daemon=True).start()
+for _ in range(10):
+    if os.fork() == 0:
+        signal.alarm(5)
+        os._exit(not limiter.check("key"))
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_child_forked_while_a_thread_is_deciding_can_decide_too():
+    assert subprocess.run([sys.executable, "-c", FORKING_PROGRAM], check=False).returncode == 0

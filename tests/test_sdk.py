@@ -265,3 +265,29 @@ def test_a_client_works_on_both_sides_of_a_fork(server, before_fork):
     command = [sys.executable, "-c", FORKING_PROGRAM, server.address, before_fork]
     printed = subprocess.check_output(command, text=True, timeout=2 * PATIENCE)
     assert printed.splitlines() == ["child 9", "parent 8", "child 7", "parent 6"]
+
+
+ASYNC_FORKING_PROGRAM = """
+import asyncio, os, sys
+from ratelimit_client import AsyncClient
+
+api = AsyncClient(sys.argv[1], timeout=5, fail="closed").keyed("api")
+print(asyncio.run(api.take("forked")).remaining, flush=True)
+if os.fork() == 0:
+    print(asyncio.run(api.take("forked")).remaining, flush=True)
+    os._exit(0)
+os.wait()
+print(asyncio.run(api.take("forked")).remaining, flush=True)
+os._exit(0)
+"""
+
+
+def test_an_async_client_works_on_both_sides_of_a_fork(server):
+    command = [sys.executable, "-c", ASYNC_FORKING_PROGRAM, server.address]
+    assert subprocess.check_output(command, text=True, timeout=2 * PATIENCE).split() == ["9", "8", "7"]
+
+
+@pytest.mark.parametrize("target", ["http://127.0.0.1:50051", "localhost", "127.0.0.1:99999", "", None])
+def test_a_mistyped_address_is_refused_and_so_cannot_fail_open(target):
+    with pytest.raises(ValueError, match=r"^ratelimit: .*address"):
+        Client(target)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ratelimit_server._address import DEFAULT_ADDRESS, parse_address
+from ratelimit._address import DEFAULT_ADDRESS, parse_address
 from ratelimit_server._errors import ConfigError, StartError
 
 if TYPE_CHECKING:

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ratelimit._address import DEFAULT_ADDRESS, parse_address
 from ratelimit._algorithms.step import Rule
 from ratelimit._charges import Limit
-from ratelimit._rule import ALGORITHM_NAMES, build_rule
-from ratelimit_server._address import DEFAULT_ADDRESS, parse_address
-from ratelimit_server._errors import ConfigError, quoted
+from ratelimit._rule import ALGORITHM_NAMES, build_rule, whole
+from ratelimit._text import quoted
+from ratelimit_server._errors import ConfigError
 from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
 from ratelimit_server._yaml import Value, read_yaml
 
 _VARIABLE_PREFIX = "RATELIMIT_"
+_SHORTEST_TIME = 0.001
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
 _SHORTEST_CONNECTION_AGE, _LONGEST_CONNECTION_AGE = 0.1, 86_400
@@ -145,6 +147,8 @@ def _read_limiter(name: str, value: Value) -> LimiterConfig:
 
 
 def _build_rule(algorithm: str, rate: Rate, burst: int | None, fields: Mapping[str, Value]) -> Rule:
+    if rate.period.seconds < _SHORTEST_TIME:
+        raise fields["limit"].error("the period is too short; use at least 1ms")
     if algorithm == "fixed_window" and rate.period.unit in _CALENDAR_UNITS:
         raise fields["limit"].error(
             f"a fixed window cannot follow the calendar's {rate.period.unit}s; "
@@ -173,6 +177,8 @@ def _parse_store(text: str) -> str:
 
 def _parse_store_timeout(text: str) -> float:
     seconds = parse_duration(text).seconds
+    if seconds < _SHORTEST_TIME:
+        raise ValueError(f"{quoted(text)} is too short; use at least 1ms, such as 250ms")
     if seconds > _MAX_STORE_TIMEOUT:
         raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
     return seconds
@@ -219,7 +225,7 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "store": _parsed_by(_parse_store),
     "store_timeout": _parsed_by(_parse_store_timeout),
     "store_prefix": Value.text,
-    "max_keys": _parsed_by(parse_whole_number),
+    "max_keys": _parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
     "listen": _parsed_by(parse_address),
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
-from ratelimit_server._errors import quoted
+from ratelimit._text import quoted
 
 _DAY = 86_400
 _UNITS: dict[str, tuple[Fraction | int, tuple[str, ...]]] = {

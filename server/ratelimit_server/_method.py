@@ -13,8 +13,8 @@ from ratelimit._algorithms.step import Mode
 from ratelimit._charges import Charge, Group, Outcome
 from ratelimit._keys import check_key, cost_of
 from ratelimit._store import Store
+from ratelimit._text import quoted
 from ratelimit_server._config import LimiterConfig, Settings
-from ratelimit_server._errors import quoted
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -16,7 +16,8 @@ from typing import TypeVar
 
 import yaml
 
-from ratelimit_server._errors import ConfigError, quoted
+from ratelimit._text import quoted
+from ratelimit_server._errors import ConfigError
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 64

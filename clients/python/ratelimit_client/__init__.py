@@ -7,12 +7,22 @@ from ratelimit_client._errors import (
     UnknownLimiterError,
     UnreachableError,
 )
+from ratelimit_client._limiters import (
+    AsyncRemoteKeyedLimiter,
+    AsyncRemoteLimiter,
+    RemoteKeyedLimiter,
+    RemoteLimiter,
+)
 
 __all__ = [
     "AccessDeniedError",
     "AsyncClient",
+    "AsyncRemoteKeyedLimiter",
+    "AsyncRemoteLimiter",
     "Client",
     "InvalidRequestError",
+    "RemoteKeyedLimiter",
+    "RemoteLimiter",
     "UnknownLimiterError",
     "UnreachableError",
 ]

@@ -2,22 +2,41 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self, TypeAlias, TypeVar
+from typing import Final, Literal, Self, TypeAlias, TypeVar
 
 from ratelimit import MultiResult
+from ratelimit._address import DEFAULT_ADDRESS, parse_address
 from ratelimit._algorithms.step import LOOK, TAKE
 from ratelimit._gate import GroupCall
 from ratelimit._keys import read_charge
 from ratelimit._policy import ErrorHandler, Reporter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
-from ratelimit._shells import AsyncKeyed, AsyncSingle, Keyed, Shell, Single
+from ratelimit._shells import Shell
 from ratelimit._time import SECOND, Duration, positive_microseconds
 from ratelimit_client._connection import Connection
 from ratelimit_client._gate import RemoteGate
+from ratelimit_client._limiters import (
+    AsyncRemoteKeyedLimiter,
+    AsyncRemoteLimiter,
+    RemoteKeyedLimiter,
+    RemoteLimiter,
+)
 
 Policy: TypeAlias = Literal["open", "closed"]
 Charges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]
 S = TypeVar("S", bound=Shell)
+
+_RESOLVERS: Final = "dns:/", "ipv4:", "ipv6:", "xds:/", "unix-abstract:"
+
+
+def _checked_target(target: str) -> str:
+    """A mistyped address would otherwise pass for an outage, and fail open for ever."""
+    if not isinstance(target, str):
+        raise ValueError(f"ratelimit: the server's address must be text, not {type(target).__name__}")
+    try:
+        return target if target.startswith(_RESOLVERS) else parse_address(target.strip())
+    except ValueError as error:
+        raise ValueError(f"ratelimit: {error}") from None
 
 
 def _checked_policy(fail: str) -> str:
@@ -29,7 +48,7 @@ def _checked_policy(fail: str) -> str:
 class _Client:
     def __init__(
         self,
-        target: str = "127.0.0.1:50051",
+        target: str = DEFAULT_ADDRESS,
         *,
         timeout: Duration = 1.0,
         fail: Policy = "open",
@@ -41,11 +60,11 @@ class _Client:
         When the server cannot be asked, `on_error` gets the error and `fail` answers. A mistake, such
         as an unknown limiter, is raised instead.
         """
-        if not (isinstance(target, str) and target):
-            raise ValueError(f"ratelimit: the server's address must be text like HOST:PORT, not {target!r}")
         if token is not None and not (isinstance(token, str) and token.isascii() and token.isprintable()):
             raise ValueError("ratelimit: a token must be one line of ASCII text")
-        self._connection = Connection(target, positive_microseconds(timeout, "timeout") / SECOND, token)
+        self._connection = Connection(
+            _checked_target(target), positive_microseconds(timeout, "timeout") / SECOND, token
+        )
         self._fail = _checked_policy(fail)
         self._report = Reporter(on_error)
 
@@ -66,13 +85,13 @@ class _Client:
 class Client(_Client):
     """A connection to a server, safe to share between threads and across a fork."""
 
-    def limiter(self, name: str, *, fail: Policy | None = None) -> Single:
+    def limiter(self, name: str, *, fail: Policy | None = None) -> RemoteLimiter:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter`."""
-        return self._handle(Single(), [name], fail)
+        return self._handle(RemoteLimiter(), [name], fail)
 
-    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> Keyed:
+    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> RemoteKeyedLimiter:
         """A `KeyedLimiter` and `KeyedResultLimiter`. Several limiters are charged all or nothing."""
-        return self._handle(Keyed(), (name, *more), fail)
+        return self._handle(RemoteKeyedLimiter(), (name, *more), fail)
 
     def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
         """Charge every (limiter, key, n) if all fit, and none otherwise. None names the shared state."""
@@ -106,13 +125,13 @@ class Client(_Client):
 class AsyncClient(_Client):
     """`Client` for asyncio."""
 
-    def limiter(self, name: str, *, fail: Policy | None = None) -> AsyncSingle:
+    def limiter(self, name: str, *, fail: Policy | None = None) -> AsyncRemoteLimiter:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter` of `ratelimit.aio`."""
-        return self._handle(AsyncSingle(), [name], fail)
+        return self._handle(AsyncRemoteLimiter(), [name], fail)
 
-    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> AsyncKeyed:
+    def keyed(self, name: str, *more: str, fail: Policy | None = None) -> AsyncRemoteKeyedLimiter:
         """The limiter as a `KeyedLimiter` and a `KeyedResultLimiter` of `ratelimit.aio`."""
-        return self._handle(AsyncKeyed(), (name, *more), fail)
+        return self._handle(AsyncRemoteKeyedLimiter(), (name, *more), fail)
 
     async def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
         return await self._group(ASYNCIO, charges, fail).decide(TAKE)

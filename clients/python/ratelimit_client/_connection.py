@@ -1,5 +1,8 @@
 """Unary calls to one server, each with a deadline, from threads or from asyncio."""
 
+import functools
+import math
+import os
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
@@ -8,7 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from ratelimit._local import PerLoop, PerProcess
-from ratelimit._runtime import Runtime
+from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._wire import CAUSE_TRAILER
 from ratelimit_client._errors import error_for
 
@@ -57,30 +60,48 @@ class _Channel:
         return method
 
 
+@functools.cache
+def _home_of_aio() -> int:
+    """The process that first used grpc.aio, which hangs or crashes in any process forked from it."""
+    return os.getpid()
+
+
+async def _completion(future: "grpc.Future[Any]") -> Any:
+    done = ASYNCIO.signal()
+    future.add_done_callback(lambda _: done.set())
+    try:
+        await done.wait(math.inf)
+    finally:
+        future.cancel()
+    return future.result()
+
+
 class Connection:
     """Opens its channel on first use: in each process, and for asyncio on each event loop."""
 
     def __init__(self, target: str, timeout: float, token: str | None) -> None:
         self.target = target
-        self._timeout = timeout
-        self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
+        metadata = None if token is None else (("authorization", f"Bearer {token}"),)
+        self._options = {"timeout": timeout, "metadata": metadata}
         self._blocking = PerProcess(lambda: _Channel(grpc.insecure_channel(target, _OPTIONS)))
         self._async = PerLoop(lambda: _Channel(grpc.aio.insecure_channel(target, _OPTIONS)))
 
     async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
         """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
-        method = (self._blocking if runtime.blocking else self._async).get().method(rpc)
+        request = rpc.request(**fields)
         try:
-            reply = method(rpc.request(**fields), timeout=self._timeout, metadata=self._metadata)
-            return reply if runtime.blocking else await reply
+            if runtime.blocking:
+                return self._blocking.get().method(rpc)(request, **self._options)
+            if _home_of_aio() == os.getpid():
+                return await self._async.get().method(rpc)(request, **self._options)
+            return await _completion(self._blocking.get().method(rpc).future(request, **self._options))
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
             cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
             raise error_for(self.target, error.code(), error.details() or "", cause) from None
 
     async def close(self, runtime: Runtime) -> None:
-        if runtime.blocking:
-            if opened := self._blocking.pop():
-                opened.channel.close()
-        elif opened := self._async.pop():
+        if opened := self._blocking.pop():
+            opened.channel.close()
+        if not runtime.blocking and (opened := self._async.pop()):
             await opened.channel.close()

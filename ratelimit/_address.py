@@ -2,7 +2,7 @@
 
 import re
 
-from ratelimit_server._errors import quoted
+from ratelimit._text import quoted
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
