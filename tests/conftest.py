@@ -45,3 +45,12 @@ def backends():
 def loop():
     with LoopThread() as loop:
         yield loop
+
+
+@pytest.fixture
+def stores(loop, clock, prefix):
+    """Opens Redis stores that share a prefix and a clock, as replicas would, and closes them."""
+    from tests.support.stores import Stores
+
+    with Stores(loop, clock, prefix) as opened:
+        yield opened

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import socket
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -39,18 +40,23 @@ def _id(node):
 
 
 class Cluster:
-    """Three primaries, and `spares` nodes without slots. `options` go to each RedisServer.
+    """Three primaries, the first `replicas` of them with a replica. `options` go to each RedisServer.
 
-    No node is ever voted dead, so a busy machine causes no failover: a test orders its own.
+    A short node timeout speeds up the gossip while it forms. After that no node is ever voted dead, so
+    a busy machine causes no failover: a test orders its own.
     """
 
-    def __init__(self, spares=0, **options):
-        arguments = ("--cluster-enabled", "yes", "--cluster-node-timeout", "600000")
+    def __init__(self, replicas=0, **options):
+        arguments = [
+            *("--cluster-enabled", "yes", "--cluster-node-timeout", "1000"),
+            *("--cluster-replica-no-failover", "yes"),
+        ]
         self.nodes = [
             RedisServer(*arguments, port=_port_with_a_free_bus(), **options)
-            for _ in range(_PRIMARIES + spares)
+            for _ in range(_PRIMARIES + replicas)
         ]
-        self.primaries, self.spares = self.nodes[:_PRIMARIES], self.nodes[_PRIMARIES:]
+        self.primaries = self.nodes[:_PRIMARIES]
+        self.replica_of = dict(zip(self.primaries, self.nodes[_PRIMARIES:], strict=False))
         self.addresses = ",".join(node.address for node in self.primaries)
         self.url = f"redis+cluster://{self.addresses}"
         slots = REDIS_CLUSTER_HASH_SLOTS
@@ -63,19 +69,31 @@ class Cluster:
                 _cluster(node, "SET-CONFIG-EPOCH", epoch)
             for node in self.primaries:
                 _cluster(node, "ADDSLOTS", *(slot for slot, by in enumerate(self._owners) if by is node))
-            for node, other in itertools.permutations(self.nodes, 2):
+            for node, other in itertools.combinations(self.nodes, 2):
                 _cluster(node, "MEET", "127.0.0.1", other.port)
-            eventually(lambda: all(map(self._has_joined, self.nodes)), "the cluster to form", pause=0.05)
+            self._await_each_node(self._knows_all)
+            for primary, replica in self.replica_of.items():
+                _cluster(replica, "REPLICATE", _id(primary))
+                replica.await_copy_of(primary)
+            self._await_each_node(self._is_ready)
+            for node in self.nodes:
+                node.client.config_set("cluster-node-timeout", 600_000)
             self._running = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._running.close()
 
-    def _has_joined(self, node):
+    def _await_each_node(self, condition):
+        eventually(lambda: all(map(condition, self.nodes)), "the cluster to form", pause=0.05)
+
+    def _knows_all(self, node):
         peers = _cluster(node, "NODES")
-        met = len(peers.splitlines()) == len(self.nodes) and b"handshake" not in peers
-        return met and b"cluster_state:ok" in _cluster(node, "INFO")
+        return peers.count(b" connected") == len(self.nodes) and not re.search(rb"handshake|\bfail", peers)
+
+    def _is_ready(self, node):
+        knows_roles = _cluster(node, "NODES").count(b"slave") == len(self.replica_of)
+        return knows_roles and self._knows_all(node) and b"cluster_state:ok" in _cluster(node, "INFO")
 
     def owner(self, key):
         return self._owners[slot_of(key)]
@@ -109,14 +127,9 @@ class Cluster:
                 _cluster(node, "SETSLOT", slot, "NODE", _id(target))
             self._owners[slot] = target
 
-    def add_replica(self, primary):
-        replica = self.spares.pop()
-        _cluster(replica, "REPLICATE", _id(primary))
-        replica.await_copy_of(primary)
-        return replica
-
-    def promote(self, replica, primary, *how):
-        """Put `replica` in the place of `primary`. `how` is an option of CLUSTER FAILOVER."""
+    def fail_over(self, primary, *how):
+        """Put its replica in the place of `primary`. `how` is an option of CLUSTER FAILOVER."""
+        replica = self.replica_of.pop(primary)
         _cluster(replica, "FAILOVER", *how)
         eventually(replica.is_primary, "the replica to take over")
         self.primaries[self.primaries.index(primary)] = replica
