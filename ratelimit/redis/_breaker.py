@@ -10,6 +10,7 @@ from ratelimit._errors import StoreError
 from ratelimit._runtime import Runtime
 from ratelimit.redis._link import LINK_ERRORS
 
+_POLL_INTERVAL: Final = 0.001
 _PROBE_INTERVAL: Final = 0.1
 _FORGET_AFTER: Final = 60.0  # Without callers, an outage is no longer worth a thread.
 
@@ -39,7 +40,10 @@ class Breaker:
             elif now >= self._benefit_of_doubt:
                 return StoreError(*outage.args)
             else:
-                await runtime.sleep(0.001)
+                await runtime.sleep(_POLL_INTERVAL)
+                # Time in which no caller could run says nothing against Redis: the probe was held up too.
+                stalled = time.monotonic() - max(self._last_needed, now) - 2 * _POLL_INTERVAL
+                self._benefit_of_doubt += max(stalled, 0.0)
         return None
 
     def trip(self, outage: StoreError, grace: float) -> None:

@@ -81,6 +81,7 @@ class _Discovered(Topology):
         self._routes: list[_Route] = []
         self._asked_at = -math.inf
         self._asking = PerProcess(threading.Lock)
+        self._polling = PerProcess(threading.Lock)
         self._first_answer = PerProcess(lambda: Breaker(BLOCKING, timeout, self._discover))
         for address in location.addresses:
             self._add_informer(address)
@@ -119,7 +120,9 @@ class _Discovered(Topology):
         if not self._routes:
             breaker = self._first_answer.get()
             breaker.trip(StoreError(f"no answer yet from the Redis {self._location.kind}"), self._timeout)
-            refusal = await breaker.refusal(runtime)
+            # Threads poll one at a time, or a burst of them would starve the one that asks.
+            with self._polling.get() if runtime.blocking else contextlib.nullcontext():
+                refusal = await breaker.refusal(runtime)
             if not self._routes:
                 raise refusal or StoreError("the store was closed")
         elif time.monotonic() - self._asked_at > self._max_age:
