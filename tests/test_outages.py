@@ -102,6 +102,13 @@ def test_only_the_first_calls_wait_for_a_silent_redis(stores, topology, mode):
         assert time.monotonic() - began < 25 * 0.1, "calls waited out a timeout, one after another"
 
 
+@pytest.mark.parametrize("refusal", [("--min-replicas-to-write", "1"), ("--maxmemory", "1")], ids=str)
+def test_a_redis_that_refuses_writes_gets_the_policy(stores, refusal):
+    with RedisServer(*refusal) as server:
+        limiter = stores.limiter(stores.open(server.url), "sync", fail="closed")
+        assert limiter.take("key") == Result(False, 10, retry_after=1, degraded=True)
+
+
 def test_the_server_starts_without_redis_and_is_exact_soon_after_it_arrives():
     redis = RedisServer()
     with (

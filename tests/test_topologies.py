@@ -85,9 +85,11 @@ def sentinel(_):
 
 @contextmanager
 def secure_sentinel(ca):
-    with SentinelGroup(tls=ca, password=ADMIN, sentinel_password=f"watch-{SECRET}") as group:
+    with SentinelGroup(tls=ca, password=ADMIN, sentinel_password=ADMIN) as group:
         add_user(group.primary)
-        options = f"sentinel_username=default&sentinel_password=watch-{SECRET}&ssl_ca_certs={ca.ca_file}"
+        rights = "on", f">watch-{SECRET}", "+sentinel|get-master-addr-by-name"
+        group.sentinel.client.execute_command("ACL SETUSER", "watcher", *rights)
+        options = f"sentinel_username=watcher&sentinel_password=watch-{SECRET}&ssl_ca_certs={ca.ca_file}"
         url = f"rediss+sentinel://{LOGIN}{group.sentinel.address}/{MASTER}/3?{options}"
         yield Deployment(url, [group.primary])
 
