@@ -98,7 +98,11 @@ class StoreGate(Gate):
     async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
         if self._shortcut:
             return self._shortcut(key, n, mode)
-        return await super().decide(runtime, key, n, mode)
+        if len(self.members) > 1:
+            return await super().decide(runtime, key, n, mode)
+        store, limit, keyed = self.members[0]
+        charge = Charge(limit, check_key(key) if keyed else WHOLE, cost_of(n), mode)
+        return result_of((await store._decide(runtime, [Group([charge])]))[0].verdicts[0])
 
     def decider(self) -> Callable[[str, int, Mode], Result]:
         return self._shortcut or super().decider()

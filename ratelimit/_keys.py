@@ -19,6 +19,8 @@ WHOLE: Final[str] = _Whole()
 
 
 def check_key(key: str) -> str:
+    if type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES:
+        return key
     if not isinstance(key, str):
         raise ValueError(f"ratelimit: a key must be text, not {type(key).__name__}")
     if not key and key is not WHOLE:
@@ -41,7 +43,7 @@ def check_n(n: int) -> int:
 
 def cost_of(n: int) -> int:
     """The cost of a public verb's n. One below 1 gets the answer of one above every limit."""
-    n = check_n(n)
+    n = n if type(n) is int else check_n(n)
     return n if 0 < n < MAX_USED else MAX_USED
 
 

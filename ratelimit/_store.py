@@ -1,7 +1,7 @@
 """What limiters and the server ask of a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from ratelimit._charges import Group, Limit, Outcome
 from ratelimit._errors import StoreError
@@ -12,7 +12,7 @@ class Store(ABC):
     """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
 
     @abstractmethod
-    async def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
 
     @abstractmethod

@@ -22,33 +22,59 @@ class Batcher:
         self._decide = decide
         self._queue: deque[tuple[Sequence[Group], asyncio.Future[list[Outcome]]]] = deque()
         self._loop = asyncio.get_running_loop()
-        # Its own task sends a batch, so that one caller's cancellation cannot break another's call.
+        self._in_flight = False
+        self._crowded = True
         self._sender: asyncio.Task[None] | None = None
-        self._crowded = False
 
-    def submit(self, groups: Sequence[Group]) -> asyncio.Future[list[Outcome]]:
+    def submit(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        """The caller must await the answer at once."""
+        if not (self._crowded or self._in_flight):
+            return self._send_alone(groups)
         answer = self._loop.create_future()
         self._queue.append((groups, answer))
-        if self._sender is None or self._sender.done():
-            self._sender = self._loop.create_task(self._send_all())
+        if not self._in_flight:
+            self._start_sender()
         return answer
 
+    async def _send_alone(self, groups: Sequence[Group]) -> list[Outcome]:
+        """While calls come one at a time, each is sent from its caller's task, which saves two turns."""
+        # After a cancellation `_crowded` stays set. Otherwise callers who give up before the store's
+        # timeout would keep the breaker from ever seeing one.
+        self._in_flight = self._crowded = True
+        try:
+            outcomes = await self._decide(groups)
+            self._crowded = bool(self._queue)
+            return outcomes
+        finally:
+            self._in_flight = False
+            if self._queue:
+                self._start_sender()
+
+    def _start_sender(self) -> None:
+        # A task of its own, so that one caller's cancellation cannot break another's call.
+        self._in_flight = True
+        self._sender = self._loop.create_task(self._send_all())
+
     async def _send_all(self) -> None:
-        while self._queue:
-            if self._crowded:
+        answers: list[tuple[int, asyncio.Future[list[Outcome]]]] = []
+        try:
+            while self._queue:
                 await self._let_calls_arrive()
-            groups, answers = self._next_batch()
-            try:
+                groups, answers = self._next_batch()
                 outcomes = await self._decide(groups) if groups else []
-            except BaseException as error:
-                self._abandon([answer for _, answer in answers], error)
-                raise
-            start = 0
-            for end, answer in answers:
-                if not answer.done():
-                    answer.set_result(outcomes[start:end])
-                start = end
-            self._crowded = len(answers) + len(self._queue) > 1
+                start, abandoned = 0, not groups
+                for end, answer in answers:
+                    if answer.done():
+                        abandoned = True
+                    else:
+                        answer.set_result(outcomes[start:end])
+                    start = end
+                self._crowded = abandoned or len(answers) + len(self._queue) > 1
+        except BaseException as error:
+            self._abandon([answer for _, answer in answers], error)
+            raise
+        finally:
+            self._in_flight = False
 
     async def _let_calls_arrive(self) -> None:
         """grpc.aio hands calls over one by one, up to several turns of the loop apart."""

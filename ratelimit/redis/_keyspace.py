@@ -39,7 +39,8 @@ class Keyspace:
         self._root = f"{_escaped(prefix)}:v{_FORMAT_VERSION}:"
 
     def counter(self, limit: Limit, key: str) -> bytes:
-        return f"{self._root}{limit.space}{{{_hash_tag(key)}}}".encode()
+        plain = key and "%" not in key and "{" not in key and "}" not in key
+        return f"{self._root}{limit.space}{{{key if plain else _hash_tag(key)}}}".encode()
 
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""

@@ -5,8 +5,7 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any, Final, Self, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
 import hiredis
 import redis
@@ -22,6 +21,8 @@ Command: TypeAlias = tuple[bytes | int, ...]
 
 LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
 
+UNGUARDED: Final = contextlib.nullcontext()
+
 MAX_THREADS: Final = 32
 _TIMEOUT_SLICES: Final = 10
 
@@ -36,27 +37,27 @@ class _Patience:
     A reply that lies unread while this process is busy says nothing against Redis.
     """
 
+    __slots__ = ("_cancelling", "_expired", "_slice", "_task", "_timer")
+
     def __init__(self, seconds: float) -> None:
         self._slice = seconds / _TIMEOUT_SLICES
-        self._timeout = asyncio.timeout(None)
-        self._loop = asyncio.get_running_loop()
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._cancelling = self._task.cancelling()
+        self._expired = False
+
+    def __enter__(self) -> None:
+        self._tick(_TIMEOUT_SLICES)
 
     def _tick(self, slices_left: int) -> None:
         if slices_left:
-            self._timer = self._loop.call_later(self._slice, self._tick, slices_left - 1)
+            self._timer = self._task.get_loop().call_later(self._slice, self._tick, slices_left - 1)
         else:
-            self._timeout.reschedule(self._loop.time())
+            self._expired = self._task.cancel()
 
-    async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
-        self._tick(_TIMEOUT_SLICES)
-        return self
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._timer.cancel()
-        await self._timeout.__aexit__(kind, error, trace)
+        if self._expired and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise redis.TimeoutError(f"no answer within {self._slice * _TIMEOUT_SLICES:g} s")
 
 
 class Link(ABC):
@@ -72,13 +73,8 @@ class Link(ABC):
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
-        if runtime.blocking:
+        with UNGUARDED if runtime.blocking else _Patience(self.timeout):
             return await self._exchange(runtime, commands)
-        try:
-            async with _Patience(self.timeout):
-                return await self._exchange(runtime, commands)
-        except TimeoutError:
-            raise redis.TimeoutError(f"no answer within {self.timeout:g} s") from None
 
     @abstractmethod
     async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]: ...

@@ -1,6 +1,5 @@
 """One Redis process behind a circuit breaker."""
 
-import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from ratelimit._errors import StoreError
 from ratelimit._local import PerProcess
 from ratelimit._runtime import Runtime
 from ratelimit.redis._breaker import Breaker
-from ratelimit.redis._link import LINK_ERRORS, Command, Link
+from ratelimit.redis._link import LINK_ERRORS, UNGUARDED, Command, Link
 from ratelimit.redis._script import PROBE
 
 
@@ -22,8 +21,8 @@ class Node:
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply, an error reply or a StoreError for each command."""
         breaker = self.breaker.get()
-        with self.link.turns.get() if runtime.blocking else contextlib.nullcontext():
-            if (error := await breaker.refusal(runtime)) is None:
+        with self.link.turns.get() if runtime.blocking else UNGUARDED:
+            if not breaker.is_open or (error := await breaker.refusal(runtime)) is None:
                 try:
                     return await self.link.exchange(runtime, commands)
                 except LINK_ERRORS as cause:

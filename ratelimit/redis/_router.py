@@ -43,12 +43,21 @@ class Router:
         If `patient`, a command whose keys are on both sides of a migration waits for them to meet.
         """
         deadline = time.monotonic() + self._timeout
-        parcels = [_Parcel(slot, command, patient) for slot, command in requests]
         try:
-            for parcel in parcels:
-                parcel.node = await self._topology.node_for(runtime, parcel.slot)
+            if len(requests) == 1:  # The usual case, which seldom needs the bookkeeping below.
+                node = await self._topology.node_for(runtime, requests[0][0])
+                replies = await node.exchange(runtime, [requests[0][1]])
+                if not isinstance(replies[0], Exception):
+                    return replies
+                parcels = [_Parcel(*requests[0], patient)]
+                await self._receive(runtime, parcels[0], replies[0], node, deadline)
+            else:
+                parcels = [
+                    _Parcel(slot, command, patient, await self._topology.node_for(runtime, slot))
+                    for slot, command in requests
+                ]
         except StoreError as error:
-            return [error] * len(parcels)
+            return [error] * len(requests)
 
         while True:
             by_node: dict[Node, list[_Parcel]] = {}
@@ -67,11 +76,15 @@ class Router:
         for parcel in parcels:
             if parcel.asking:
                 next(replies)
-            reply = parcel.reply = next(replies)
-            parcel.node = None
-            if isinstance(reply, Exception):
-                parcel.node = await self._next_stop(runtime, parcel, node, deadline)
-                parcel.reply = reply if isinstance(reply, StoreError) else node.link.failure(reply)
+            await self._receive(runtime, parcel, next(replies), node, deadline)
+
+    async def _receive(
+        self, runtime: Runtime, parcel: _Parcel, reply: Any, node: Node, deadline: float
+    ) -> None:
+        parcel.reply, parcel.node = reply, None
+        if isinstance(reply, Exception):
+            parcel.node = await self._next_stop(runtime, parcel, node, deadline)
+            parcel.reply = reply if isinstance(reply, StoreError) else node.link.failure(reply)
 
     async def _next_stop(self, runtime: Runtime, parcel: _Parcel, node: Node, deadline: float) -> Node | None:
         """Where to send a refused command next, if anywhere."""

@@ -1,8 +1,10 @@
 """The one Lua script, with the packing of its argument and the unpacking of its reply."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
+from itertools import islice, repeat
+from operator import add
 from struct import Struct
 from typing import Any, Final
 
@@ -30,7 +32,7 @@ _TIME: Final = Struct("<q")
 _VERDICT: Final = Struct("<?4q")
 
 
-def call(groups: Collection[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
+def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
     numbers: dict[int, int] = {}
     rules, body, keys = [], bytearray(), []
     for group in groups:
@@ -56,21 +58,21 @@ PROBE: Final = with_source((b"EVALSHA", _DIGEST, 0, _HEADER.pack(0, 0, 0)))
 """Decides nothing. Unlike PING, it also waits while Redis pauses writes, and it loads the script."""
 
 
-def outcomes(groups: Collection[Group], reply: Any) -> list[Outcome | StoreError]:
+def outcomes(
+    groups: Sequence[Group], reply: Any, fall_back: Callable[[Group, StoreError], Outcome]
+) -> list[Outcome]:
     packed, errors = reply
     (now,) = _TIME.unpack_from(packed)
-    verdicts: list[Verdict] = [
-        (allowed, limit, left, wait, reset, None)
-        for allowed, limit, left, wait, reset in _VERDICT.iter_unpack(packed[_TIME.size :])
-    ]
-    answers: list[Outcome | StoreError] = []
-    end = 0
+    verdicts: Iterator[Verdict] = map(add, _VERDICT.iter_unpack(packed[_TIME.size :]), repeat((None,)))
+    answers = []
     for group in groups:
-        charges = group.charges
-        start, end = end, end + len(charges)
-        own = verdicts[start:end]
-        admitted = own[0][0] if len(own) == 1 and charges[0].vote is REQUIRED else admits(charges, own)
-        answers.append(Outcome(admitted, own, now))
+        if len(charges := group.charges) == 1 and charges[0].vote is REQUIRED:
+            verdict = next(verdicts)
+            answers.append(Outcome(verdict[0], [verdict], now))
+        else:
+            own = list(islice(verdicts, len(charges)))
+            answers.append(Outcome(admits(charges, own), own, now))
     for index, message in errors:
-        answers[index] = StoreError(f"Redis could not decide: {message.decode(errors='replace')}")
+        error = StoreError(f"Redis could not decide: {message.decode(errors='replace')}")
+        answers[index] = fall_back(groups[index], error)
     return answers

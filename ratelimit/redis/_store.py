@@ -1,9 +1,10 @@
 """The store that counts in Redis."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from itertools import repeat
-from typing import Final, TypeAlias
+from functools import partial
+from itertools import chain
+from typing import Final
 
 import redis
 
@@ -29,9 +30,6 @@ from ratelimit.redis._url import parse_location
 _SCAN_STEP: Final = 500
 _NO_SUCH_COMMAND: Final = ("NOPERM", "ERR", None)
 
-_Load: TypeAlias = tuple[int, dict[int, Group]]
-"""The slot and the groups, by index, of one script call."""
-
 
 class RedisStore(Store):
     """Counts in Redis, on Redis's clock, with one atomic script for each decision.
@@ -55,7 +53,7 @@ class RedisStore(Store):
         self._router = Router(self._topology, seconds)
         self._report = Reporter(on_error)
         self._local = MemoryStore()
-        self._batcher = PerLoop(lambda: Batcher(lambda groups: self._decide_together(ASYNCIO, groups)))
+        self._batcher = PerLoop(lambda: Batcher(partial(self._decide_together, ASYNCIO)))
         self._clock: ManualClock | None = None  # Only tests take the time away from Redis.
 
     def close(self) -> None:
@@ -73,59 +71,44 @@ class RedisStore(Store):
             kind = "sync" if self._topology.blocking else "async"
             raise ValueError(f"ratelimit: a store with a {kind} client serves only {kind} limiters")
 
-    async def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if runtime.blocking:
-            return await self._decide_together(runtime, groups)
-        return await self._batcher.get().submit(groups)
+            return self._decide_together(runtime, groups)
+        return self._batcher.get().submit(groups)
 
-    async def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if self._topology.sharded:
-            return await decide_across_slots(groups, lambda parts: self._run_scripts(runtime, parts))
-        return await self._run_scripts(runtime, groups)
+            return decide_across_slots(groups, partial(self._decide_by_slot, runtime))
+        if len(groups) == 1 or sum([len(group.charges) for group in groups]) <= MAX_BATCH:
+            return self._run_scripts(runtime, [(0, groups)])
+        return self._run_scripts(runtime, [(0, load) for load in _loads(groups)])
 
-    async def _run_scripts(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    async def _decide_by_slot(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Each group lies within one slot."""
-        answers = await self._ask(runtime, self._loads(groups), patient=False)
-        # A migration has parted the keys of these script calls, but seldom those of any one group.
-        parted = [
-            (slot_of(groups[index].charges[0].key), {index: groups[index]})
-            for index, answer in answers.items()
-            if isinstance(answer, StoreError) and isinstance(answer.__cause__, redis.exceptions.TryAgainError)
-        ]
-        if parted:
-            answers |= await self._ask(runtime, parted, patient=True)
-        return [
-            answer if isinstance(answer := answers[index], Outcome) else self._fall_back(group, answer)
-            for index, group in enumerate(groups)
-        ]
-
-    async def _ask(
-        self, runtime: Runtime, loads: Sequence[_Load], *, patient: bool
-    ) -> dict[int, Outcome | StoreError]:
-        test_time = self._clock._now if self._clock else 0
-        calls = [(slot, script.call(load.values(), self._keyspace, test_time)) for slot, load in loads]
-        answers: dict[int, Outcome | StoreError] = {}
-        replies = await self._router.send(runtime, calls, patient=patient)
-        for (_, load), reply in zip(loads, replies, strict=True):
-            failed = isinstance(reply, StoreError)
-            answers.update(
-                zip(load, repeat(reply) if failed else script.outcomes(load.values(), reply), strict=False)
-            )
-        return answers
-
-    def _loads(self, groups: Sequence[Group]) -> list[_Load]:
-        sharded = self._topology.sharded
-        loads: list[_Load] = []
-        filling: dict[int, tuple[dict[int, Group], int]] = {}
+        by_slot: dict[int, list[int]] = {}
         for index, group in enumerate(groups):
-            slot = slot_of(group.charges[0].key) if sharded else 0
-            load, size = filling.get(slot) or ({}, MAX_BATCH)
-            if (size := size + len(group.charges)) > MAX_BATCH:
-                load, size = {}, len(group.charges)
-                loads.append((slot, load))
-            load[index] = group
-            filling[slot] = load, size
-        return loads
+            by_slot.setdefault(slot_of(group.charges[0].key), []).append(index)
+        loads = [(slot, load) for slot, own in by_slot.items() for load in _loads(groups[i] for i in own)]
+        outcomes = dict(zip(chain(*by_slot.values()), await self._run_scripts(runtime, loads), strict=True))
+        return [outcomes[index] for index in range(len(groups))]
+
+    async def _run_scripts(
+        self, runtime: Runtime, loads: Sequence[tuple[int, Sequence[Group]]], patient: bool = False
+    ) -> list[Outcome]:
+        """One script call for each (slot, groups)."""
+        test_time = self._clock._now if self._clock else 0
+        calls = [(slot, script.call(groups, self._keyspace, test_time)) for slot, groups in loads]
+        outcomes: list[Outcome] = []
+        replies = await self._router.send(runtime, calls, patient=patient)
+        for (slot, groups), reply in zip(loads, replies, strict=True):
+            if not isinstance(reply, StoreError):
+                outcomes += script.outcomes(groups, reply, self._fall_back)
+            elif isinstance(reply.__cause__, redis.exceptions.TryAgainError) and not patient:
+                # A migration has parted the keys of this call, but seldom those of any one group.
+                outcomes += await self._run_scripts(runtime, [(slot, [one]) for one in groups], patient=True)
+            else:
+                outcomes += [self._fall_back(group, reply) for group in groups]
+        return outcomes
 
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
         self._report(error)
@@ -168,6 +151,19 @@ class RedisStore(Store):
                     raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
                 cursor = int(reply[0])
                 yield reply[1]
+
+
+def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:
+    """The groups in order, in runs that are small enough for one script call."""
+    load: list[Group] = []
+    size = 0
+    for group in groups:
+        if size + len(group.charges) > MAX_BATCH:
+            yield load
+            load, size = [], 0
+        load.append(group)
+        size += len(group.charges)
+    yield load
 
 
 def _topology_of(target: str | Client, timeout: float) -> Topology:
