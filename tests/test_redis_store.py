@@ -57,11 +57,6 @@ def down():
         yield f"redis://{address}"
 
 
-def script_calls(server):
-    stats = server.client.info("commandstats")
-    return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
-
-
 def once_healthy(limiter):
     eventually(lambda: not limiter.check("key").degraded, "Redis to be asked again")
     return limiter
@@ -230,21 +225,21 @@ def test_decisions_are_made_on_the_clock_of_redis(redis_server, monkeypatch):
 def test_a_decision_is_one_script_call(connect, algorithm, redis_server):
     limiter = connect(redis_server.url, Rule(algorithm, 2, 366 * 86_400))
     assert limiter.take("key")
-    before = script_calls(redis_server)
+    before = redis_server.script_calls()
     assert [limiter.allow("key"), limiter.allow("key"), limiter.check("key").allowed] == [True, False, False]
-    assert script_calls(redis_server) - before == 3
+    assert redis_server.script_calls() - before == 3
 
 
 @each_algorithm
 async def test_500_calls_at_once_get_exactly_the_limit_in_few_script_calls(algorithm, redis_server, clock):
     store = redis_store(redis_server.url, clock)
     limiter = Rule(algorithm, 100, 60).build(ratelimit.aio, store=store, name="api")
-    before = script_calls(redis_server)
+    before = redis_server.script_calls()
     results = await asyncio.gather(*(limiter.take("key") for _ in range(500)))
     await store.aclose()
     assert sorted(result.remaining for result in results if result) == list(range(100))
     assert not any(result.degraded for result in results)
-    assert script_calls(redis_server) - before <= 50
+    assert redis_server.script_calls() - before <= 50
 
 
 def test_more_threads_than_a_pool_has_connections_get_exactly_the_limit(redis_server, clock):

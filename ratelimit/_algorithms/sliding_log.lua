@@ -1,9 +1,12 @@
--- The twin of sliding_log.py. The log is a Redis list, so this step gets the key in place of a state,
--- and returns `true` in place of a new one.
+-- The twin of sliding_log.py. The log is a Redis list, which this step changes in place. Its state is
+-- entry 0, which starts with a summary so that most calls need read no other: the number of entries,
+-- the times of the oldest and the newest, and the newest total.
 local WRAP = 2 ^ 52
+local HEAD = '>i8i8i8i8i8i8'
 
 local function entry(key, index)
-  local time, total = unpack_state('>i8i8', redis.call('LINDEX', key, index))
+  local packed = redis.call('LINDEX', key, index)
+  local time, total = unpack_state('>i8i8', packed, #packed - 15)
   return time, total
 end
 
@@ -24,9 +27,8 @@ local function last_until(key, size, time)
   return search(0, size, function(index) return entry(key, index) > time end) - 1
 end
 
-local function first_reaching(key, size, after, units)
+local function first_reaching(key, size, after, base, units)
   if units == 0 then return after end
-  local _, base = entry(key, after)
   return search(after, size, function(index) return (select(2, entry(key, index)) - base) % WRAP >= units end)
 end
 
@@ -36,7 +38,7 @@ local function refund(key, size, n, at)
   local held = (select(2, entry(key, last)) - base) % WRAP
   n = min(n, held)
   if n > 0 then
-    local cut = first_reaching(key, size, before, held - n)
+    local cut = first_reaching(key, size, before, base, held - n)
     local later = redis.call('LRANGE', key, last + 1, -1)
     redis.call('LSET', key, cut, pack('>i8i8', (entry(key, cut)), (base + held - n) % WRAP))
     redis.call('LTRIM', key, 0, cut)
@@ -49,49 +51,49 @@ local function refund(key, size, n, at)
   return n
 end
 
-function steps.sl(rule, key, now, n, mode, at)
+function steps.sl(rule, state, now, n, mode, at, key)
   local capacity, period = rule.capacity, rule.period
-  local size = redis.call('LLEN', key) - 1
-  local stamp, expires, gone, base, total = now, now, 0, 0, 0
-  if size > 0 then expires, base = entry(key, 0) end
-  local fresh = now >= expires
-  if fresh then
-    expires, base = now, 0
-  else
-    stamp, total = entry(key, -1)
-    stamp = max(stamp, now)
+  local size, oldest, newest, total, expires, base = 0, 0, 0, 0, 0, 0
+  if state then size, oldest, newest, total, expires, base = unpack_state(HEAD, state) end
+  local fresh, gone = now >= expires, 0
+  if fresh then size, newest, total, expires, base = 0, 0, 0, now, 0 end
+  local stamp = max(now, newest)
+  if size > 0 and oldest <= stamp - period then
     gone = last_until(key, size, stamp - period)
-    if gone > 0 then base = select(2, entry(key, gone)) end
+    base = select(2, entry(key, gone))
   end
   local used = (total - base) % WRAP
 
   local changed = mode > TAKE or mode == TAKE and used + n <= capacity
   if changed then
     if fresh then
-      if size >= 0 then redis.call('UNLINK', key) end
-      size = redis.call('RPUSH', key, pack('>i8i8', now, 0)) - 1
+      if state then redis.call('UNLINK', key) end
+      redis.call('RPUSH', key, pack(HEAD, 0, 0, 0, 0, 0, 0))
     elseif gone > 0 then
-      redis.call('LTRIM', key, gone, -1)
+      redis.call('LTRIM', key, gone, '-1')
       size = size - gone
     end
-    local newest
+    local same_oldest = size > 0 and gone == 0
     if mode == TAKE or mode == FORCE then
       n = min(n, rule.ceiling - used)
       if n > 0 then
-        size, newest = redis.call('RPUSH', key, pack('>i8i8', stamp, (total + n) % WRAP)) - 1, stamp
+        used, size, newest, total = used + n, size + 1, stamp, (total + n) % WRAP
+        redis.call('RPUSH', key, pack('>i8i8', newest, total))
       end
-      used = used + n
     else
+      redis.call('LSET', key, '0', pack(HEAD, 0, 0, 0, 0, 0, base))
       used = used - refund(key, size, n, at)
-      size = redis.call('LLEN', key) - 1
+      size, same_oldest = redis.call('LLEN', key) - 1, false
+      newest, total = entry(key, '-1')
     end
-    expires = used > 0 and (newest or entry(key, -1)) + period or now
-    redis.call('LSET', key, 0, pack('>i8i8', expires, base))
+    if not same_oldest then oldest = size > 1 and entry(key, '1') or newest end
+    expires = used > 0 and newest + period or now
     n, gone = 0, 0
   end
 
+  state = changed and pack(HEAD, size, oldest, newest, total, expires, base)
   local left = capacity - used
-  if n <= left then return true, left, 0, 0, changed, expires end
-  local fits = min(entry(key, first_reaching(key, size, gone, n - left)) + period, expires)
-  return false, left, fits - now, fits, changed, expires
+  if n <= left then return true, left, 0, 0, state, expires end
+  local fits = min(entry(key, first_reaching(key, size, gone, base, n - left)) + period, expires)
+  return false, left, fits - now, fits, state, expires
 end

@@ -1,4 +1,4 @@
--- What the algorithms share; see step.py. A step returns allowed, left, wait, reset and, if the
+-- What the algorithms share; see step.py. A step takes its key as well, and returns allowed, left, wait, reset and, if the
 -- state changed, the new state and its expiry.
 local LOOK, TAKE, FORCE, REFUND, UNDO = 0, 1, 2, 3, 4
 local LATEST = 2 ^ 53

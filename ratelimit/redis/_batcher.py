@@ -28,31 +28,41 @@ class Batcher:
 
     def submit(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """The caller must await the answer at once."""
-        if not (self._crowded or self._in_flight):
-            return self._send_alone(groups)
         answer = self._loop.create_future()
         self._queue.append((groups, answer))
-        if not self._in_flight:
+        if self._in_flight:
+            return answer
+        self._in_flight = True
+        if self._crowded:
             self._start_sender()
-        return answer
+            return answer
+        return self._send_alone(groups, answer)
 
-    async def _send_alone(self, groups: Sequence[Group]) -> list[Outcome]:
-        """While calls come one at a time, each is sent from its caller's task, which saves two turns."""
-        # After a cancellation `_crowded` stays set. Otherwise callers who give up before the store's
-        # timeout would keep the breaker from ever seeing one.
-        self._in_flight = self._crowded = True
+    async def _send_alone(
+        self, groups: Sequence[Group], answer: asyncio.Future[list[Outcome]]
+    ) -> list[Outcome]:
+        """While calls come one at a time, each is sent from its caller's task, which is cheaper."""
+        # After a cancellation this stays set. Otherwise callers who give up before the store's timeout
+        # would keep the breaker from ever seeing one.
+        self._crowded = True
         try:
-            outcomes = await self._decide(groups)
-            self._crowded = bool(self._queue)
-            return outcomes
+            await asyncio.sleep(0)
+            if len(self._queue) == 1:
+                self._queue.clear()
+                outcomes = await self._decide(groups)
+                self._crowded = bool(self._queue)
+                return outcomes
+        except asyncio.CancelledError:
+            answer.cancel()
+            raise
         finally:
-            self._in_flight = False
-            if self._queue:
+            self._in_flight = bool(self._queue)
+            if self._in_flight:
                 self._start_sender()
+        return await answer
 
     def _start_sender(self) -> None:
         # A task of its own, so that one caller's cancellation cannot break another's call.
-        self._in_flight = True
         self._sender = self._loop.create_task(self._send_all())
 
     async def _send_all(self) -> None:

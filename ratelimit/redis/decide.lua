@@ -30,19 +30,20 @@ local function apply(rule, key, n, mode, at)
   if n > rule.capacity and mode <= TAKE then
     return false, pack('<Bi8i8i8i8', 0, rule.capacity, 0, 0, 0)
   end
-  local allowed, left, wait, reset, state, expires =
-    rule.step(rule, rule.in_place and key or states[key], now, n, mode, at)
+  local old = states[key] or rule.in_place and redis.call('LINDEX', key, '0')
+  local allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode, at, key)
   if state and expires <= now then
     redis.call('DEL', key)
     states[key] = false
   elseif state then
     local deadline = string.format('%d', (expires + expiry_shift + 999) / 1000)
     if rule.in_place then
+      redis.call('LSET', key, '0', state)
       redis.call('PEXPIREAT', key, deadline)
     else
       redis.call('SET', key, state, 'PXAT', deadline)
-      states[key] = state
     end
+    states[key] = state
   end
   return allowed, pack('<Bi8i8i8i8', allowed and 1 or 0, rule.capacity, left, wait, reset)
 end
