@@ -1,0 +1,109 @@
+"""A domain's tree of rules, and how a descriptor finds its way through it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+
+class Unit(NamedTuple):
+    name: str
+    number: int
+    """In Envoy's enum."""
+    seconds: int
+
+
+UNITS: Final = (
+    Unit("second", 1, 1),
+    Unit("minute", 2, 60),
+    Unit("hour", 3, 3600),
+    Unit("day", 4, 86_400),
+    Unit("week", 7, 7 * 86_400),
+    Unit("month", 5, 30 * 86_400),
+    Unit("year", 6, 365 * 86_400),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimit:
+    count: int
+    unit: Unit | None
+    """None when unlimited."""
+    name: str = ""
+    replaces: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    key: str
+    value: str = ""
+    """Empty for any value. With a `*`, a wildcard."""
+    rate_limit: RateLimit | None = None
+    limiter: str | None = None
+    """A limiter of the main configuration, in place of `rate_limit`."""
+    refunds: bool = False
+    debt: bool = False
+    shadow_mode: bool = False
+    quota_mode: bool = False
+    share_threshold: bool = False
+    detailed_metric: bool = False
+    value_to_metric: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    children: "Level" = field(default_factory=lambda: Level([]))
+
+
+class Level:
+    """Sibling rules, in the order of their file."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self._literal = {(rule.key, rule.value): rule for rule in rules}
+        self._wildcards: dict[str, list[tuple[list[str], Rule]]] = {}
+        for rule in rules:
+            if "*" in rule.value:
+                self._wildcards.setdefault(rule.key, []).append((rule.value.split("*"), rule))
+
+    def choose(self, key: str, value: str) -> Rule | None:
+        """The exact rule, else the first wildcard that matches, else the rule for any value."""
+        if value and (exact := self._literal.get((key, value))):
+            return exact
+        for pieces, rule in self._wildcards.get(key, ()):
+            if _covers(pieces, value):
+                return rule
+        return self._literal.get((key, ""))
+
+    def match(self, entries: Sequence[tuple[str, str]]) -> list[Rule]:
+        """A rule for each entry, or none at all. A choice is final: there is no backtracking."""
+        path, level = [], self
+        for key, value in entries:
+            if (rule := level.choose(key, value)) is None:
+                return []
+            path.append(rule)
+            level = rule.children
+        return path
+
+
+def _covers(pieces: Sequence[str], value: str) -> bool:
+    """Takes each piece at its first place, so no value can make this slow, as it could a regex."""
+    first, *middle, last = pieces
+    start, end = len(first), len(value) - len(last)
+    if start > end or not (value.startswith(first) and value.endswith(last)):
+        return False
+    for piece in middle:
+        if (start := value.find(piece, start, end)) < 0:
+            return False
+        start += len(piece)
+    return True
+
+
+@dataclass(frozen=True)
+class EnvoySettings:
+    """The rules, and the switches that change how they count and answer."""
+
+    domains: Mapping[str, Level] = field(default_factory=dict)
+    shadow_mode: bool = False
+    quota_mode: bool = False
+    stop_counting_when_over: bool = False
+    dynamic_metadata: bool = False
+    headers: tuple[str, str, str] | None = None
+    """The names of the limit, remaining and reset headers, if responses carry them."""
+    near_limit_ratio: float = 0.8
