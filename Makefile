@@ -4,6 +4,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 STUBS_OUT ?= .
+ENVOY := server/ratelimit_server/_envoy
 
 .PHONY: run test lint generate check-stubs bench redis-server
 
@@ -27,13 +28,17 @@ generate: .venv/.dev
 		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) \
 		--grpc_python_out=$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
 		proto/ratelimit/v1/*.proto
+	mkdir -p $(STUBS_OUT)/server
+	$(BIN)/python -m grpc_tools.protoc --proto_path=server --plugin=$(BIN)/protoc-gen-mypy \
+		--python_out=$(STUBS_OUT)/server --mypy_out=quiet:$(STUBS_OUT)/server $(ENVOY)/rls.proto
 
 # Compares whole directories, so that a missing or left-over stub is stale too.
 check-stubs: .venv/.dev
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(MAKE) --silent generate STUBS_OUT="$$fresh" && \
-	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" || \
-	{ echo 'The stubs in ratelimit/v1 are stale: run `make generate` and commit them.' >&2; exit 1; }
+	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" && \
+	diff -u $(ENVOY)/rls_pb2.py "$$fresh/$(ENVOY)" && diff -u $(ENVOY)/rls_pb2.pyi "$$fresh/$(ENVOY)" || \
+	{ echo 'The stubs are stale: run `make generate` and commit them.' >&2; exit 1; }
 
 bench: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,6 +13,7 @@ from ratelimit._errors import (
 )
 from ratelimit._groups import check_all, take_all, wait_all
 from ratelimit._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit._keys import build_key
 from ratelimit._limiters import (
     FixedWindow,
     KeyedFixedWindow,
@@ -59,6 +60,7 @@ __all__ = [
     "TokenBucket",
     "WaitCancelledError",
     "WaitTimeoutError",
+    "build_key",
     "check_all",
     "take_all",
     "wait_all",

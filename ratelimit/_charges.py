@@ -42,6 +42,13 @@ class Limit:
         self.space = f"{stem}:{rule.algorithm.tag}:"
         self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
 
+    @classmethod
+    def reserved(cls, label: str, rule: Rule) -> "Limit":
+        """A limit of the server's own, in a space that no name leads to, because quoting escapes "@"."""
+        limit = cls(label, rule)
+        limit.space = f"@{limit.space}"
+        return limit
+
 
 class Vote(IntEnum):
     """What a charge's verdict means for its group. The numbers are shared with `decide.lua`."""
@@ -66,6 +73,8 @@ class Charge:
     vote: Vote = REQUIRED
     at: int = LATEST
     """When the units that this charge refunds were counted."""
+    spills: bool = False
+    """If this take does not fit, force it, whether or not its group is admitted."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,8 @@
 """What a caller may pass as a key and as a cost."""
 
+import hashlib
 import operator
+import re
 from typing import Final, TypeVar
 
 from ratelimit._algorithms.step import MAX_USED
@@ -8,6 +10,10 @@ from ratelimit._algorithms.step import MAX_USED
 T = TypeVar("T")
 
 MAX_KEY_BYTES: Final = 1024
+
+_SEPARATOR: Final = "\x1f"
+_DIGEST: Final = "\x1e"
+_UNFIT: Final = re.compile("[\x1e\x1f\ud800-\udfff]")
 
 
 class _Whole(str):
@@ -32,6 +38,34 @@ def check_key(key: str) -> str:
     if too_long:
         raise ValueError(f"ratelimit: a key must be at most {MAX_KEY_BYTES} bytes of UTF-8")
     return key
+
+
+def build_key(*parts: str | bytes) -> str:
+    """A valid key from any parts, however empty, long or odd. Different parts give different keys.
+
+    One part that is a valid key already stays as it is. Several are joined by U+001F. A part that could
+    not be a key, or could be mistaken for several, is replaced by U+001E and its SHA-256.
+    """
+    try:
+        key = _SEPARATOR.join(parts)  # type: ignore[arg-type]
+        plain = key.isascii() and key.count(_SEPARATOR) == len(parts) - 1 and _DIGEST not in key
+    except TypeError:
+        plain = False
+    if not (plain and all(parts) and len(key) <= MAX_KEY_BYTES):
+        key = _SEPARATOR.join(map(_key_part, parts))
+    encoded = key.encode()
+    return key if 0 < len(encoded) <= MAX_KEY_BYTES else _digest(encoded, whole=len(parts) != 1)
+
+
+def _key_part(part: str | bytes) -> str:
+    text = part if isinstance(part, str) else part.decode(errors="surrogateescape")
+    if text and len(text) <= MAX_KEY_BYTES and not _UNFIT.search(text):
+        return text
+    return _digest(text.encode(errors="surrogatepass"), whole=False)
+
+
+def _digest(data: bytes, *, whole: bool) -> str:
+    return _DIGEST * (1 + whole) + hashlib.sha256(data).hexdigest()
 
 
 def check_n(n: int) -> int:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from ratelimit._algorithms.step import LATEST, LOOK, TAKE, Mode
+from ratelimit._algorithms.step import FORCE, LATEST, LOOK, TAKE, Mode
 from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, admits
 from ratelimit._clock import ManualClock
 from ratelimit._keys import check_key, cost_of
@@ -87,7 +87,7 @@ class MemoryStore(Store):
         with self._lock:
             now = self._nanoseconds() // 1000
             for group in groups:
-                if len(charges := group.charges) == 1:
+                if len(charges := group.charges) == 1 and not charges[0].spills:
                     charge = charges[0]
                     verdict = self._step(charge.limit, charge.key, charge.n, charge.mode, charge.at, now)
                     admitted = verdict[0] if charge.vote is REQUIRED else admits(charges, [verdict])
@@ -147,8 +147,9 @@ def _decide_group(charges: Sequence[Charge], places: Sequence[tuple[MemoryStore,
             claimed[slot] = claimed.get(slot, 0) + charge.n
             verdict = step(index, claimed[slot], LOOK)
         verdicts.append(verdict)
-    if admitted := admits(charges, verdicts):
-        for index, charge in enumerate(charges):
-            if charge.mode is TAKE and verdicts[index][0]:
-                verdicts[index] = step(index, charge.n, TAKE)
+    admitted = admits(charges, verdicts)
+    for index, charge in enumerate(charges):
+        if charge.mode is TAKE and (admitted if (fits := verdicts[index][0]) else charge.spills):
+            # A spill alone may fit where the charges before it on its key would not have let it.
+            verdicts[index] = (fits, *step(index, charge.n, TAKE if fits else FORCE)[1:])
     return Outcome(admitted, verdicts, places[0][1])

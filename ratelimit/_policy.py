@@ -35,7 +35,7 @@ def fall_back(group: Group, error: StoreError, local: MemoryStore) -> Outcome:
     answers: dict[int, Verdict] = {}
     for index, charge in enumerate(charges):
         capacity = charge.limit.rule.capacity
-        if charge.n > capacity and charge.mode <= TAKE:
+        if charge.n > capacity and charge.mode <= TAKE and not charge.spills:
             answers[index] = never(capacity)
         elif charge.limit.local is None:
             answers[index] = blind_verdict(charge.limit.fail, capacity, error)

@@ -19,6 +19,10 @@ class Store(ABC):
     async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:
         """Forget one key, or all of the limit's for None. A failure is reported, and returned."""
 
+    async def _reachable(self, runtime: Runtime) -> bool:
+        """Whether every part of the store answers now."""
+        return True
+
     def _check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
         """Raise ValueError if this store cannot serve such a limiter."""
 

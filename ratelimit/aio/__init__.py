@@ -11,6 +11,7 @@ from ratelimit._errors import (
     WaitCancelledError,
     WaitTimeoutError,
 )
+from ratelimit._keys import build_key
 from ratelimit._memory import MemoryStore
 from ratelimit._result import MultiResult, Result
 from ratelimit.aio._groups import check_all, take_all, wait_all
@@ -59,6 +60,7 @@ __all__ = [
     "TokenBucket",
     "WaitCancelledError",
     "WaitTimeoutError",
+    "build_key",
     "check_all",
     "take_all",
     "wait_all",

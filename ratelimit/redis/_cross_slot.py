@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ratelimit._algorithms.step import LOOK, TAKE, UNDO
+from ratelimit._algorithms.step import FORCE, LOOK, TAKE, UNDO
 from ratelimit._charges import Charge, Group, Outcome, Vote, admits
 from ratelimit._result import Verdict
 from ratelimit.redis._keyspace import slot_of
@@ -50,7 +50,10 @@ class _Split:
     def _looked(self, outcomes: list[Outcome]) -> None:
         self._note(outcomes)
         takes = {index: charge for index, charge in enumerate(self._charges) if charge.mode is TAKE}
-        self.parts = _parts(takes) if self.outcome.admitted else []
+        if not self.outcome.admitted:
+            spilt = (index for index, take in takes.items() if take.spills and not self._verdicts[index][0])
+            takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
+        self.parts = _parts(takes)
         self.receive = self._taken
 
     def _taken(self, outcomes: list[Outcome]) -> None:
@@ -61,6 +64,7 @@ class _Split:
             for part, outcome in zip(self.parts, outcomes, strict=True)
             for index, charge in part.items()
             if not self.outcome.admitted
+            and charge.mode is TAKE
             and outcome.admitted
             and not outcome.error
             and self._verdicts[index][0]

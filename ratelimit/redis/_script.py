@@ -27,7 +27,7 @@ _DIGEST: Final = hashlib.sha1(_SOURCE, usedforsecurity=False).hexdigest().encode
 
 _HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
 _RULE: Final = Struct("<2s4q")  # algorithm, capacity, count, period, ceiling
-_CHARGE: Final = Struct("<HBBqq")  # rule, mode, vote, n, at; each group's are preceded by their number
+_CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, spills, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
 _VERDICT: Final = Struct("<?4q")
 
@@ -43,7 +43,7 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
                 number = numbers[id(rule)] = len(numbers) + 1
                 tag = rule.algorithm.tag.encode()
                 rules.append(_RULE.pack(tag, rule.capacity, rule.count, rule.period, rule.ceiling))
-            body += _CHARGE.pack(number, charge.mode, charge.vote, charge.n, charge.at)
+            body += _CHARGE.pack(number, charge.mode, charge.vote, charge.spills, charge.n, charge.at)
             keys.append(keyspace.counter(charge.limit, charge.key))
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
     return b"EVALSHA", _DIGEST, len(keys), *keys, argument

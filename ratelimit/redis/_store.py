@@ -62,6 +62,14 @@ class RedisStore(Store):
     async def aclose(self) -> None:
         await self._topology.close(ASYNCIO)
 
+    async def _reachable(self, runtime: Runtime) -> bool:
+        try:
+            nodes = await self._topology.primaries(runtime)
+        except StoreError:
+            return False
+        replies = await runtime.gather([node.exchange(runtime, [script.PROBE]) for node in nodes])
+        return not any(isinstance(reply, Exception) for (reply,) in replies)
+
     def _check(self, limit: Limit, runtime: Runtime) -> None:
         if not limit.name:
             raise ValueError("ratelimit: a limiter on Redis needs a name=, under which processes share it")

@@ -48,20 +48,20 @@ local function apply(rule, key, n, mode, at)
   return allowed, pack('<Bi8i8i8i8', allowed and 1 or 0, rule.capacity, left, wait, reset)
 end
 
-local CHARGE, CHARGE_SIZE = '<HBBi8i8', 20
+local CHARGE, CHARGE_SIZE = '<HBBBi8i8', 21
 
 -- The twin of _decide_group in _memory.py. Returns the packed verdicts.
 local function decide_group(size, from, first_key)
   if size == 1 then
-    local rule, mode, _, n, at = unpack_state(CHARGE, request, from)
-    return (select(2, apply(rules[rule], KEYS[first_key], n, mode, at)))
+    local rule, mode, _, spills, n, at = unpack_state(CHARGE, request, from)
+    if spills == 0 then return (select(2, apply(rules[rule], KEYS[first_key], n, mode, at))) end
   end
 
   local charges, fits, verdicts = {}, {}, {}
   for index = 1, size do
-    local rule, mode, vote, n, at = unpack_state(CHARGE, request, from + (index - 1) * CHARGE_SIZE)
+    local rule, mode, vote, spills, n, at = unpack_state(CHARGE, request, from + (index - 1) * CHARGE_SIZE)
     local key = KEYS[first_key + index - 1]
-    charges[index] = { rule = rules[rule], key = key, mode = mode, vote = vote, n = n }
+    charges[index] = { rule = rules[rule], key = key, mode = mode, vote = vote, spills = spills == 1, n = n }
     if mode > TAKE then fits[index], verdicts[index] = apply(rules[rule], key, n, mode, at) end
   end
 
@@ -75,11 +75,11 @@ local function decide_group(size, from, first_key)
     if charge.vote == QUOTA then quota = quota or fits[index] end
   end
 
-  if not refused and quota ~= false then
-    for index, charge in ipairs(charges) do
-      if charge.mode == TAKE and fits[index] then
-        verdicts[index] = select(2, apply(charge.rule, charge.key, charge.n, TAKE, LATEST))
-      end
+  local admitted = not refused and quota ~= false
+  for index, charge in ipairs(charges) do
+    if charge.mode == TAKE and (fits[index] and admitted or not fits[index] and charge.spills) then
+      local _, verdict = apply(charge.rule, charge.key, charge.n, fits[index] and TAKE or FORCE, LATEST)
+      verdicts[index] = verdicts[index]:sub(1, 1) .. verdict:sub(2)
     end
   end
   return table.concat(verdicts)

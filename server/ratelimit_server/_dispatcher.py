@@ -3,12 +3,11 @@
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from ratelimit._errors import ResetAllUnsupportedError, StoreError
+from ratelimit._errors import StoreError
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
-from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED, STORE_FAILED
 from ratelimit_server._config import Settings
-from ratelimit_server._method import CallError, Decision, Method, Scope
+from ratelimit_server._method import CallError, Decision, Method, Scope, unavailable
 
 
 def decoded(method: Method, payload: bytes) -> Message:
@@ -30,9 +29,8 @@ class Dispatcher:
     async def call(self, method: Method, request: Message) -> Message:
         plan = method.plan(self._scope, request, method.response())
         if isinstance(plan, Decision):
-            return plan.respond(await self._store._decide(ASYNCIO, plan.groups))
+            return plan.respond(await self._store._decide(ASYNCIO, plan.groups) if plan.groups else ())
         try:
             return await plan(self._store)
         except StoreError as error:
-            cause = SCAN_UNSUPPORTED if isinstance(error, ResetAllUnsupportedError) else STORE_FAILED
-            raise CallError(StatusCode.UNAVAILABLE, str(error), [(CAUSE_TRAILER, cause)]) from error
+            raise unavailable(error) from error

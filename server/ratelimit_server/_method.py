@@ -11,9 +11,11 @@ from grpc import StatusCode
 
 from ratelimit._algorithms.step import Mode
 from ratelimit._charges import Charge, Group, Outcome
+from ratelimit._errors import ResetAllUnsupportedError, StoreError
 from ratelimit._keys import check_key, cost_of
 from ratelimit._store import Store
 from ratelimit._text import quoted
+from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED, STORE_FAILED
 from ratelimit_server._config import LimiterConfig, Settings
 
 T = TypeVar("T")
@@ -27,6 +29,11 @@ class CallError(Exception):
         super().__init__(message)
         self.code = code
         self.trailers = tuple(trailers)
+
+
+def unavailable(error: StoreError) -> CallError:
+    cause = SCAN_UNSUPPORTED if isinstance(error, ResetAllUnsupportedError) else STORE_FAILED
+    return CallError(StatusCode.UNAVAILABLE, str(error), [(CAUSE_TRAILER, cause)])
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ratelimit_server._envoy import service as envoy
 from ratelimit_server._services import limiters, multi
 
-METHODS: Final = {method.path: method for service in (limiters, multi) for method in service.METHODS}
+METHODS: Final = {method.path: method for service in (limiters, multi, envoy) for method in service.METHODS}

@@ -1,0 +1,91 @@
+"""Fills in Envoy's response from the verdicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from google.protobuf.text_format import MessageToString
+
+from ratelimit._algorithms.bucket import BUCKET
+from ratelimit._algorithms.step import Rule
+from ratelimit._result import Verdict
+from ratelimit._time import SECOND
+from ratelimit_server._envoy.counting import MAX_UINT32, Hit, is_quota, text
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.rules import EnvoySettings
+
+OK: Final = RateLimitResponse.OK
+OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
+
+
+def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
+    if verdict is None or hit.counter is None:
+        status.code = OK
+        status.limit_remaining = MAX_UINT32 if hit.unlimited else 0
+        return
+    allowed, _, left, wait, reset, _ = verdict
+    excused = allowed or hit.rule.shadow_mode or hit.descriptor.is_negative_hits
+    status.code = OK if excused else OVER_LIMIT
+    status.current_limit.CopyFrom(hit.counter.shown)
+    if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
+        status.limit_remaining = left if left < MAX_UINT32 else MAX_UINT32
+        wait = reset - now if reset and now else _recovery(hit.counter.limit.rule, left)
+    # Envoy rounds down, and a client that comes back early is denied again.
+    status.duration_until_reset.seconds = -(-wait // SECOND)
+
+
+def _recovery(rule: Rule, left: int) -> int:
+    """How long until all is back, at the most, for an algorithm that has no window's end."""
+    return -((left - rule.capacity) * rule.period // rule.count) if rule.algorithm is BUCKET else rule.period
+
+
+def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
+    limited = [(hit, status) for hit, status in zip(hits, response.statuses, strict=True) if hit.counter]
+    if not limited or envoy.headers is None:
+        return
+    denied = [status for hit, status in limited if status.code == OVER_LIMIT and not is_quota(envoy, hit)]
+    chosen = denied[-1] if denied else min((one for _, one in limited), key=lambda one: one.limit_remaining)
+    values = (
+        chosen.current_limit.requests_per_unit,
+        chosen.limit_remaining,
+        chosen.duration_until_reset.seconds,
+    )
+    for name, value in zip(envoy.headers, values, strict=True):
+        response.response_headers_to_add.add(key=name, value=str(value))
+
+
+def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits: Sequence[Hit]) -> None:
+    fields: dict[str, Any] = {
+        "domain": _printable(text(request.domain)),
+        "descriptors": [_described(hit) for hit in hits],
+    }
+    if request.hits_addend:
+        fields["hitsAddend"] = request.hits_addend
+    merged: dict[str, Any] = {}
+    for hit, status in zip(hits, response.statuses, strict=True):
+        if status.code == OK and (hit.counter or hit.unlimited):
+            merged = _merged(merged, hit.rule.metadata)
+    if merged:
+        fields["metadata"] = merged
+    response.dynamic_metadata.update(fields)
+
+
+def _described(hit: Hit) -> dict[str, Any]:
+    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in hit.entries]}
+    if hit.descriptor.HasField("limit"):
+        fields["limit"] = MessageToString(hit.descriptor.limit, as_one_line=True).replace(": ", ":")
+    if hit.descriptor.HasField("hits_addend"):
+        fields["hitsAddend"] = hit.descriptor.hits_addend.value
+    return fields
+
+
+def _printable(value: str) -> str:
+    """A Struct must be UTF-8, or Envoy could not read the response."""
+    return value.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**later, **earlier}
+    for name, value in later.items():
+        if isinstance(value, Mapping) and isinstance(earlier.get(name), Mapping):
+            merged[name] = _merged(earlier[name], value)
+    return merged

@@ -1,0 +1,58 @@
+"""Envoy's ShouldRateLimit: all descriptors of a request are one group for the store."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from grpc import StatusCode
+
+from ratelimit._charges import MAX_CHARGES, Group, Outcome
+from ratelimit_server._envoy import rls_pb2
+from ratelimit_server._envoy.counting import read_hits
+from ratelimit_server._envoy.response import OK, OVER_LIMIT, write_headers, write_metadata, write_status
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.rules import EnvoySettings
+from ratelimit_server._method import CallError, Decision, Scope, methods_of, unavailable
+
+_NO_RULES: Final = EnvoySettings()
+_NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
+
+
+def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Decision:
+    envoy = scope.settings.envoy or _NO_RULES
+    size = len(request.descriptors)
+    if not request.domain or not size:
+        raise CallError(StatusCode.INVALID_ARGUMENT, "a request needs a domain and at least one descriptor")
+    denial = OK if envoy.shadow_mode else OVER_LIMIT
+    if size > MAX_CHARGES:  # Not an error, which Envoy would by default let through.
+        # A repeated field's encoding is that of its items, joined; building each would be slow.
+        response.MergeFromString(
+            RateLimitResponse(statuses=[{"code": OVER_LIMIT}]).SerializeToString() * size
+        )
+        response.overall_code = denial
+        return Decision([], lambda _: response)
+
+    hits = read_hits(scope, envoy, request)
+    charges = [hit.charge for hit in hits if hit.charge]
+
+    def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
+        outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
+        response.overall_code = OK if outcome.admitted else denial
+        verdicts = iter(outcome.verdicts)
+        for hit in hits:
+            verdict = next(verdicts) if hit.charge else None
+            # A plain rule has no failure policy of its own: Envoy's failure mode decides.
+            if verdict and verdict[5] and hit.rule.limiter is None and outcome.admitted:
+                raise unavailable(verdict[5].error)
+            write_status(response.statuses.add(), hit, verdict, outcome.at)
+        if envoy.headers:
+            write_headers(response, envoy, hits)
+        if envoy.dynamic_metadata:
+            write_metadata(response, request, hits)
+        return response
+
+    return Decision([Group(charges)] if charges else [], respond)
+
+
+METHODS: Final = methods_of(
+    rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"], ShouldRateLimit=_should_rate_limit
+)
