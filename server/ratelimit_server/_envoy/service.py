@@ -10,24 +10,24 @@ from ratelimit_server._envoy import rls_pb2
 from ratelimit_server._envoy.counting import read_hits
 from ratelimit_server._envoy.response import OK, OVER_LIMIT, write_headers, write_metadata, write_status
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._envoy.rules import EnvoySettings
 from ratelimit_server._method import CallError, Decision, Scope, methods_of, unavailable
 
-_NO_RULES: Final = EnvoySettings()
+_REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
 
 
 def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Decision:
-    envoy = scope.settings.envoy or _NO_RULES
+    if (envoy := scope.settings.envoy) is None:
+        raise CallError(
+            StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
+        )
     size = len(request.descriptors)
     if not request.domain or not size:
         raise CallError(StatusCode.INVALID_ARGUMENT, "a request needs a domain and at least one descriptor")
     denial = OK if envoy.shadow_mode else OVER_LIMIT
     if size > MAX_CHARGES:  # Not an error, which Envoy would by default let through.
         # A repeated field's encoding is that of its items, joined; building each would be slow.
-        response.MergeFromString(
-            RateLimitResponse(statuses=[{"code": OVER_LIMIT}]).SerializeToString() * size
-        )
+        response.MergeFromString(_REFUSED * size)
         response.overall_code = denial
         return Decision([], lambda _: response)
 
