@@ -40,6 +40,9 @@ app = typer.Typer(
 )
 
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limiters and settings.")]
+_EnvoyConfig = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Rules for Envoy: a file, or a directory of them.")
+]
 _Limiter = Annotated[str, typer.Argument(metavar="LIMITER", help="The limiter's name on the server.")]
 _Key = Annotated[
     str | None, typer.Argument(metavar="KEY", help="Whose units; without it, the limiter's shared state.")
@@ -86,30 +89,42 @@ def serve(
     workers: Annotated[
         str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
     ] = None,
+    envoy_config: _EnvoyConfig = None,
 ) -> None:
     """Serve limiters over gRPC until interrupted."""
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError, StartError):
-        settings = load_settings(config, limit or (), {"store": store, "listen": listen, "workers": workers})
+        flags = {"store": store, "listen": listen, "workers": workers, "envoy_config": envoy_config}
+        settings = load_settings(config, limit or (), flags)
         from ratelimit_server import _serve
 
         _serve.serve(settings)
 
 
 @app.command()
-def validate(config: _Config = None) -> None:
-    """Check the configuration, and list its limiters."""
+def validate(config: _Config = None, envoy_config: _EnvoyConfig = None) -> None:
+    """Check the configuration, and list its limiters and Envoy domains."""
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError):
-        limiters = load_settings(config).limiters
-    typer.echo(f"valid: {len(limiters)} limiter{'' if len(limiters) == 1 else 's'}")
-    width = max(map(len, limiters))
+        settings = load_settings(config, flags={"envoy_config": envoy_config})
+    for warning in settings.warnings:
+        typer.echo(f"ratelimit: warning: {warning}", err=True)
+    limiters, domains = settings.limiters, settings.envoy.domains if settings.envoy else {}
+    envoy = f", {_counted(len(domains), 'Envoy domain')}" if settings.envoy else ""
+    typer.echo(f"valid: {_counted(len(limiters), 'limiter')}{envoy}")
+    width = max(map(len, limiters), default=0)
     for name, limiter in limiters.items():
         limit = limiter.limit
         share = f" (share {limit.local_share:g})" if limit.fail == "local" else ""
         typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limiter.text}, fail {limit.fail}{share}")
+    for domain in domains:
+        typer.echo(f"  Envoy domain {domain!r}")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 @app.command()

@@ -3,58 +3,29 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ratelimit._address import DEFAULT_ADDRESS, parse_address
+from ratelimit._address import parse_address
 from ratelimit._algorithms.step import Rule
 from ratelimit._charges import Limit
 from ratelimit._rule import ALGORITHM_NAMES, build_rule, whole
 from ratelimit._text import quoted
+from ratelimit_server._envoy.rules import EnvoySettings
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
+from ratelimit_server._settings import LimiterConfig, Settings, Sources
 from ratelimit_server._yaml import Value, read_yaml
+
+__all__ = ["LimiterConfig", "Settings", "load_settings"]
 
 _VARIABLE_PREFIX = "RATELIMIT_"
 _SHORTEST_TIME = 0.001
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
 _SHORTEST_CONNECTION_AGE, _LONGEST_CONNECTION_AGE = 0.1, 86_400
-_ADDRESS_KEYS = ("listen",)
 _CALENDAR_UNITS = ("week", "month", "year")
-
-
-@dataclass(frozen=True)
-class LimiterConfig:
-    limit: Limit
-    text: str
-    """The limit for people to read, such as `100/minute, burst 200`."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    limiters: Mapping[str, LimiterConfig]
-    store: str = field(default="memory", repr=False)  # A URL can hold a password.
-    store_timeout: float = 0.25
-    store_prefix: str = "ratelimit"
-    max_keys: int = 1_000_000
-    listen: str = DEFAULT_ADDRESS
-    workers: int = 1
-    max_connection_age: float = 300.0
-
-    @property
-    def addresses(self) -> dict[str, str]:
-        """Where to listen, by the key that says so."""
-        return {key: address for key in _ADDRESS_KEYS if (address := getattr(self, key))}
-
-    @property
-    def shares_ports(self) -> bool:
-        """Whether a supervisor holds the addresses, so that listeners must bind with SO_REUSEPORT."""
-        return self.workers > 1
-
-    def listening_on(self, addresses: Mapping[str, Any]) -> "Settings":
-        return replace(self, **addresses)
 
 
 def load_settings(
@@ -62,11 +33,13 @@ def load_settings(
     limits: Iterable[str] = (),
     flags: Mapping[str, str | None] | None = None,
     environ: Mapping[str, str] = os.environ,
+    envoy_env: bool = False,
 ) -> Settings:
-    """Merge and check everything, or raise ConfigError. The only I/O is reading the file.
+    """Merge and check everything, or raise ConfigError. The only I/O is reading files.
 
     `limits` are NAME=LIMIT texts. `flags` maps a key of the file to its flag's text, or to None.
     """
+    sources = Sources(config, tuple(limits), dict(flags or {}), dict(environ), envoy_env)
     # An empty variable counts as unset, which is how container manifests leave one out.
     variables = {name: Value.from_text(name, text) for name, text in environ.items() if text.strip()}
     if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
@@ -78,21 +51,27 @@ def load_settings(
     }
     from_flags = {
         key: Value.from_text("--" + key.replace("_", "-"), text)
-        for key, text in (flags or {}).items()
+        for key, text in sources.flags.items()
         if text is not None
     }
 
     limiters = from_file.pop("limiters").entries() if "limiters" in from_file else {}
     if listed := variables.get(f"{_VARIABLE_PREFIX}LIMIT"):
         limiters |= _named_limits(listed.source, filter(str.strip, listed.text().split(";")))
-    limiters |= _named_limits("--limit", limits)
+    limiters |= _named_limits("--limit", sources.limits)
 
     values = from_file | from_variables | from_flags
     settings = Settings(
         limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
+        sources=sources,
         **_read(values, _SETTING_KEYS),
     )
-    if not settings.limiters:
+    if settings.envoy_config:
+        from ratelimit_server._envoy.rule_files import load_rules
+
+        rules = load_rules(settings.envoy_config, settings.limiters)
+        settings = replace(settings, envoy=EnvoySettings(rules.domains), warnings=tuple(rules.warnings))
+    elif not settings.limiters:
         raise ConfigError(
             f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
             "The shortest command that works is:\n\n    ratelimit serve --limit api=100/minute"
@@ -205,6 +184,11 @@ def _parse_share(text: str) -> float:
     return float(share)
 
 
+def _read_path(value: Value) -> Path:
+    """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
+    return Path(value.text()) if value.line is None else Path(value.source).parent / value.text()
+
+
 _Reader = Callable[[Value], Any]
 
 
@@ -229,6 +213,7 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "listen": _parsed_by(parse_address),
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),
+    "envoy_config": _read_path,
 }
 
 # The first three make the rule. Each of the others is a keyword argument of Limit.

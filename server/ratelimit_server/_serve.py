@@ -24,6 +24,8 @@ else:
 
 def serve(settings: Settings) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for warning in settings.warnings:
+        logging.getLogger("ratelimit").warning("%s", warning)
     if settings.workers == 1:
         run(_serve_until(asyncio.Event(), settings, _print_banner))
         return
@@ -83,4 +85,6 @@ def _print_banner(settings: Settings) -> None:
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
+    if settings.envoy:
+        lines += [f"Envoy domain {domain!r}" for domain in settings.envoy.domains]
     print("\n".join(lines), flush=True)
