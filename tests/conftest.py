@@ -54,3 +54,12 @@ def stores(loop, clock, prefix):
 
     with Stores(loop, clock, prefix) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def envoy_services():
+    """`envoy_services(request, store, listener)` gives a running service, at the start of a week."""
+    from tests.support.envoy import shared_services
+
+    with shared_services() as get:
+        yield get

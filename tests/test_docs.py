@@ -18,12 +18,14 @@ from google.protobuf import json_format
 from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit_client import Client
 from ratelimit_server._config import load_settings
+from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._services import METHODS
 from tests.support.polling import PATIENCE
 from tests.support.server import COMMAND, ServerProcess, clean_environment
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "limits.yaml"
+PROXY_EXAMPLE = ROOT / "examples" / "envoy" / "envoy.yaml"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_REDIS = "redis://localhost:6379/0"
@@ -51,6 +53,17 @@ class Reader:
         file.write_text(text)
         assert load_settings(file, environ={}).limiters
 
+    def load_envoy_rules(self, text, line):
+        file = self.directory / f"rules-at-line-{line}.yaml"
+        file.write_text(text)
+        rules = load_rules(file, set(re.findall(r"\blimiter: ([\w.-]+)", text)))
+        assert rules.domains
+        assert not rules.warnings
+
+    def find_in_proxy_example(self, text, _):
+        """Envoy's own configuration is quoted from the example, which a real Envoy runs."""
+        assert " ".join(text.split()) in " ".join(PROXY_EXAMPLE.read_text().split())
+
     def run_console(self, transcript, _):
         environment = {**clean_environment(), "RATELIMIT_SERVER": self.address}
         for exchange in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
@@ -77,6 +90,8 @@ class Reader:
 TREATMENTS = {
     "python": Reader.run_python,
     "yaml": Reader.load_yaml,
+    "yaml envoy": Reader.load_envoy_rules,
+    "yaml proxy": Reader.find_in_proxy_example,
     "console": Reader.run_console,
     "sh": Reader.send_grpcurl_requests,
     "text": None,

@@ -55,6 +55,12 @@ class InProcessServer:
         if self._server is not None:
             self.loop.call(self._server.apply, self._current_settings())
 
+    def serve(self, limiters, **settings):
+        """Serve these limiters alone from the next call on, with `settings` changed."""
+        self._limiters = dict(limiters)
+        self._settings |= settings
+        self.loop.call(self._server.apply, self._current_settings())
+
     def forget_limiters(self):
         """Leave the limiters defined so far out of the next `define`."""
         self._limiters.clear()
