@@ -10,7 +10,7 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +30,10 @@ _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "boo
 _BLANK_LINE = re.compile(rb"^[ \t]+(?=\r?$)", re.MULTILINE)
 
 _T = TypeVar("_T")
+
+
+def _refuse(mistake: ConfigError) -> None:
+    raise mistake
 
 
 @dataclass(frozen=True)
@@ -85,10 +89,10 @@ class Value:
         text = self.text()
         chosen = re.sub(r"[\s-]+", "_", text.lower())
         if chosen not in choices:
-            raise self.error(f"unknown value {quoted(text)}; {_suggestion(chosen, choices)}")
+            raise self.error(f"unknown value {quoted(text)}; {suggestion(chosen, choices)}")
         return chosen
 
-    def entries(self) -> dict[str, Value]:
+    def entries(self, on_repeat: Callable[[ConfigError], None] = _refuse) -> dict[str, Value]:
         """A mapping with keys of the writer's choosing. Its own keys beat those merged in with `<<`."""
         if self.is_empty:
             return {}
@@ -102,15 +106,26 @@ class Value:
                 raise key.error("a key must be text; put quotes around text with [ or {")
             if key_node.tag == _TAG + "merge":
                 for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                    merged = self._inner(base, self.path).entries() | merged
+                    merged = self._inner(base, self.path).entries(on_repeat) | merged
                 continue
             name: str = key_node.value
             if name in own:
-                raise key.error(f"{quoted(name)} is repeated (first on line {own[name].line}); keep one")
+                on_repeat(key.error(f"{quoted(name)} is repeated (first on line {own[name].line}); keep one"))
             step = name if re.fullmatch(r"[\w-]{1,60}", name) else quoted(name)
             # A value is reported at its key: a nested mapping starts lower, and an alias's node elsewhere.
             own[name] = Value(node, self.source, key.line, f"{self.path}.{step}" if self.path else step)
         return merged | own
+
+    def items(self) -> list[Value]:
+        if self.is_empty:
+            return []
+        if not isinstance(self.node, yaml.SequenceNode):
+            raise self.error("expected a list; start each item with `- `, or write them inside [ ]")
+        return [self._inner(node, self.path) for node in self.node.value]
+
+    def at_line_one(self) -> Value:
+        """For a mistake in a file that may have no value at all."""
+        return replace(self, line=self.line or 1)
 
     def fields(self, known: Collection[str]) -> dict[str, Value]:
         """A mapping that may hold only the keys `known`."""
@@ -120,14 +135,14 @@ class Value:
                 continue
             if value.is_empty and name[:1].isdigit():
                 raise value.error("inside { }, a comma ends a value; write numbers such as 1000 or 0.5")
-            raise value.error(f"unknown key; {_suggestion(name.lower(), known)}")
+            raise value.error(f"unknown key; {suggestion(name.lower(), known)}")
         return fields
 
     def _inner(self, node: yaml.Node, path: str) -> Value:
         return Value(node, self.source, node.start_mark.line + 1, path)
 
 
-def read_yaml(path: Path) -> Value:
+def read_yaml(path: Path, on_later_document: Callable[[ConfigError], None] = _refuse) -> Value:
     """The file's one document. The parser takes UTF-8, and UTF-16 with a byte order mark."""
     data = _BLANK_LINE.sub(b"", _read_bytes(path))
     try:
@@ -141,7 +156,7 @@ def read_yaml(path: Path) -> Value:
     nothing = Value(yaml.ScalarNode(_TAG + "null", ""), str(path))
     documents = [value for node in nodes if not (value := nothing._inner(node, "")).is_empty]
     if len(documents) > 1:
-        raise documents[1].error("a second document starts here; remove the `---` above it")
+        on_later_document(documents[1].error("a second document starts here; remove the `---` above it"))
     return documents[0] if documents else nothing
 
 
@@ -213,6 +228,6 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     )
 
 
-def _suggestion(text: str, known: Collection[str]) -> str:
+def suggestion(text: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(text, known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(known)}"

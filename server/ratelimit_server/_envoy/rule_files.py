@@ -1,0 +1,159 @@
+"""Loads envoyproxy/ratelimit's rule files: what it accepts is accepted, with warnings for sure slips."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+from ratelimit._text import quoted
+from ratelimit_server._envoy.go_yaml import flag, plain_data, text, uint32
+from ratelimit_server._envoy.rules import UNITS, Level, RateLimit, Rule
+from ratelimit_server._errors import ConfigError
+from ratelimit_server._yaml import Value, read_yaml, suggestion
+
+_FLAGS: Final = "shadow_mode", "quota_mode", "share_threshold", "detailed_metric", "value_to_metric"
+_LIMITER_FLAGS: Final = "refunds", "debt"
+_FILE_KEYS: Final = "domain", "descriptors"
+_LIMIT_KEYS: Final = "unit", "requests_per_unit", "unlimited", "name", "replaces"
+_RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_FLAGS
+# That service ignores any of its keys at any level, so files that work have them in the wrong place.
+_ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
+
+_UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
+_STRAY: Final = re.compile(r"readme(\.(md|txt|rst))?|#.*#|.*(~|\.(md|bak|orig|rej|sw[po]))", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class RuleFiles:
+    domains: dict[str, Level]
+    warnings: list[str]
+
+
+def load_rules(
+    path: Path, limiters: Collection[str], *, merge_domains: bool = False, ignore_dot_files: bool = True
+) -> RuleFiles:
+    """Load a file or a directory, all or nothing. `limiters` are the names that a rule may use."""
+    reader = _Reader(limiters)
+    siblings: dict[str, list[Value]] = {}
+    homes: dict[str, Path] = {}
+    for file in _files(path, ignore_dot_files, reader.warnings) if path.is_dir() else [path]:
+        top = read_yaml(file, on_later_document=reader.warn)
+        fields = reader.fields(top, _FILE_KEYS)
+        if not (domain := text(fields.get("domain"))):
+            raise fields.get("domain", top.at_line_one()).error("the domain is missing; add `domain: NAME`")
+        if homes.setdefault(domain, file) != file and not merge_domains:
+            raise fields["domain"].error(f"{quoted(domain)} is in {homes[domain]} too; keep it in one file")
+        siblings.setdefault(domain, []).extend(_items(fields.get("descriptors")))
+    domains = {}
+    for domain, rules in siblings.items():
+        domains[domain] = reader.level(rules)
+        reader.end_domain()
+    return RuleFiles(domains, list(dict.fromkeys(reader.warnings)))
+
+
+def _files(directory: Path, ignore_dot_files: bool, warnings: list[str]) -> Iterator[Path]:
+    # A ConfigMap keeps its real files in a "..TIMESTAMP" directory, and links to them from the top.
+    hidden = "." if ignore_dot_files else ".."
+    for parent, directories, names in os.walk(directory):
+        directories[:] = sorted(name for name in directories if not name.startswith(hidden))
+        for file in (Path(parent, name) for name in sorted(names) if not name.startswith(hidden)):
+            if _STRAY.fullmatch(file.name):
+                warnings.append(f"{file}: skipped, because it looks like a note or a backup")
+            elif not (file.is_file() and os.access(file, os.R_OK)):
+                warnings.append(f"{file}: skipped, because it cannot be read")
+            else:
+                yield file
+
+
+def _items(value: Value | None) -> list[Value]:
+    return value.items() if value else []
+
+
+@dataclass
+class _Reader:
+    limiters: Collection[str]
+    warnings: list[str] = field(default_factory=list)
+    _names: set[str] = field(default_factory=set)
+    _replaced: dict[str, Value] = field(default_factory=dict)
+
+    def warn(self, slip: ConfigError) -> None:
+        self.warnings.append(str(slip))
+
+    def fields(self, value: Value, known: Collection[str]) -> dict[str, Value]:
+        fields = value.entries(on_repeat=self.warn)
+        for name, inner in fields.items():
+            if name not in known and name not in _ITS_KEYS:
+                raise inner.error(f"unknown key; {suggestion(name.lower(), known)}")
+            if name not in known:
+                self.warn(inner.error("has no effect at this level; check its indentation"))
+        return fields
+
+    def end_domain(self) -> None:
+        for name in sorted(self._replaced.keys() - self._names):
+            self.warn(self._replaced[name].error(f"no limit of this domain is named {quoted(name)}"))
+        self._names, self._replaced = set(), {}
+
+    def level(self, values: list[Value]) -> Level:
+        rules: dict[tuple[str, str], Rule] = {}
+        for value in values:
+            rule = self._rule(value)
+            if rules.setdefault((rule.key, rule.value), rule) is not rule:
+                raise value.error("an earlier rule at this level has the same key and value; keep one")
+        return Level(list(rules.values()))
+
+    def _rule(self, value: Value) -> Rule:
+        fields = self.fields(value, (*_RULE_KEYS, "limiter", *_LIMITER_FLAGS))
+        key, pattern = text(fields.get("key")), text(fields.get("value"))
+        if not key:
+            raise value.error("the rule has no key; add `key: NAME`")
+        flags = {name: flag(fields.get(name)) for name in (*_FLAGS, *_LIMITER_FLAGS)}
+        if flags["share_threshold"] and "*" not in pattern:
+            raise fields["share_threshold"].error("needs a value with a * on the same rule")
+        limit = fields.get("rate_limit")
+        rate_limit = None if limit is None or limit.is_empty else self._rate_limit(limit)
+        metadata = fields.get("metadata")
+        if metadata:
+            metadata.entries(on_repeat=self.warn)  # Insists on a mapping.
+        return Rule(
+            key,
+            pattern,
+            rate_limit,
+            self._limiter(fields, rate_limit),
+            metadata=(metadata and plain_data(metadata)) or {},
+            children=self.level(_items(fields.get("descriptors"))),
+            **flags,
+        )
+
+    def _limiter(self, fields: dict[str, Value], rate_limit: RateLimit | None) -> str | None:
+        if (value := fields.get("limiter")) is None:
+            for name in fields.keys() & _LIMITER_FLAGS:
+                raise fields[name].error("applies only beside `limiter: NAME`; add that, or remove this key")
+            return None
+        if rate_limit:
+            raise value.error("a rule has either `limiter` or `rate_limit`; remove one")
+        if (name := value.text()) not in self.limiters:
+            hint = suggestion(name, self.limiters) if self.limiters else "define it in the main configuration"
+            raise value.error(f"no rate limiter is named {quoted(name)}; {hint}")
+        self._names.add(name)
+        return name
+
+    def _rate_limit(self, value: Value) -> RateLimit:
+        fields = self.fields(value, _LIMIT_KEYS)
+        name, unit = text(fields.get("name")), _UNIT_BY_NAME.get(text(fields.get("unit")).lower())
+        if (unlimited := flag(fields.get("unlimited"))) and unit:
+            raise fields["unit"].error("an unlimited rule has no unit; remove one of the two")
+        if not (unlimited or unit):
+            raise fields.get("unit", value).error(f"the unit must be one of: {', '.join(_UNIT_BY_NAME)}")
+        if unit and "requests_per_unit" not in fields:
+            self.warn(value.error("has no requests_per_unit, so it denies every request"))
+        replaces = []
+        for item in _items(fields.get("replaces")):
+            other = text(self.fields(item, ["name"]).get("name"))
+            if not other or other == name:
+                raise item.error("must name another limit, as in `- name: OTHER`")
+            replaces.append(other)
+            self._replaced[other] = item
+        self._names.add(name)
+        return RateLimit(uint32(fields.get("requests_per_unit")), unit, name, tuple(replaces))
