@@ -9,6 +9,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, Protocol, TypeVar, cast
 
 T = TypeVar("T")
@@ -93,7 +94,11 @@ class _Blocking:
         threading.Thread(target=finish, args=(coroutine,), name="ratelimit", daemon=True).start()
 
     async def gather(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        return [await coroutine for coroutine in coroutines]
+        if len(coroutines) < 2:
+            return [await coroutine for coroutine in coroutines]
+        with ThreadPoolExecutor(len(coroutines) - 1) as threads:
+            others = threads.map(finish, coroutines[1:])
+            return [await coroutines[0], *others]
 
 
 class _Asyncio:

@@ -113,8 +113,11 @@ def test_a_late_give_back_adds_nothing_to_a_limit_that_has_recovered(
     assert rival.user.check(keys[0]).remaining == 0
 
 
-def test_a_caller_who_gives_up_still_gives_back(stores, redis_cluster, keys):
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+def test_a_caller_who_gives_up_still_gives_back(stores, redis_cluster, keys, earlier_calls):
     replica, rival = (Replica(stores, redis_cluster, mode) for mode in ("async", "sync"))
+    for _ in range(earlier_calls):
+        replica.user.check(keys[0])
 
     async def take_and_be_cancelled():
         charges = [(replica.user.limiter, keys[0], 3), (replica.site.limiter, keys[1], 3)]

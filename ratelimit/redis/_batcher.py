@@ -26,14 +26,14 @@ class Batcher:
         self._crowded = True
         self._sender: asyncio.Task[None] | None = None
 
-    def submit(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        """The caller must await the answer at once."""
+    def submit(self, groups: Sequence[Group], *, interruptible: bool) -> Awaitable[list[Outcome]]:
+        """The caller must await at once. If `interruptible`, a cancellation may stop the work midway."""
         answer = self._loop.create_future()
         self._queue.append((groups, answer))
         if self._in_flight:
             return answer
         self._in_flight = True
-        if self._crowded:
+        if self._crowded or not interruptible:
             self._start_sender()
             return answer
         return self._send_alone(groups, answer)

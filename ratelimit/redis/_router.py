@@ -111,7 +111,7 @@ class Router:
             error.__cause__, NotSentError
         ):
             node.link.retire_connections()  # The same name may lead to the new primary.
-            await topology.refresh(runtime, patience / 2)
+            await topology.doubt(runtime, node, patience / 2)
             successor = await topology.node_for(runtime, parcel.slot)
             if patience > 0 and (successor is not node or (demoted and parcel.hops < 3)):
                 return successor

@@ -1,7 +1,6 @@
 """The store that counts in Redis."""
 
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Final
@@ -23,6 +22,7 @@ from ratelimit.redis._client_link import Client, GivenClient
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._keyspace import Keyspace, slot_of, slot_of_stored
 from ratelimit.redis._link import SocketLink
+from ratelimit.redis._node import Node
 from ratelimit.redis._router import Router
 from ratelimit.redis._topology import Cluster, Sentinel, Standalone, Topology
 from ratelimit.redis._url import parse_location
@@ -82,7 +82,8 @@ class RedisStore(Store):
     def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if runtime.blocking:
             return self._decide_together(runtime, groups)
-        return self._batcher.get().submit(groups)
+        # A group across slots may have something to give back.
+        return self._batcher.get().submit(groups, interruptible=not self._topology.sharded)
 
     def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if self._topology.sharded:
@@ -127,9 +128,7 @@ class RedisStore(Store):
             await self._local._reset(runtime, limit.local, key)
         try:
             if key is None:
-                async with aclosing(self._scan(runtime, self._keyspace.pattern(limit))) as pages:
-                    async for names in pages:
-                        await self._delete(runtime, names)
+                await self._delete_matching(runtime, self._keyspace.pattern(limit))
             else:
                 await self._delete(runtime, [self._keyspace.counter(limit, key)])
         except StoreError as error:
@@ -146,19 +145,28 @@ class RedisStore(Store):
             if isinstance(reply, StoreError):
                 raise reply
 
-    async def _scan(self, runtime: Runtime, pattern: bytes) -> AsyncGenerator[list[bytes], None]:
-        """The matching keys of every primary, a few at a time, so that Redis is never held for long."""
+    async def _delete_matching(self, runtime: Runtime, pattern: bytes) -> None:
+        errors = []
         for node in await self._topology.primaries(runtime):
-            cursor = None
-            while cursor != 0:
-                command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
-                (reply,) = await node.exchange(runtime, [command])
-                if isinstance(reply, redis.ResponseError) and reply.status_code in _NO_SUCH_COMMAND:
-                    raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply}") from reply
-                if isinstance(reply, Exception):
-                    raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
-                cursor = int(reply[0])
-                yield reply[1]
+            try:
+                await self._delete_on(runtime, node, pattern)
+            except StoreError as error:  # One dead primary is no reason to spare the others.
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    async def _delete_on(self, runtime: Runtime, node: Node, pattern: bytes) -> None:
+        """A few keys at a time, so that Redis is never held for long."""
+        cursor = None
+        while cursor != 0:
+            command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
+            (reply,) = await node.exchange(runtime, [command])
+            if isinstance(reply, redis.ResponseError) and reply.status_code in _NO_SUCH_COMMAND:
+                raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply}") from reply
+            if isinstance(reply, Exception):
+                raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
+            cursor = int(reply[0])
+            await self._delete(runtime, reply[1])
 
 
 def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:

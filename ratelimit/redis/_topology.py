@@ -43,6 +43,9 @@ class Topology(ABC):
     async def refresh(self, runtime: Runtime, patience: float) -> None:  # noqa: B027
         """Ask again who holds what, and wait at most `patience` for the answer."""
 
+    async def doubt(self, runtime: Runtime, node: Node, patience: float) -> None:  # noqa: B027
+        """`refresh`, but from another informer if the present one has led to `node`, which is of no use."""
+
     async def close(self, runtime: Runtime) -> None:
         for node in self.nodes():
             await node.close(runtime)
@@ -71,6 +74,8 @@ class _Discovered(Topology):
     """Learns its routes from informers. It asks them from a thread, so a silent one holds up no caller."""
 
     _max_age: ClassVar[float]
+    _too_old: ClassVar[float] = math.inf
+    """The age at which a caller would rather wait for new routes."""
 
     def __init__(self, location: Location, informer_settings: dict[str, Any], timeout: float) -> None:
         self._location = location
@@ -125,8 +130,8 @@ class _Discovered(Topology):
                 refusal = await breaker.refusal(runtime)
             if not self._routes:
                 raise refusal or StoreError("the store was closed")
-        elif time.monotonic() - self._asked_at > self._max_age:
-            await self.refresh(runtime, 0)
+        elif (age := time.monotonic() - self._asked_at) > self._max_age:
+            await self.refresh(runtime, self._timeout / 2 if age > self._too_old else 0)
         return self._routes
 
     async def _refresh_holding(self, asking: threading.Lock) -> None:
@@ -143,11 +148,20 @@ class _Discovered(Topology):
                 self._routes = await self._ask(informer, address[0])
             except LINK_ERRORS as cause:
                 failure = informer.failure(cause)
-                others = {other: link for other, link in list(self._informers.items()) if other != address}
-                self._informers = {**others, address: informer}  # To the back of the queue.
+                self._demote(address)
             else:
                 return
         raise failure
+
+    def _demote(self, address: Address) -> None:
+        informers = dict(self._informers)
+        informers[address] = informers.pop(address)
+        self._informers = informers
+
+    async def doubt(self, runtime: Runtime, node: Node, patience: float) -> None:
+        if any(route.node is node for route in self._routes) and not self._asking.get().locked():
+            self._demote(next(iter(self._informers)))  # It may be cut off, and know no better.
+        await self.refresh(runtime, patience)
 
     def _add_informer(self, address: Address) -> None:
         if address not in self._informers:
@@ -156,7 +170,7 @@ class _Discovered(Topology):
     def _node(self, address: Address) -> Node:
         if address not in self._nodes:
             link = SocketLink(address, self._location.settings, self._timeout)
-            self._nodes.setdefault(address, Node(link, lambda: self.refresh(BLOCKING, 0)))
+            self._nodes.setdefault(address, Node(link, lambda: self.doubt(BLOCKING, self._nodes[address], 0)))
         return self._nodes[address]
 
 
@@ -169,7 +183,7 @@ async def _query(informer: Link, *command: bytes) -> Any:
 
 class Sentinel(_Discovered):
     # A deposed primary that is still up takes writes until Sentinel tells it, so do not wait for an error.
-    _max_age = 0.5
+    _max_age, _too_old = 0.5, 1.0
 
     def __init__(self, location: Location, timeout: float) -> None:
         super().__init__(location, location.sentinel_settings, timeout)

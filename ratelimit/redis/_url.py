@@ -1,6 +1,6 @@
 """Reads a store URL. No message here repeats any of the URL, which may hold a password."""
 
-import inspect
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
@@ -17,10 +17,19 @@ _URL: Final = re.compile(
 )
 _ADDRESS: Final = re.compile(r"(?:\[(?P<six>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?")
 _SCHEMES: Final = "redis://, rediss://, unix://, redis+cluster:// or redis+sentinel://"
-_ESCAPE: Final = "in a password, write / ? # @ as %2F %3F %23 %40"
+_ESCAPE: Final = "in a password, write / ? # @ [ ] as %2F %3F %23 %40 %5B %5D"
 
-# These would let redis-py re-send, decode, or keep a time of its own.
-_OURS_TO_SET: Final = re.compile(r"retry|decode_responses|socket_(connect_)?timeout|health_check|encoding")
+_ANY_TEXT: Final = ".*"
+# redis-py has more, but those would let it re-send, decode, keep a time of its own, or fail in a call.
+_OPTIONS: Final = {
+    "db": r"\d+",
+    "protocol": "[23]",
+    "socket_keepalive": "True|False",
+    "ssl_check_hostname": "True|False",
+    "ssl_cert_reqs": "none|optional|required",
+    **dict.fromkeys(("username", "password", "client_name", "ssl_password", "ssl_ciphers"), _ANY_TEXT),
+    **dict.fromkeys(("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"), _ANY_TEXT),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +68,8 @@ def parse_location(url: str) -> Location:
         raise ValueError(f"ratelimit: the database in a Redis URL must be a number; {_ESCAPE}")
 
     query = parts["query"] or ""
+    if re.search(r"[?&](path|connection_class)=", query):
+        raise ValueError(f"ratelimit: a Redis URL takes only these options: {', '.join(_OPTIONS)}")
     if any(option and "=" not in option for option in query[1:].split("&")):  # redis-py would drop it.
         raise ValueError(f"ratelimit: an option in the Redis URL is not NAME=VALUE; {_ESCAPE}")
 
@@ -66,7 +77,7 @@ def parse_location(url: str) -> Location:
     if kind == "cluster" and settings.get("db"):
         raise ValueError("ratelimit: Redis Cluster has only database 0; take the number out of the URL")
     own = {name: settings.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-    _check_options(settings)
+    _check_options(settings, tls=scheme == "rediss")
     return Location(kind, addresses, settings, unquote(master), {**settings, **own, "db": 0})
 
 
@@ -85,18 +96,15 @@ def _settings(url: str) -> dict[str, Any]:
     return settings
 
 
-def _check_options(settings: dict[str, Any]) -> None:
-    kind = settings.get("connection_class", redis.Connection)
-    known = {"connection_class"}.union(
-        *(inspect.signature(base.__init__).parameters for base in kind.__mro__)
-    )
-    for name in settings:
-        if _OURS_TO_SET.match(name) and name in known:
-            raise ValueError(f"ratelimit: the store sets {name} itself; take it out of the Redis URL")
-        if name not in known:
-            hint = (
-                "ssl_* options need rediss://" if name.startswith("ssl_") else "see redis-py's for the names"
-            )
-            raise ValueError(
-                f"ratelimit: the Redis URL has an option that a connection does not take; {hint}"
-            )
+def _check_options(settings: dict[str, Any], *, tls: bool) -> None:
+    for name in settings.keys() - {"connection_class", "path"}:
+        if name not in _OPTIONS:
+            raise ValueError(f"ratelimit: a Redis URL takes only these options: {', '.join(_OPTIONS)}")
+        if name.startswith("ssl_") and not tls:
+            raise ValueError(f"ratelimit: {name} needs a rediss:// URL")
+        if not re.fullmatch(_OPTIONS[name], str(settings[name]), re.DOTALL):
+            raise ValueError(f"ratelimit: {name} in the Redis URL must match {_OPTIONS[name]}")
+        if name.endswith(("_certs", "_path", "file")) and not os.access(settings[name], os.R_OK):
+            raise ValueError(f"ratelimit: the file that {name} names in the Redis URL cannot be read")
+    if "ssl_keyfile" in settings and "ssl_certfile" not in settings:
+        raise ValueError("ratelimit: ssl_keyfile in the Redis URL needs ssl_certfile too")
