@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from benchmarks import _footprint, _grpc_take, _in_process, _on_redis
+from benchmarks import _envoy_rules, _footprint, _grpc_take, _in_process, _on_redis
 from benchmarks._measure import BenchmarkError, Figure
 
 BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
@@ -15,6 +15,7 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "grpc": _grpc_take.run,
     "redis": _on_redis.run,
     "footprint": _footprint.run,
+    "envoy-rules": _envoy_rules.run,
 }
 
 

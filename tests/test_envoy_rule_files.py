@@ -1,0 +1,103 @@
+"""Rule files load as envoyproxy/ratelimit loads them, and slips get a warning."""
+
+import pytest
+
+from ratelimit_server._envoy.rule_files import load_rules
+from ratelimit_server._errors import ConfigError
+
+HEAD = "domain: edge\ndescriptors:\n"
+USER = HEAD + "- {key: user, rate_limit: {unit: day, requests_per_unit: 5}}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "rules.yaml").write_text(text)
+        return load_rules(tmp_path, ["api"])
+
+    return load
+
+
+def only_rule(files):
+    (rule,) = files.domains["edge"].rules
+    return rule
+
+
+@pytest.mark.parametrize("spelling", ["007", "no", "On", "0x1F", "1_000", "12:30", "2031-04-05", "1.10"])
+def test_a_value_keeps_its_spelling(load, spelling):
+    assert only_rule(load(f"{HEAD}- key: k\n  value: {spelling}\n")).value == spelling
+
+
+@pytest.mark.parametrize(("spelling", "count"), [("1_000", 1000), ("0x10", 16), ("010", 8), ("~", 0)])
+def test_a_count_reads_as_in_go(load, spelling, count):
+    assert only_rule(load(USER.replace("5", spelling))).rate_limit.count == count
+
+
+@pytest.mark.parametrize(("spelling", "on"), [("y", True), ("ON", True), ("No", False), ("null", False)])
+def test_a_flag_reads_as_in_go(load, spelling, on):
+    assert only_rule(load(f"{HEAD}- {{key: k, shadow_mode: {spelling}}}")).shadow_mode is on
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "{key: k, rate_limit: {unit: day, requests_per_unit: '5'}}",
+        "{key: k, rate_limit: {unit: day, requests_per_unit: 5.0}}",
+        "{key: k, rate_limit: {unit: day, requests_per_unit: 4294967296}}",
+        "{key: k, rate_limit: {unit: day, unlimited: true}}",
+        "{key: k, rate_limit: {unit: day, replaces: [x]}}",
+        "{key: k, rate_limit: {unit: day, name: x, replaces: [{name: x}]}}",
+        "{key: k, shadow_mode: 'true'}",
+        "{key: k, shadow_mode: 1}",
+        "{key: k, metadata: [1]}",
+        "{key: k, descriptors: [{key: j}, {key: j, value: ''}]}",
+        "{key: k, limiter: apj}",
+        "{key: k, limiter: api, rate_limit: {unit: day}}",
+        "{key: k, debt: true}",
+        "text",
+    ],
+)
+def test_a_mistake_names_its_file_and_line(load, rule):
+    with pytest.raises(ConfigError, match=r"rules\.yaml:3: "):
+        load(f"{HEAD}- {rule}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (USER.replace("unit: day", "unit: day, shadow_mode: true"), "no effect"),
+        (USER.replace("requests_per_unit: 5", "requests_per_unit: 9, requests_per_unit: 5"), "repeated"),
+        (USER + "---\ndomain: other\n", "second document"),
+        (USER.replace("unit: day", "unit: day, replaces: [{name: gone}]"), "'gone'"),
+    ],
+)
+def test_a_slip_that_the_reference_accepts_loads_with_a_warning(load, text, warning):
+    files = load(text)
+    assert (only_rule(files).rate_limit.count, only_rule(files).shadow_mode) == (5, False)
+    assert [warning in line and "rules.yaml:" in line for line in files.warnings] == [True]
+
+
+def test_anchors_merge_and_metadata_is_typed(load):
+    files = load(f"{HEAD}- &a {{key: a, metadata: {{n: 1.5, l: [yes, '2', 3]}}}}\n- {{<<: *a, key: b}}")
+    assert files.domains["edge"].choose("b", "any").metadata == {"n": 1.5, "l": [True, "2", 3]}
+
+
+@pytest.mark.parametrize("ignore_dot_files", [True, False])
+def test_a_config_map_with_a_readme_loads_once(tmp_path, ignore_dot_files):
+    (tmp_path / "..2031_01_01").mkdir()
+    (tmp_path / "..data").symlink_to("..2031_01_01")
+    for name, text in {"rules": USER, "README.md": "Our limits: *see* the wiki"}.items():
+        (tmp_path / "..data" / name).write_text(text)
+        (tmp_path / name).symlink_to(f"..data/{name}")
+    files = load_rules(tmp_path, [], ignore_dot_files=ignore_dot_files)
+    assert (only_rule(files).key, len(files.warnings)) == ("user", 1)
+
+
+def test_merged_domains_join_their_rules_but_may_not_clash(tmp_path):
+    (tmp_path / "a.yaml").write_text(USER)
+    (tmp_path / "b.yaml").write_text(USER.replace("user", "team"))
+    rules = load_rules(tmp_path, [], merge_domains=True).domains["edge"].rules
+    assert [rule.key for rule in rules] == ["user", "team"]
+    (tmp_path / "c.yaml").write_text(USER)
+    with pytest.raises(ConfigError, match=r"c\.yaml:3: "):
+        load_rules(tmp_path, [], merge_domains=True)
