@@ -43,6 +43,14 @@ _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file 
 _EnvoyConfig = Annotated[
     str | None, typer.Option(metavar="PATH", help="Rules for Envoy: a file, or a directory of them.")
 ]
+_EnvoyEnv = Annotated[
+    bool,
+    typer.Option(
+        "--envoy-env",
+        envvar="RATELIMIT_ENVOY_ENV",
+        help="Read the variables of envoyproxy/ratelimit, and serve its HTTP endpoints.",
+    ),
+]
 _Limiter = Annotated[str, typer.Argument(metavar="LIMITER", help="The limiter's name on the server.")]
 _Key = Annotated[
     str | None, typer.Argument(metavar="KEY", help="Whose units; without it, the limiter's shared state.")
@@ -90,25 +98,26 @@ def serve(
         str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
     ] = None,
     envoy_config: _EnvoyConfig = None,
+    envoy_env: _EnvoyEnv = False,
 ) -> None:
     """Serve limiters over gRPC until interrupted."""
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError, StartError):
         flags = {"store": store, "listen": listen, "workers": workers, "envoy_config": envoy_config}
-        settings = load_settings(config, limit or (), flags)
+        settings = load_settings(config, limit or (), flags, envoy_env=envoy_env)
         from ratelimit_server import _serve
 
         _serve.serve(settings)
 
 
 @app.command()
-def validate(config: _Config = None, envoy_config: _EnvoyConfig = None) -> None:
+def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_env: _EnvoyEnv = False) -> None:
     """Check the configuration, and list its limiters and Envoy domains."""
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError):
-        settings = load_settings(config, flags={"envoy_config": envoy_config})
+        settings = load_settings(config, flags={"envoy_config": envoy_config}, envoy_env=envoy_env)
     for warning in settings.warnings:
         typer.echo(f"ratelimit: warning: {warning}", err=True)
     limiters, domains = settings.limiters, settings.envoy.domains if settings.envoy else {}

@@ -12,10 +12,20 @@ from ratelimit._algorithms.step import Rule
 from ratelimit._charges import Limit
 from ratelimit._rule import ALGORITHM_NAMES, build_rule, whole
 from ratelimit._text import quoted
+from ratelimit_server._envoy.environment import Environment
+from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._envoy.rules import EnvoySettings
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
-from ratelimit_server._settings import LimiterConfig, Settings, Sources
+from ratelimit_server._logs import FORMATS, LEVELS
+from ratelimit_server._settings import (
+    LONGEST_CONNECTION_AGE,
+    SHORTEST_CONNECTION_AGE,
+    LimiterConfig,
+    Settings,
+    Sources,
+)
+from ratelimit_server._tls import certificates_of
 from ratelimit_server._yaml import Value, read_yaml
 
 __all__ = ["LimiterConfig", "Settings", "load_settings"]
@@ -24,7 +34,6 @@ _VARIABLE_PREFIX = "RATELIMIT_"
 _SHORTEST_TIME = 0.001
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
-_SHORTEST_CONNECTION_AGE, _LONGEST_CONNECTION_AGE = 0.1, 86_400
 _CALENDAR_UNITS = ("week", "month", "year")
 
 
@@ -38,6 +47,7 @@ def load_settings(
     """Merge and check everything, or raise ConfigError. The only I/O is reading files.
 
     `limits` are NAME=LIMIT texts. `flags` maps a key of the file to its flag's text, or to None.
+    With `envoy_env`, the variables of envoyproxy/ratelimit settle what all of those leave open.
     """
     sources = Sources(config, tuple(limits), dict(flags or {}), dict(environ), envoy_env)
     # An empty variable counts as unset, which is how container manifests leave one out.
@@ -61,16 +71,16 @@ def load_settings(
     limiters |= _named_limits("--limit", sources.limits)
 
     values = from_file | from_variables | from_flags
+    inherited = Environment(environ) if envoy_env else None
     settings = Settings(
         limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
         sources=sources,
         **_read(values, _SETTING_KEYS),
+        **(inherited.settings(given=values) if inherited else {}),
     )
+    certificates_of(settings)
     if settings.envoy_config:
-        from ratelimit_server._envoy.rule_files import load_rules
-
-        rules = load_rules(settings.envoy_config, settings.limiters)
-        settings = replace(settings, envoy=EnvoySettings(rules.domains), warnings=tuple(rules.warnings))
+        settings = _with_envoy_rules(settings, settings.envoy_config, inherited)
     elif not settings.limiters:
         raise ConfigError(
             f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
@@ -79,6 +89,13 @@ def load_settings(
     if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
         raise values["workers"].error(obstacle)
     return settings
+
+
+def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
+    switches = inherited.switches() if inherited else EnvoySettings()
+    rules = load_rules(path, settings.limiters, **(inherited.rule_options() if inherited else {}))
+    warnings = (*(inherited.warnings if inherited else ()), *rules.warnings)
+    return replace(settings, envoy=replace(switches, domains=rules.domains), warnings=warnings)
 
 
 def _obstacle_to_workers(settings: Settings) -> str | None:
@@ -172,7 +189,7 @@ def _parse_workers(text: str) -> int:
 
 def _parse_connection_age(text: str) -> float:
     seconds = parse_duration(text).seconds
-    if not _SHORTEST_CONNECTION_AGE <= seconds <= _LONGEST_CONNECTION_AGE:
+    if not SHORTEST_CONNECTION_AGE <= seconds <= LONGEST_CONNECTION_AGE:
         raise ValueError(f"{quoted(text)} is out of range; use from 100ms to 24h, such as 5m")
     return seconds
 
@@ -214,6 +231,12 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),
     "envoy_config": _read_path,
+    "tls_cert": _read_path,
+    "tls_key": _read_path,
+    "tls_client_ca": _read_path,
+    "tls_client_san": Value.text,
+    "log_level": _one_of(*LEVELS),
+    "log_format": _one_of(*FORMATS),
 }
 
 # The first three make the rule. Each of the others is a keyword argument of Limit.

@@ -7,17 +7,17 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ratelimit_server._config import Settings
 from ratelimit_server._dispatcher import Dispatcher, decoded
 from ratelimit_server._errors import StartError
 from ratelimit_server._method import CallError, Method
 from ratelimit_server._services import METHODS
+from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import check_free, with_port
+from ratelimit_server._tls import Certificates, bears_name, certificates_of
 
 _SERVICES: Final = sorted({method.service for method in METHODS.values()})
 
-_AGE_GRACE: Final = 30.0
-"""Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+_ENVOY_HEALTH_NAME: Final = "ratelimit"
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -26,17 +26,40 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", int(settings.shares_ports)),
         # A connection stays with one process, so only a new one can reach a new worker or replica.
         ("grpc.max_connection_age_ms", round(settings.max_connection_age * 1000)),
-        ("grpc.max_connection_age_grace_ms", round((settings.store_timeout + _AGE_GRACE) * 1000)),
+        (
+            "grpc.max_connection_age_grace_ms",
+            round((settings.store_timeout + settings.connection_age_grace) * 1000),
+        ),
         # By default a client that pings more than once in five minutes is dropped.
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.keepalive_permit_without_calls", 1),
     ]
 
 
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    def current() -> grpc.ServerCertificateConfiguration:
+        cert, key, client_ca = certificates.pems
+        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+
+    def before_handshake() -> Any:
+        return current() if certificates.refresh() else None
+
+    mutual = certificates.pems.client_ca is not None
+    return grpc.dynamic_ssl_server_credentials(current(), before_handshake, mutual)
+
+
+def _check_client(context: Any, wanted: str) -> None:
+    names = context.auth_context().get("x509_subject_alternative_name", ())
+    if not bears_name([name.decode(errors="replace") for name in names], wanted):
+        raise CallError(grpc.StatusCode.UNAUTHENTICATED, "the client's certificate lacks the required name")
+
+
 class GrpcListener:
     def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
         self._dispatcher = dispatcher
         self._shares_port = settings.shares_ports
+        self._certificates = certificates_of(settings)
+        self._client_name = settings.tls_client_san
         self._server = grpc.aio.server(options=_options(settings))
         self._health = health.aio.HealthServicer()
         for service in _SERVICES:
@@ -52,10 +75,12 @@ class GrpcListener:
         )
 
     def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-        call = self._dispatcher.call
+        call, client_name = self._dispatcher.call, self._client_name
 
         async def handle(payload: bytes, context: Any) -> bytes:
             try:
+                if client_name:
+                    _check_client(context, client_name)
                 return (await call(method, decoded(method, payload))).SerializeToString()
             except CallError as error:
                 # Not `abort`, whose exception ties each refused call into a reference cycle.
@@ -71,13 +96,20 @@ class GrpcListener:
         if not self._shares_port:
             check_free(address)
         try:
-            port = self._server.add_insecure_port(address)
+            if self._certificates:
+                port = self._server.add_secure_port(address, _credentials(self._certificates))
+            else:
+                port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartError(f"cannot listen on {address}") from None
         for service in _SERVICES:
             await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
         return with_port(address, port)
+
+    async def report_health(self, healthy: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set(_ENVOY_HEALTH_NAME, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def stop(self, grace: float) -> None:
         await self._health.enter_graceful_shutdown()

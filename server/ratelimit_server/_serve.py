@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 
 from ratelimit._memory import MemoryStore
 from ratelimit._store import Store
-from ratelimit_server._config import Settings
+from ratelimit_server._logs import start_logging
 from ratelimit_server._server import STOP_GRACE, Server
+from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import reserved
 from ratelimit_server._workers import STOP_SIGNALS, Supervisor, Worker
 
@@ -21,9 +22,15 @@ if sys.platform == "win32":
 else:
     from uvloop import run
 
+_SERVED = {
+    "listen": "gRPC",
+    "envoy_http_listen": "HTTP: /healthcheck, /json",
+    "envoy_debug_listen": "HTTP: /rlconfig",
+}
+
 
 def serve(settings: Settings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(settings.log_level, settings.log_format)
     for warning in settings.warnings:
         logging.getLogger("ratelimit").warning("%s", warning)
     if settings.workers == 1:
@@ -61,7 +68,7 @@ async def _serve_until(
     store = _open_store(settings)
     server = Server(settings, store)
     await server.start()
-    on_listening(settings.listening_on({"listen": server.address}))
+    on_listening(settings.listening_on(server.addresses))
     await stopping.wait()
     # A second signal could find the loop closed.
     for number in STOP_SIGNALS:
@@ -81,7 +88,10 @@ def _open_store(settings: Settings) -> Store:
 def _print_banner(settings: Settings) -> None:
     url = urlsplit(settings.store)
     store = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}" if url.scheme else "memory"
-    lines = [f"listening on {settings.listen} (gRPC)", f"store: {store}"]
+    lines = [f"listening on {address} ({_SERVED[key]})" for key, address in settings.addresses.items()]
+    if settings.tls_cert:
+        lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'} on gRPC: {settings.tls_cert}")
+    lines.append(f"store: {store}")
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]

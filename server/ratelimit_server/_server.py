@@ -1,38 +1,89 @@
 """One server: its listeners, over one dispatcher and one store."""
 
 import asyncio
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from ratelimit._memory import MemoryStore
+from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
-from ratelimit_server._config import Settings
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._grpc_listener import GrpcListener
+from ratelimit_server._settings import Settings
+
+if TYPE_CHECKING:
+    from ratelimit_server._http_listener import HttpListener
 
 STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
+_HEALTH_INTERVAL: Final = 0.5
 
 
 class Server:
-    address: str
+    addresses: dict[str, str]
+    """Those of the settings, with their real ports."""
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
         self._dispatcher = Dispatcher(settings, store)
+        self._healthy: bool | None = None
+        self._http: list[HttpListener] = []
+        self._chores: list[asyncio.Task[None]] = []
+
+    @property
+    def address(self) -> str:
+        return self.addresses["listen"]
 
     async def start(self) -> None:
+        wanted = self._settings.addresses
         self._grpc = GrpcListener(self._dispatcher, self._settings)
-        self.address = await self._grpc.start(self._settings.listen)
-        self._sweeper = asyncio.create_task(self._sweep())
+        await self._check_health()
+        self.addresses = {"listen": await self._grpc.start(wanted.pop("listen"))}
+        try:
+            for key, address in wanted.items():
+                listener = self._http_listener(key)
+                self.addresses[key] = await listener.start(address)
+                self._http.append(listener)
+        except BaseException:
+            await self.stop()
+            raise
+        self._chores = [asyncio.create_task(chore) for chore in (self._sweep(), self._watch_health())]
 
     def apply(self, settings: Settings) -> None:
         """Serve other limiters from the next call on. Usage is the store's, so it stays."""
+        self._settings = settings
         self._dispatcher.apply(settings)
 
     async def stop(self) -> None:
-        await self._grpc.stop(STOP_GRACE)
-        self._sweeper.cancel()
+        for chore in self._chores:
+            chore.cancel()
+        self._healthy = False
+        await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in (self._grpc, *self._http)))
+
+    def _http_listener(self, key: str) -> "HttpListener":
+        # A server without HTTP starts sooner without these.
+        from ratelimit_server._envoy import endpoints
+        from ratelimit_server._http_listener import HttpListener
+
+        routes = {
+            "envoy_http_listen": endpoints.service_routes(self._dispatcher, lambda: bool(self._healthy)),
+            "envoy_debug_listen": endpoints.debug_routes(lambda: self._settings),
+        }
+        return HttpListener(routes[key], shares_port=self._settings.shares_ports)
+
+    async def _check_health(self) -> None:
+        settings = self._settings
+        lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
+        lacks_store = settings.health_needs_store and not await self._store._reachable(ASYNCIO)
+        if (healthy := not (lacks_domain or lacks_store)) != self._healthy:
+            self._healthy = healthy
+            await self._grpc.report_health(healthy)
+
+    async def _watch_health(self) -> None:
+        """Probes read the last result, so that no number of them adds load on the store."""
+        while self._settings.health_needs_domain or self._settings.health_needs_store:
+            await asyncio.sleep(_HEALTH_INTERVAL)
+            await self._check_health()
 
     async def _sweep(self) -> None:
         while isinstance(self._store, MemoryStore):

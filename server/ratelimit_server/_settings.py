@@ -9,6 +9,8 @@ from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit._charges import Limit
 from ratelimit_server._envoy.rules import EnvoySettings
 
+SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
+
 _ADDRESS_KEYS = ("listen", "envoy_http_listen", "envoy_debug_listen")
 
 

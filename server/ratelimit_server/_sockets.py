@@ -37,12 +37,20 @@ def reserved(address: str) -> Iterator[str]:
         yield with_port(address, port)
 
 
+def listening(address: str, *, shared: bool) -> list[socket.socket]:
+    """Sockets that listen on a TCP address, for the caller to close. `shared` joins a reserved one."""
+    with _explained(address), ExitStack() as stack:
+        claims = _claim(address, stack, shared=shared)
+        stack.pop_all()
+    return claims
+
+
 def with_port(address: str, port: int) -> str:
     return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
 
 
-def _claim(address: str, stack: ExitStack) -> list[socket.socket]:
-    """Listen, alone and on one port, on each address that the host stands for, until `stack` closes."""
+def _claim(address: str, stack: ExitStack, *, shared: bool = False) -> list[socket.socket]:
+    """Listen on one port of each address that the host stands for, until `stack` closes."""
     host, _, wanted = address.rpartition(":")
     port, named = int(wanted), not host[-1].isdigit() and host[-1] != "]"
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
@@ -50,6 +58,8 @@ def _claim(address: str, stack: ExitStack) -> list[socket.socket]:
     for family, place in dict.fromkeys((family, place) for family, _, _, _, place in found):
         try:
             claim = stack.enter_context(socket.socket(family))
+            if shared:
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             _bind(claim, (place[0], port, *place[2:]))
             claim.listen()
         except OSError as error:

@@ -1,0 +1,65 @@
+"""The HTTP endpoints of envoyproxy/ratelimit."""
+
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Final, cast
+
+from google.protobuf import json_format
+from grpc import StatusCode
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ratelimit_server._dispatcher import Dispatcher
+from ratelimit_server._envoy.response import OVER_LIMIT
+from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
+from ratelimit_server._envoy.rules import Level
+from ratelimit_server._http_listener import read_body
+from ratelimit_server._method import CallError
+from ratelimit_server._services import METHODS
+from ratelimit_server._settings import Settings
+
+_METHOD: Final = METHODS["/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"]
+
+
+def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool]) -> list[Route]:
+    async def healthcheck(_: Request) -> Response:
+        return PlainTextResponse("OK") if is_healthy() else Response(None, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+    async def decide(request: Request) -> Response:
+        try:
+            message = json_format.Parse(await read_body(request), _METHOD.request())
+        except (json_format.ParseError, UnicodeError) as error:
+            return PlainTextResponse(f"not a valid request: {str(error)[:300]!r}", HTTPStatus.BAD_REQUEST)
+        try:
+            reply = cast(RateLimitResponse, await dispatcher.call(_METHOD, message))
+        except CallError as error:
+            outage = error.code == StatusCode.UNAVAILABLE
+            return PlainTextResponse(
+                str(error), HTTPStatus.SERVICE_UNAVAILABLE if outage else HTTPStatus.BAD_REQUEST
+            )
+        status = HTTPStatus.TOO_MANY_REQUESTS if reply.overall_code == OVER_LIMIT else HTTPStatus.OK
+        return Response(json_format.MessageToJson(reply, indent=None), status, media_type="application/json")
+
+    return [Route("/healthcheck", healthcheck), Route("/json", decide, methods=["GET", "POST", "PUT"])]
+
+
+def debug_routes(current: Callable[[], Settings]) -> list[Route]:
+    async def rlconfig(_: Request) -> Response:
+        envoy = current().envoy
+        domains = envoy.domains.items() if envoy else ()
+        return PlainTextResponse("".join(line for name, level in domains for line in _limits(name, level)))
+
+    return [Route("/rlconfig", rlconfig)]
+
+
+def _limits(parent: str, level: Level) -> Iterator[str]:
+    for rule in level.rules:
+        path = f"{parent}.{rule.key}_{rule.value}" if rule.value else f"{parent}.{rule.key}"
+        modes = f"shadow_mode: {rule.shadow_mode}, quota_mode: {rule.quota_mode}".lower()
+        if limit := rule.rate_limit:
+            unit = limit.unit.name.upper() if limit.unit else "UNKNOWN"
+            yield f"{path}: unit={unit} requests_per_unit={limit.count}, {modes}\n"
+        elif rule.limiter:
+            yield f"{path}: limiter={rule.limiter}, {modes}\n"
+        yield from _limits(path, rule.children)

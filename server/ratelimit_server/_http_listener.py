@@ -1,0 +1,66 @@
+"""An HTTP listener for a table of routes, on the server's own event loop."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from http import HTTPStatus
+from typing import Any, Final
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Route
+
+from ratelimit_server._sockets import listening, with_port
+
+MAX_BODY_BYTES: Final = 1024 * 1024
+_BODY_TIMEOUT: Final = 10.0
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"the body is over {MAX_BODY_BYTES:,} bytes")
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time") from None
+    return bytes(body)
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """Signals are for the process, which stops its listeners in order."""
+        return nullcontext()
+
+
+class HttpListener:
+    def __init__(self, routes: Sequence[Route], *, shares_port: bool) -> None:
+        self._shares_port = shares_port
+        config = uvicorn.Config(
+            Starlette(routes=routes),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            # Below this level, any caller could fill the log.
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+        )
+        self._server = _Uvicorn(config)
+
+    async def start(self, address: str) -> str:
+        """Listen on HOST:PORT, and return it with its real port."""
+        sockets = listening(address, shared=self._shares_port)
+        self._serving = asyncio.create_task(self._server.serve(sockets))
+        return with_port(address, sockets[0].getsockname()[1])
+
+    async def stop(self, grace: float) -> None:
+        self._server.config.timeout_graceful_shutdown = math.ceil(grace)
+        self._server.should_exit = True
+        await self._serving
