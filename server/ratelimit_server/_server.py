@@ -58,7 +58,7 @@ class Server:
         for chore in self._chores:
             chore.cancel()
         self._healthy = False
-        await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in (self._grpc, *self._http)))
+        await asyncio.gather(self._grpc.stop(STOP_GRACE), *(http.stop(STOP_GRACE) for http in self._http))
 
     def _http_listener(self, key: str) -> "HttpListener":
         # A server without HTTP starts sooner without these.
