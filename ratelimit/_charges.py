@@ -23,9 +23,11 @@ _unnamed = itertools.count()
 class Limit:
     """A rule, the name under which a store counts it, and what answers when the store cannot."""
 
-    __slots__ = ("fail", "local", "local_share", "name", "rule", "space")
+    __slots__ = ("fail", "local", "local_share", "name", "rule", "shadow", "space")
 
-    def __init__(self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0) -> None:
+    def __init__(
+        self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0, shadow: bool = False
+    ) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"ratelimit: a name must be non-empty text, not {name!r}")
         if fail not in get_args(Policy):
@@ -35,6 +37,7 @@ class Limit:
         self.name = name or ""
         self.rule = rule
         self.fail = fail
+        self.shadow = shadow
         self.local_share = local_share
         # Quoting leaves no separator, brace or wildcard in a name. The tag keeps a changed algorithm
         # from reading another's state.

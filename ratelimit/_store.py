@@ -23,6 +23,10 @@ class Store(ABC):
         """Whether every part of the store answers now."""
         return True
 
+    def _fall_back(self, group: Group, error: StoreError) -> Outcome:
+        """Answer by the limits' failure policies, without asking the store."""
+        raise error  # Only a store that makes callers wait has a reason to.
+
     def _check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
         """Raise ValueError if this store cannot serve such a limiter."""
 

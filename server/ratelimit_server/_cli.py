@@ -94,6 +94,9 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help=f"Or unix:PATH. By default {DEFAULT_ADDRESS}.")
     ] = None,
+    http_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve JSON, probes and metrics here too.")
+    ] = None,
     workers: Annotated[
         str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
     ] = None,
@@ -104,7 +107,13 @@ def serve(
     from ratelimit_server._config import load_settings
 
     with _exiting(_Status.MISTAKE, ConfigError, StartError):
-        flags = {"store": store, "listen": listen, "workers": workers, "envoy_config": envoy_config}
+        flags = {
+            "store": store,
+            "listen": listen,
+            "http_listen": http_listen,
+            "workers": workers,
+            "envoy_config": envoy_config,
+        }
         settings = load_settings(config, limit or (), flags, envoy_env=envoy_env)
         from ratelimit_server import _serve
 

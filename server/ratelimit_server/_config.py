@@ -26,6 +26,7 @@ from ratelimit_server._settings import (
     Sources,
 )
 from ratelimit_server._tls import certificates_of
+from ratelimit_server._token_config import read_tokens
 from ratelimit_server._yaml import Value, read_yaml
 
 __all__ = ["LimiterConfig", "Settings", "load_settings"]
@@ -55,7 +56,7 @@ def load_settings(
     if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
         config = Path(named.text())
 
-    from_file = read_yaml(config).fields(["limiters", *_SETTING_KEYS]) if config else {}
+    from_file = read_yaml(config).fields(["limiters", "tokens", *_SETTING_KEYS]) if config else {}
     from_variables = {
         key: value for key in _SETTING_KEYS if (value := variables.get(_VARIABLE_PREFIX + key.upper()))
     }
@@ -70,10 +71,12 @@ def load_settings(
         limiters |= _named_limits(listed.source, filter(str.strip, listed.text().split(";")))
     limiters |= _named_limits("--limit", sources.limits)
 
+    tokens = from_file.pop("tokens", None)
     values = from_file | from_variables | from_flags
     inherited = Environment(environ) if envoy_env else None
     settings = Settings(
         limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
+        tokens=read_tokens(tokens, environ, limiters) if tokens else (),
         sources=sources,
         **_read(values, _SETTING_KEYS),
         **(inherited.settings(given=values) if inherited else {}),
@@ -137,9 +140,10 @@ def _read_limiter(name: str, value: Value) -> LimiterConfig:
 
     rate, burst = options.pop("limit"), options.pop("burst", None)
     rule = _build_rule(options.pop("algorithm", "token_bucket"), rate, burst, fields)
+    reset_role = options.pop("reset_role", "admin")
     with value.blamed():
         limit = Limit(name, rule, **options)
-    return LimiterConfig(limit, str(rate) if burst is None else f"{rate}, burst {burst}")
+    return LimiterConfig(limit, str(rate) if burst is None else f"{rate}, burst {burst}", reset_role)
 
 
 def _build_rule(algorithm: str, rate: Rate, burst: int | None, fields: Mapping[str, Value]) -> Rule:
@@ -201,9 +205,14 @@ def _parse_share(text: str) -> float:
     return float(share)
 
 
-def _read_path(value: Value) -> Path:
-    """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
-    return Path(value.text()) if value.line is None else Path(value.source).parent / value.text()
+def _read_switch(value: Value) -> bool:
+    return value.choice(("true", "false", "yes", "no", "on", "off")) in ("true", "yes", "on")
+
+
+def _parse_tcp_address(text: str) -> str:
+    if text.startswith("unix:"):
+        raise ValueError("only `listen` can be a Unix socket; write HOST:PORT")
+    return parse_address(text)
 
 
 _Reader = Callable[[Value], Any]
@@ -228,22 +237,25 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "store_prefix": Value.text,
     "max_keys": _parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
     "listen": _parsed_by(parse_address),
+    "http_listen": _parsed_by(_parse_tcp_address),
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),
-    "envoy_config": _read_path,
-    "tls_cert": _read_path,
-    "tls_key": _read_path,
-    "tls_client_ca": _read_path,
+    "envoy_config": Value.path_on_disk,
+    "tls_cert": Value.path_on_disk,
+    "tls_key": Value.path_on_disk,
+    "tls_client_ca": Value.path_on_disk,
     "tls_client_san": Value.text,
     "log_level": _one_of(*LEVELS),
     "log_format": _one_of(*FORMATS),
 }
 
-# The first three make the rule. Each of the others is a keyword argument of Limit.
+# The first three make the rule. All others but the last are keyword arguments of Limit.
 _LIMITER_KEYS: dict[str, _Reader] = {
     "limit": _parsed_by(parse_limit),
     "burst": _parsed_by(parse_whole_number),
     "algorithm": _one_of(*ALGORITHM_NAMES),
     "fail": _one_of("open", "closed", "local"),
     "local_share": _parsed_by(_parse_share),
+    "shadow": _read_switch,
+    "reset_role": _one_of("use", "admin"),
 }

@@ -7,13 +7,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ratelimit_server._dispatcher import Dispatcher, decoded
+from ratelimit_server._access import Caller
+from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, Dispatcher, decoded
 from ratelimit_server._errors import StartError
 from ratelimit_server._method import CallError, Method
 from ratelimit_server._services import METHODS
 from ratelimit_server._settings import Settings
-from ratelimit_server._sockets import check_free, with_port
-from ratelimit_server._tls import Certificates, bears_name, certificates_of
+from ratelimit_server._sockets import check_free, is_local, with_port
+from ratelimit_server._tls import Certificates, certificates_of
 
 _SERVICES: Final = sorted({method.service for method in METHODS.values()})
 
@@ -30,6 +31,12 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
             "grpc.max_connection_age_grace_ms",
             round((settings.store_timeout + settings.connection_age_grace) * 1000),
         ),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # A client queues its further calls itself. gRPC cancels calls past its own queue, which a client
+        # takes for an outage, so that queue is as long as the one that failure policies guard.
+        ("grpc.max_concurrent_streams", MAX_STREAMS),
+        ("grpc.server.max_pending_requests", 2 * MAX_WAITING),
+        ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WAITING),
         # By default a client that pings more than once in five minutes is dropped.
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.keepalive_permit_without_calls", 1),
@@ -48,10 +55,13 @@ def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(current(), before_handshake, mutual)
 
 
-def _check_client(context: Any, wanted: str) -> None:
+def _certificate(context: Any) -> list[str]:
     names = context.auth_context().get("x509_subject_alternative_name", ())
-    if not bears_name([name.decode(errors="replace") for name in names], wanted):
-        raise CallError(grpc.StatusCode.UNAUTHENTICATED, "the client's certificate lacks the required name")
+    return [name.decode(errors="replace") for name in names]
+
+
+def _authorization(context: Any) -> str | None:
+    return next((value for name, value in context.invocation_metadata() if name == "authorization"), None)
 
 
 class GrpcListener:
@@ -59,7 +69,8 @@ class GrpcListener:
         self._dispatcher = dispatcher
         self._shares_port = settings.shares_ports
         self._certificates = certificates_of(settings)
-        self._client_name = settings.tls_client_san
+        self._mutual_tls = settings.tls_client_ca is not None
+        self._local = is_local(settings.listen)
         self._server = grpc.aio.server(options=_options(settings))
         self._health = health.aio.HealthServicer()
         for service in _SERVICES:
@@ -75,13 +86,18 @@ class GrpcListener:
         )
 
     def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-        call, client_name = self._dispatcher.call, self._client_name
+        dispatcher = self._dispatcher
 
         async def handle(payload: bytes, context: Any) -> bytes:
             try:
-                if client_name:
-                    _check_client(context, client_name)
-                return (await call(method, decoded(method, payload))).SerializeToString()
+                if context.time_remaining() == 0:  # It lay in gRPC's queue for longer than its caller did.
+                    raise CallError(
+                        grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline passed before the decision"
+                    )
+                authorization = _authorization(context) if dispatcher.settings.tokens else None
+                certificate = _certificate(context) if self._mutual_tls else None
+                scope = dispatcher.scope(Caller(authorization, self._local, certificate))
+                return (await dispatcher.call(method, scope, decoded(method, payload))).SerializeToString()
             except CallError as error:
                 # Not `abort`, whose exception ties each refused call into a reference cycle.
                 context.set_code(error.code)

@@ -12,10 +12,13 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ratelimit_server._sockets import listening, with_port
+from ratelimit_server._tls import Certificates, client_names
 
 MAX_BODY_BYTES: Final = 1024 * 1024
+_MAX_CONNECTIONS: Final = 4096
 _BODY_TIMEOUT: Final = 10.0
 
 
@@ -38,11 +41,23 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
+class _Protocol(H11Protocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Gives each request its client's certificate, as `request.state.certificate`."""
+        self.app_state = {"certificate": client_names(transport)}
+        super().connection_made(transport)
+
+
 class HttpListener:
-    def __init__(self, routes: Sequence[Route], *, shares_port: bool) -> None:
+    def __init__(
+        self, routes: Sequence[Route], *, shares_port: bool, tls: Certificates | None = None
+    ) -> None:
         self._shares_port = shares_port
         config = uvicorn.Config(
             Starlette(routes=routes),
+            http=_Protocol,
+            ssl_context_factory=(lambda *_: tls.reloading_context()) if tls else None,
+            limit_concurrency=_MAX_CONNECTIONS,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -10,12 +10,13 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
 from ratelimit._algorithms.step import Mode
-from ratelimit._charges import Charge, Group, Outcome
+from ratelimit._charges import REQUIRED, Charge, Group, Outcome, Vote
 from ratelimit._errors import ResetAllUnsupportedError, StoreError
 from ratelimit._keys import check_key, cost_of
 from ratelimit._store import Store
 from ratelimit._text import quoted
 from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED, STORE_FAILED
+from ratelimit_server._access import Token
 from ratelimit_server._config import LimiterConfig, Settings
 
 T = TypeVar("T")
@@ -55,16 +56,32 @@ class Scope:
     """What a call can see. One call sees one version of the settings."""
 
     settings: Settings
+    token: Token
 
     def limiter(self, name: str) -> LimiterConfig:
+        # Refused first, so that a token cannot find out which other limiters exist.
+        if self.token.narrowed and not self.token.reaches(name):
+            raise CallError(StatusCode.PERMISSION_DENIED, f"this token is not for the limiter {quoted(name)}")
         if (limiter := self.settings.limiters.get(name)) is None:
             raise CallError(StatusCode.NOT_FOUND, f"no limiter is named {quoted(name)}")
         return limiter
 
+    def require_admin(self) -> None:
+        if self.token.admin:
+            return
+        problem = "this call needs a token with `role: admin`"
+        if not self.settings.tokens:
+            problem += (
+                ": add one under `tokens` in the server's configuration. Without tokens, it works only "
+                "on a listener that is bound to loopback or to a Unix socket"
+            )
+        raise CallError(StatusCode.PERMISSION_DENIED, problem)
+
     def charge(self, request: Any, key: str, mode: Mode) -> Charge:
         """From any message with a `limiter` and an optional `n`."""
+        limit = self.limiter(request.limiter).limit
         n = cost_of(request.n) if request.HasField("n") else 1
-        return Charge(self.limiter(request.limiter).limit, key, n, mode)
+        return Charge(limit, key, n, mode, Vote.NONE if limit.shadow else REQUIRED)
 
 
 def checked(check: Callable[[T], U], value: T) -> U:

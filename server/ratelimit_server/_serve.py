@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import re
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from urllib.parse import urlsplit
 
 from ratelimit._memory import MemoryStore
 from ratelimit._store import Store
@@ -24,6 +24,7 @@ else:
 
 _SERVED = {
     "listen": "gRPC",
+    "http_listen": "HTTP",
     "envoy_http_listen": "HTTP: /healthcheck, /json",
     "envoy_debug_listen": "HTTP: /rlconfig",
 }
@@ -86,11 +87,10 @@ def _open_store(settings: Settings) -> Store:
 
 
 def _print_banner(settings: Settings) -> None:
-    url = urlsplit(settings.store)
-    store = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}" if url.scheme else "memory"
+    store = re.sub(r"(?<=://)[^/]*@|\?.*", "", settings.store)  # Both parts can hold a password.
     lines = [f"listening on {address} ({_SERVED[key]})" for key, address in settings.addresses.items()]
     if settings.tls_cert:
-        lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'} on gRPC: {settings.tls_cert}")
+        lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'}: {settings.tls_cert}")
     lines.append(f"store: {store}")
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")

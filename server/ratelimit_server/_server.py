@@ -9,6 +9,8 @@ from ratelimit._store import Store
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._grpc_listener import GrpcListener
 from ratelimit_server._settings import Settings
+from ratelimit_server._sockets import is_local
+from ratelimit_server._tls import certificates_of
 
 if TYPE_CHECKING:
     from ratelimit_server._http_listener import HttpListener
@@ -63,13 +65,21 @@ class Server:
     def _http_listener(self, key: str) -> "HttpListener":
         # A server without HTTP starts sooner without these.
         from ratelimit_server._envoy import endpoints
+        from ratelimit_server._http_api import api_routes
         from ratelimit_server._http_listener import HttpListener
 
-        routes = {
-            "envoy_http_listen": endpoints.service_routes(self._dispatcher, lambda: bool(self._healthy)),
-            "envoy_debug_listen": endpoints.debug_routes(lambda: self._settings),
-        }
-        return HttpListener(routes[key], shares_port=self._settings.shares_ports)
+        settings, dispatcher = self._settings, self._dispatcher
+        local, tls = is_local(settings.addresses[key]), None
+        if key == "http_listen":
+            routes, tls = api_routes(dispatcher, self._is_ready, local=local), certificates_of(settings)
+        elif key == "envoy_http_listen":
+            routes = endpoints.service_routes(dispatcher, self._is_ready, local=local)
+        else:
+            routes = endpoints.debug_routes(dispatcher, local=local)
+        return HttpListener(routes, shares_port=settings.shares_ports, tls=tls)
+
+    def _is_ready(self) -> bool:
+        return bool(self._healthy)
 
     async def _check_health(self) -> None:
         settings = self._settings

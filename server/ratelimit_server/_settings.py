@@ -7,11 +7,12 @@ from typing import Any
 
 from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit._charges import Limit
+from ratelimit_server._access import Token
 from ratelimit_server._envoy.rules import EnvoySettings
 
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
 
-_ADDRESS_KEYS = ("listen", "envoy_http_listen", "envoy_debug_listen")
+_ADDRESS_KEYS = ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class LimiterConfig:
     limit: Limit
     text: str
     """The limit for people to read, such as `100/minute, burst 200`."""
+    reset_role: str = "admin"
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,12 @@ class Settings:
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
     listen: str = DEFAULT_ADDRESS
+    http_listen: str | None = None
     workers: int = 1
     max_connection_age: float = 300.0
     connection_age_grace: float = 30.0
     """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+    tokens: tuple[Token, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None

@@ -1,6 +1,7 @@
 """Claims the addresses to listen on, or says in words why one cannot be had."""
 
 import errno
+import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,6 +44,18 @@ def listening(address: str, *, shared: bool) -> list[socket.socket]:
         claims = _claim(address, stack, shared=shared)
         stack.pop_all()
     return claims
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach a listener on this address."""
+    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def with_port(address: str, port: int) -> str:

@@ -1,5 +1,6 @@
 """A listener's certificate, its key and the clients' authority: checked, and read again when they change."""
 
+import asyncio
 import logging
 import ssl
 from collections.abc import Iterable
@@ -40,6 +41,16 @@ class Certificates:
         self._problem = ""
         return changed
 
+    def reloading_context(self) -> ssl.SSLContext:
+        """For a listener of Python's own. Each handshake takes up files that have changed."""
+
+        def before_handshake(connection: ssl.SSLObject, *_: object) -> None:
+            self.refresh()
+            connection.context = self.context
+
+        self.context.sni_callback = before_handshake
+        return self.context
+
     def _read(self) -> Pems:
         try:
             client_ca = self._client_ca.read_bytes() if self._client_ca else None
@@ -69,7 +80,7 @@ class Certificates:
             ) from None
         if self._client_ca:
             _trust(context, self._client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
+            context.verify_mode = ssl.CERT_OPTIONAL  # Calls need one, but health probes have none.
         return context
 
 
@@ -97,3 +108,9 @@ def bears_name(alternative_names: Iterable[str], wanted: str) -> bool:
         return wanted in alternative_names
     accepted = (wanted.lower(), f"*.{wanted.lower().partition('.')[2]}")
     return any(name.lower() in accepted for name in alternative_names)
+
+
+def client_names(transport: asyncio.BaseTransport) -> list[str] | None:
+    """The alternative names in a connection's verified client certificate, if it has one."""
+    certificate = transport.get_extra_info("peercert")
+    return [str(name) for _, name in certificate.get("subjectAltName", ())] if certificate else None

@@ -116,6 +116,10 @@ class Value:
             own[name] = Value(node, self.source, key.line, f"{self.path}.{step}" if self.path else step)
         return merged | own
 
+    def path_on_disk(self) -> Path:
+        """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
+        return Path(self.text()) if self.line is None else Path(self.source).parent / self.text()
+
     def items(self) -> list[Value]:
         if self.is_empty:
             return []

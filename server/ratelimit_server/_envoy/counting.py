@@ -12,6 +12,7 @@ from ratelimit._algorithms.step import FORCE, LOOK, MAX_USED, REFUND, TAKE
 from ratelimit._charges import REQUIRED, Charge, Limit, Vote
 from ratelimit._keys import WHOLE, build_key
 from ratelimit._rule import MAX_RECOVERY, assemble
+from ratelimit._text import quoted
 from ratelimit._time import SECOND
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.rules import UNITS, EnvoySettings, Level, Rule, Unit
@@ -57,12 +58,25 @@ def read_hits(scope: Scope, envoy: EnvoySettings, request: RateLimitRequest) -> 
     hits = [_matched(scope, level, descriptor) for descriptor in request.descriptors]
     if len(hits) > 1:
         _drop_replaced(hits)
+    if not scope.token.reaches_domain(domain):
+        _check_reach(scope, domain, hits)
     default_cost = request.hits_addend or 1
     for hit in hits:
         if hit.counter:
             hit.charge = _charge(envoy, domain, hit, hit.counter.limit, default_cost)
     _assign_votes(envoy, hits)
     return hits
+
+
+def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
+    """A token that is not for a domain can still use those of its rules that name the token's limiters."""
+    for hit in hits:
+        if hit.rule.limiter is not None:
+            scope.limiter(hit.rule.limiter)
+        elif hit.counter:
+            raise CallError(
+                StatusCode.PERMISSION_DENIED, f"this token is not for the domain {quoted(domain)}"
+            )
 
 
 def _matched(scope: Scope, level: Level | None, descriptor: RateLimitRequest.Descriptor) -> Hit:
@@ -74,7 +88,7 @@ def _matched(scope: Scope, level: Level | None, descriptor: RateLimitRequest.Des
     path = level.match(entries)
     hit = Hit(descriptor, entries, path, rule := path[-1] if path else _NO_RULE)
     if rule.limiter is not None:
-        hit.counter = _limiter_counter(scope.limiter(rule.limiter).limit)
+        hit.counter = _limiter_counter(scope.settings.limiters[rule.limiter].limit)
     elif (limit := rule.rate_limit) and limit.unit:
         hit.counter = _plain_counter(limit.count, limit.unit, 1, limit.name)
     return hit
@@ -168,7 +182,7 @@ def _assign_votes(envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
     quotas = []
     for hit in hits:
         if charge := hit.charge:
-            if hit.rule.shadow_mode:
+            if hit.rule.shadow_mode or charge.limit.shadow:
                 charge.vote = Vote.NONE
             if is_quota(envoy, hit):
                 quotas.append(charge)

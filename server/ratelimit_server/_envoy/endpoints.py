@@ -5,7 +5,6 @@ from http import HTTPStatus
 from typing import Final, cast
 
 from google.protobuf import json_format
-from grpc import StatusCode
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -14,40 +13,42 @@ from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._envoy.response import OVER_LIMIT
 from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
 from ratelimit_server._envoy.rules import Level
-from ratelimit_server._http_listener import read_body
+from ratelimit_server._http_api import call_with_json, http_status, is_json, scope_of
 from ratelimit_server._method import CallError
 from ratelimit_server._services import METHODS
-from ratelimit_server._settings import Settings
 
 _METHOD: Final = METHODS["/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"]
 
 
-def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool]) -> list[Route]:
+def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool], *, local: bool) -> list[Route]:
     async def healthcheck(_: Request) -> Response:
         return PlainTextResponse("OK") if is_healthy() else Response(None, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     async def decide(request: Request) -> Response:
+        if "origin" in request.headers and not is_json(request):  # A refund would lift a limit.
+            return PlainTextResponse("a browser must send JSON as such", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         try:
-            message = json_format.Parse(await read_body(request), _METHOD.request())
-        except (json_format.ParseError, UnicodeError) as error:
-            return PlainTextResponse(f"not a valid request: {str(error)[:300]!r}", HTTPStatus.BAD_REQUEST)
-        try:
-            reply = cast(RateLimitResponse, await dispatcher.call(_METHOD, message))
+            reply = cast(RateLimitResponse, await call_with_json(request, dispatcher, _METHOD, local=local))
         except CallError as error:
-            outage = error.code == StatusCode.UNAVAILABLE
-            return PlainTextResponse(
-                str(error), HTTPStatus.SERVICE_UNAVAILABLE if outage else HTTPStatus.BAD_REQUEST
-            )
+            return PlainTextResponse(str(error), http_status(error))
         status = HTTPStatus.TOO_MANY_REQUESTS if reply.overall_code == OVER_LIMIT else HTTPStatus.OK
         return Response(json_format.MessageToJson(reply, indent=None), status, media_type="application/json")
 
     return [Route("/healthcheck", healthcheck), Route("/json", decide, methods=["GET", "POST", "PUT"])]
 
 
-def debug_routes(current: Callable[[], Settings]) -> list[Route]:
-    async def rlconfig(_: Request) -> Response:
-        envoy = current().envoy
-        domains = envoy.domains.items() if envoy else ()
+def debug_routes(dispatcher: Dispatcher, *, local: bool) -> list[Route]:
+    async def rlconfig(request: Request) -> Response:
+        try:
+            scope = scope_of(request, dispatcher, local=local)
+            if scope.settings.tokens:
+                scope.require_admin()
+        except CallError as error:
+            return PlainTextResponse(str(error), http_status(error))
+        envoy = scope.settings.envoy
+        domains = (
+            [item for item in envoy.domains.items() if scope.token.reaches_domain(item[0])] if envoy else []
+        )
         return PlainTextResponse("".join(line for name, level in domains for line in _limits(name, level)))
 
     return [Route("/rlconfig", rlconfig)]

@@ -27,7 +27,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
     status.code = OK if excused else OVER_LIMIT
     status.current_limit.CopyFrom(hit.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
-        status.limit_remaining = left if left < MAX_UINT32 else MAX_UINT32
+        status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
         wait = reset - now if reset and now else _recovery(hit.counter.limit.rule, left)
     # Envoy rounds down, and a client that comes back early is denied again.
     status.duration_until_reset.seconds = -(-wait // SECOND)

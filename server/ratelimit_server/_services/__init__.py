@@ -3,6 +3,8 @@
 from typing import Final
 
 from ratelimit_server._envoy import service as envoy
-from ratelimit_server._services import limiters, multi
+from ratelimit_server._services import admin, limiters, multi
 
-METHODS: Final = {method.path: method for service in (limiters, multi, envoy) for method in service.METHODS}
+METHODS: Final = {
+    method.path: method for service in (limiters, multi, admin, envoy) for method in service.METHODS
+}

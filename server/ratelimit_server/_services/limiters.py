@@ -54,10 +54,12 @@ def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Ve
 
 def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
     def plan(scope: Scope, request: Any, response: Message) -> Errand:
-        limit, key = scope.limiter(request.limiter).limit, key_of(request)
+        limiter, key = scope.limiter(request.limiter), key_of(request)
+        if not (key and limiter.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
+            scope.require_admin()
 
         async def reset(store: Store) -> Message:
-            if error := await store._reset(ASYNCIO, limit, key):
+            if error := await store._reset(ASYNCIO, limiter.limit, key):
                 raise error
             return response
 

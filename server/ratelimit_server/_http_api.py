@@ -1,0 +1,95 @@
+"""Every unary method as JSON over HTTP, and the probes."""
+
+import json
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Final
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from grpc import StatusCode
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ratelimit_server._access import Caller
+from ratelimit_server._dispatcher import Dispatcher
+from ratelimit_server._http_listener import read_body
+from ratelimit_server._method import CallError, Method, Scope
+from ratelimit_server._services import METHODS
+from ratelimit_server._sockets import is_loopback
+
+JSON: Final = "application/json"
+
+_HTTP_STATUS: Final = {
+    StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
+    StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+def http_status(error: CallError) -> HTTPStatus:
+    return _HTTP_STATUS.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+def is_json(request: Request) -> bool:
+    """A web page cannot send this type to another origin without a preflight, which is never granted."""
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
+
+
+def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
+    if local and not dispatcher.settings.tokens:
+        # A page can point its own name at loopback, and is then of the same origin.
+        host = request.headers.get("host", "localhost")
+        name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
+        own_origin = f"{request.scope['scheme']}://{host}"
+        if not is_loopback(name) or request.headers.get("origin", own_origin) != own_origin:
+            problem = "without tokens, a loopback listener refuses a foreign Host or Origin"
+            raise CallError(StatusCode.PERMISSION_DENIED, problem)
+    return dispatcher.scope(Caller(request.headers.get("authorization"), local, request.state.certificate))
+
+
+async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
+    scope = scope_of(request, dispatcher, local=local)
+    try:
+        message = json_format.Parse(await read_body(request) or b"{}", method.request())
+    except (json_format.ParseError, UnicodeError) as error:
+        raise CallError(StatusCode.INVALID_ARGUMENT, f"not a valid request: {str(error)[:300]!r}") from None
+    return await dispatcher.call(method, scope, message)
+
+
+def _refusal(error: CallError, status: HTTPStatus) -> Response:
+    """The body is a google.rpc.Status."""
+    headers = {"www-authenticate": "Bearer"} if status is HTTPStatus.UNAUTHORIZED else {}
+    body = json.dumps({"code": error.code.value[0], "message": str(error)})
+    return Response(body + "\n", status, {**headers, **dict(error.trailers)}, JSON)
+
+
+def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, local: bool) -> list[Route]:
+    def endpoint(method: Method) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            if not is_json(request):
+                error = CallError(StatusCode.INVALID_ARGUMENT, f"send `content-type: {JSON}`")
+                return _refusal(error, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            try:
+                reply = await call_with_json(request, dispatcher, method, local=local)
+            except CallError as error:
+                return _refusal(error, http_status(error))
+            text = json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
+            return Response(text + "\n", media_type=JSON)
+
+        return answer
+
+    async def healthz(_: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def readyz(_: Request) -> Response:
+        ready = is_ready()
+        return PlainTextResponse("ready\n" if ready else "not ready\n", 200 if ready else 503)
+
+    methods = [Route(path, endpoint(method), methods=["POST"]) for path, method in METHODS.items()]
+    return [Route("/healthz", healthz), Route("/readyz", readyz), *methods]
