@@ -49,6 +49,8 @@ def test_a_flag_reads_as_in_go(load, spelling, on):
         "{key: k, rate_limit: {unit: day, name: x, replaces: [{name: x}]}}",
         "{key: k, shadow_mode: 'true'}",
         "{key: k, shadow_mode: 1}",
+        "{key: k, shadow_mode: ''}",
+        "{key: k, shadow_mode: !!str true}",
         "{key: k, metadata: [1]}",
         "{key: k, descriptors: [{key: j}, {key: j, value: ''}]}",
         "{key: k, limiter: apj}",
@@ -68,6 +70,8 @@ def test_a_mistake_names_its_file_and_line(load, rule):
         (USER.replace("unit: day", "unit: day, shadow_mode: true"), "no effect"),
         (USER.replace("requests_per_unit: 5", "requests_per_unit: 9, requests_per_unit: 5"), "repeated"),
         (USER + "---\ndomain: other\n", "second document"),
+        (USER + "---\nnot: [closed\n", "not valid YAML"),
+        (USER.replace("key: user", "key: user, metadata: {a: {b: 1, b: 2}}"), "repeated"),
         (USER.replace("unit: day", "unit: day, replaces: [{name: gone}]"), "'gone'"),
     ],
 )
@@ -101,3 +105,47 @@ def test_merged_domains_join_their_rules_but_may_not_clash(tmp_path):
     (tmp_path / "c.yaml").write_text(USER)
     with pytest.raises(ConfigError, match=r"c\.yaml:3: "):
         load_rules(tmp_path, [], merge_domains=True)
+
+
+def test_an_alias_means_the_latest_anchor_of_its_name(load):
+    files = load(f"{HEAD}- {{key: &n a}}\n- {{key: &n b}}\n- {{key: c, value: *n}}")
+    assert files.domains["edge"].rules[2].value == "b"
+
+
+def test_only_the_first_document_counts_even_when_it_is_empty(load):
+    with pytest.raises(ConfigError, match="domain is missing"):
+        load(f"---\n---\n{USER}")
+
+
+@pytest.mark.parametrize("name", ["rules.yaml~", "a.bak", "limits.md", "limits.txt"])
+def test_a_file_named_like_a_backup_counts_only_with_a_domain_of_its_own(load, tmp_path, name):
+    (tmp_path / name).write_text(USER.replace("5", "9"))
+    files = load(USER)
+    assert only_rule(files).rate_limit.count == 5
+    assert [f"{name}:1: skipped" in line for line in files.warnings] == [True]
+    assert only_rule(load("domain: other")).rate_limit.count == 9
+
+
+def test_a_limiter_rule_carries_its_switches(load):
+    rule = only_rule(load(HEAD + "- {key: k, limiter: api, debt: true}"))
+    assert (rule.limiter, rule.rate_limit, rule.debt, rule.refunds) == ("api", None, True, False)
+    with pytest.raises(ConfigError, match=r":3: .*belongs on a rule"):
+        load(HEAD + "- {key: k, rate_limit: {limiter: api}}")
+
+
+@pytest.mark.parametrize(
+    ("entries", "chosen"),
+    [
+        ([("k", "aba")], ["aba"]),
+        ([("k", "abba")], ["a*a"]),
+        ([("k", "abc")], ["ab*"]),
+        ([("k", "a")], [""]),
+        ([("k", "a"), ("j", "x")], ["", ""]),
+        ([("k", "aba"), ("j", "x")], []),
+        ([("K", "a")], []),
+    ],
+)
+def test_exact_beats_the_first_wildcard_beats_any_value_without_backtracking(load, entries, chosen):
+    rules = "- {key: k, descriptors: [{key: j}]}\n"
+    rules += "".join(f"- {{key: k, value: {value}}}\n" for value in ["a*a", "ab*", "aba"])
+    assert [rule.value for rule in load(HEAD + rules).domains["edge"].match(entries)] == chosen

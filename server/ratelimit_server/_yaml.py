@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -26,6 +26,7 @@ MAX_VALUES = 500_000
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+_RESOLVE: Callable[..., str] = yaml.resolver.Resolver().resolve
 # The parser refuses a tab on a line that looks empty, and nobody can see what it complains of.
 _BLANK_LINE = re.compile(rb"^[ \t]+(?=\r?$)", re.MULTILINE)
 
@@ -147,21 +148,28 @@ class Value:
 
 
 def read_yaml(path: Path, on_later_document: Callable[[ConfigError], None] = _refuse) -> Value:
-    """The file's one document. The parser takes UTF-8, and UTF-16 with a byte order mark."""
+    """The file's first document. The parser takes UTF-8, and UTF-16 with a byte order mark."""
+    documents = _documents(path)
+    first = next(documents, Value(yaml.ScalarNode(_TAG + "null", ""), str(path)))
+    try:
+        for later in documents:
+            if not later.is_empty:
+                raise later.error("a second document starts here; remove the `---` above it")
+    except ConfigError as slip:
+        on_later_document(slip)
+    return first
+
+
+def _documents(path: Path) -> Iterator[Value]:
     data = _BLANK_LINE.sub(b"", _read_bytes(path))
     try:
-        _check_bounds(path, data)
-        nodes = list(yaml.compose_all(data, yaml.CSafeLoader))
+        for node in _compose(path, data):
+            yield Value(node, str(path), node.start_mark.line + 1)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(f"{path}:{_explain(error)}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{path}:{line}: not readable text ({error.reason}); save it as UTF-8") from None
-    nothing = Value(yaml.ScalarNode(_TAG + "null", ""), str(path))
-    documents = [value for node in nodes if not (value := nothing._inner(node, "")).is_empty]
-    if len(documents) > 1:
-        on_later_document(documents[1].error("a second document starts here; remove the `---` above it"))
-    return documents[0] if documents else nothing
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -177,14 +185,15 @@ def _read_bytes(path: Path) -> bytes:
 
 @dataclass
 class _Extent:
-    """How much a value comes to with its aliases written out."""
+    """A node, and how much it comes to with its aliases written out."""
 
+    node: yaml.Node
     values: int = 1
     depth: int = 0
 
 
-def _check_bounds(path: Path, data: bytes) -> None:
-    """Refuse a file that would exhaust the stack or the memory, from its events, before any node is built."""
+def _compose(path: Path, data: bytes) -> Iterator[yaml.Node]:
+    """Each document. PyYAML's own composer has no bounds, and refuses an anchor that is defined again."""
 
     def refusal(event: yaml.Event, problem: str) -> ConfigError:
         return ConfigError(f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
@@ -201,10 +210,12 @@ def _check_bounds(path: Path, data: bytes) -> None:
         elif isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
             if event.tag not in _PLAIN_TAGS:
                 raise refusal(event, "tags are not supported; remove it, or quote text that starts with !")
-            anchor, extent = event.anchor, _Extent()
+            anchor, extent = event.anchor, _Extent(_node(event))
             total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, extent = unclosed.pop()
+            if isinstance(node := extent.node, yaml.MappingNode):
+                node.value = list(zip(node.value[::2], node.value[1::2], strict=True))
         else:
             continue
 
@@ -216,10 +227,25 @@ def _check_bounds(path: Path, data: bytes) -> None:
             unclosed.append((anchor, extent))
             continue
         anchors[anchor] = extent
-        if unclosed:
-            _, parent = unclosed[-1]
-            parent.values += extent.values
-            parent.depth = max(parent.depth, extent.depth + 1)
+        if not unclosed:
+            yield extent.node
+            continue
+        _, parent = unclosed[-1]
+        parent.node.value.append(extent.node)
+        parent.values += extent.values
+        parent.depth = max(parent.depth, extent.depth + 1)
+
+
+def _node(event: yaml.ScalarEvent | yaml.CollectionStartEvent) -> yaml.Node:
+    mark: Any = event.start_mark  # The stubs leave the C parser's marks out of nodes.
+    if isinstance(event, yaml.ScalarEvent):
+        tag = event.tag or _RESOLVE(yaml.ScalarNode, event.value, event.implicit)
+        # Text tagged `!!str` is as good as quoted.
+        style = '"' if event.tag == _TAG + "str" else event.style
+        return yaml.ScalarNode(tag, event.value, mark, style=style)
+    if isinstance(event, yaml.MappingStartEvent):
+        return yaml.MappingNode(_TAG + "map", [], mark)
+    return yaml.SequenceNode(_TAG + "seq", [], mark)
 
 
 def _explain(error: yaml.MarkedYAMLError) -> str:

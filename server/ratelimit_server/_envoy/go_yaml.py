@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any, Final
 
 import yaml
 
 from ratelimit._text import quoted
+from ratelimit_server._errors import ConfigError
 from ratelimit_server._yaml import Value
 
 _TRUE: Final = re.compile(r"y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON")
@@ -41,10 +43,11 @@ def text(value: Value | None) -> str:
 
 
 def flag(value: Value | None) -> bool:
-    if value is None or not text(value):
+    if value is None or value.is_empty:
         return False
+    spelling = text(value)
     if not isinstance(typed := _typed(value), bool):
-        raise value.error(f"{quoted(text(value))} is not a switch; write true or false, without quotes")
+        raise value.error(f"{quoted(spelling)} is not a switch; write true or false, without quotes")
     return typed
 
 
@@ -57,10 +60,10 @@ def uint32(value: Value | None) -> int:
     return typed
 
 
-def plain_data(value: Value) -> Any:
+def plain_data(value: Value, on_repeat: Callable[[ConfigError], None]) -> Any:
     """As JSON would hold it."""
     if value.is_scalar:
         return _typed(value)
     if isinstance(value.node, yaml.SequenceNode):
-        return [plain_data(item) for item in value.items()]
-    return {name: plain_data(inner) for name, inner in value.entries(on_repeat=lambda _: None).items()}
+        return [plain_data(item, on_repeat) for item in value.items()]
+    return {name: plain_data(inner, on_repeat) for name, inner in value.entries(on_repeat).items()}

@@ -22,7 +22,7 @@ _RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_F
 _ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
 
 _UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
-_STRAY: Final = re.compile(r"readme(\.(md|txt|rst))?|#.*#|.*(~|\.(md|bak|orig|rej|sw[po]))", re.IGNORECASE)
+_STRAY: Final = re.compile(r"readme.*|#.*#|.*(~|\.(md|txt|rst|bak|old|orig|rej|sw[po]))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def load_rules(
     reader = _Reader(limiters)
     siblings: dict[str, list[Value]] = {}
     homes: dict[str, Path] = {}
-    for file in _files(path, ignore_dot_files, reader.warnings) if path.is_dir() else [path]:
+    for file in _rule_files(path, ignore_dot_files, reader.warnings) if path.is_dir() else [path]:
         top = read_yaml(file, on_later_document=reader.warn)
         fields = reader.fields(top, _FILE_KEYS)
         if not (domain := text(fields.get("domain"))):
@@ -53,15 +53,41 @@ def load_rules(
     return RuleFiles(domains, list(dict.fromkeys(reader.warnings)))
 
 
+def _rule_files(directory: Path, ignore_dot_files: bool, warnings: list[str]) -> Iterator[Path]:
+    """A file named like a note or a backup counts too, unless it has no domain of its own."""
+    files = list(_files(directory, ignore_dot_files, warnings))
+    strays = [file for file in files if _STRAY.fullmatch(file.name) and file.suffix not in (".yaml", ".yml")]
+    yield from (plain := [file for file in files if file not in strays])
+    taken = {_domain(file) for file in plain} if strays else set()
+    for file in strays:
+        if (domain := _domain(file)) and domain not in taken:
+            taken.add(domain)
+            warnings.append(f"{file}:1: named like a note or a backup, but loaded, as it has its own domain")
+            yield file
+        else:
+            warnings.append(f"{file}:1: skipped, because it looks like a note or a backup")
+
+
+def _domain(file: Path) -> str:
+    """Empty for anything but a rule file."""
+    try:
+        return text(read_yaml(file, lambda _: None).entries(lambda _: None).get("domain"))
+    except ConfigError:
+        return ""
+
+
 def _files(directory: Path, ignore_dot_files: bool, warnings: list[str]) -> Iterator[Path]:
+    def unlisted(error: OSError) -> None:
+        if Path(error.filename) == directory:
+            raise ConfigError(f"{directory}: cannot read the directory: {error.strerror}")
+        warnings.append(f"{error.filename}: skipped, because it cannot be read")
+
     # A ConfigMap keeps its real files in a "..TIMESTAMP" directory, and links to them from the top.
     hidden = "." if ignore_dot_files else ".."
-    for parent, directories, names in os.walk(directory):
+    for parent, directories, names in os.walk(directory, onerror=unlisted):
         directories[:] = sorted(name for name in directories if not name.startswith(hidden))
         for file in (Path(parent, name) for name in sorted(names) if not name.startswith(hidden)):
-            if _STRAY.fullmatch(file.name):
-                warnings.append(f"{file}: skipped, because it looks like a note or a backup")
-            elif not (file.is_file() and os.access(file, os.R_OK)):
+            if not (file.is_file() and os.access(file, os.R_OK)):
                 warnings.append(f"{file}: skipped, because it cannot be read")
             else:
                 yield file
@@ -84,6 +110,8 @@ class _Reader:
     def fields(self, value: Value, known: Collection[str]) -> dict[str, Value]:
         fields = value.entries(on_repeat=self.warn)
         for name, inner in fields.items():
+            if name not in known and name in ("limiter", *_LIMITER_FLAGS):
+                raise inner.error("belongs on a rule, beside its `key`; check its indentation")
             if name not in known and name not in _ITS_KEYS:
                 raise inner.error(f"unknown key; {suggestion(name.lower(), known)}")
             if name not in known:
@@ -121,7 +149,7 @@ class _Reader:
             pattern,
             rate_limit,
             self._limiter(fields, rate_limit),
-            metadata=(metadata and plain_data(metadata)) or {},
+            metadata=(metadata and plain_data(metadata, self.warn)) or {},
             children=self.level(_items(fields.get("descriptors"))),
             **flags,
         )
