@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher
-from ratelimit_server._http_listener import read_body
+from ratelimit_server._http_listener import read_body, while_connected
 from ratelimit_server._method import CallError, Method, Scope
 from ratelimit_server._services import METHODS
 from ratelimit_server._sockets import is_loopback
@@ -59,7 +59,7 @@ async def call_with_json(request: Request, dispatcher: Dispatcher, method: Metho
         message = json_format.Parse(await read_body(request) or b"{}", method.request())
     except (json_format.ParseError, UnicodeError) as error:
         raise CallError(StatusCode.INVALID_ARGUMENT, f"not a valid request: {str(error)[:300]!r}") from None
-    return await dispatcher.call(method, scope, message)
+    return await while_connected(request, dispatcher.call(method, scope, message))
 
 
 def _refusal(error: CallError, status: HTTPStatus) -> Response:

@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import nullcontext
 from http import HTTPStatus
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import uvicorn
 from starlette.applications import Starlette
@@ -21,6 +21,8 @@ MAX_BODY_BYTES: Final = 1024 * 1024
 _MAX_CONNECTIONS: Final = 4096
 _BODY_TIMEOUT: Final = 10.0
 
+_T = TypeVar("_T")
+
 
 async def read_body(request: Request) -> bytes:
     body = bytearray()
@@ -33,6 +35,23 @@ async def read_body(request: Request) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time") from None
     return bytes(body)
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
+    """Cancel `work` if the caller hangs up, which is how HTTP says that a deadline has passed.
+
+    The body must have been read, so that the only message left is the disconnection.
+    """
+    hang_up, working = asyncio.ensure_future(request.receive()), asyncio.create_task(work)
+    try:
+        await asyncio.wait([hang_up, working], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
+        raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the caller hung up")
+    finally:
+        hang_up.cancel()
+        working.cancel()
+        del working  # Its exception's traceback holds this frame, which would make a cycle.
 
 
 class _Uvicorn(uvicorn.Server):
