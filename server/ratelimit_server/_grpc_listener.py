@@ -1,5 +1,6 @@
 """The default listener: grpc.aio, with standard health checking and reflection."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
@@ -64,6 +65,11 @@ def _authorization(context: Any) -> str | None:
     return next((value for name, value in context.invocation_metadata() if name == "authorization"), None)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
 class GrpcListener:
     def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
         self._dispatcher = dispatcher
@@ -71,6 +77,7 @@ class GrpcListener:
         self._certificates = certificates_of(settings)
         self._mutual_tls = settings.tls_client_ca is not None
         self._local = is_local(settings.listen)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(options=_options(settings))
         self._health = health.aio.HealthServicer()
         for service in _SERVICES:
