@@ -13,8 +13,10 @@ from ratelimit_client._limiters import (
     RemoteKeyedLimiter,
     RemoteLimiter,
 )
+from ratelimit_client._tls import TLS
 
 __all__ = [
+    "TLS",
     "AccessDeniedError",
     "AsyncClient",
     "AsyncRemoteKeyedLimiter",

@@ -21,6 +21,7 @@ from ratelimit_client._limiters import (
     RemoteKeyedLimiter,
     RemoteLimiter,
 )
+from ratelimit_client._tls import TLS, checked_tls
 
 Policy: TypeAlias = Literal["open", "closed"]
 Charges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]
@@ -54,6 +55,7 @@ class _Client:
         fail: Policy = "open",
         on_error: ErrorHandler | None = None,
         token: str | None = None,
+        tls: bool | TLS = False,
     ) -> None:
         """Nothing connects until the first call, and each call ends within `timeout`.
 
@@ -63,7 +65,10 @@ class _Client:
         if token is not None and not (isinstance(token, str) and token.isascii() and token.isprintable()):
             raise ValueError("ratelimit: a token must be one line of ASCII text")
         self._connection = Connection(
-            _checked_target(target), positive_microseconds(timeout, "timeout") / SECOND, token
+            _checked_target(target),
+            positive_microseconds(timeout, "timeout") / SECOND,
+            token,
+            checked_tls(tls),
         )
         self._fail = _checked_policy(fail)
         self._report = Reporter(on_error)

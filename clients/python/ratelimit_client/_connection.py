@@ -14,6 +14,7 @@ from ratelimit._local import PerLoop, PerProcess
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._wire import CAUSE_TRAILER
 from ratelimit_client._errors import error_for
+from ratelimit_client._tls import TLS, credentials_of
 
 _OPTIONS: Final = [
     # gRPC would back off for up to two minutes, in which a client that fails open limits nothing.
@@ -79,12 +80,21 @@ async def _completion(future: "grpc.Future[Any]") -> Any:
 class Connection:
     """Opens its channel on first use: in each process, and for asyncio on each event loop."""
 
-    def __init__(self, target: str, timeout: float, token: str | None) -> None:
+    def __init__(self, target: str, timeout: float, token: str | None, tls: TLS | None) -> None:
         self.target = target
         metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         self._options = {"timeout": timeout, "metadata": metadata}
-        self._blocking = PerProcess(lambda: _Channel(grpc.insecure_channel(target, _OPTIONS)))
-        self._async = PerLoop(lambda: _Channel(grpc.aio.insecure_channel(target, _OPTIONS)))
+        credentials = credentials_of(tls) if tls else None
+        # The authority is also the name that gRPC looks for in the server's certificate.
+        naming = [("grpc.default_authority", tls.server_name)] if tls and tls.server_name else []
+
+        def open_channel(api: ModuleType) -> _Channel:
+            if credentials is None:
+                return _Channel(api.insecure_channel(target, _OPTIONS))
+            return _Channel(api.secure_channel(target, credentials, [*_OPTIONS, *naming]))
+
+        self._blocking = PerProcess(lambda: open_channel(grpc))
+        self._async = PerLoop(lambda: open_channel(grpc.aio))
 
     async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
         """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
