@@ -1,0 +1,20 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY ratelimit ratelimit
+COPY server server
+COPY clients/python clients/python
+RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-dir .
+
+FROM python:3.11-slim
+COPY --from=build /opt/ratelimit /opt/ratelimit
+# Variables, not flags, so that the addresses outlast a command of your own.
+ENV PATH=/opt/ratelimit/bin:$PATH \
+    RATELIMIT_LISTEN=0.0.0.0:50051 \
+    RATELIMIT_HTTP_LISTEN=0.0.0.0:8080
+# A number, because Kubernetes cannot tell whether a name is root.
+USER 10001:10001
+EXPOSE 50051 8080
+# No shell stands between SIGTERM and the server.
+ENTRYPOINT ["ratelimit"]
+CMD ["serve", "--config", "/etc/ratelimit/limits.yaml"]
