@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 STUBS_OUT ?= .
 ENVOY := server/ratelimit_server/_envoy
 
-.PHONY: run test lint generate check-stubs bench redis-server
+.PHONY: run test lint generate check-stubs bench soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
@@ -42,6 +42,9 @@ check-stubs: .venv/.dev
 
 bench: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.runtime redis-server
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 redis-server:
 	@sh scripts/ensure-redis.sh

@@ -29,6 +29,7 @@ class Running(NamedTuple):
     address: str
     errors: Path
     """The file that receives the program's standard error."""
+    pid: int
 
 
 def two_cores() -> Cores:
@@ -57,7 +58,7 @@ def pinned(core: int, program: str, *arguments: str) -> list[str]:
 
 
 @contextmanager
-def _running(command: Sequence[str], ready: str) -> Iterator[tuple[re.Match[str], Path]]:
+def _running(command: Sequence[str], ready: str) -> Iterator[tuple[re.Match[str], Path, int]]:
     """Run `command` for the length of the block, which starts once it has printed `ready`."""
     # A developer's own RATELIMIT_STORE must not receive the load.
     environment = {name: text for name, text in os.environ.items() if not name.startswith("RATELIMIT_")}
@@ -72,17 +73,21 @@ def _running(command: Sequence[str], ready: str) -> Iterator[tuple[re.Match[str]
                     said = output.read_text() + errors.read_text()
                     raise BenchmarkError(f"`{' '.join(command)}` did not start:\n{said}")
                 time.sleep(0.02)
-            yield match, errors
+            yield match, errors, process.pid
         finally:
             process.kill()
             process.wait()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def redis_server(core: int) -> Iterator[str]:
     """Yields the URL of an empty Redis that saves nothing."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as directory:
         options = "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", directory
         with _running(pinned(core, "redis-server", *options), "Ready to accept connections"):
@@ -91,8 +96,8 @@ def redis_server(core: int) -> Iterator[str]:
 
 @contextmanager
 def _python_server(core: int, module: str, *arguments: str) -> Iterator[Running]:
-    with _running(pinned(core, sys.executable, "-m", module, *arguments), _LISTENING) as (match, errors):
-        yield Running(match[1], errors)
+    with _running(pinned(core, sys.executable, "-m", module, *arguments), _LISTENING) as (match, errors, pid):
+        yield Running(match[1], errors, pid)
 
 
 @contextmanager

@@ -1,0 +1,256 @@
+"""The table of docs/limits.md: past a limit, the refusal is clear and nothing is charged."""
+
+import http.client
+import json
+import logging
+import threading
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf import json_format
+from grpc._cython import cygrpc
+
+from benchmarks.soak import growth
+from ratelimit._charges import MAX_CHARGES
+from ratelimit._keys import MAX_KEY_BYTES
+from ratelimit_server import _dispatcher, _http_listener, _yaml
+from ratelimit_server._config import load_settings
+from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
+from ratelimit_server._errors import ConfigError
+from ratelimit_server._services import METHODS
+from tests.support.backends import redis_store
+from tests.support.envoy import METHOD as ENVOY
+from tests.support.polling import PATIENCE, eventually
+from tests.support.proxy import Proxy
+from tests.support.server import InProcessServer
+
+TAKE = "/ratelimit.v1.KeyedResultLimiterService/Take"
+CHECK = "/ratelimit.v1.KeyedResultLimiterService/Check"
+GROUP = "/ratelimit.v1.MultiService/Take"
+RESET = "/ratelimit.v1.KeyedLimiterService/Reset"
+ANN = {"limiter": "open", "key": "ann"}
+FULL = 1000
+CONFIG = f"""
+envoy_config: rules.yaml
+limiters:
+  open: {FULL}/day
+  closed: {{limit: {FULL}/day, fail: closed}}
+  local: {{limit: 2/day, fail: local}}
+"""
+RULES = """
+domain: shop
+descriptors:
+  - {key: open, limiter: open}
+  - {key: closed, limiter: closed}
+  - {key: plain, rate_limit: {unit: day, requests_per_unit: 5}}
+"""
+
+
+class Rig:
+    """A server that reaches Redis through a proxy, and its callers."""
+
+    def __init__(self, server, proxy, channel):
+        self.server, self.proxy, self.channel = server, proxy, channel
+
+    def send(self, path, fields, timeout=PATIENCE):
+        method = METHODS[path]
+        call = self.channel.unary_unary(path, method.request.SerializeToString, method.response.FromString)
+        return call.future(json_format.ParseDict(fields, method.request()), timeout=timeout)
+
+    def ask(self, path, fields):
+        return self.send(path, fields).result()
+
+    def refusal(self, path, fields):
+        call = self.send(path, fields)
+        return f"{call.code().name}: {call.details()}"
+
+    @contextmanager
+    def posting(self, path, body):
+        address = self.server._server.addresses["http_listen"]
+        with closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+            connection.request("POST", path, body, {"content-type": "application/json"})
+            yield connection
+
+    def post(self, path, body):
+        with self.posting(path, body) as connection, connection.getresponse() as response:
+            return response.status, response.read().decode()
+
+    def used(self, limiter="open"):
+        result = self.ask(CHECK, ANN | {"limiter": limiter}).result
+        assert not result.degraded
+        return result.limit - result.remaining
+
+    def await_waiting(self, count):
+        eventually(lambda: self.server._server._dispatcher._waiting == count, f"{count} waiting calls")
+
+    @contextmanager
+    def store_held(self):
+        """One call is on its way to Redis for the length of the block, so later ones queue."""
+        self.used()
+        self.proxy.go_silent()
+        before = self.proxy.requests
+        held = self.send(TAKE, ANN | {"key": "held"})
+        eventually(lambda: self.proxy.requests > before, "the batch to leave")
+        try:
+            yield
+        finally:
+            self.proxy.resume()
+        assert not held.result().result.degraded
+
+
+@pytest.fixture
+def rig(redis_server, clock, prefix, tmp_path):
+    (tmp_path / "limits.yaml").write_text(CONFIG)
+    (tmp_path / "rules.yaml").write_text(RULES)
+    settings = load_settings(tmp_path / "limits.yaml", environ={})
+    with Proxy(redis_server) as proxy:
+        store = redis_store(proxy.url, clock=clock, prefix=prefix, timeout=PATIENCE, on_error=lambda _: None)
+        with (
+            InProcessServer(store, http_listen="127.0.0.1:0") as server,
+            grpc.insecure_channel(server.address) as channel,
+        ):
+            server.serve(settings.limiters, envoy=settings.envoy)
+            yield Rig(server, proxy, channel)
+
+
+def descriptors(*keys):
+    return {"domain": "shop", "descriptors": [{"entries": [{"key": key, "value": "ann"}]} for key in keys]}
+
+
+def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
+    def with_key(key):
+        return {"charges": [ANN, ANN | {"key": key}]}
+
+    size, body_size = _dispatcher.MAX_MESSAGE_BYTES, _http_listener.MAX_BODY_BYTES
+    refusal = rig.refusal(GROUP, with_key("k" * size))
+    assert refusal.startswith("RESOURCE_EXHAUSTED")
+    assert str(size) in refusal
+    status, text = rig.post(TAKE, json.dumps(ANN).ljust(body_size + 1))
+    assert status == 413
+    assert f"over {body_size:,} bytes" in text
+
+    for fields, problem in [
+        (with_key("k" * (MAX_KEY_BYTES + 1)), f"a key must be at most {MAX_KEY_BYTES} bytes"),
+        (with_key("é" * (MAX_KEY_BYTES // 2 + 1)), f"a key must be at most {MAX_KEY_BYTES} bytes"),
+        ({"charges": [ANN] * (MAX_CHARGES + 1)}, f"a group takes 1 to {MAX_CHARGES} limits"),
+    ]:
+        assert rig.refusal(GROUP, fields).startswith(f"INVALID_ARGUMENT: {problem}")
+        status, text = rig.post(GROUP, json.dumps(fields))
+        assert status == 400
+        assert problem in text
+
+    assert rig.post(TAKE, '{"key":' + "[" * 100_000)[0] == 400
+    crowded = rig.ask(ENVOY, descriptors(*["open"] * (MAX_CHARGES + 1)))
+    assert crowded.overall_code == RateLimitResponse.OVER_LIMIT
+    assert rig.used() == 0
+
+
+def test_a_request_at_a_limit_is_served(rig):
+    assert rig.ask(TAKE, ANN | {"key": "k" * MAX_KEY_BYTES}).result.allowed
+    assert rig.post(TAKE, json.dumps(ANN).ljust(_http_listener.MAX_BODY_BYTES))[0] == 200
+    assert rig.ask(GROUP, {"charges": [ANN] * MAX_CHARGES}).allowed
+    assert rig.ask(ENVOY, descriptors(*["open"] * MAX_CHARGES)).overall_code == RateLimitResponse.OK
+    assert rig.used() == 1 + 2 * MAX_CHARGES
+
+
+NESTED = "[" * (_yaml.MAX_DEPTH + 1) + "x" + "]" * (_yaml.MAX_DEPTH + 1)
+ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize("kind", ["config", "envoy_config"])
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        pytest.param("#" * (_yaml.MAX_FILE_BYTES + 1), f"within {_yaml.MAX_FILE_BYTES:,} bytes", id="size"),
+        pytest.param(NESTED, f"over {_yaml.MAX_DEPTH} levels", id="depth"),
+        pytest.param(ALIASES, f"over {_yaml.MAX_VALUES:,} values", id="aliases"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused_by_name(kind, text, problem, tmp_path):
+    file = tmp_path / "large.yaml"
+    file.write_text(text)
+    with pytest.raises(ConfigError, match=rf"large\.yaml.*{problem}"):
+        load_settings(environ={f"RATELIMIT_{kind.upper()}": str(file)})
+
+
+def test_a_call_that_expired_while_the_loop_was_blocked_is_not_charged(rig):
+    rig.used()
+    blocked, release = threading.Event(), threading.Event()
+    rig.server.loop.submit(lambda: (blocked.set(), release.wait(PATIENCE)))
+    assert blocked.wait(PATIENCE)
+    calls = [rig.send(TAKE, ANN, timeout=0.1) for _ in range(20)]
+    codes = {call.code() for call in calls}
+    release.set()
+    assert codes == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    assert [rig.used(), rig.used()] == [0, 0]
+
+
+def test_a_call_that_expired_behind_another_batch_is_not_charged(rig):
+    with rig.store_held():
+        patient = rig.send(TAKE, ANN)
+        expiring = rig.send(TAKE, ANN | {"n": 10}, timeout=0.3)
+        assert expiring.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        rig.await_waiting(2)
+    assert patient.result().result.allowed
+    assert rig.used() == 1
+
+
+def test_an_http_caller_who_hung_up_behind_another_batch_is_not_charged(rig):
+    with rig.store_held():
+        with rig.posting(TAKE, json.dumps(ANN)):
+            rig.await_waiting(2)
+        rig.await_waiting(1)
+    assert rig.used() == 0
+
+
+def test_a_caller_who_left_during_the_reply_is_not_logged_as_an_error(rig, caplog):
+    # The race is too narrow to arrange, so these go straight to gRPC's logger. `make soak` meets it.
+    for error in cygrpc.ExecuteBatchError("gone"), KeyError("a real fault"):
+        cygrpc._LOGGER.log(logging.ERROR, "failed", exc_info=error)
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+
+
+def test_overload_sheds_by_each_limiters_policy_and_charges_nothing(rig, monkeypatch):
+    def take(limiter):
+        result = rig.ask(TAKE, ANN | {"limiter": limiter}).result
+        assert result.degraded
+        return result.allowed
+
+    monkeypatch.setattr(_dispatcher, "MAX_WAITING", 1)
+    with rig.store_held():
+        assert [take("open"), take("closed")] == [True, False]
+        assert [take("local") for _ in range(3)] == [True, True, False]
+        assert not rig.ask(GROUP, {"charges": [ANN, ANN | {"limiter": "closed"}]}).allowed
+        result = json.loads(rig.post(TAKE, json.dumps(ANN | {"limiter": "closed"}))[1])["result"]
+        assert (result["allowed"], result["degraded"]) == (False, True)
+        assert rig.ask(ENVOY, descriptors("plain", "closed")).overall_code == RateLimitResponse.OVER_LIMIT
+        for path, fields in (ENVOY, descriptors("plain")), (RESET, ANN):
+            assert rig.refusal(path, fields).startswith("UNAVAILABLE: the server is overloaded")
+        rig.await_waiting(1)
+    assert [rig.used(limiter) for limiter in ("open", "closed", "local")] == [0, 0, 0]
+
+
+def test_the_page_states_the_limits_of_the_code():
+    page = (Path(__file__).parent.parent / "docs" / "limits.md").read_text()
+    for name, value in {
+        "gRPC message": f"{_dispatcher.MAX_MESSAGE_BYTES / 2**20:g} MiB",
+        "HTTP body": f"{_http_listener.MAX_BODY_BYTES / 2**20:g} MiB",
+        "Time for an HTTP body to arrive": f"{_http_listener._BODY_TIMEOUT:g} s",
+        "Key": f"{MAX_KEY_BYTES:,} bytes of UTF-8",
+        "Charges in a group": MAX_CHARGES,
+        "Descriptors in an Envoy request": MAX_CHARGES,
+        "Calls at once on a gRPC connection": f"{_dispatcher.MAX_STREAMS:,}",
+        "Connections to an HTTP listener": f"{_http_listener._MAX_CONNECTIONS:,}",
+        "Calls waiting for the store": f"{_dispatcher.MAX_WAITING:,}",
+        "Size of a configuration or rule file": f"{_yaml.MAX_FILE_BYTES / 2**20:g} MiB",
+        "Nesting in a file": f"{_yaml.MAX_DEPTH} levels",
+        "Keys and values in a file, with aliases written out": f"{_yaml.MAX_VALUES:,}",
+    }.items():
+        assert f"| {name} | {value} |" in page
+
+
+def test_the_soak_tells_a_leak_from_warming_up():
+    assert growth([40, 50, 60] + [60] * 6) == 0
+    assert growth(range(40, 49)) == 3
