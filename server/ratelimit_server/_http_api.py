@@ -8,6 +8,7 @@ from typing import Final
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from grpc import StatusCode
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -56,7 +57,7 @@ def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
 async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
     scope = scope_of(request, dispatcher, local=local)
     try:
-        message = json_format.Parse(await read_body(request) or b"{}", method.request())
+        message = json_format.Parse((await read_body(request)).decode("utf-8-sig") or "{}", method.request())
     except (json_format.ParseError, UnicodeError) as error:
         raise CallError(StatusCode.INVALID_ARGUMENT, f"not a valid request: {str(error)[:300]!r}") from None
     return await while_connected(request, dispatcher.call(method, scope, message))
@@ -79,6 +80,11 @@ def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, local: b
                 reply = await call_with_json(request, dispatcher, method, local=local)
             except CallError as error:
                 return _refusal(error, http_status(error))
+            except HTTPException as error:
+                status = HTTPStatus(error.status_code)
+                late = status is HTTPStatus.REQUEST_TIMEOUT
+                code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.RESOURCE_EXHAUSTED
+                return _refusal(CallError(code, error.detail), status)
             text = json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
             return Response(text + "\n", media_type=JSON)
 

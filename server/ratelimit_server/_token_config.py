@@ -6,11 +6,15 @@ from ratelimit._text import quoted
 from ratelimit_server._access import Token, digest_of
 from ratelimit_server._yaml import Value, suggestion
 
+_KEYS = ("env", "file", "role", "limiters", "domains")
+
 
 def read_tokens(listed: Value, environ: Mapping[str, str], limiters: Collection[str]) -> tuple[Token, ...]:
     tokens: dict[bytes, Token] = {}
     for value in listed.items():
-        fields = value.fields(["env", "file", "role", "limiters", "domains"])
+        fields = value.entries()
+        if unknown := [key for key in fields if key not in _KEYS]:  # Not named: it may be a secret.
+            raise value.error(f"unknown key; {suggestion(unknown[0].lower(), _KEYS)}")
         if "role" not in fields:
             raise value.error("the role is missing; add `role: use` or `role: admin`")
         token = Token(

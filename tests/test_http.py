@@ -1,0 +1,202 @@
+"""The JSON API of `--http-listen`, and shadow limiters as its callers and gRPC's see them."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from ratelimit._rule import ALGORITHM_NAMES
+from ratelimit.redis import RedisStore
+from ratelimit_server._cli import app
+from ratelimit_server._http_listener import MAX_BODY_BYTES
+from ratelimit_server._services import METHODS
+from tests.support.listeners import ENVOY, JSON, RESET, TAKE, TAKE_ALL, configured, envoy_request, listening
+from tests.support.network import refusing_address
+from tests.support.rules import unique_name
+
+LIMITERS = """
+limiters:
+  api: {limit: 1/day, shadow: true, fail: closed}
+  one: 1/day
+  three: 3/day
+"""
+LIMITERS += "".join(
+    f"  {name}: {{algorithm: {name}, limit: 1/day, shadow: true}}\n" for name in ALGORITHM_NAMES
+)
+ANN = {"limiter": "one", "key": "ann"}
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return configured(tmp_path_factory.mktemp("http"), LIMITERS)
+
+
+@pytest.fixture(scope="module")
+def server(settings):
+    with listening(settings) as visitor:
+        yield visitor
+
+
+@pytest.fixture(scope="module")
+def on_redis(settings, redis_server):
+    with listening(settings, store=RedisStore(redis_server.url, prefix=unique_name(), timeout=5)) as visitor:
+        yield visitor
+
+
+@pytest.fixture(scope="module")
+def in_outage(settings):
+    with (
+        refusing_address() as address,
+        listening(settings, store=RedisStore(f"redis://{address}")) as visitor,
+    ):
+        yield visitor
+
+
+@pytest.fixture
+def spent(server):
+    """A key with nothing left."""
+    key = {"limiter": "one", "key": unique_name()}
+    assert allows(server, key)
+    return key
+
+
+def allows(visitor, request, way="http"):
+    return visitor.call(way, TAKE, request)[1]["result"]["allowed"]
+
+
+@pytest.mark.parametrize("path", METHODS)
+def test_every_method_answers_json_as_it_answers_grpc(server, path):
+    assert server.call("http", path, {}) == server.call("grpc", path, {})
+
+
+def test_a_denial_is_a_200_that_prints_false_and_0(server, spent):
+    status, text, headers = server.http(TAKE, spent)
+    result = json.loads(text)["result"]
+    assert (status, headers["content-type"]) == (200, "application/json")
+    assert (result["allowed"], result["remaining"], result["degraded"]) == (False, "0", False)
+    assert result["retryAfter"] == "86400s"
+    assert not allows(server, spent, "grpc")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "code"),
+    [
+        (ANN | {"limiter": "absent"}, 404, 5),
+        (ANN | {"key": ""}, 400, 3),
+        (ANN | {"cost": 2}, 400, 3),
+        (ANN | {"n": 1.5}, 400, 3),
+        (ANN | {"n": 2**63}, 400, 3),
+        (ANN | {"key": "\ud800"}, 400, 3),
+        *((text, 400, 3) for text in (b"{", b"[1]", b"[]", b"null", b"7", b'""', b"\xff")),
+        pytest.param(b"[" * 100_000, 400, 3, id="deep"),
+        pytest.param(b" " * (MAX_BODY_BYTES + 1), 413, 8, id="large"),
+    ],
+)
+def test_a_mistake_gets_its_http_status_and_a_json_body(server, body, status, code):
+    answer, text, _ = server.http(TAKE, body)
+    assert (answer, json.loads(text)["code"]) == (status, code)
+
+
+def test_a_body_saved_with_a_byte_order_mark_is_read(server):
+    assert server.http(TAKE, b"\xef\xbb\xbf" + json.dumps(ANN).encode() + b"\r\n")[0] == 200
+
+
+def test_only_a_post_to_a_known_method_is_answered(server):
+    assert (server.http(TAKE)[0], server.http(TAKE + "s", ANN)[0]) == (405, 404)
+
+
+def test_an_outage_fails_a_reset_but_no_probe(in_outage):
+    status, _, headers = in_outage.http(RESET, ANN)
+    assert (status, headers["ratelimit-cause"]) == (503, "store-failed")
+    assert in_outage.http("/healthz")[0] == in_outage.http("/readyz")[0] == 200
+
+
+@pytest.mark.parametrize(
+    "kind", [None, "text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"]
+)
+def test_a_type_that_a_page_can_send_unasked_lifts_no_limit(server, spent, kind):
+    assert server.http(RESET, spent, {"content-type": kind} if kind else {})[0] == 415
+    assert not allows(server, spent)
+    assert server.http(RESET, spent, {"content-type": "Application/JSON; charset=utf-8"})[0] == 200
+    assert allows(server, spent)
+
+
+def test_a_preflight_is_not_granted(server):
+    asking = {"origin": "http://page.test", "access-control-request-method": "POST"}
+    status, _, headers = server.http(RESET, None, asking, method="OPTIONS")
+    assert (status, headers["access-control-allow-origin"]) == (405, None)
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        {"host": "page.test"},
+        {"host": "127.0.0.1.page.test:80"},
+        {"host": "page.test:80", "origin": "http://page.test:80"},
+        {"origin": "http://page.test"},
+        {"origin": "http://localhost:3000"},
+        {"origin": "null"},
+    ],
+    ids=str,
+)
+def test_on_loopback_without_tokens_a_foreign_host_or_origin_lifts_no_limit(server, spent, foreign):
+    assert server.http(RESET, spent, JSON | foreign)[0] == 403
+    assert server.http("/json", envoy_request(), JSON | foreign, "envoy_http_listen")[0] == 403
+    assert not allows(server, spent)
+    assert server.http("/healthz", None, foreign)[0] == 200
+
+
+@pytest.mark.parametrize("host", ["localhost", "LocalHost:80", "127.0.0.1:80", "[::1]", "[::1]:80"])
+def test_every_name_of_loopback_is_at_home(server, host):
+    assert server.http(RESET, ANN, JSON | {"host": host, "origin": f"http://{host}"})[0] == 200
+
+
+def test_with_tokens_the_token_decides_whatever_the_host(tmp_path):
+    proxied = JSON | {"host": "limits.test"}
+    with listening(configured(tmp_path, LIMITERS + "tokens: [{env: T, role: use}]", {"T": "t"})) as visitor:
+        status, _, headers = visitor.http(TAKE, ANN, proxied)
+        assert (status, headers["www-authenticate"]) == (401, "Bearer")
+        assert visitor.http(TAKE, ANN, proxied | {"authorization": "Bearer t"})[0] == 200
+        assert visitor.http(RESET, ANN, proxied | {"authorization": "Bearer t"})[0] == 403
+
+
+def test_envoys_json_wants_the_content_type_only_from_a_browser(server):
+    own = {"origin": f"http://{server.addresses['envoy_http_listen']}"}
+    statuses = [server.http("/json", envoy_request(), sent, "envoy_http_listen")[0] for sent in ({}, own)]
+    assert statuses == [200, 415]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+@pytest.mark.parametrize(("where", "way"), [("server", "grpc"), ("on_redis", "http")])
+class TestShadow:
+    def test_it_counts_but_never_denies(self, request, where, way, algorithm):
+        visitor, key = request.getfixturevalue(where), {"limiter": algorithm, "key": unique_name()}
+        for n in (1, 1, 2):
+            result = visitor.call(way, TAKE, key | {"n": n})[1]["result"]
+            assert (result["allowed"], result["limit"], result["remaining"]) == (True, "1", "0")
+            assert result.get("retryAfter", "0s") == "0s"
+
+    def test_beside_a_real_limit_only_that_one_denies(self, request, where, way, algorithm):
+        visitor, key = request.getfixturevalue(where), unique_name()
+        group = {"charges": [{"limiter": name, "key": key} for name in (algorithm, "three")]}
+        replies = [visitor.call(way, TAKE_ALL, group)[1] for _ in range(5)]
+        assert [reply["allowed"] for reply in replies] == [True, True, True, False, False]
+        assert all(reply["results"][0]["allowed"] for reply in replies)
+
+
+def test_a_shadow_limiter_denies_nothing_through_envoy(server):
+    for _ in range(3):
+        reply = server.call("grpc", ENVOY, envoy_request("named"))[1]
+        assert (reply["overallCode"], reply["statuses"][0]["code"]) == ("OK", "OK")
+
+
+def test_a_shadow_limiter_does_not_fail_closed(in_outage):
+    result = in_outage.call("http", TAKE, {"limiter": "api", "key": "ann"})[1]["result"]
+    assert (result["allowed"], result["degraded"], result["failedClosed"]) == (True, True, False)
+
+
+def test_validate_marks_shadow_limiters(settings):
+    lines = (
+        CliRunner().invoke(app, ["validate", "--config", str(settings.sources.config)]).output.splitlines()
+    )
+    assert [line.split()[0] for line in lines if line.endswith(", shadow")] == ["api", *ALGORITHM_NAMES]
