@@ -6,10 +6,12 @@ whole label picks its treatment in `TREATMENTS`, so "yaml envoy" need not be rea
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 import pytest
@@ -20,6 +22,7 @@ from ratelimit_client import Client
 from ratelimit_server._config import load_settings
 from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._services import METHODS
+from tests.support.listeners import listening
 from tests.support.polling import PATIENCE
 from tests.support.server import COMMAND, ServerProcess, clean_environment
 
@@ -51,7 +54,8 @@ class Reader:
     def load_yaml(self, text, line):
         file = self.directory / f"block-at-line-{line}.yaml"
         file.write_text(text)
-        assert load_settings(file, environ={}).limiters
+        secrets = {name: f"secret of {name}" for name in re.findall(r"\benv: (\w+)", text)}
+        assert load_settings(file, environ=secrets).limiters
 
     def load_envoy_rules(self, text, line):
         file = self.directory / f"rules-at-line-{line}.yaml"
@@ -86,6 +90,15 @@ class Reader:
                 reply = channel.unary_unary(method.path)(request, timeout=PATIENCE)
             assert method.response.FromString(reply).result.allowed
 
+    def send_curl_request(self, script, _):
+        """Makes the call without curl, on a server of its own. The reply is the `# prints:` comment."""
+        program, url, *words = shlex.split(script.replace("\\\n", ""), comments=True)
+        options = dict(zip(words[::2], words[1::2], strict=True))
+        assert (program, set(options)) == ("curl", {"-H", "-d"})
+        with listening(load_settings(EXAMPLE, environ={})) as server:
+            _, reply, _ = server.http(urlsplit(url).path, options["-d"], dict([options["-H"].split(": ")]))
+        assert list(map(json.loads, re.findall(r"# prints: (.*)", script))) == [json.loads(reply)]
+
 
 TREATMENTS = {
     "python": Reader.run_python,
@@ -94,6 +107,7 @@ TREATMENTS = {
     "yaml proxy": Reader.find_in_proxy_example,
     "console": Reader.run_console,
     "sh": Reader.send_grpcurl_requests,
+    "sh curl": Reader.send_curl_request,
     "text": None,
 }
 
