@@ -26,7 +26,7 @@ from ratelimit_server._settings import (
     Sources,
 )
 from ratelimit_server._tls import certificates_of
-from ratelimit_server._token_config import read_tokens
+from ratelimit_server._token_config import read_tokens, token_files
 from ratelimit_server._yaml import Value, read_yaml
 
 __all__ = ["LimiterConfig", "Settings", "load_settings"]
@@ -77,6 +77,7 @@ def load_settings(
     settings = Settings(
         limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
         tokens=read_tokens(tokens, environ, limiters) if tokens else (),
+        files=(config, *(token_files(tokens) if tokens else ())) if config else (),
         sources=sources,
         **_read(values, _SETTING_KEYS),
         **(inherited.settings(given=values) if inherited else {}),

@@ -61,6 +61,8 @@ class Settings:
     health_needs_domain: bool = False
     health_needs_store: bool = False
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    files: tuple[Path, ...] = field(default=(), compare=False)
+    """The main file and the token files, which are watched for changes."""
     sources: Sources | None = field(default=None, repr=False, compare=False)
 
     @property

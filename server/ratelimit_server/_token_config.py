@@ -1,6 +1,7 @@
 """Reads the `tokens` of a configuration. No message here repeats a secret."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from ratelimit._text import quoted
 from ratelimit_server._access import Token, digest_of
@@ -30,6 +31,10 @@ def read_tokens(listed: Value, environ: Mapping[str, str], limiters: Collection[
             "lists no token; add one such as `- {env: APP_TOKEN, role: use}`, or remove the key"
         )
     return tuple(tokens.values())
+
+
+def token_files(listed: Value) -> list[Path]:
+    return [file.path_on_disk() for value in listed.items() if (file := value.entries().get("file"))]
 
 
 def _secret(value: Value, fields: Mapping[str, Value], environ: Mapping[str, str]) -> str:

@@ -5,11 +5,12 @@ Workers are forked, so the supervising process must never hold a thread, an even
 
 import logging
 import multiprocessing
+import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -19,6 +20,8 @@ from typing import Final
 from ratelimit_server._errors import StartError
 
 STOP_SIGNALS: Final = frozenset({signal.SIGINT, signal.SIGTERM})
+RELOAD_SIGNALS: Final = frozenset(() if sys.platform == "win32" else {signal.SIGHUP})
+_SIGNALS: Final = STOP_SIGNALS | RELOAD_SIGNALS
 
 _FIRST_PAUSE: Final = 0.1
 _LONGEST_PAUSE: Final = 5.0
@@ -74,16 +77,31 @@ class Supervisor:
         self._pauses = [0.0] * count
         self._started = False
 
-    def run(self, on_started: Callable[[], None]) -> None:
-        """Return after a stop signal, or raise StartError. Either way, no worker is left."""
+    def run(
+        self,
+        on_started: Callable[[], None],
+        poll: Callable[[bool], object] = lambda _: None,
+        interval: float = 1.0,
+    ) -> None:
+        """Return after a stop signal, or raise StartError. Either way, no worker is left.
+
+        Calls `poll(False)` every `interval` seconds, and `poll(True)` on SIGHUP, which the workers get too.
+        """
+        next_poll = time.monotonic() + interval
         with _signal_numbers() as signals:
             try:
                 while True:
                     self._start_due()
-                    events = self._wait(signals)
+                    events = self._wait(signals, next_poll)
+                    number = signals.recv(1)[0] if signals in events else None
                     # Signals come first: Ctrl-C reaches the workers too, and their end is then no fault.
-                    if signals in events and signals.recv(1)[0] in STOP_SIGNALS:
+                    if number in STOP_SIGNALS:
                         return
+                    if number:
+                        self._forward(number)
+                    if number or time.monotonic() >= next_poll:
+                        poll(bool(number))
+                        next_poll = time.monotonic() + interval
                     self._attend(events)
                     listening = sum(child.listening for child in self._children.values())
                     if not self._started and listening == self._count:
@@ -92,11 +110,16 @@ class Supervisor:
             finally:
                 self._stop_all()
 
-    def _wait(self, signals: socket.socket) -> Sequence[object]:
+    def _forward(self, number: int) -> None:
+        for child in self._children.values():
+            if child.process.is_alive() and child.process.pid:
+                os.kill(child.process.pid, number)
+
+    def _wait(self, signals: socket.socket, until: float) -> Sequence[object]:
         awaited = [
             child.process.sentinel if child.reported else child.lifeline for child in self._children.values()
         ]
-        timeout = max(0, min(self._due.values()) - time.monotonic()) if self._due else None
+        timeout = max(0, min([until, *self._due.values()]) - time.monotonic())
         return wait([signals, *awaited], timeout)
 
     def _attend(self, events: Sequence[object]) -> None:
@@ -127,13 +150,13 @@ class Supervisor:
                 target=self._become, args=(Worker(index, theirs), ours)
             )
             # Until the child has dropped our handlers, its signals would be read as ours.
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             try:
                 process.start()
             except OSError as error:
                 raise StartError(f"worker {index} could not start: {error.strerror}") from None
             finally:
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
                 theirs.close()
             self._children[index] = _Child(index, process, ours, time.monotonic())
 
@@ -141,7 +164,8 @@ class Supervisor:
         signal.set_wakeup_fd(-1)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        ignore(RELOAD_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         # An inherited copy would keep a lifeline open after the supervisor's death.
         for end in (supervisors_end, *(child.lifeline for child in self._children.values())):
             end.close()
@@ -163,14 +187,19 @@ class Supervisor:
                 child.process.join()
 
 
+def ignore(numbers: Iterable[int]) -> None:
+    for number in numbers:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextmanager
 def _signal_numbers() -> Iterator[socket.socket]:
-    """A socket that yields each stop signal's number as one byte."""
+    """A socket that yields the number of each stop or reload signal as one byte."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
         signal.set_wakeup_fd(writer.fileno())
-        for number in STOP_SIGNALS:
+        for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
         try:
             yield reader
