@@ -1,6 +1,7 @@
 """Unary calls to one server, each with a deadline, from threads or from asyncio."""
 
 import functools
+import json
 import math
 import os
 from types import ModuleType
@@ -16,7 +17,18 @@ from ratelimit._wire import CAUSE_TRAILER
 from ratelimit_client._errors import error_for
 from ratelimit_client._tls import TLS, credentials_of
 
+# A stopping server answers CANCELLED to the calls that gRPC had read but not handed over (grpc/grpc#41785).
+# Those were not charged, which no other failure promises.
+_RETRY_POLICY: Final = {
+    "retryableStatusCodes": ["CANCELLED"],
+    "maxAttempts": 2,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.01s",
+    "backoffMultiplier": 1,
+}
+
 _OPTIONS: Final = [
+    ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY_POLICY}]})),
     # gRPC would back off for up to two minutes, in which a client that fails open limits nothing.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 800),
