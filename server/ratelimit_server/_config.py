@@ -241,6 +241,7 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "http_listen": _parsed_by(_parse_tcp_address),
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),
+    "drain_delay": _parsed_by(lambda text: parse_duration(text).seconds),
     "envoy_config": Value.path_on_disk,
     "tls_cert": Value.path_on_disk,
     "tls_key": Value.path_on_disk,

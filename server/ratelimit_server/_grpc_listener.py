@@ -134,6 +134,8 @@ class GrpcListener:
         statuses = health_pb2.HealthCheckResponse
         await self._health.set(_ENVOY_HEALTH_NAME, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
-    async def stop(self, grace: float) -> None:
+    async def begin_stop(self) -> None:
         await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

@@ -5,17 +5,18 @@ import logging
 import re
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from ratelimit._memory import MemoryStore
 from ratelimit._store import Store
 from ratelimit_server._logs import start_logging
+from ratelimit_server._reload import POLL_INTERVAL, Reloader
 from ratelimit_server._server import STOP_GRACE, Server
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import reserved
-from ratelimit_server._workers import STOP_SIGNALS, Supervisor, Worker
+from ratelimit_server._workers import RELOAD_SIGNALS, STOP_SIGNALS, Supervisor, Worker, ignore
 
 if sys.platform == "win32":
     from asyncio import run
@@ -31,24 +32,32 @@ _SERVED = {
 
 
 def serve(settings: Settings) -> None:
+    ignore(RELOAD_SIGNALS)  # Until there is a handler, as the default is to end the process.
     start_logging(settings.log_level, settings.log_format)
     for warning in settings.warnings:
         logging.getLogger("ratelimit").warning("%s", warning)
+    reloader = Reloader(settings)
     if settings.workers == 1:
-        run(_serve_until(asyncio.Event(), settings, _print_banner))
+        run(_serve_until(asyncio.Event(), settings, reloader, _print_banner))
         return
-    with ExitStack() as ports:
-        held = {key: ports.enter_context(reserved(address)) for key, address in settings.addresses.items()}
+    with ExitStack() as stack:
+        held = {key: stack.enter_context(reserved(address)) for key, address in settings.addresses.items()}
         settings = settings.listening_on(held)
-        supervisor = Supervisor(settings.workers, partial(_work, settings), stop_timeout=2 * STOP_GRACE)
-        supervisor.run(on_started=partial(_print_banner, settings))
+        supervisor = Supervisor(
+            settings.workers,
+            partial(_work, settings, reloader),
+            stop_timeout=settings.drain_delay + 2 * STOP_GRACE,
+        )
+        # The supervisor reloads too, so that a replacement inherits the last sound rules.
+        supervisor.run(partial(_print_banner, settings), reloader.poll, POLL_INTERVAL)
 
 
-def _work(settings: Settings, worker: Worker) -> None:
-    run(_serve_as(worker, settings))
+def _work(settings: Settings, reloader: Reloader, worker: Worker) -> None:
+    reloader.quiet = True
+    run(_serve_as(worker, settings, reloader))
 
 
-async def _serve_as(worker: Worker, settings: Settings) -> None:
+async def _serve_as(worker: Worker, settings: Settings, reloader: Reloader) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def stop() -> None:
@@ -56,26 +65,52 @@ async def _serve_as(worker: Worker, settings: Settings) -> None:
         stopping.set()
 
     loop.add_reader(worker.lifeline.fileno(), stop)
-    await _serve_until(stopping, settings, lambda _: worker.report())
+    await _serve_until(stopping, settings, reloader, lambda _: worker.report())
 
 
 async def _serve_until(
-    stopping: asyncio.Event, settings: Settings, on_listening: Callable[[Settings], None]
+    stopping: asyncio.Event,
+    settings: Settings,
+    reloader: Reloader,
+    on_listening: Callable[[Settings], None],
 ) -> None:
     """A stop signal sets `stopping` too. `on_listening` gets the settings with their real ports."""
-    loop = asyncio.get_running_loop()
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    hung_up = asyncio.Event()
+    _set_on(STOP_SIGNALS, stopping)
+    _set_on(RELOAD_SIGNALS, hung_up)
+    settings = reloader.updated(settings)
     store = _open_store(settings)
     server = Server(settings, store)
     await server.start()
+    reloading = asyncio.create_task(_keep_reloading(server, settings, reloader, hung_up))
     on_listening(settings.listening_on(server.addresses))
     await stopping.wait()
-    # A second signal could find the loop closed.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore(STOP_SIGNALS | RELOAD_SIGNALS)  # A further signal could find the loop closed.
+    reloading.cancel()
+    await server.begin_stop()
+    await asyncio.sleep(settings.drain_delay)
     await server.stop()
     await store.aclose()
+
+
+def _set_on(numbers: Iterable[int], event: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    for number in numbers:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
+
+
+async def _keep_reloading(
+    server: Server, settings: Settings, reloader: Reloader, hung_up: asyncio.Event
+) -> None:
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_INTERVAL):
+                await hung_up.wait()
+        forced = hung_up.is_set()
+        hung_up.clear()
+        succeeded = await asyncio.to_thread(reloader.poll, forced)
+        if succeeded:
+            server.apply(reloader.updated(settings))
 
 
 def _open_store(settings: Settings) -> Store:

@@ -56,10 +56,15 @@ class Server:
         self._settings = settings
         self._dispatcher.apply(settings)
 
-    async def stop(self) -> None:
+    async def begin_stop(self) -> None:
+        """Tell probes that this server is not ready. Calls still work."""
         for chore in self._chores:
             chore.cancel()
         self._healthy = False
+        await self._grpc.begin_stop()
+
+    async def stop(self) -> None:
+        await self.begin_stop()
         await asyncio.gather(self._grpc.stop(STOP_GRACE), *(http.stop(STOP_GRACE) for http in self._http))
 
     def _http_listener(self, key: str) -> "HttpListener":

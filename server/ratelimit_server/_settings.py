@@ -47,6 +47,8 @@ class Settings:
     max_connection_age: float = 300.0
     connection_age_grace: float = 30.0
     """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+    drain_delay: float = 0.0
+    """Seconds for which a stopping server still serves, though it is no longer ready."""
     tokens: tuple[Token, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
