@@ -1,6 +1,7 @@
 """The server's settings, merged from flags, RATELIMIT_* variables and a file, in that order of strength."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -35,6 +36,7 @@ _VARIABLE_PREFIX = "RATELIMIT_"
 _SHORTEST_TIME = 0.001
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
+_MAX_DRAIN_DELAY = 300
 _CALENDAR_UNITS = ("week", "month", "year")
 
 
@@ -199,6 +201,13 @@ def _parse_connection_age(text: str) -> float:
     return seconds
 
 
+def _parse_drain_delay(text: str) -> float:
+    seconds = 0.0 if re.fullmatch(r"0+ *(ms|s|m)?", text) else parse_duration(text).seconds
+    if seconds > _MAX_DRAIN_DELAY:
+        raise ValueError(f"{quoted(text)} is too long; use at most 5m, such as 5s")
+    return seconds
+
+
 def _parse_share(text: str) -> float:
     share = parse_number(text)
     if share > 1:
@@ -241,7 +250,7 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "http_listen": _parsed_by(_parse_tcp_address),
     "workers": _parsed_by(_parse_workers),
     "max_connection_age": _parsed_by(_parse_connection_age),
-    "drain_delay": _parsed_by(lambda text: parse_duration(text).seconds),
+    "drain_delay": _parsed_by(_parse_drain_delay),
     "envoy_config": Value.path_on_disk,
     "tls_cert": Value.path_on_disk,
     "tls_key": Value.path_on_disk,

@@ -24,7 +24,9 @@ class Server:
     addresses: dict[str, str]
     """Those of the settings, with their real ports."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
+        self._worker = worker
+        self._reloads = {True: 0, False: 0}
         self._settings = settings
         self._store = store
         self._dispatcher = Dispatcher(settings, store)
@@ -55,6 +57,9 @@ class Server:
         """Serve other limiters from the next call on. Usage is the store's, so it stays."""
         self._settings = settings
         self._dispatcher.apply(settings)
+
+    def count_reload(self, ok: bool) -> None:
+        self._reloads[ok] += 1
 
     async def begin_stop(self) -> None:
         """Tell probes that this server is not ready. Calls still work."""

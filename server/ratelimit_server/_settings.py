@@ -49,6 +49,8 @@ class Settings:
     """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
     drain_delay: float = 0.0
     """Seconds for which a stopping server still serves, though it is no longer ready."""
+    metrics_dir: Path | None = None
+    """Where workers leave their counts for each other. The supervisor provides it."""
     tokens: tuple[Token, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
