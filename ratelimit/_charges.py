@@ -46,10 +46,10 @@ class Limit:
         self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
 
     @classmethod
-    def reserved(cls, label: str, rule: Rule) -> "Limit":
+    def reserved(cls, label: str, variant: int, rule: Rule) -> "Limit":
         """A limit of the server's own, in a space that no name leads to, because quoting escapes "@"."""
-        limit = cls(label, rule)
-        limit.space = f"@{limit.space}"
+        limit = cls(f"{label}{variant}", rule)
+        limit.name, limit.space = f"@{label}", f"@{limit.space}"
         return limit
 
 

@@ -113,6 +113,9 @@ class MemoryStore(Store):
             if seen > 256:
                 await runtime.sleep(0)
 
+    def _occupancy(self) -> tuple[int, int]:
+        return self._table.size, self._table.evictions
+
     def _sweep(self) -> None:
         """Drop recovered keys even though no call has come."""
         with self._lock:

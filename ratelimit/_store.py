@@ -23,6 +23,14 @@ class Store(ABC):
         """Whether every part of the store answers now."""
         return True
 
+    @abstractmethod
+    def _occupancy(self) -> tuple[int, int]:
+        """How many keys this process holds, and how many it has evicted."""
+
+    def _breakers(self) -> dict[str, bool]:
+        """For each part of the store, whether it is taken to be down."""
+        return {}
+
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
         """Answer by the limits' failure policies, without asking the store."""
         raise error  # Only a store that makes callers wait has a reason to.

@@ -147,7 +147,7 @@ def test_a_limiter_can_extend_another_through_an_anchor(load):
     ("content", "line", "fix"),
     [
         ("store: memory\nlimiter:\n  api: 1/s\n", 2, "did you mean 'limiters'?"),
-        (API + "zzz: 1\n", 3, "use one of: limiters, store"),
+        (API + "zzz: 1\n", 3, "use one of: limiters, tokens, store"),
         (API + "  api: 2/s\n", 3, "repeated (first on line 2)"),
         (API + API, 3, "repeated (first on line 1)"),
         (API + "  b:\n    limit: 1/s\n    brust: 2\n", 5, "did you mean 'burst'?"),

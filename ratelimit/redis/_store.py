@@ -70,6 +70,12 @@ class RedisStore(Store):
         replies = await runtime.gather([node.exchange(runtime, [script.PROBE]) for node in nodes])
         return not any(isinstance(reply, Exception) for (reply,) in replies)
 
+    def _occupancy(self) -> tuple[int, int]:
+        return self._local._occupancy()
+
+    def _breakers(self) -> dict[str, bool]:
+        return {node.link.name: node.breaker.get().is_open for node in self._topology.nodes()}
+
     def _check(self, limit: Limit, runtime: Runtime) -> None:
         if not limit.name:
             raise ValueError("ratelimit: a limiter on Redis needs a name=, under which processes share it")

@@ -17,6 +17,7 @@ from ratelimit_server._envoy.environment import Environment
 from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._envoy.rules import EnvoySettings
 from ratelimit_server._errors import ConfigError
+from ratelimit_server._extras import is_installed
 from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
 from ratelimit_server._logs import FORMATS, LEVELS
 from ratelimit_server._settings import (
@@ -219,6 +220,12 @@ def _read_switch(value: Value) -> bool:
     return value.choice(("true", "false", "yes", "no", "on", "off")) in ("true", "yes", "on")
 
 
+def _read_tracing(value: Value) -> bool:
+    if (wanted := _read_switch(value)) and not is_installed("otel"):
+        raise value.error("tracing needs the extra `otel`; install this package as `.[otel]`, or turn it off")
+    return wanted
+
+
 def _parse_tcp_address(text: str) -> str:
     if text.startswith("unix:"):
         raise ValueError("only `listen` can be a Unix socket; write HOST:PORT")
@@ -256,6 +263,7 @@ _SETTING_KEYS: dict[str, _Reader] = {
     "tls_key": Value.path_on_disk,
     "tls_client_ca": Value.path_on_disk,
     "tls_client_san": Value.text,
+    "tracing": _read_tracing,
     "log_level": _one_of(*LEVELS),
     "log_format": _one_of(*FORMATS),
 }

@@ -1,19 +1,25 @@
 """Carries out a call, whichever listener it came through."""
 
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Final
 
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from ratelimit._charges import Group, Outcome
+from ratelimit._algorithms.step import REFUND
+from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
 from ratelimit_server._access import Caller, Token, find_token
 from ratelimit_server._config import Settings
 from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, unavailable
+from ratelimit_server._metrics import ALLOWED, DEGRADED, DENIED, SHADOW_DENIED, Metrics
 from ratelimit_server._tls import bears_name
+
+if TYPE_CHECKING:
+    from ratelimit_server._tracing import Tracing
 
 MAX_WAITING: Final = 10_000
 """Decisions that may wait for the store. Past that, their limiters' failure policies answer at once."""
@@ -37,6 +43,12 @@ class Dispatcher:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._store = store
         self._waiting = 0
+        self.metrics = Metrics()
+        self.tracing: Tracing | None = None
+        if settings.tracing:
+            from ratelimit_server import _tracing
+
+            self.tracing = _tracing.Tracing()
         self._mutual_tls, self._client_name = settings.tls_client_ca is not None, settings.tls_client_san
         self.apply(settings)
 
@@ -46,7 +58,13 @@ class Dispatcher:
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
-        self._tokenless = {local: Scope(settings, Token(b"", admin=local)) for local in (False, True)}
+        self._tokenless = {
+            local: Scope(settings, Token(b"", admin=local), self.metrics) for local in (False, True)
+        }
+        for name in settings.limiters:
+            self.metrics.decisions[
+                name
+            ]  # A rate misses the first events of a series that did not start at 0.
 
     def scope(self, caller: Caller) -> Scope:
         """Authenticate a call, which a listener does before it parses the request."""
@@ -55,7 +73,7 @@ class Dispatcher:
         if not (tokens := self._settings.tokens):
             return self._tokenless[caller.local]
         if token := find_token(tokens, caller.authorization):
-            return Scope(self._settings, token)
+            return Scope(self._settings, token, self.metrics)
         problem = "the token is not known" if caller.authorization else "send `authorization: Bearer TOKEN`"
         raise CallError(StatusCode.UNAUTHENTICATED, problem)
 
@@ -71,35 +89,60 @@ class Dispatcher:
             return plan.respond(await self.decide(plan.groups) if plan.groups else ())
         return await self.run(plan)
 
+    def observe(self, method: Method, code: StatusCode, started: float, headers: Mapping[str, str]) -> None:
+        """Note the end of a call that began at that `perf_counter`. Only tracing reads its headers."""
+        seconds = perf_counter() - started
+        self.metrics.call_time[method.label].observe(seconds)
+        if code is not StatusCode.OK:
+            self.metrics.refusals[method.label, code] += 1
+        if self.tracing:
+            self.tracing.record(method, code, seconds, headers)
+
     async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
         """The groups of one call, or of many."""
+        metrics = self.metrics
         if self._waiting >= MAX_WAITING:
+            metrics.shed += len(groups)
             outcomes = [self._store._fall_back(group, StoreError(_OVERLOADED)) for group in groups]
         else:
             self._waiting += len(groups)
+            started = perf_counter()
             try:
                 outcomes = await self._store._decide(ASYNCIO, groups)
             finally:
                 self._waiting -= len(groups)
+            metrics.store_time.observe(perf_counter() - started, len(groups))
+            metrics.store_errors += sum([outcome.error is not None for outcome in outcomes])
         for group, outcome in zip(groups, outcomes, strict=True):
             self._account(group, outcome)
         return outcomes
 
     async def run(self, errand: Errand) -> Message:
         if self._waiting >= MAX_WAITING:
+            self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
         self._waiting += 1
         try:
             return await errand(self._store)
         except StoreError as error:
+            self.metrics.store_errors += 1
             raise unavailable(error) from error
         finally:
             self._waiting -= 1
 
     def _account(self, group: Group, outcome: Outcome) -> None:
+        """Count each verdict, and excuse the denials of shadow limiters."""
         for index, charge in enumerate(group.charges):
-            if charge.limit.shadow and not outcome.verdicts[index][0]:
-                _, limit, left, _, reset, failure = outcome.verdicts[index]
+            if charge.mode is REFUND:
+                continue
+            counts = self.metrics.decisions[charge.limit.name]
+            allowed, limit, left, _, reset, failure = outcome.verdicts[index]
+            if failure:
+                counts[DEGRADED] += 1
+            if allowed:
+                counts[ALLOWED] += 1
+            elif charge.limit.shadow:
+                counts[SHADOW_DENIED] += 1
                 outcome.verdicts[index] = (
                     True,
                     limit,
@@ -108,3 +151,5 @@ class Dispatcher:
                     reset,
                     failure and failure._replace(closed=False),
                 )
+            else:
+                counts[SHADOW_DENIED if charge.vote is Vote.NONE else DENIED] += 1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any, Final
 
 import grpc
@@ -96,6 +97,7 @@ class GrpcListener:
         dispatcher = self._dispatcher
 
         async def handle(payload: bytes, context: Any) -> bytes:
+            started, code = perf_counter(), grpc.StatusCode.CANCELLED
             try:
                 if context.time_remaining() == 0:  # It lay in gRPC's queue for longer than its caller did.
                     raise CallError(
@@ -104,13 +106,18 @@ class GrpcListener:
                 authorization = _authorization(context) if dispatcher.settings.tokens else None
                 certificate = _certificate(context) if self._mutual_tls else None
                 scope = dispatcher.scope(Caller(authorization, self._local, certificate))
-                return (await dispatcher.call(method, scope, decoded(method, payload))).SerializeToString()
+                reply = await dispatcher.call(method, scope, decoded(method, payload))
+                code = grpc.StatusCode.OK
+                return reply.SerializeToString()
             except CallError as error:
                 # Not `abort`, whose exception ties each refused call into a reference cycle.
-                context.set_code(error.code)
+                context.set_code(code := error.code)
                 context.set_details(str(error))
                 context.set_trailing_metadata(error.trailers)
                 return b""
+            finally:
+                headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}
+                dispatcher.observe(method, code, started, headers)
 
         return handle
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from time import perf_counter
 from typing import Final
 
 from google.protobuf import json_format
@@ -15,6 +16,7 @@ from starlette.routing import Route
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher
+from ratelimit_server._exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._http_listener import read_body, while_connected
 from ratelimit_server._method import CallError, Method, Scope
 from ratelimit_server._services import METHODS
@@ -54,13 +56,39 @@ def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
     return dispatcher.scope(Caller(request.headers.get("authorization"), local, request.state.certificate))
 
 
-async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
-    scope = scope_of(request, dispatcher, local=local)
+async def _parsed(request: Request, method: Method) -> Message:
     try:
-        message = json_format.Parse((await read_body(request)).decode("utf-8-sig") or "{}", method.request())
+        return json_format.Parse((await read_body(request)).decode("utf-8-sig") or "{}", method.request())
     except (json_format.ParseError, UnicodeError) as error:
         raise CallError(StatusCode.INVALID_ARGUMENT, f"not a valid request: {str(error)[:300]!r}") from None
-    return await while_connected(request, dispatcher.call(method, scope, message))
+
+
+def _code_of(error: CallError | HTTPException) -> StatusCode:
+    if isinstance(error, CallError):
+        return error.code
+    late = error.status_code == HTTPStatus.REQUEST_TIMEOUT
+    return StatusCode.DEADLINE_EXCEEDED if late else StatusCode.RESOURCE_EXHAUSTED
+
+
+async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
+    started, code = perf_counter(), StatusCode.OK
+    try:
+        scope = scope_of(request, dispatcher, local=local)
+        message = await _parsed(request, method)
+        return await while_connected(request, dispatcher.call(method, scope, message))
+    except (CallError, HTTPException) as error:
+        code = _code_of(error)
+        raise
+    finally:
+        dispatcher.observe(method, code, started, request.headers)
+
+
+def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition) -> Route:
+    async def metrics(_: Request) -> Response:
+        page = exposition.page(for_envoy=dispatcher.settings.envoy is not None)
+        return Response(page, headers={"content-type": CONTENT_TYPE})
+
+    return Route(path, metrics)
 
 
 def _refusal(error: CallError, status: HTTPStatus) -> Response:
@@ -81,10 +109,7 @@ def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, local: b
             except CallError as error:
                 return _refusal(error, http_status(error))
             except HTTPException as error:
-                status = HTTPStatus(error.status_code)
-                late = status is HTTPStatus.REQUEST_TIMEOUT
-                code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.RESOURCE_EXHAUSTED
-                return _refusal(CallError(code, error.detail), status)
+                return _refusal(CallError(_code_of(error), error.detail), HTTPStatus(error.status_code))
             text = json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
             return Response(text + "\n", media_type=JSON)
 

@@ -18,6 +18,7 @@ from ratelimit._text import quoted
 from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED, STORE_FAILED
 from ratelimit_server._access import Token
 from ratelimit_server._config import LimiterConfig, Settings
+from ratelimit_server._metrics import Metrics
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -57,6 +58,7 @@ class Scope:
 
     settings: Settings
     token: Token
+    metrics: Metrics
 
     def limiter(self, name: str) -> LimiterConfig:
         # Refused first, so that a token cannot find out which other limiters exist.
@@ -107,6 +109,8 @@ class Method:
     request: type[Message]
     response: type[Message]
     plan: Planner
+    label: str
+    """In metrics."""
 
     @property
     def path(self) -> str:
@@ -122,6 +126,7 @@ def methods_of(service: ServiceDescriptor, **planners: Planner) -> list[Method]:
             GetMessageClass(method.input_type),
             GetMessageClass(method.output_type),
             planners[method.name],
+            f"{service.name}/{method.name}",
         )
         for method in service.methods
     ]

@@ -7,7 +7,10 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ratelimit._memory import MemoryStore
 from ratelimit._store import Store
@@ -28,6 +31,7 @@ _SERVED = {
     "http_listen": "HTTP",
     "envoy_http_listen": "HTTP: /healthcheck, /json",
     "envoy_debug_listen": "HTTP: /rlconfig",
+    "envoy_metrics_listen": "HTTP: metrics",
 }
 
 
@@ -42,7 +46,8 @@ def serve(settings: Settings) -> None:
         return
     with ExitStack() as stack:
         held = {key: stack.enter_context(reserved(address)) for key, address in settings.addresses.items()}
-        settings = settings.listening_on(held)
+        counts = Path(stack.enter_context(TemporaryDirectory(prefix="ratelimit-")))
+        settings = replace(settings.listening_on(held), metrics_dir=counts)
         supervisor = Supervisor(
             settings.workers,
             partial(_work, settings, reloader),
@@ -65,7 +70,7 @@ async def _serve_as(worker: Worker, settings: Settings, reloader: Reloader) -> N
         stopping.set()
 
     loop.add_reader(worker.lifeline.fileno(), stop)
-    await _serve_until(stopping, settings, reloader, lambda _: worker.report())
+    await _serve_until(stopping, settings, reloader, lambda _: worker.report(), worker.index)
 
 
 async def _serve_until(
@@ -73,6 +78,7 @@ async def _serve_until(
     settings: Settings,
     reloader: Reloader,
     on_listening: Callable[[Settings], None],
+    worker: int = 0,
 ) -> None:
     """A stop signal sets `stopping` too. `on_listening` gets the settings with their real ports."""
     hung_up = asyncio.Event()
@@ -80,7 +86,7 @@ async def _serve_until(
     _set_on(RELOAD_SIGNALS, hung_up)
     settings = reloader.updated(settings)
     store = _open_store(settings)
-    server = Server(settings, store)
+    server = Server(settings, store, worker)
     await server.start()
     reloading = asyncio.create_task(_keep_reloading(server, settings, reloader, hung_up))
     on_listening(settings.listening_on(server.addresses))
@@ -109,6 +115,8 @@ async def _keep_reloading(
         forced = hung_up.is_set()
         hung_up.clear()
         succeeded = await asyncio.to_thread(reloader.poll, forced)
+        if succeeded is not None:
+            server.count_reload(succeeded)
         if succeeded:
             server.apply(reloader.updated(settings))
 

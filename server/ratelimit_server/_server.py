@@ -1,12 +1,14 @@
 """One server: its listeners, over one dispatcher and one store."""
 
 import asyncio
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from ratelimit._memory import MemoryStore
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
 from ratelimit_server._dispatcher import Dispatcher
+from ratelimit_server._exposition import Exposition
 from ratelimit_server._grpc_listener import GrpcListener
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import is_local
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
 _HEALTH_INTERVAL: Final = 0.5
+_PUBLISH_INTERVAL: Final = 1.0
 
 
 class Server:
@@ -25,11 +28,11 @@ class Server:
     """Those of the settings, with their real ports."""
 
     def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
-        self._worker = worker
-        self._reloads = {True: 0, False: 0}
         self._settings = settings
         self._store = store
         self._dispatcher = Dispatcher(settings, store)
+        measure = partial(self._dispatcher.metrics.samples, store)
+        self._exposition = Exposition(measure, settings.metrics_dir, worker)
         self._healthy: bool | None = None
         self._http: list[HttpListener] = []
         self._chores: list[asyncio.Task[None]] = []
@@ -51,7 +54,8 @@ class Server:
         except BaseException:
             await self.stop()
             raise
-        self._chores = [asyncio.create_task(chore) for chore in (self._sweep(), self._watch_health())]
+        chores = self._sweep(), self._watch_health(), self._publish()
+        self._chores = [asyncio.create_task(chore) for chore in chores]
 
     def apply(self, settings: Settings) -> None:
         """Serve other limiters from the next call on. Usage is the store's, so it stays."""
@@ -59,7 +63,7 @@ class Server:
         self._dispatcher.apply(settings)
 
     def count_reload(self, ok: bool) -> None:
-        self._reloads[ok] += 1
+        self._dispatcher.metrics.reloads["success" if ok else "error"] += 1
 
     async def begin_stop(self) -> None:
         """Tell probes that this server is not ready. Calls still work."""
@@ -71,17 +75,23 @@ class Server:
     async def stop(self) -> None:
         await self.begin_stop()
         await asyncio.gather(self._grpc.stop(STOP_GRACE), *(http.stop(STOP_GRACE) for http in self._http))
+        self._exposition.publish()
+        if tracing := self._dispatcher.tracing:
+            await asyncio.to_thread(tracing.close)
 
     def _http_listener(self, key: str) -> "HttpListener":
         # A server without HTTP starts sooner without these.
         from ratelimit_server._envoy import endpoints
-        from ratelimit_server._http_api import api_routes
+        from ratelimit_server._http_api import api_routes, metrics_route
         from ratelimit_server._http_listener import HttpListener
 
         settings, dispatcher = self._settings, self._dispatcher
         local, tls = is_local(settings.addresses[key]), None
         if key == "http_listen":
             routes, tls = api_routes(dispatcher, self._is_ready, local=local), certificates_of(settings)
+            routes.append(metrics_route("/metrics", dispatcher, self._exposition))
+        elif key == "envoy_metrics_listen":
+            routes = [metrics_route(settings.envoy_metrics_path, dispatcher, self._exposition)]
         elif key == "envoy_http_listen":
             routes = endpoints.service_routes(dispatcher, self._is_ready, local=local)
         else:
@@ -104,6 +114,11 @@ class Server:
         while self._settings.health_needs_domain or self._settings.health_needs_store:
             await asyncio.sleep(_HEALTH_INTERVAL)
             await self._check_health()
+
+    async def _publish(self) -> None:
+        while self._settings.metrics_dir:
+            self._exposition.publish()
+            await asyncio.sleep(_PUBLISH_INTERVAL)
 
     async def _sweep(self) -> None:
         while isinstance(self._store, MemoryStore):

@@ -12,7 +12,7 @@ from ratelimit_server._envoy.rules import EnvoySettings
 
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
 
-_ADDRESS_KEYS = ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen")
+_ADDRESS_KEYS = ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen", "envoy_metrics_listen")
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,22 @@ class Settings:
     """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
     drain_delay: float = 0.0
     """Seconds for which a stopping server still serves, though it is no longer ready."""
-    metrics_dir: Path | None = None
+    metrics_dir: Path | None = field(default=None, compare=False)
     """Where workers leave their counts for each other. The supervisor provides it."""
     tokens: tuple[Token, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     tls_client_san: str | None = None
+    tracing: bool = False
     log_level: str = "info"
     log_format: str = "text"
     envoy_config: Path | None = None
     envoy: EnvoySettings | None = None
     envoy_http_listen: str | None = None
     envoy_debug_listen: str | None = None
+    envoy_metrics_listen: str | None = None
+    envoy_metrics_path: str = "/metrics"
     health_needs_domain: bool = False
     health_needs_store: bool = False
     warnings: tuple[str, ...] = field(default=(), compare=False)

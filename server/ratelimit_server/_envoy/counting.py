@@ -115,7 +115,7 @@ def _shown(count: int, unit: Unit, multiplier: int, name: str) -> RateLimitRespo
 def _plain_counter(count: int, unit: Unit, multiplier: int, name: str) -> Counter:
     """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
     seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
-    limit = Limit.reserved(f"envoy{seconds}", assemble("fixed_window", count, count, seconds * SECOND))
+    limit = Limit.reserved("envoy", seconds, assemble("fixed_window", count, count, seconds * SECOND))
     return Counter(limit, _shown(count, unit, multiplier, name))
 
 

@@ -24,8 +24,8 @@ _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _IGNORED: Final = {
     "USE_STATSD": "no statsd metrics are sent",
     "USE_DOG_STATSD": "no statsd metrics are sent",
-    "USE_PROMETHEUS": "no Prometheus metrics are served",
-    "TRACING_ENABLED": "no traces are sent",
+    "PROMETHEUS_MAPPER_YAML": "metrics have the default names",
+    "TRACING_ENABLED": "set RATELIMIT_TRACING=true and the OTEL_* variables instead",
     "REDIS_PERSECOND": "limits by the second are counted in the one Redis, with the others",
     "REDIS_POOL_SIZE": "calls to Redis are batched",
     "REDIS_PIPELINE_WINDOW": "calls to Redis are batched",
@@ -64,6 +64,13 @@ class Environment:
             "health_needs_domain": lambda: self._flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"),
             "health_needs_store": lambda: self._flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"),
         }
+        if self._flag("USE_PROMETHEUS"):
+            readers |= {
+                "envoy_metrics_listen": lambda: self._value("PROMETHEUS_ADDR", ":9090").parsed(
+                    _parse_go_address
+                ),
+                "envoy_metrics_path": lambda: "/" + self._text("PROMETHEUS_PATH", "metrics").lstrip("/"),
+            }
         if self._flag("GRPC_SERVER_USE_TLS"):
             readers |= {
                 "tls_cert": lambda: Path(self._value("GRPC_SERVER_TLS_CERT").text()),
@@ -204,6 +211,10 @@ def _parse_duration(text: str) -> float:
     if text != "0" and _DURATION_PART.sub("", text):
         raise ValueError(f"{quoted(text)} is not a duration; write one such as 30s or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def _parse_go_address(text: str) -> str:
+    return parse_address(f"0.0.0.0{text}" if text.startswith(":") else text)
 
 
 def _parse_ratio(text: str) -> float:

@@ -7,9 +7,10 @@ from grpc import StatusCode
 
 from ratelimit._charges import MAX_CHARGES, Group, Outcome
 from ratelimit_server._envoy import rls_pb2
-from ratelimit_server._envoy.counting import read_hits
+from ratelimit_server._envoy.counting import read_hits, text
 from ratelimit_server._envoy.response import OK, OVER_LIMIT, write_headers, write_metadata, write_status
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.statistics import count_hit
 from ratelimit_server._method import CallError, Decision, Scope, methods_of, unavailable
 
 _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
@@ -44,6 +45,8 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
             if verdict and verdict[5] and hit.rule.limiter is None and outcome.admitted:
                 raise unavailable(verdict[5].error)
             write_status(response.statuses.add(), hit, verdict, outcome.at)
+            if verdict and hit.charge and not hit.descriptor.is_negative_hits:
+                count_hit(scope.metrics, envoy, text(request.domain), hit, hit.charge.n, verdict)
         if envoy.headers:
             write_headers(response, envoy, hits)
         if envoy.dynamic_metadata:
