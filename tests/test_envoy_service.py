@@ -17,6 +17,7 @@ LIMITERS = """
 limiters:
   bucket: {limit: 6/minute, burst: 3}
   strict: {limit: 5/15m, fail: closed}
+  nearby: {limit: 2/day, fail: local}
 """ + "".join(f"  {name}: {{algorithm: {name}, limit: 10/minute}}\n" for name in ALGORITHMS)
 RULES = """
 domain: d
@@ -36,6 +37,9 @@ descriptors:
   - {key: refundable, limiter: bucket, refunds: true}
   - {key: dry, limiter: bucket, shadow_mode: true}
   - {key: strict, limiter: strict}
+  - {key: dry_strict, limiter: strict, shadow_mode: true}
+  - {key: nearby, limiter: nearby}
+  - {key: dry_nearby, limiter: nearby, shadow_mode: true}
 """ + "".join(f"  - {{key: {name}, limiter: {name}, debt: true}}\n" for name in ALGORITHMS)
 
 in_memory = pytest.mark.parametrize("service", ["memory"], indirect=True)
@@ -236,6 +240,11 @@ def test_a_limiters_denial_has_the_retry_time_rounded_up(service):
     assert decide(service, hit("bucket", cost=3)) == (OK, 0)
 
 
+def test_a_cost_above_the_burst_has_no_retry_time(service):
+    (status,) = ask(service, hit("bucket", cost=4)).statuses
+    assert (status.code, status.duration_until_reset.ToNanoseconds()) == (OVER, 0)
+
+
 @in_memory
 def test_a_status_names_the_limit_and_its_rate(service):
     statuses = ask(service, hit("two"), hit("bucket"), hit("strict")).statuses
@@ -276,6 +285,13 @@ def test_a_limiter_takes_refunds_only_when_its_rule_says_so(service):
 
 def test_a_shadow_limiter_denies_nothing(service):
     assert [decide(service, hit("dry", cost=2), hit("strict")) for _ in range(2)] == [(OK, 1, 4), (OK, 0, 3)]
+
+
+def test_a_shadow_rule_leaves_its_limiters_budget_to_others(service):
+    assert decide(service, hit("dry", cost=3)) == (OK, 0)
+    assert decide(service, hit("dry"), hit("bucket")) == (OK, 0, 2)
+    with Client(service.server.address, timeout=PATIENCE) as client:
+        assert client.keyed("bucket").take("ann").remaining == 1
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -358,3 +374,16 @@ def test_without_the_store_a_limiter_follows_its_own_policy(cut_off):
     assert decide(cut_off, hit("unmatched")) == (OK, 0)
     assert decide(cut_off, hit("strict")) == (OVER, "over")
     assert decide(cut_off, hit("two"), hit("strict"))[0] == OVER
+
+
+@pytest.mark.parametrize("key", ["bucket", "nearby", "dry_strict"])
+def test_without_the_store_a_pass_tells_clients_of_no_limit(cut_off, files, key):
+    cut_off.load(*files, headers=("L", "N", "T"))
+    assert MessageToDict(ask(cut_off, hit(key))) == {"overallCode": "OK", "statuses": [{"code": "OK"}]}
+    denied = ask(cut_off, hit(key), hit("strict"))
+    assert [header.value for header in denied.response_headers_to_add] == ["5", "0", "1"]
+
+
+def test_without_the_store_a_shadow_rule_leaves_the_local_budget_to_others(cut_off):
+    assert decide(cut_off, hit("dry_nearby", cost=2))[0] == OK
+    assert [decide(cut_off, hit("nearby"))[0] for _ in range(3)] == [OK, OK, OVER]

@@ -1,5 +1,6 @@
 """Turns the descriptors of a request into charges."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -88,7 +89,7 @@ def _matched(scope: Scope, level: Level | None, descriptor: RateLimitRequest.Des
     path = level.match(entries)
     hit = Hit(descriptor, entries, path, rule := path[-1] if path else _NO_RULE)
     if rule.limiter is not None:
-        hit.counter = _limiter_counter(scope.settings.limiters[rule.limiter].limit)
+        hit.counter = _limiter_counter(scope.settings.limiters[rule.limiter].limit, rule.shadow_mode)
     elif (limit := rule.rate_limit) and limit.unit:
         hit.counter = _plain_counter(limit.count, limit.unit, 1, limit.name)
     return hit
@@ -120,12 +121,21 @@ def _plain_counter(count: int, unit: Unit, multiplier: int, name: str) -> Counte
 
 
 @functools.lru_cache(maxsize=16_384)
-def _limiter_counter(limit: Limit) -> Counter:
+def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
     period = math.lcm(limit.rule.period, SECOND)  # Envoy has no unit below a second.
     seconds = period // SECOND
     unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
     count = limit.rule.count * period // limit.rule.period
-    return Counter(limit, _shown(count, unit, seconds // unit.seconds, limit.name))
+    shown = _shown(count, unit, seconds // unit.seconds, limit.name)
+    return Counter(_shadow_of(limit) if shadow_mode else limit, shown)
+
+
+def _shadow_of(limit: Limit) -> Limit:
+    """The same limit with budgets of its own, in a space that no name leads to, as in `Limit.reserved`."""
+    shadow = copy.copy(limit)
+    shadow.space = f"@shadow:{limit.space}"
+    shadow.local = limit.local and _shadow_of(limit.local)
+    return shadow
 
 
 def _drop_replaced(hits: Sequence[Hit]) -> None:

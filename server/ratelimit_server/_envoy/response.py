@@ -22,9 +22,11 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
         status.code = OK
         status.limit_remaining = MAX_UINT32 if hit.unlimited else 0
         return
-    allowed, _, left, wait, reset, _ = verdict
+    allowed, _, left, wait, reset, failure = verdict
     excused = allowed or hit.rule.shadow_mode or hit.descriptor.is_negative_hits
     status.code = OK if excused else OVER_LIMIT
+    if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
+        return
     status.current_limit.CopyFrom(hit.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
         status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
@@ -39,7 +41,8 @@ def _recovery(rule: Rule, left: int) -> int:
 
 
 def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
-    limited = [(hit, status) for hit, status in zip(hits, response.statuses, strict=True) if hit.counter]
+    pairs = zip(hits, response.statuses, strict=True)
+    limited = [(hit, status) for hit, status in pairs if status.HasField("current_limit")]
     if not limited or envoy.headers is None:
         return
     denied = [status for hit, status in limited if status.code == OVER_LIMIT and not is_quota(envoy, hit)]
