@@ -8,13 +8,11 @@ RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-d
 
 FROM python:3.11-slim
 COPY --from=build /opt/ratelimit /opt/ratelimit
-# Variables, not flags, so that the addresses outlast a command of your own.
-ENV PATH=/opt/ratelimit/bin:$PATH \
-    RATELIMIT_LISTEN=0.0.0.0:50051 \
-    RATELIMIT_HTTP_LISTEN=0.0.0.0:8080
+ENV PATH=/opt/ratelimit/bin:$PATH
 # A number, because Kubernetes cannot tell whether a name is root.
 USER 10001:10001
 EXPOSE 50051 8080
 # No shell stands between SIGTERM and the server.
 ENTRYPOINT ["ratelimit"]
-CMD ["serve", "--config", "/etc/ratelimit/limits.yaml"]
+# The addresses are flags, because as variables they would beat those that `serve --envoy-env` reads.
+CMD ["serve", "--config=/etc/ratelimit/limits.yaml", "--listen=0.0.0.0:50051", "--http-listen=0.0.0.0:8080"]

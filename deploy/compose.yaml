@@ -9,6 +9,8 @@ services:
       - --config=/etc/ratelimit/limits.yaml
       - --envoy-config=/etc/ratelimit/rules.yaml
       - --store=redis://redis:6379/0
+      - --listen=0.0.0.0:50051
+      - --http-listen=0.0.0.0:8080
     volumes:
       # The directory, because a mounted file would not follow an editor that replaces it.
       - ../examples/envoy:/etc/ratelimit:ro

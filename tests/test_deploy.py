@@ -33,7 +33,7 @@ def instructions(name):
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-IMAGE_VARIABLES = dict(pair.split("=") for pair in instructions("ENV")[0].split())
+IMAGE_VARIABLES = dict(pair.split("=") for pair in " ".join(instructions("ENV")).split())
 SERVICES = read("compose.yaml")["services"]
 TEMPLATE = read("kubernetes/deployment.yaml")["spec"]["template"]
 POD = TEMPLATE["spec"]
@@ -91,6 +91,12 @@ def composed():
 def test_the_image_runs_the_command_itself_and_not_as_root():
     assert int(instructions("USER")[-1].partition(":")[0]) > 0
     assert json.loads(instructions("ENTRYPOINT")[0]) == list(PROJECT["project"]["scripts"])
+
+
+def test_the_images_own_command_listens_on_the_ports_that_it_exposes():
+    command = json.loads(instructions("CMD")[-1])
+    settings = settings_of([part.replace("/etc/ratelimit", str(ROOT / "examples")) for part in command], {})
+    assert f"{port_of(settings.listen)} {port_of(settings.http_listen)}" == instructions("EXPOSE")[0]
 
 
 def test_the_image_is_given_all_that_the_wheel_is_built_from():

@@ -26,6 +26,7 @@ from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.server import COMMAND, InProcessServer
 from tests.support.tls import PrivateCA
+from tests.test_deploy import IMAGE_VARIABLES
 
 RULES = "domain: edge\ndescriptors:\n  - {key: user, rate_limit: {unit: year, requests_per_unit: 2}}\n"
 REQUEST = json.dumps({"domain": "edge", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]})
@@ -85,6 +86,12 @@ def test_istios_sample_needs_no_change_and_earns_no_warning(istio):
     assert (settings.store, settings.log_level, settings.warnings) == ("redis://redis:6379", "debug", ())
     assert list(settings.envoy.domains) == ["edge"]
     assert load_settings(**vars(settings.sources)).store == settings.store
+
+
+def test_the_images_variables_leave_the_addresses_to_istios_sample(istio):
+    settings = load(IMAGE_VARIABLES | istio)
+    assert (settings.addresses, settings.warnings) == (load(istio).addresses, ())
+    assert load(IMAGE_VARIABLES | istio | {"GRPC_PORT": "9000"}).listen == "0.0.0.0:9000"
 
 
 def test_workers_serve_every_endpoint_from_a_redis_with_tls_and_a_password(istio, tmp_path):
@@ -157,6 +164,8 @@ def test_redis_variables_name_each_topology(istio):
     unix = location(REDIS_SOCKET_TYPE="", REDIS_URL="/run/my redis.sock").settings
     assert (unix["path"], unix["username"], unix["password"]) == ("/run/my redis.sock", "app", f"{PASSWORD}:")
     assert location(REDIS_URL="redis://a:1/3").settings["db"] == 3
+    secure = {"REDIS_URL": "rediss://app:pw@a:1/3", "REDIS_AUTH": "", "REDIS_SOCKET_TYPE": ""}
+    assert load(istio | secure).store == secure["REDIS_URL"]
     cluster = location(REDIS_TYPE="CLUSTER", REDIS_URL="a:1, b:2")
     assert (cluster.kind, cluster.addresses) == ("cluster", [("a", 1), ("b", 2)])
     sentinel = location(REDIS_TYPE="sentinel", REDIS_URL="main,a:1,b:2", REDIS_SENTINEL_AUTH=PASSWORD)
@@ -184,6 +193,20 @@ def test_switches_and_addresses_are_read(istio):
 def test_our_own_settings_win(istio):
     settings = load(istio | {"BACKEND_TYPE": "memcache", "RATELIMIT_STORE": "memory"}, listen="127.0.0.1:1")
     assert (settings.store, settings.listen) == ("memory", "127.0.0.1:1")
+    assert not settings.warnings
+
+
+@pytest.mark.parametrize("name", ["GRPC_HOST", "GRPC_PORT", "GRPC_UDS"])
+def test_an_address_variable_that_ours_overrides_earns_a_warning(istio, name):
+    (warning,) = load(istio | {name: "9000", "RATELIMIT_LISTEN": "127.0.0.1:1"}).warnings
+    assert re.match(f"{name} is ignored.*RATELIMIT_LISTEN", warning)
+
+
+@pytest.mark.parametrize(("text", "ratio"), [("1.5", 1), ("-1", 0)])
+def test_a_near_limit_ratio_out_of_range_is_bounded_with_a_warning(istio, text, ratio):
+    settings = load(istio | {"NEAR_LIMIT_RATIO": text})
+    assert settings.envoy.near_limit_ratio == ratio
+    assert settings.warnings == (f"NEAR_LIMIT_RATIO is outside 0 to 1; using {ratio}",)
 
 
 @pytest.mark.parametrize(

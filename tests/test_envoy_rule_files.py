@@ -56,6 +56,8 @@ def test_a_flag_reads_as_in_go(load, spelling, on):
         "{key: k, limiter: apj}",
         "{key: k, limiter: api, rate_limit: {unit: day}}",
         "{key: k, debt: true}",
+        "{key: k, rate_limit: {unit: day, descriptors: [{kee: x}]}}",
+        "{key: k, replaces: [{rate_limit: {unti: day}}]}",
         "text",
     ],
 )
@@ -68,6 +70,7 @@ def test_a_mistake_names_its_file_and_line(load, rule):
     ("text", "warning"),
     [
         (USER.replace("unit: day", "unit: day, shadow_mode: true"), "no effect"),
+        (USER.replace("unit: day", "unit: day, descriptors: [{key: j, metadata: {any: 1}}]"), "no effect"),
         (USER.replace("requests_per_unit: 5", "requests_per_unit: 9, requests_per_unit: 5"), "repeated"),
         (USER + "---\ndomain: other\n", "second document"),
         (USER + "---\nnot: [closed\n", "not valid YAML"),
@@ -124,6 +127,38 @@ def test_a_file_named_like_a_backup_counts_only_with_a_domain_of_its_own(load, t
     assert only_rule(files).rate_limit.count == 5
     assert [f"{name}:1: skipped" in line for line in files.warnings] == [True]
     assert only_rule(load("domain: other")).rate_limit.count == 9
+
+
+def test_merging_joins_a_file_named_like_a_note_but_not_a_backup(tmp_path):
+    for name, key in ("a.yaml", "user"), ("a.txt", "team"), ("a.bak", "old"), ("a.txt~", "team"):
+        (tmp_path / name).write_text(USER.replace("user", key))
+    rules = load_rules(tmp_path, [], merge_domains=True).domains["edge"].rules
+    assert [rule.key for rule in rules] == ["team", "user"]
+
+
+def test_a_backup_does_not_take_the_domain_of_a_file_named_like_a_note(tmp_path):
+    (tmp_path / "rules.bak").write_text(USER.replace("5", "9"))
+    (tmp_path / "rules.txt").write_text(USER)
+    assert only_rule(load_rules(tmp_path, [])).rate_limit.count == 5
+
+
+@pytest.mark.parametrize("text", [USER + "- {key: open", "domain: [edge]", "domain:\n  edge\n{"])
+def test_a_broken_rule_file_named_like_a_note_is_refused(tmp_path, text):
+    (tmp_path / "rules.txt").write_text(text)
+    with pytest.raises(ConfigError, match=r"rules\.txt:\d"):
+        load_rules(tmp_path, [])
+
+
+def test_a_broken_backup_and_a_readme_with_an_example_are_skipped(load, tmp_path):
+    (tmp_path / "rules.yaml~").write_text(USER + "- {key: open")
+    (tmp_path / "README.md").write_text("Write rules so:\n\n```yaml\ndomain: example\n```\n")
+    assert ["skipped" in line for line in load(USER).warnings] == [True, True]
+
+
+@pytest.mark.parametrize("count", ["", ", requests_per_unit: ", ", requests_per_unit: null"])
+def test_a_limit_without_a_count_warns_that_it_denies_all(load, count):
+    (warning,) = load(USER.replace(", requests_per_unit: 5", count)).warnings
+    assert "denies every request" in warning
 
 
 def test_a_limiter_rule_carries_its_switches(load):

@@ -1,7 +1,9 @@
 """Reads the variables of envoyproxy/ratelimit. No message here repeats a Redis address or password."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import quote, urlencode
@@ -80,6 +82,12 @@ class Environment:
             }
         elif "GRPC_SERVER_TLS_CERT" in self._environ or "GRPC_CLIENT_TLS_CACERT" in self._environ:
             self.warnings.append("the gRPC TLS variables are ignored: GRPC_SERVER_USE_TLS is not true")
+        if "listen" in given:
+            self.warnings += [
+                f"{name} is ignored: --listen, RATELIMIT_LISTEN or the file's `listen` is set, and wins"
+                for name in ("GRPC_HOST", "GRPC_PORT", "GRPC_UDS")
+                if name in self._environ
+            ]
         return {key: read() for key, read in readers.items() if key not in given}
 
     def rule_options(self) -> dict[str, bool]:
@@ -97,7 +105,7 @@ class Environment:
             stop_counting_when_over=self._flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT"),
             dynamic_metadata=self._flag("RESPONSE_DYNAMIC_METADATA"),
             headers=headers if self._flag("LIMIT_RESPONSE_HEADERS_ENABLED") else None,
-            near_limit_ratio=self._value("NEAR_LIMIT_RATIO", "0.8").parsed(_parse_ratio),
+            near_limit_ratio=self._near_limit_ratio(),
         )
 
     def _text(self, name: str, default: str = "") -> str:
@@ -131,6 +139,13 @@ class Environment:
             self.warnings.append(f"{name} is outside 100ms to 24h; using {bounded:g}s")
         return bounded
 
+    def _near_limit_ratio(self) -> float:
+        ratio = self._value("NEAR_LIMIT_RATIO", "0.8").parsed(_parse_ratio)
+        bounded = min(max(ratio, 0.0), 1.0)
+        if bounded != ratio:
+            self.warnings.append(f"NEAR_LIMIT_RATIO is outside 0 to 1; using {bounded:g}")
+        return bounded
+
     def _grpc_address(self) -> str:
         if path := self._text("GRPC_UDS"):
             return Value.from_text("GRPC_UDS", f"unix:{path}").parsed(parse_address)
@@ -160,7 +175,8 @@ class Environment:
 
     def _redis_url(self) -> str:
         kind = self._value("REDIS_TYPE", "single").choice(("single", "cluster", "sentinel"))
-        place, tls = self._text("REDIS_URL"), self._flag("REDIS_TLS")
+        place = self._text("REDIS_URL")
+        tls = self._flag("REDIS_TLS") or place.startswith("rediss://")
         scheme, options = ("rediss", self._redis_tls_options()) if tls else ("redis", {})
         login = ""
         if kind == "sentinel":
@@ -170,8 +186,8 @@ class Environment:
             place = f"{sentinels}/{quote(master.strip(), safe='')}"
             user, password = self._login("REDIS_SENTINEL_AUTH")
             options |= {"sentinel_username": user, "sentinel_password": password}
-        elif place.startswith("redis://"):
-            login, _, place = place.removeprefix("redis://").rpartition("@")
+        elif place.startswith(("redis://", "rediss://")):
+            login, _, place = place.partition("://")[2].rpartition("@")
         elif kind == "single" and self._value("REDIS_SOCKET_TYPE", "unix").choice(("unix", "tcp")) == "unix":
             if tls or not place.startswith("/"):
                 raise ConfigError(
@@ -218,6 +234,7 @@ def _parse_go_address(text: str) -> str:
 
 
 def _parse_ratio(text: str) -> float:
-    if not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", text):
-        raise ValueError(f"{quoted(text)} is not a ratio; write one from 0 to 1, such as 0.8")
-    return float(text)
+    with suppress(ValueError):
+        if not math.isnan(ratio := float(text)):
+            return ratio
+    raise ValueError(f"{quoted(text)} is not a ratio; write one from 0 to 1, such as 0.8")

@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
+
+import yaml
 
 from ratelimit._text import quoted
 from ratelimit_server._envoy.go_yaml import flag, plain_data, text, uint32
 from ratelimit_server._envoy.rules import UNITS, Level, RateLimit, Rule
 from ratelimit_server._errors import ConfigError
-from ratelimit_server._yaml import Value, read_yaml, suggestion
+from ratelimit_server._yaml import MAX_FILE_BYTES, Value, read_yaml, suggestion
 
 _FLAGS: Final = "shadow_mode", "quota_mode", "share_threshold", "detailed_metric", "value_to_metric"
 _LIMITER_FLAGS: Final = "refunds", "debt"
@@ -22,7 +25,9 @@ _RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_F
 _ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
 
 _UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
-_STRAY: Final = re.compile(r"readme.*|#.*#|.*(~|\.(md|txt|rst|bak|old|orig|rej|sw[po]))", re.IGNORECASE)
+_NOTE: Final = re.compile(r"(?i:readme.*|.*\.(md|txt|rst))(?<!\.yaml)(?<!\.yml)")
+_BACKUP: Final = re.compile(r"#.*#|.*(~|\.(bak|old|orig|rej|sw[po]))", re.IGNORECASE)
+_DOMAIN_LINE: Final = re.compile(r"^domain:[ \t]*(\S*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ def load_rules(
     reader = _Reader(limiters)
     siblings: dict[str, list[Value]] = {}
     homes: dict[str, Path] = {}
-    for file in _rule_files(path, ignore_dot_files, reader.warnings) if path.is_dir() else [path]:
+    files = _rule_files(path, ignore_dot_files, merge_domains, reader.warnings) if path.is_dir() else [path]
+    for file in files:
         top = read_yaml(file, on_later_document=reader.warn)
         fields = reader.fields(top, _FILE_KEYS)
         if not (domain := text(fields.get("domain"))):
@@ -53,27 +59,32 @@ def load_rules(
     return RuleFiles(domains, list(dict.fromkeys(reader.warnings)))
 
 
-def _rule_files(directory: Path, ignore_dot_files: bool, warnings: list[str]) -> Iterator[Path]:
-    """A file named like a note or a backup counts too, unless it has no domain of its own."""
+def _rule_files(directory: Path, ignore_dot_files: bool, merging: bool, warnings: list[str]) -> list[Path]:
+    """A file named like a note or a backup counts too, if it has a domain that it may add to."""
     files = list(_files(directory, ignore_dot_files, warnings))
-    strays = [file for file in files if _STRAY.fullmatch(file.name) and file.suffix not in (".yaml", ".yml")]
-    yield from (plain := [file for file in files if file not in strays])
-    taken = {_domain(file) for file in plain} if strays else set()
+    backups = [file for file in files if _BACKUP.fullmatch(file.name)]
+    notes = [file for file in files if _NOTE.fullmatch(file.name) and file not in backups]
+    strays = notes + backups  # So that a backup never takes a domain from its original.
+    taken = {_domain(file) for file in files if file not in strays} if strays else set()
     for file in strays:
-        if (domain := _domain(file)) and domain not in taken:
+        if (domain := _domain(file)) and (domain not in taken or (merging and file in notes)):
             taken.add(domain)
-            warnings.append(f"{file}:1: named like a note or a backup, but loaded, as it has its own domain")
-            yield file
+            warnings.append(f"{file}:1: named like a note or a backup, but loaded, as it has a domain")
         else:
             warnings.append(f"{file}:1: skipped, because it looks like a note or a backup")
+            files.remove(file)
+    return files
 
 
 def _domain(file: Path) -> str:
-    """Empty for anything but a rule file."""
-    try:
+    """Empty for anything but a rule file. One with a mistake still has a domain, so that it is refused."""
+    with suppress(ConfigError):
         return text(read_yaml(file, lambda _: None).entries(lambda _: None).get("domain"))
-    except ConfigError:
-        return ""
+    with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as stream:
+        # What follows a Markdown fence is an example.
+        if line := _DOMAIN_LINE.search(stream.read(MAX_FILE_BYTES).partition("```")[0]):
+            return line[1].strip("'\"") or file.name
+    return ""
 
 
 def _files(directory: Path, ignore_dot_files: bool, warnings: list[str]) -> Iterator[Path]:
@@ -116,7 +127,19 @@ class _Reader:
                 raise inner.error(f"unknown key; {suggestion(name.lower(), known)}")
             if name not in known:
                 self.warn(inner.error("has no effect at this level; check its indentation"))
+                self._check_keys_below(name, inner)
         return fields
+
+    def _check_keys_below(self, name: str, value: Value) -> None:
+        """That service refuses an unknown key even where a known one would have no effect."""
+        if name == "metadata" or value.is_scalar:
+            return
+        if isinstance(value.node, yaml.SequenceNode):
+            for item in value.items():
+                self._check_keys_below(name, item)
+        else:
+            for key, inner in self.fields(value, sorted(_ITS_KEYS)).items():
+                self._check_keys_below(key, inner)
 
     def end_domain(self) -> None:
         for name in sorted(self._replaced.keys() - self._names):
@@ -174,7 +197,8 @@ class _Reader:
             raise fields["unit"].error("an unlimited rule has no unit; remove one of the two")
         if not (unlimited or unit):
             raise fields.get("unit", value).error(f"the unit must be one of: {', '.join(_UNIT_BY_NAME)}")
-        if unit and "requests_per_unit" not in fields:
+        count = fields.get("requests_per_unit")
+        if unit and (count is None or count.is_empty):
             self.warn(value.error("has no requests_per_unit, so it denies every request"))
         replaces = []
         for item in _items(fields.get("replaces")):
@@ -184,4 +208,4 @@ class _Reader:
             replaces.append(other)
             self._replaced[other] = item
         self._names.add(name)
-        return RateLimit(uint32(fields.get("requests_per_unit")), unit, name, tuple(replaces))
+        return RateLimit(uint32(count), unit, name, tuple(replaces))
