@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -99,6 +100,11 @@ class Exposition:
         }
 
     def publish(self) -> None:
+        """A full disk must not stop the server. It fails the scrapes, which is how it gets noticed."""
+        with suppress(OSError):
+            self._write()
+
+    def _write(self) -> None:
         if self._file:
             draft = self._file.with_suffix(".draft")
             draft.write_text(json.dumps(list(_sum(self._measure(), self._inherited).items())))
@@ -106,7 +112,7 @@ class Exposition:
 
     def page(self, *, for_envoy: bool) -> bytes:
         # Only published counts are shown, so that the next scrape cannot see fewer through another worker.
-        self.publish()
+        self._write()
         samples = _sum(*map(_read, self._file.parent.glob("*.json"))) if self._file else self._measure()
         return generate_latest(
             _Collected(samples | _under_reference_names(samples) if for_envoy else samples)

@@ -1,7 +1,10 @@
 """A span for each call. Only a server with `tracing: true` imports this, and so OpenTelemetry."""
 
+import logging
+import threading
 import time
 from collections.abc import Mapping
+from typing import Final
 
 from grpc import StatusCode
 from opentelemetry import propagate, trace
@@ -12,11 +15,16 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from ratelimit_server._method import Method
 
+_FLUSH_GRACE: Final = 2.0
+
 
 class Tracing:
     """The standard OTEL_* variables say where spans go, and which are sampled."""
 
     def __init__(self) -> None:
+        # These warn of each malformed header, so any caller could fill the log.
+        for parser in ("trace", "baggage", "propagators"):
+            logging.getLogger(f"opentelemetry.{parser}").setLevel(logging.ERROR)
         resource = Resource.create({SERVICE_NAME: "ratelimit"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -38,4 +46,7 @@ class Tracing:
         span.end(now)
 
     def close(self) -> None:
-        self._provider.shutdown()
+        """Send the last spans. The exporter would wait 10 s or more for a collector that is down."""
+        flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flushing.start()
+        flushing.join(_FLUSH_GRACE)

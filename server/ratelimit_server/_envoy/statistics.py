@@ -9,7 +9,7 @@ from ratelimit_server._envoy.counting import Hit
 from ratelimit_server._envoy.rules import EnvoySettings, Rule
 from ratelimit_server._metrics import Metrics
 
-_REWRITTEN: Final = re.compile(r"[:|]|\b\d{1,3}(?:\.\d{1,3}){3}\b")
+_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 
 
 @functools.lru_cache(maxsize=16_384)
