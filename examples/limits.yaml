@@ -34,3 +34,16 @@ limiters:
     algorithm: leaky_bucket
     limit: 10/s
     burst: 20
+
+  # A call may name a tier, which judges the same counter by another limit. Months begin in Berlin.
+  plan:
+    algorithm: fixed_window
+    limit: 1_000/month
+    timezone: Europe/Berlin
+    tiers:
+      pro: 100_000/month
+
+  # Three limits on one LLM account, for `reserve`: requests, tokens and calls in flight.
+  rpm: {limit: 480/minute, burst: 20}
+  tpm: {limit: 190_000/minute, burst: 10_000}
+  inflight: {algorithm: concurrency, limit: 8}

@@ -7,8 +7,10 @@ from enum import IntEnum
 from typing import Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
+from ratelimit._algorithms.concurrency import CONCURRENCY
 from ratelimit._algorithms.step import LATEST, Mode, Rule
 from ratelimit._errors import StoreError
+from ratelimit._receipts import Receipt, Stamp
 from ratelimit._result import Verdict
 from ratelimit._rule import scaled
 
@@ -23,7 +25,7 @@ _unnamed = itertools.count()
 class Limit:
     """A rule, the name under which a store counts it, and what answers when the store cannot."""
 
-    __slots__ = ("fail", "local", "local_share", "name", "rule", "shadow", "space")
+    __slots__ = ("fail", "holds", "local", "local_share", "name", "rule", "shadow", "space")
 
     def __init__(
         self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0, shadow: bool = False
@@ -36,6 +38,8 @@ class Limit:
             raise ValueError(f"ratelimit: local_share must be above 0 and at most 1, not {local_share!r}")
         self.name = name or ""
         self.rule = rule
+        self.holds = rule.algorithm is CONCURRENCY
+        """Whether its units are held by reservations, and not spent."""
         self.fail = fail
         self.shadow = shadow
         self.local_share = local_share
@@ -44,6 +48,10 @@ class Limit:
         stem = quote(name, safe="") if name else f"#{next(_unnamed)}"
         self.space = f"{stem}:{rule.algorithm.tag}:"
         self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
+
+    def under(self, rule: Rule) -> "Limit":
+        """The same counters, judged by another rule of the same algorithm."""
+        return Limit(self.name, rule, self.fail, self.local_share, self.shadow)
 
     @classmethod
     def reserved(cls, label: str, variant: int, rule: Rule) -> "Limit":
@@ -75,7 +83,7 @@ class Charge:
     mode: Mode
     vote: Vote = REQUIRED
     at: int = LATEST
-    """When the units that this charge refunds were counted."""
+    """When the units that this charge refunds were counted. On a concurrency limit, when the hold ends."""
     spills: bool = False
     """If this take does not fit, force it, whether or not its group is admitted."""
 
@@ -89,6 +97,7 @@ class Group:
     """
 
     charges: Sequence[Charge]
+    receipt: Receipt | None = None
 
 
 @dataclass(slots=True)
@@ -100,6 +109,8 @@ class Outcome:
     """The store's time."""
     error: StoreError | None = None
     """Set when failure policies answered."""
+    stamp: Stamp | None = None
+    """What became of the group's receipt."""
 
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:

@@ -1,13 +1,15 @@
 """The constructors of the local limiters. Each builds a rule; a shell gives it its methods."""
 
+from datetime import UTC
 from fractions import Fraction
-from typing import ClassVar, TypedDict, Unpack
+from typing import ClassVar, Literal, TypedDict, Unpack
 
 from ratelimit._algorithms.step import Rule
+from ratelimit._calendar import zone_named
 from ratelimit._charges import Limit, Policy
 from ratelimit._gate import Member, StoreGate
 from ratelimit._memory import MemoryStore
-from ratelimit._rule import build_rule, whole
+from ratelimit._rule import build_rule, calendar_rule, whole
 from ratelimit._runtime import Runtime
 from ratelimit._shells import Shell
 from ratelimit._store import Store
@@ -68,8 +70,23 @@ class _WindowRule(Local):
         self._build(build_rule(self._algorithm, limit, window), options)
 
 
-class FixedWindowRule(_WindowRule):
-    _algorithm = "fixed_window"
+class FixedWindowRule(Local):
+    def __init__(
+        self,
+        limit: int,
+        window: Duration | Literal["day", "week", "month", "year"],
+        *,
+        timezone: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if isinstance(window, str):
+            self._build(
+                calendar_rule(limit, window, UTC if timezone is None else zone_named(timezone)), options
+            )
+        elif timezone is None:
+            self._build(build_rule("fixed_window", limit, window), options)
+        else:
+            raise ValueError("ratelimit: a timezone needs a window of 'day', 'week', 'month' or 'year'")
 
 
 class SlidingWindowRule(_WindowRule):

@@ -1,5 +1,10 @@
 """Errors are for misuse and failure. A denial is never one."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ratelimit._result import Result
+
 
 class RateLimitError(Exception):
     """The base of every error of this package and its SDK."""
@@ -14,7 +19,10 @@ class ExceedsLimitError(RateLimitError):
 
 
 class RateLimitExceededError(RateLimitError):
-    """For your own code to raise on a denial. No limiter raises it."""
+    """A denial, for code that asks for one as an error. No limiter raises it."""
+
+    result: "Result | None" = None
+    """The denial, where this package raised the error."""
 
 
 class WaitTimeoutError(RateLimitError, TimeoutError):

@@ -21,7 +21,7 @@ class KeyedLeakyBucket(build.LeakyBucketRule, Keyed):
 
 
 class FixedWindow(build.FixedWindowRule, Single):
-    """Admits `limit` units in each `window`. Windows are aligned to the Unix epoch."""
+    """Admits `limit` units in each `window`. A duration follows the Unix epoch, and a word the calendar."""
 
 
 class KeyedFixedWindow(build.FixedWindowRule, Keyed):

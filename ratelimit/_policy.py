@@ -10,7 +10,6 @@ from typing import Final, TypeAlias
 from ratelimit._algorithms.step import LOOK, TAKE
 from ratelimit._charges import REQUIRED, Group, Outcome, admits
 from ratelimit._errors import StoreError
-from ratelimit._memory import MemoryStore
 from ratelimit._result import Failure, Verdict, never
 from ratelimit._time import SECOND
 
@@ -29,7 +28,9 @@ def blind_verdict(fail: str, limit: int, error: StoreError) -> Verdict:
     return True, limit, 0, 0, 0, Failure(error, closed=False)
 
 
-def fall_back(group: Group, error: StoreError, local: MemoryStore) -> Outcome:
+def fall_back(
+    group: Group, error: StoreError, decide_locally: Callable[[list[Group]], list[Outcome]]
+) -> Outcome:
     """Answer each charge by its limit's policy. Those that fail to `local` are still all or nothing."""
     charges = group.charges
     answers: dict[int, Verdict] = {}
@@ -47,7 +48,7 @@ def fall_back(group: Group, error: StoreError, local: MemoryStore) -> Outcome:
         if index not in answers and (limit := charge.limit.local)
     }
     if stand_ins:
-        (outcome,) = local._decide_now([Group(list(stand_ins.values()))])
+        (outcome,) = decide_locally([Group(list(stand_ins.values()))])
         for index, (allowed, capacity, left, wait, reset, _) in zip(stand_ins, outcome.verdicts, strict=True):
             # A cost above this process's share will fit again when the store is back.
             hint = 0 if allowed else wait or _RETRY_HINT

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ratelimit._errors import StoreError
+from ratelimit._errors import RateLimitExceededError, StoreError
 from ratelimit._time import SECOND
 
 
@@ -112,6 +112,13 @@ def result_of(verdict: Verdict) -> Result:
     result = object.__new__(Result)
     result._verdict = verdict
     return result
+
+
+def exceeded(denial: Result) -> RateLimitExceededError:
+    advice = f"retry in {denial.retry_after:.3f} s" if denial.retry_after else "this cost can never fit"
+    error = RateLimitExceededError(f"rate limit exceeded; {advice}")
+    error.result = denial
+    return error
 
 
 class MultiResult(Result):

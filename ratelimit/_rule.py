@@ -1,14 +1,18 @@
 """Turns the numbers that users give into a rule, or says why they describe no limiter."""
 
 import math
+from dataclasses import replace
+from datetime import UTC, tzinfo
 from fractions import Fraction
 from typing import Final
 
 from ratelimit._algorithms.bucket import BUCKET
+from ratelimit._algorithms.concurrency import CONCURRENCY
 from ratelimit._algorithms.fixed_window import FIXED_WINDOW
 from ratelimit._algorithms.sliding_counter import SLIDING_COUNTER
 from ratelimit._algorithms.sliding_log import SLIDING_LOG
 from ratelimit._algorithms.step import MAX_USED, Rule
+from ratelimit._calendar import USUAL_DAYS, Calendar
 from ratelimit._time import SECOND, Duration, positive_microseconds
 
 ALGORITHMS: Final = {
@@ -40,6 +44,21 @@ def build_rule(algorithm: str, count: float | Fraction, period: Duration, burst:
     return _recoverable(algorithm, limit, limit, positive_microseconds(period, "window"))
 
 
+def calendar_rule(count: float | Fraction, unit: str, zone: tzinfo = UTC) -> Rule:
+    """A fixed window of one day, week, month or year."""
+    if unit not in USUAL_DAYS:
+        raise ValueError(
+            f"ratelimit: a window must be a duration or one of {', '.join(USUAL_DAYS)}, not {unit!r}"
+        )
+    rule = build_rule("fixed_window", count, USUAL_DAYS[unit] * 86_400)
+    return replace(rule, calendar=Calendar(unit, zone))
+
+
+def concurrency_rule(count: float | Fraction) -> Rule:
+    limit = whole(count, "limit")
+    return Rule("concurrency", CONCURRENCY, limit, limit, 0, MAX_USED)
+
+
 def assemble(algorithm: str, capacity: int, count: int, period: int) -> Rule:
     """A rule from integers that are known to be in range. The period is in microseconds."""
     kind = ALGORITHMS[algorithm]
@@ -52,7 +71,7 @@ def scaled(rule: Rule, share: float) -> Rule:
     part = _amount(share, "local_share")
     capacity = max(math.floor(rule.capacity * part), 1)
     if rule.algorithm is not BUCKET:
-        return assemble(rule.name, capacity, capacity, rule.period)
+        return replace(rule, capacity=capacity, count=capacity)
     slowest = Fraction(capacity * rule.period, MAX_RECOVERY)
     return assemble(rule.name, capacity, *_integer_rate(max(rule.count * part, slowest), rule.period))
 

@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Sequence
 
 from ratelimit._charges import Group, Limit, Outcome
 from ratelimit._errors import StoreError
+from ratelimit._overrides import Overrides
 from ratelimit._runtime import Runtime
 
 
 class Store(ABC):
     """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
+
+    _overrides: Overrides
 
     @abstractmethod
     def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
@@ -31,9 +34,9 @@ class Store(ABC):
         """For each part of the store, whether it is taken to be down."""
         return {}
 
+    @abstractmethod
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
         """Answer by the limits' failure policies, without asking the store."""
-        raise error  # Only a store that makes callers wait has a reason to.
 
     def _check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
         """Raise ValueError if this store cannot serve such a limiter."""

@@ -50,9 +50,16 @@ class Table:
             self._drop(shard, [slot for slot, state in shard.items() if state < bound])
             self.sweep_due += _SWEEP_CYCLE // len(self.shards)
 
-    def discard(self, slot: str) -> None:
-        if self.shards[hash(slot) & self.mask].pop(slot, None) is not None:
+    def put(self, slot: str, state: State, now: int) -> None:
+        shard = self.shards[hash(slot) & self.mask]
+        if shard.pop(slot, None) is None:
+            self.make_room(shard, now)
+        shard[slot] = state
+
+    def pop(self, slot: str) -> State | None:
+        if (state := self.shards[hash(slot) & self.mask].pop(slot, None)) is not None:
             self.size -= 1
+        return state
 
     def discard_under(self, prefix: str) -> Iterator[int]:
         """Drop the slots that start with `prefix`, a shard a step. Yields how many keys it looked at."""

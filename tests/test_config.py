@@ -159,7 +159,7 @@ def test_a_limiter_can_extend_another_through_an_anchor(load):
         (API + "  b:\n    limit: 1/s\n    burst: [2]\n", 5, "expected one value"),
         (API + "  b:\n    limit: 1/s\n    burst: 2\n    algorithm: fixed_window\n", 5, "burst"),
         (API + "  b:\n    limit: 1/200y\n    burst: 2\n", 4, "100 years"),
-        (API + "  b:\n    limit: 1/month\n    algorithm: fixed_window\n", 4, "7d or 30d"),
+        (API + "  b:\n    limit: 1/2 months\n    algorithm: fixed_window\n", 4, "one month only"),
         (API + "  b:\n    limit: 1/s\n    local_share: 0.5\n", 5, "only with `fail: local`"),
         (API + "  b:\n    limit: 1/s\n    fail: local\n    local_share: 50\n", 6, "at most 1"),
         (API + "  b:\n    burst: 2\n", 3, "limit is missing"),

@@ -1,4 +1,12 @@
 -- The twin of fixed_window.py.
+
+-- Lua has no time zones, so a calendar comes as the boundaries near the caller's own time.
+local function calendar_window(boundaries, time)
+  for index = 2, #boundaries do
+    if boundaries[index - 1] <= time and time < boundaries[index] then return boundaries[index - 1], boundaries[index] end
+  end
+end
+
 function steps.fw(rule, state, now, n, mode, at)
   local capacity = rule.capacity
   local expires, last, since, used = 0, 0, 0, 0
@@ -6,6 +14,11 @@ function steps.fw(rule, state, now, n, mode, at)
   local stamp = max(now, last)
   local start = stamp - fmod(stamp, rule.period)
   local ends = start + rule.period
+  if rule.boundaries then
+    start, ends = calendar_window(rule.boundaries, stamp)
+    if not start and now < last then start, ends = last, expires end
+    if not start then error('the clocks of Redis and of its caller are a whole window apart', 0) end
+  end
   if now >= expires or last < start then expires, since, used = ends, now, 0 end
 
   if mode == TAKE and used + n <= capacity then

@@ -1,4 +1,4 @@
-"""The fixed window: a count that starts again at each multiple of the period since the Unix epoch."""
+"""The fixed window: a count that starts again at each multiple of the period, or window of a calendar."""
 
 from struct import Struct
 
@@ -16,8 +16,11 @@ def step(
     capacity, period = rule.capacity, rule.period
     expires, then, since, used = (0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
-    start = stamp - stamp % period
-    end = start + period
+    if rule.calendar is None:
+        start = stamp - stamp % period
+        end = start + period
+    else:
+        _, start, end, _ = rule.calendar.boundaries(stamp)
     if now >= expires or then < start:
         expires, since, used = end, now, 0
 

@@ -1,6 +1,6 @@
 -- What the algorithms share; see step.py. A step takes its key as well, and returns allowed, left, wait, reset and, if the
 -- state changed, the new state and its expiry.
-local LOOK, TAKE, FORCE, REFUND, UNDO = 0, 1, 2, 3, 4
+local LOOK, TAKE, FORCE, REFUND, UNDO, BLOCK, UNBLOCK = 0, 1, 2, 3, 4, 5, 6
 local LATEST = 2 ^ 53
 
 local min, max, fmod = math.min, math.max, math.fmod

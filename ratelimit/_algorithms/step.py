@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
+from ratelimit._calendar import Calendar
 from ratelimit._result import Verdict
 
 
@@ -21,6 +22,10 @@ class Mode(IntEnum):
     """Return it to the time at which it was counted, then say whether the key is within the limit."""
     UNDO = 4
     """Refund only what cannot have come back by itself meanwhile, so that nothing is ever gained."""
+    BLOCK = 5
+    """Deny the key for at least n microseconds, and say for how long it is denied. No algorithm sees this."""
+    UNBLOCK = 6
+    """End a block. No algorithm sees this either."""
 
 
 LOOK: Final = Mode.LOOK
@@ -28,6 +33,8 @@ TAKE: Final = Mode.TAKE
 FORCE: Final = Mode.FORCE
 REFUND: Final = Mode.REFUND
 UNDO: Final = Mode.UNDO
+BLOCK: Final = Mode.BLOCK
+UNBLOCK: Final = Mode.UNBLOCK
 
 LATEST: Final = 2**53
 """As the time of a refund: return the units that were counted last, whenever that was."""
@@ -53,6 +60,8 @@ class Rule:
     period: int
     ceiling: int
     """The most that can be owed."""
+    calendar: Calendar | None = None
+    """For a fixed window that follows one. The period is then only its usual length."""
 
 
 @dataclass(frozen=True, slots=True)

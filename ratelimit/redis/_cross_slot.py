@@ -3,20 +3,25 @@
 Such a group is split into a part for each slot. First every part is only looked at, so a group that
 is plainly denied takes nothing. Then each part is taken, atomically. If one of them has lost a race
 in between, the others are given back. Each limit is only ever taken from when it has room.
+
+Each part keeps its own receipt, so it is charged once and settled once, whatever fails in between.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from ratelimit._algorithms.step import FORCE, LOOK, TAKE, UNDO
 from ratelimit._charges import Charge, Group, Outcome, Vote, admits
-from ratelimit._result import Verdict
+from ratelimit._receipts import Action, Receipt, Standing
+from ratelimit._result import never
 from ratelimit.redis._keyspace import slot_of
 
 Decide: TypeAlias = Callable[[Sequence[Group]], Awaitable[list[Outcome]]]
 _Part: TypeAlias = dict[int, Charge]
 """Charges of one slot, by their index in the whole group."""
+_Rounds: TypeAlias = Generator[list[Group], list[Outcome], Outcome]
+"""Yields the groups that it needs decided next, each within one slot."""
 
 
 def _parts(charges: dict[int, Charge]) -> list[_Part]:
@@ -28,70 +33,104 @@ def _parts(charges: dict[int, Charge]) -> list[_Part]:
     return list(by_slot.values())
 
 
-class _Split:
-    """One group on its way through the rounds. `parts` is what it needs decided next."""
+def _groups(parts: Sequence[_Part], receipt: Receipt | None, action: Action | None = None) -> list[Group]:
+    if receipt and action is not None:
+        receipt = replace(receipt, action=action)
+    listed = (list(part.values()) for part in parts)
+    return [Group(charges, receipt and replace(receipt, home=charges[0].key)) for charges in listed]
 
-    def __init__(self, group: Group) -> None:
-        self._charges = charges = group.charges
-        self._verdicts: dict[int, Verdict] = {}
-        self.outcome = Outcome(admitted=False, verdicts=[])
-        looks = (replace(charge, mode=LOOK) if charge.mode is TAKE else charge for charge in charges)
-        self.parts = _parts(dict(enumerate(looks)))
-        self.receive: Callable[[list[Outcome]], None] = self._looked
 
-    def _note(self, outcomes: list[Outcome]) -> None:
-        for part, outcome in zip(self.parts, outcomes, strict=True):
-            self._verdicts.update(zip(part, outcome.verdicts, strict=True))
-            self.outcome.error = self.outcome.error or outcome.error
-            self.outcome.at = max(self.outcome.at, outcome.at)
-        self.outcome.verdicts = [self._verdicts[index] for index in range(len(self._charges))]
-        self.outcome.admitted = admits(self._charges, self.outcome.verdicts)
+def _joined(
+    group: Group, earlier: Outcome | None, parts: Sequence[_Part], outcomes: list[Outcome]
+) -> Outcome:
+    verdicts = dict(enumerate(earlier.verdicts)) if earlier else {}
+    for part, outcome in zip(parts, outcomes, strict=True):
+        verdicts.update(zip(part, outcome.verdicts, strict=True))
+    ordered, every = (
+        [verdicts[index] for index in range(len(group.charges))],
+        [*outcomes, *filter(None, [earlier])],
+    )
+    stamps = [outcome.stamp for outcome in outcomes if outcome.stamp]
+    # A settlement that finishes what an earlier one began has done something.
+    stamp = max(stamps, key=lambda one: -1 if one.standing is Standing.VOID else one.standing, default=None)
+    error = next((outcome.error for outcome in every if outcome.error), None)
+    return Outcome(
+        admits(group.charges, ordered), ordered, max(outcome.at for outcome in every), error, stamp
+    )
 
-    def _looked(self, outcomes: list[Outcome]) -> None:
-        self._note(outcomes)
-        takes = {index: charge for index, charge in enumerate(self._charges) if charge.mode is TAKE}
-        if not self.outcome.admitted:
-            spilt = (index for index, take in takes.items() if take.spills and not self._verdicts[index][0])
-            takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
-        self.parts = _parts(takes)
-        self.receive = self._taken
 
-    def _taken(self, outcomes: list[Outcome]) -> None:
-        uncharged = self.outcome.verdicts
-        self._note(outcomes)
-        undos = {
-            index: replace(charge, mode=UNDO, at=outcome.at)
-            for part, outcome in zip(self.parts, outcomes, strict=True)
+def _is_new(outcome: Outcome) -> bool:
+    return outcome.admitted and not outcome.error and not (outcome.stamp and outcome.stamp.standing)
+
+
+def _in_parts(group: Group) -> _Rounds:
+    charges, receipt = dict(enumerate(group.charges)), group.receipt
+    parts = _parts(charges)
+    if len(parts) == 1 or (receipt and receipt.action > Action.ISSUE):
+        return _joined(group, None, parts, (yield _groups(parts, receipt)))
+
+    looks = _parts({i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()})
+    looked = _joined(group, None, looks, (yield _groups(looks, receipt, Action.PEEK)))
+    takes = {index: charge for index, charge in charges.items() if charge.mode is TAKE}
+    if not looked.admitted:
+        spilt = (index for index, take in takes.items() if take.spills and not looked.verdicts[index][0])
+        takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
+    if not (parts := _parts(takes)):
+        return looked
+
+    outcomes = yield _groups(parts, receipt)
+    taken = _joined(group, looked, parts, outcomes)
+    undos = [
+        {
+            index: replace(charge, mode=UNDO, at=outcome.at, n=charge.n * taken.verdicts[index][0])
             for index, charge in part.items()
-            if not self.outcome.admitted
-            and charge.mode is TAKE
-            and outcome.admitted
-            and not outcome.error
-            and self._verdicts[index][0]
         }
-        for index in undos:
-            self.outcome.verdicts[index] = uncharged[index]
-        self.parts = _parts(undos)
-        self.receive = self._undone
+        for part, outcome in zip(parts, outcomes, strict=True)
+        if looked.admitted and not taken.admitted and _is_new(outcome)
+    ]
+    if undos:
+        for index in (index for part in undos for index, undo in part.items() if undo.n):
+            taken.verdicts[index] = looked.verdicts[index]
+        yield _groups(undos, receipt, Action.REVOKE)
+    return taken
 
-    def _undone(self, _: list[Outcome]) -> None:
-        self.parts = []
+
+def _under_one_id(group: Group, receipt: Receipt) -> _Rounds:
+    """The same id with other keys would lead to other slots, so it is first claimed in a slot of its own."""
+    claim = replace(receipt, ttl=0)
+    (claimed,) = yield [Group([], claim)]
+    if stamp := claimed.stamp:
+        if stamp.standing is Standing.CONFLICT:
+            return Outcome(False, [never(0)] * len(group.charges), claimed.at, stamp=stamp)
+        receipt = replace(receipt, secret=stamp.secret)
+    outcome = yield from _in_parts(Group(group.charges, receipt))
+    if _is_new(claimed) and (outcome.error or not outcome.admitted):
+        yield [Group([], replace(claim, action=Action.REVOKE))]
+    return outcome
 
 
-def _spans_slots(group: Group) -> bool:
-    return len(group.charges) > 1 and len({slot_of(charge.key) for charge in group.charges}) > 1
+def _rounds(group: Group) -> _Rounds | None:
+    """None for a group that can go as it is."""
+    if receipt := group.receipt:
+        return _under_one_id(group, receipt) if receipt.memory else _in_parts(group)
+    spans = len(group.charges) > 1 and len({slot_of(charge.key) for charge in group.charges}) > 1
+    return _in_parts(group) if spans else None
 
 
 async def decide_across_slots(groups: Sequence[Group], decide: Decide) -> list[Outcome]:
     """Decide any groups with a `decide` that takes only groups of one slot."""
-    splits = {index: _Split(group) for index, group in enumerate(groups) if _spans_slots(group)}
-    whole = {index: group for index, group in enumerate(groups) if index not in splits}
-    outcomes = {index: split.outcome for index, split in splits.items()}
-    while (busy := [split for split in splits.values() if split.parts]) or whole:
-        parts = [Group(list(part.values())) for split in busy for part in split.parts]
-        answers = iter(await decide([*whole.values(), *parts]))
-        outcomes |= {index: next(answers) for index in whole}
-        whole = {}
-        for split in busy:
-            split.receive([next(answers) for _ in split.parts])
+    splits = {index: rounds for index, group in enumerate(groups) if (rounds := _rounds(group))}
+    wanted = {index: next(splits[index]) if index in splits else [one] for index, one in enumerate(groups)}
+    outcomes = {}
+    while wanted:
+        answers = iter(await decide([part for parts in wanted.values() for part in parts]))
+        received, wanted = {index: [next(answers) for _ in parts] for index, parts in wanted.items()}, {}
+        for index, own in received.items():
+            try:
+                if index in splits:
+                    wanted[index] = splits[index].send(own)
+                else:
+                    outcomes[index] = own[0]
+            except StopIteration as finished:
+                outcomes[index] = finished.value
     return [outcomes[index] for index in range(len(groups))]

@@ -7,8 +7,10 @@ are escaped everywhere else, and colons in the name, so a Redis key reads only o
 import re
 from binascii import crc_hqx
 from typing import Final
+from urllib.parse import unquote
 
-from ratelimit._charges import Limit
+from ratelimit._charges import Group, Limit
+from ratelimit._receipts import Receipt
 
 _FORMAT_VERSION: Final = 1
 _SLOTS: Final = 16_384
@@ -32,6 +34,16 @@ def slot_of_stored(name: bytes) -> int:
     return crc_hqx(name[name.index(b"{") + 1 : -1], 0) % _SLOTS
 
 
+def slot_of_group(group: Group) -> int:
+    """For a group that lies within one slot."""
+    return slot_of(group.receipt.name if group.receipt and not group.charges else group.charges[0].key)
+
+
+def key_of_stored(name: bytes) -> str:
+    tag = name[name.index(b"{") + 1 : -1].decode()
+    return "" if tag == "%" else unquote(tag)
+
+
 class Keyspace:
     def __init__(self, prefix: str) -> None:
         if not isinstance(prefix, str) or not prefix:
@@ -41,6 +53,18 @@ class Keyspace:
     def counter(self, limit: Limit, key: str) -> bytes:
         plain = key and "%" not in key and "{" not in key and "}" not in key
         return f"{self._root}{limit.space}{{{key if plain else _hash_tag(key)}}}".encode()
+
+    def receipt(self, receipt: Receipt) -> bytes:
+        place = (
+            f"{{{receipt.name}}}" if receipt.home is None else f"{receipt.name}:{{{_hash_tag(receipt.home)}}}"
+        )
+        return f"{self._root}@receipt:{place}".encode()
+
+    def overrides(self) -> list[bytes]:
+        """Their table, their expiries and the log of their changes, which share a slot."""
+        return [
+            f"{self._root}@overrides:{part}:{{overrides}}".encode() for part in ("table", "expiries", "log")
+        ]
 
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""

@@ -1,6 +1,7 @@
-"""The one Lua script, with the packing of its argument and the unpacking of its reply."""
+"""The Lua script that decides, with the packing of its argument and the unpacking of its reply."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from itertools import islice, repeat
@@ -8,41 +9,65 @@ from operator import add
 from struct import Struct
 from typing import Any, Final
 
+from ratelimit._algorithms.step import Rule
 from ratelimit._charges import REQUIRED, Group, Outcome, admits
 from ratelimit._errors import StoreError
+from ratelimit._receipts import Stamp, Standing
 from ratelimit._result import Verdict
 from ratelimit.redis._keyspace import Keyspace
 from ratelimit.redis._link import Command
 
-_PARTS: Final = (
-    "_algorithms/step.lua",
-    "_algorithms/bucket.lua",
-    "_algorithms/fixed_window.lua",
-    "_algorithms/sliding_log.lua",
-    "_algorithms/sliding_counter.lua",
-    "redis/decide.lua",
+_SOURCES: Final[dict[bytes | int, bytes]] = {}
+
+
+def register(*parts: str) -> bytes:
+    """Returns the digest of a script that is made of these files."""
+    source = b"".join(files("ratelimit").joinpath(f"{part}.lua").read_bytes() for part in parts)
+    digest = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
+    _SOURCES[digest] = source
+    return digest
+
+
+_ALGORITHMS: Final = ("step", "bucket", "fixed_window", "sliding_log", "sliding_counter", "concurrency")
+_DIGEST: Final = register(
+    *(f"_algorithms/{name}" for name in _ALGORITHMS), "redis/counters", "redis/groups", "redis/decide"
 )
-_SOURCE: Final = b"".join(files("ratelimit").joinpath(part).read_bytes() for part in _PARTS)
-_DIGEST: Final = hashlib.sha1(_SOURCE, usedforsecurity=False).hexdigest().encode()
 
 _HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
-_RULE: Final = Struct("<2s4q")  # algorithm, capacity, count, period, ceiling
+_RULE: Final = Struct("<2s4q?")  # algorithm, capacity, count, period, ceiling, whether boundaries follow
+_BOUNDARIES: Final = Struct("<4q")
+_RECEIPT: Final = Struct("<BB16s16sqq")  # 255, action, proof, secret, ttl, memory
+_STAMP: Final = Struct("<B16sq")
 _CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, spills, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
 _VERDICT: Final = Struct("<?4q")
+
+
+def _packed(rule: Rule, test_time: int) -> bytes:
+    tag, calendar = rule.algorithm.tag.encode(), rule.calendar
+    head = _RULE.pack(tag, rule.capacity, rule.count, rule.period, rule.ceiling, calendar is not None)
+    return (
+        head + _BOUNDARIES.pack(*calendar.boundaries(test_time or time.time_ns() // 1000))
+        if calendar
+        else head
+    )
 
 
 def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
     numbers: dict[int, int] = {}
     rules, body, keys = [], bytearray(), []
     for group in groups:
+        if receipt := group.receipt:
+            body += _RECEIPT.pack(
+                255, receipt.action, receipt.proof, receipt.secret, receipt.ttl, receipt.memory
+            )
+            keys.append(keyspace.receipt(receipt))
         body.append(len(group.charges))
         for charge in group.charges:
             rule = charge.limit.rule
             if (number := numbers.get(id(rule))) is None:
                 number = numbers[id(rule)] = len(numbers) + 1
-                tag = rule.algorithm.tag.encode()
-                rules.append(_RULE.pack(tag, rule.capacity, rule.count, rule.period, rule.ceiling))
+                rules.append(_packed(rule, test_time))
             body += _CHARGE.pack(number, charge.mode, charge.vote, charge.spills, charge.n, charge.at)
             keys.append(keyspace.counter(charge.limit, charge.key))
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
@@ -51,7 +76,7 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
 
 def with_source(command: Command) -> Command:
     """The same call, for a Redis that does not have the script."""
-    return b"EVAL", _SOURCE, *command[2:]
+    return b"EVAL", _SOURCES[command[1]], *command[2:]
 
 
 PROBE: Final = with_source((b"EVALSHA", _DIGEST, 0, _HEADER.pack(0, 0, 0)))
@@ -61,7 +86,7 @@ PROBE: Final = with_source((b"EVALSHA", _DIGEST, 0, _HEADER.pack(0, 0, 0)))
 def outcomes(
     groups: Sequence[Group], reply: Any, fall_back: Callable[[Group, StoreError], Outcome]
 ) -> list[Outcome]:
-    packed, errors = reply
+    packed, errors, stamps = reply
     (now,) = _TIME.unpack_from(packed)
     verdicts: Iterator[Verdict] = map(add, _VERDICT.iter_unpack(packed[_TIME.size :]), repeat((None,)))
     answers = []
@@ -72,6 +97,9 @@ def outcomes(
         else:
             own = list(islice(verdicts, len(charges)))
             answers.append(Outcome(admits(charges, own), own, now))
+    for index, stamp in stamps:
+        standing, secret, open_until = _STAMP.unpack(stamp)
+        answers[index].stamp = Stamp(Standing(standing), secret, open_until)
     for index, message in errors:
         error = StoreError(f"Redis could not decide: {message.decode(errors='replace')}")
         answers[index] = fall_back(groups[index], error)

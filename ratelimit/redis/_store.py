@@ -7,12 +7,13 @@ from typing import Final
 
 import redis
 
-from ratelimit._charges import Group, Limit, Outcome
+from ratelimit._algorithms.step import UNBLOCK
+from ratelimit._charges import Charge, Group, Limit, Outcome
 from ratelimit._clock import ManualClock
 from ratelimit._errors import ResetAllUnsupportedError, StoreError
 from ratelimit._local import PerLoop
 from ratelimit._memory import MemoryStore
-from ratelimit._policy import ErrorHandler, Reporter, fall_back
+from ratelimit._policy import ErrorHandler, Reporter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._store import Store
 from ratelimit._time import SECOND, Duration, positive_microseconds
@@ -20,9 +21,10 @@ from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, Batcher
 from ratelimit.redis._client_link import Client, GivenClient
 from ratelimit.redis._cross_slot import decide_across_slots
-from ratelimit.redis._keyspace import Keyspace, slot_of, slot_of_stored
+from ratelimit.redis._keyspace import Keyspace, key_of_stored, slot_of_group, slot_of_stored
 from ratelimit.redis._link import SocketLink
 from ratelimit.redis._node import Node
+from ratelimit.redis._overrides import SharedOverrides
 from ratelimit.redis._router import Router
 from ratelimit.redis._topology import Cluster, Sentinel, Standalone, Topology
 from ratelimit.redis._url import parse_location
@@ -55,6 +57,10 @@ class RedisStore(Store):
         self._local = MemoryStore()
         self._batcher = PerLoop(lambda: Batcher(partial(self._decide_together, ASYNCIO)))
         self._clock: ManualClock | None = None  # Only tests take the time away from Redis.
+        self._overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
+
+    def _test_time(self) -> int:
+        return self._clock._now if self._clock else 0
 
     def close(self) -> None:
         finish(self._topology.close(BLOCKING))
@@ -102,7 +108,7 @@ class RedisStore(Store):
         """Each group lies within one slot."""
         by_slot: dict[int, list[int]] = {}
         for index, group in enumerate(groups):
-            by_slot.setdefault(slot_of(group.charges[0].key), []).append(index)
+            by_slot.setdefault(slot_of_group(group), []).append(index)
         loads = [(slot, load) for slot, own in by_slot.items() for load in _loads(groups[i] for i in own)]
         outcomes = dict(zip(chain(*by_slot.values()), await self._run_scripts(runtime, loads), strict=True))
         return [outcomes[index] for index in range(len(groups))]
@@ -111,7 +117,7 @@ class RedisStore(Store):
         self, runtime: Runtime, loads: Sequence[tuple[int, Sequence[Group]]], patient: bool = False
     ) -> list[Outcome]:
         """One script call for each (slot, groups)."""
-        test_time = self._clock._now if self._clock else 0
+        test_time = self._test_time()
         calls = [(slot, script.call(groups, self._keyspace, test_time)) for slot, groups in loads]
         outcomes: list[Outcome] = []
         replies = await self._router.send(runtime, calls, patient=patient)
@@ -127,22 +133,28 @@ class RedisStore(Store):
 
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
         self._report(error)
-        return fall_back(group, error, self._local)
+        return self._local._fall_back(group, error)
 
     async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:
         if limit.local:
             await self._local._reset(runtime, limit.local, key)
         try:
             if key is None:
-                await self._delete_matching(runtime, self._keyspace.pattern(limit))
+                await self._forget_all(runtime, limit)
             else:
-                await self._delete(runtime, [self._keyspace.counter(limit, key)])
+                await self._forget(runtime, limit, [self._keyspace.counter(limit, key)])
         except StoreError as error:
             self._report(error)
             return error
         return None
 
-    async def _delete(self, runtime: Runtime, names: Sequence[bytes]) -> None:
+    async def _forget(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
+        if limit.holds:  # What reservations hold stays theirs.
+            groups = [Group([Charge(limit, key_of_stored(name), 0, UNBLOCK)]) for name in names]
+            for outcome in await self._decide_together(runtime, groups) if groups else ():
+                if outcome.error:
+                    raise outcome.error
+            return
         by_slot: dict[int, list[bytes]] = {}
         for name in names:
             by_slot.setdefault(slot_of_stored(name) if self._topology.sharded else 0, []).append(name)
@@ -151,19 +163,19 @@ class RedisStore(Store):
             if isinstance(reply, StoreError):
                 raise reply
 
-    async def _delete_matching(self, runtime: Runtime, pattern: bytes) -> None:
+    async def _forget_all(self, runtime: Runtime, limit: Limit) -> None:
         errors = []
         for node in await self._topology.primaries(runtime):
             try:
-                await self._delete_on(runtime, node, pattern)
+                await self._forget_on(runtime, node, limit)
             except StoreError as error:  # One dead primary is no reason to spare the others.
                 errors.append(error)
         if errors:
             raise errors[0]
 
-    async def _delete_on(self, runtime: Runtime, node: Node, pattern: bytes) -> None:
+    async def _forget_on(self, runtime: Runtime, node: Node, limit: Limit) -> None:
         """A few keys at a time, so that Redis is never held for long."""
-        cursor = None
+        cursor, pattern = None, self._keyspace.pattern(limit)
         while cursor != 0:
             command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
             (reply,) = await node.exchange(runtime, [command])
@@ -172,7 +184,7 @@ class RedisStore(Store):
             if isinstance(reply, Exception):
                 raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
             cursor = int(reply[0])
-            await self._delete(runtime, reply[1])
+            await self._forget(runtime, limit, reply[1])
 
 
 def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ratelimit/v1/admin_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"!\n\x1f\x41\x64minServiceListLimitersRequest\"O\n AdminServiceListLimitersResponse\x12+\n\x08limiters\x18\x01 \x03(\x0b\x32\x19.ratelimit.v1.LimiterInfo\"n\n\x0bLimiterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12 \n\x04rule\x18\x03 \x01(\x0b\x32\x12.ratelimit.v1.Rule\x12\x0c\n\x04\x66\x61il\x18\x04 \x01(\t\x12\x0e\n\x06shadow\x18\x05 \x01(\x08\"`\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x03\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\x12)\n\x06period\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration2}\n\x0c\x41\x64minService\x12m\n\x0cListLimiters\x12-.ratelimit.v1.AdminServiceListLimitersRequest\x1a..ratelimit.v1.AdminServiceListLimitersResponseBW\n\x0cratelimit.v1B\x11\x41\x64minServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ratelimit/v1/admin_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"!\n\x1f\x41\x64minServiceListLimitersRequest\"O\n AdminServiceListLimitersResponse\x12+\n\x08limiters\x18\x01 \x03(\x0b\x32\x19.ratelimit.v1.LimiterInfo\"\xe5\x01\n\x0bLimiterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12 \n\x04rule\x18\x03 \x01(\x0b\x32\x12.ratelimit.v1.Rule\x12\x0c\n\x04\x66\x61il\x18\x04 \x01(\t\x12\x0e\n\x06shadow\x18\x05 \x01(\x08\x12\x33\n\x05tiers\x18\x06 \x03(\x0b\x32$.ratelimit.v1.LimiterInfo.TiersEntry\x1a@\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.ratelimit.v1.Rule:\x02\x38\x01\"`\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x03\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\x12)\n\x06period\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x87\x01\n\x08Override\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x10\n\x03key\x18\x02 \x01(\tH\x00\x88\x01\x01\x12 \n\x04rule\x18\x03 \x01(\x0b\x32\x12.ratelimit.v1.Rule\x12.\n\nexpires_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x06\n\x04_key\"\xa0\x01\n\x1e\x41\x64minServiceSetOverrideRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x10\n\x03key\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05limit\x18\x03 \x01(\t\x12\x12\n\x05\x62urst\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x06\n\x04_keyB\x08\n\x06_burst\"K\n\x1f\x41\x64minServiceSetOverrideResponse\x12(\n\x08override\x18\x01 \x01(\x0b\x32\x16.ratelimit.v1.Override\"M\n AdminServiceClearOverrideRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x10\n\x03key\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_key\"4\n!AdminServiceClearOverrideResponse\x12\x0f\n\x07\x63leared\x18\x01 \x01(\x08\"G\n AdminServiceListOverridesRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"g\n!AdminServiceListOverridesResponse\x12)\n\toverrides\x18\x01 \x03(\x0b\x32\x16.ratelimit.v1.Override\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x1a\x41\x64minServiceInspectRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x10\n\x03key\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\tB\x06\n\x04_key\"\xb4\x02\n\x1b\x41\x64minServiceInspectResponse\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12 \n\x04rule\x18\x02 \x01(\x0b\x32\x12.ratelimit.v1.Rule\x12(\n\x06source\x18\x03 \x01(\x0e\x32\x18.ratelimit.v1.RuleSource\x12\x37\n\x13override_expires_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04used\x18\x05 \x01(\x03\x12\x11\n\tremaining\x18\x06 \x01(\x03\x12,\n\x08reset_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x0b\x62locked_for\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration*r\n\nRuleSource\x12\x1b\n\x17RULE_SOURCE_UNSPECIFIED\x10\x00\x12\x17\n\x13RULE_SOURCE_LIMITER\x10\x01\x12\x14\n\x10RULE_SOURCE_TIER\x10\x02\x12\x18\n\x14RULE_SOURCE_OVERRIDE\x10\x03\x32\xad\x04\n\x0c\x41\x64minService\x12m\n\x0cListLimiters\x12-.ratelimit.v1.AdminServiceListLimitersRequest\x1a..ratelimit.v1.AdminServiceListLimitersResponse\x12j\n\x0bSetOverride\x12,.ratelimit.v1.AdminServiceSetOverrideRequest\x1a-.ratelimit.v1.AdminServiceSetOverrideResponse\x12p\n\rClearOverride\x12..ratelimit.v1.AdminServiceClearOverrideRequest\x1a/.ratelimit.v1.AdminServiceClearOverrideResponse\x12p\n\rListOverrides\x12..ratelimit.v1.AdminServiceListOverridesRequest\x1a/.ratelimit.v1.AdminServiceListOverridesResponse\x12^\n\x07Inspect\x12(.ratelimit.v1.AdminServiceInspectRequest\x1a).ratelimit.v1.AdminServiceInspectResponseBW\n\x0cratelimit.v1B\x11\x41\x64minServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +34,38 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratelimit.v1.admin_service_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\021AdminServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
-  _globals['_ADMINSERVICELISTLIMITERSREQUEST']._serialized_start=82
-  _globals['_ADMINSERVICELISTLIMITERSREQUEST']._serialized_end=115
-  _globals['_ADMINSERVICELISTLIMITERSRESPONSE']._serialized_start=117
-  _globals['_ADMINSERVICELISTLIMITERSRESPONSE']._serialized_end=196
-  _globals['_LIMITERINFO']._serialized_start=198
-  _globals['_LIMITERINFO']._serialized_end=308
-  _globals['_RULE']._serialized_start=310
-  _globals['_RULE']._serialized_end=406
-  _globals['_ADMINSERVICE']._serialized_start=408
-  _globals['_ADMINSERVICE']._serialized_end=533
+  _globals['_LIMITERINFO_TIERSENTRY']._loaded_options = None
+  _globals['_LIMITERINFO_TIERSENTRY']._serialized_options = b'8\001'
+  _globals['_RULESOURCE']._serialized_start=1648
+  _globals['_RULESOURCE']._serialized_end=1762
+  _globals['_ADMINSERVICELISTLIMITERSREQUEST']._serialized_start=115
+  _globals['_ADMINSERVICELISTLIMITERSREQUEST']._serialized_end=148
+  _globals['_ADMINSERVICELISTLIMITERSRESPONSE']._serialized_start=150
+  _globals['_ADMINSERVICELISTLIMITERSRESPONSE']._serialized_end=229
+  _globals['_LIMITERINFO']._serialized_start=232
+  _globals['_LIMITERINFO']._serialized_end=461
+  _globals['_LIMITERINFO_TIERSENTRY']._serialized_start=397
+  _globals['_LIMITERINFO_TIERSENTRY']._serialized_end=461
+  _globals['_RULE']._serialized_start=463
+  _globals['_RULE']._serialized_end=559
+  _globals['_OVERRIDE']._serialized_start=562
+  _globals['_OVERRIDE']._serialized_end=697
+  _globals['_ADMINSERVICESETOVERRIDEREQUEST']._serialized_start=700
+  _globals['_ADMINSERVICESETOVERRIDEREQUEST']._serialized_end=860
+  _globals['_ADMINSERVICESETOVERRIDERESPONSE']._serialized_start=862
+  _globals['_ADMINSERVICESETOVERRIDERESPONSE']._serialized_end=937
+  _globals['_ADMINSERVICECLEAROVERRIDEREQUEST']._serialized_start=939
+  _globals['_ADMINSERVICECLEAROVERRIDEREQUEST']._serialized_end=1016
+  _globals['_ADMINSERVICECLEAROVERRIDERESPONSE']._serialized_start=1018
+  _globals['_ADMINSERVICECLEAROVERRIDERESPONSE']._serialized_end=1070
+  _globals['_ADMINSERVICELISTOVERRIDESREQUEST']._serialized_start=1072
+  _globals['_ADMINSERVICELISTOVERRIDESREQUEST']._serialized_end=1143
+  _globals['_ADMINSERVICELISTOVERRIDESRESPONSE']._serialized_start=1145
+  _globals['_ADMINSERVICELISTOVERRIDESRESPONSE']._serialized_end=1248
+  _globals['_ADMINSERVICEINSPECTREQUEST']._serialized_start=1250
+  _globals['_ADMINSERVICEINSPECTREQUEST']._serialized_end=1335
+  _globals['_ADMINSERVICEINSPECTRESPONSE']._serialized_start=1338
+  _globals['_ADMINSERVICEINSPECTRESPONSE']._serialized_end=1646
+  _globals['_ADMINSERVICE']._serialized_start=1765
+  _globals['_ADMINSERVICE']._serialized_end=2322
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,9 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +20,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _RuleSource:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RuleSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RuleSource.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RULE_SOURCE_UNSPECIFIED: _RuleSource.ValueType  # 0
+    """Never sent."""
+    RULE_SOURCE_LIMITER: _RuleSource.ValueType  # 1
+    """The limiter's own limit."""
+    RULE_SOURCE_TIER: _RuleSource.ValueType  # 2
+    """The tier that was named."""
+    RULE_SOURCE_OVERRIDE: _RuleSource.ValueType  # 3
+    """An override for the key."""
+
+class RuleSource(_RuleSource, metaclass=_RuleSourceEnumTypeWrapper):
+    """Where a rule comes from."""
+
+RULE_SOURCE_UNSPECIFIED: RuleSource.ValueType  # 0
+"""Never sent."""
+RULE_SOURCE_LIMITER: RuleSource.ValueType  # 1
+"""The limiter's own limit."""
+RULE_SOURCE_TIER: RuleSource.ValueType  # 2
+"""The tier that was named."""
+RULE_SOURCE_OVERRIDE: RuleSource.ValueType  # 3
+"""An override for the key."""
+Global___RuleSource: _TypeAlias = RuleSource  # noqa: Y015
 
 @_typing.final
 class AdminServiceListLimitersRequest(_message.Message):
@@ -66,11 +96,33 @@ class LimiterInfo(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TiersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Rule: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Rule | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     ALGORITHM_FIELD_NUMBER: _builtins.int
     RULE_FIELD_NUMBER: _builtins.int
     FAIL_FIELD_NUMBER: _builtins.int
     SHADOW_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What calls name it by."""
     algorithm: _builtins.str
@@ -83,6 +135,10 @@ class LimiterInfo(_message.Message):
     def rule(self) -> Global___Rule:
         """Its limit."""
 
+    @_builtins.property
+    def tiers(self) -> _containers.MessageMap[_builtins.str, Global___Rule]:
+        """The limits that a call can ask for instead, by name."""
+
     def __init__(
         self,
         *,
@@ -91,10 +147,11 @@ class LimiterInfo(_message.Message):
         rule: Global___Rule | None = ...,
         fail: _builtins.str = ...,
         shadow: _builtins.bool = ...,
+        tiers: _abc.Mapping[_builtins.str, Global___Rule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rule", b"rule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fail", b"fail", "name", b"name", "rule", b"rule", "shadow", b"shadow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fail", b"fail", "name", b"name", "rule", b"rule", "shadow", b"shadow", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -118,7 +175,9 @@ class Rule(_message.Message):
     """A fractional rate is given as a whole count over a longer period."""
     @_builtins.property
     def period(self) -> _duration_pb2.Duration:
-        """See `count`."""
+        """See `count`. Unset for a concurrency limit. For a calendar window, its usual
+        length.
+        """
 
     def __init__(
         self,
@@ -135,3 +194,310 @@ class Rule(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Rule: _TypeAlias = Rule  # noqa: Y015
+
+@_typing.final
+class Override(_message.Message):
+    """A limit for one key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    @_builtins.property
+    def rule(self) -> Global___Rule:
+        """The limit. If the limiter's algorithm has changed so that it no longer
+        applies, only `text` is set.
+        """
+
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """Unset if it lasts until it is cleared."""
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+        rule: Global___Rule | None = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "expires_at", b"expires_at", "key", b"key", "rule", b"rule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "expires_at", b"expires_at", "key", b"key", "limiter", b"limiter", "rule", b"rule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___Override: _TypeAlias = Override  # noqa: Y015
+
+@_typing.final
+class AdminServiceSetOverrideRequest(_message.Message):
+    """Asks for an override, in place of any that the key has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    BURST_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    limit: _builtins.str
+    """As in the configuration: "1000/minute", or "16" for a concurrency limit."""
+    burst: _builtins.int
+    """For a bucket. By default, the count of `limit`."""
+    @_builtins.property
+    def ttl(self) -> _duration_pb2.Duration:
+        """Above 0, and at most 100 years. When unset, it lasts until it is cleared."""
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+        limit: _builtins.str = ...,
+        burst: _builtins.int | None = ...,
+        ttl: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_burst", b"_burst", "_key", b"_key", "burst", b"burst", "key", b"key", "ttl", b"ttl"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_burst", b"_burst", "_key", b"_key", "burst", b"burst", "key", b"key", "limit", b"limit", "limiter", b"limiter", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__burst: _TypeAlias = _typing.Literal["burst"]  # noqa: Y015
+    _WhichOneofArgType__burst: _TypeAlias = _typing.Literal["_burst", b"_burst"]  # noqa: Y015
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__burst) -> _WhichOneofReturnType__burst | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___AdminServiceSetOverrideRequest: _TypeAlias = AdminServiceSetOverrideRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceSetOverrideResponse(_message.Message):
+    """Says that the override is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OVERRIDE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def override(self) -> Global___Override:
+        """As it was understood."""
+
+    def __init__(
+        self,
+        *,
+        override: Global___Override | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["override", b"override"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["override", b"override"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceSetOverrideResponse: _TypeAlias = AdminServiceSetOverrideResponse  # noqa: Y015
+
+@_typing.final
+class AdminServiceClearOverrideRequest(_message.Message):
+    """Names the override to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key", "limiter", b"limiter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___AdminServiceClearOverrideRequest: _TypeAlias = AdminServiceClearOverrideRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceClearOverrideResponse(_message.Message):
+    """Says that the key has no override now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLEARED_FIELD_NUMBER: _builtins.int
+    cleared: _builtins.bool
+    """Whether it had one."""
+    def __init__(
+        self,
+        *,
+        cleared: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleared", b"cleared"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceClearOverrideResponse: _TypeAlias = AdminServiceClearOverrideResponse  # noqa: Y015
+
+@_typing.final
+class AdminServiceListOverridesRequest(_message.Message):
+    """Asks for a page of overrides."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """When empty, every limiter that the token reaches."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before, if any."""
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limiter", b"limiter", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceListOverridesRequest: _TypeAlias = AdminServiceListOverridesRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceListOverridesResponse(_message.Message):
+    """A page of overrides."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OVERRIDES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def overrides(self) -> _containers.RepeatedCompositeFieldContainer[Global___Override]:
+        """In the order of their limiters' names, and then of their keys."""
+
+    def __init__(
+        self,
+        *,
+        overrides: _abc.Iterable[Global___Override] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "overrides", b"overrides"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceListOverridesResponse: _TypeAlias = AdminServiceListOverridesResponse  # noqa: Y015
+
+@_typing.final
+class AdminServiceInspectRequest(_message.Message):
+    """Names the key to look at."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    tier: _builtins.str
+    """Answer as for a call that names this tier."""
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+        tier: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key", "limiter", b"limiter", "tier", b"tier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___AdminServiceInspectRequest: _TypeAlias = AdminServiceInspectRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceInspectResponse(_message.Message):
+    """The state of one key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    OVERRIDE_EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    RESET_AT_FIELD_NUMBER: _builtins.int
+    BLOCKED_FOR_FIELD_NUMBER: _builtins.int
+    algorithm: _builtins.str
+    """As in the configuration, such as "token_bucket"."""
+    source: Global___RuleSource.ValueType
+    """Where it comes from."""
+    used: _builtins.int
+    """Units in use, rounded up. In debt, more than the rule's capacity."""
+    remaining: _builtins.int
+    """Whole units that can be taken now."""
+    @_builtins.property
+    def rule(self) -> Global___Rule:
+        """The rule in force."""
+
+    @_builtins.property
+    def override_expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When the override ends, if the rule is one that does."""
+
+    @_builtins.property
+    def reset_at(self) -> _timestamp_pb2.Timestamp:
+        """The end of the current window, as in Result."""
+
+    @_builtins.property
+    def blocked_for(self) -> _duration_pb2.Duration:
+        """How long the key is still blocked. Unset if it is not."""
+
+    def __init__(
+        self,
+        *,
+        algorithm: _builtins.str = ...,
+        rule: Global___Rule | None = ...,
+        source: Global___RuleSource.ValueType = ...,
+        override_expires_at: _timestamp_pb2.Timestamp | None = ...,
+        used: _builtins.int = ...,
+        remaining: _builtins.int = ...,
+        reset_at: _timestamp_pb2.Timestamp | None = ...,
+        blocked_for: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocked_for", b"blocked_for", "override_expires_at", b"override_expires_at", "reset_at", b"reset_at", "rule", b"rule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "blocked_for", b"blocked_for", "override_expires_at", b"override_expires_at", "remaining", b"remaining", "reset_at", b"reset_at", "rule", b"rule", "source", b"source", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceInspectResponse: _TypeAlias = AdminServiceInspectResponse  # noqa: Y015

@@ -42,6 +42,26 @@ class AdminServiceStub:
                 request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersResponse.FromString,
                 _registered_method=True)
+        self.SetOverride = channel.unary_unary(
+                '/ratelimit.v1.AdminService/SetOverride',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideResponse.FromString,
+                _registered_method=True)
+        self.ClearOverride = channel.unary_unary(
+                '/ratelimit.v1.AdminService/ClearOverride',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideResponse.FromString,
+                _registered_method=True)
+        self.ListOverrides = channel.unary_unary(
+                '/ratelimit.v1.AdminService/ListOverrides',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesResponse.FromString,
+                _registered_method=True)
+        self.Inspect = channel.unary_unary(
+                '/ratelimit.v1.AdminService/Inspect',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -57,6 +77,36 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetOverride(self, request, context):
+        """Gives one key a limit of its own, in place of the limiter's and of any tier's.
+        Its usage is kept. Every server on the same store applies it within a second.
+        UNAVAILABLE when the store could not carry it out, as are the next three.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearOverride(self, request, context):
+        """Ends an override. A key that has none is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListOverrides(self, request, context):
+        """The overrides in force, by limiter and key, at most 1,000 at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Inspect(self, request, context):
+        """The rule in force for one key, and what it has used. It charges nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -64,6 +114,26 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListLimiters,
                     request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersResponse.SerializeToString,
+            ),
+            'SetOverride': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetOverride,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideResponse.SerializeToString,
+            ),
+            'ClearOverride': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearOverride,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideResponse.SerializeToString,
+            ),
+            'ListOverrides': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOverrides,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesResponse.SerializeToString,
+            ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -96,6 +166,114 @@ class AdminService:
             '/ratelimit.v1.AdminService/ListLimiters',
             ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersRequest.SerializeToString,
             ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListLimitersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetOverride(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/SetOverride',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceSetOverrideResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearOverride(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/ClearOverride',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceClearOverrideResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOverrides(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/ListOverrides',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceListOverridesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/Inspect',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,17 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     ListLimiters: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceListLimitersRequest, _admin_service_pb2.AdminServiceListLimitersResponse]
     """The limiters in force, of those that the token reaches."""
+    SetOverride: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceSetOverrideRequest, _admin_service_pb2.AdminServiceSetOverrideResponse]
+    """Gives one key a limit of its own, in place of the limiter's and of any tier's.
+    Its usage is kept. Every server on the same store applies it within a second.
+    UNAVAILABLE when the store could not carry it out, as are the next three.
+    """
+    ClearOverride: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceClearOverrideRequest, _admin_service_pb2.AdminServiceClearOverrideResponse]
+    """Ends an override. A key that has none is no error."""
+    ListOverrides: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceListOverridesRequest, _admin_service_pb2.AdminServiceListOverridesResponse]
+    """The overrides in force, by limiter and key, at most 1,000 at a time."""
+    Inspect: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceInspectRequest, _admin_service_pb2.AdminServiceInspectResponse]
+    """The rule in force for one key, and what it has used. It charges nothing."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -49,6 +60,17 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListLimiters: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceListLimitersRequest, _admin_service_pb2.AdminServiceListLimitersResponse]  # type: ignore[assignment]
     """The limiters in force, of those that the token reaches."""
+    SetOverride: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceSetOverrideRequest, _admin_service_pb2.AdminServiceSetOverrideResponse]  # type: ignore[assignment]
+    """Gives one key a limit of its own, in place of the limiter's and of any tier's.
+    Its usage is kept. Every server on the same store applies it within a second.
+    UNAVAILABLE when the store could not carry it out, as are the next three.
+    """
+    ClearOverride: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceClearOverrideRequest, _admin_service_pb2.AdminServiceClearOverrideResponse]  # type: ignore[assignment]
+    """Ends an override. A key that has none is no error."""
+    ListOverrides: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceListOverridesRequest, _admin_service_pb2.AdminServiceListOverridesResponse]  # type: ignore[assignment]
+    """The overrides in force, by limiter and key, at most 1,000 at a time."""
+    Inspect: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceInspectRequest, _admin_service_pb2.AdminServiceInspectResponse]  # type: ignore[assignment]
+    """The rule in force for one key, and what it has used. It charges nothing."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For operators. Every method needs a token with the role `admin` or, on a
@@ -63,5 +85,40 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.AdminServiceListLimitersResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceListLimitersResponse]]:
         """The limiters in force, of those that the token reaches."""
+
+    @_abc_1.abstractmethod
+    def SetOverride(
+        self,
+        request: _admin_service_pb2.AdminServiceSetOverrideRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceSetOverrideResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceSetOverrideResponse]]:
+        """Gives one key a limit of its own, in place of the limiter's and of any tier's.
+        Its usage is kept. Every server on the same store applies it within a second.
+        UNAVAILABLE when the store could not carry it out, as are the next three.
+        """
+
+    @_abc_1.abstractmethod
+    def ClearOverride(
+        self,
+        request: _admin_service_pb2.AdminServiceClearOverrideRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceClearOverrideResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceClearOverrideResponse]]:
+        """Ends an override. A key that has none is no error."""
+
+    @_abc_1.abstractmethod
+    def ListOverrides(
+        self,
+        request: _admin_service_pb2.AdminServiceListOverridesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceListOverridesResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceListOverridesResponse]]:
+        """The overrides in force, by limiter and key, at most 1,000 at a time."""
+
+    @_abc_1.abstractmethod
+    def Inspect(
+        self,
+        request: _admin_service_pb2.AdminServiceInspectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceInspectResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceInspectResponse]]:
+        """The rule in force for one key, and what it has used. It charges nothing."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(ratelimit/v1/keyed_limiter_service.proto\x12\x0cratelimit.v1\"U\n\x1fKeyedLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x04\n\x02_n\"E\n KeyedLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"?\n\x1fKeyedLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\"\n KeyedLimiterServiceResetResponse\"5\n\"KeyedLimiterServiceResetAllRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"%\n#KeyedLimiterServiceResetAllResponse2\xd6\x02\n\x13KeyedLimiterService\x12\x66\n\x05\x41llow\x12-.ratelimit.v1.KeyedLimiterServiceAllowRequest\x1a..ratelimit.v1.KeyedLimiterServiceAllowResponse\x12\x66\n\x05Reset\x12-.ratelimit.v1.KeyedLimiterServiceResetRequest\x1a..ratelimit.v1.KeyedLimiterServiceResetResponse\x12o\n\x08ResetAll\x12\x30.ratelimit.v1.KeyedLimiterServiceResetAllRequest\x1a\x31.ratelimit.v1.KeyedLimiterServiceResetAllResponseB^\n\x0cratelimit.v1B\x18KeyedLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(ratelimit/v1/keyed_limiter_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"w\n\x1fKeyedLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x04\n\x02_n\"E\n KeyedLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"?\n\x1fKeyedLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\"\n KeyedLimiterServiceResetResponse\"5\n\"KeyedLimiterServiceResetAllRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"%\n#KeyedLimiterServiceResetAllResponse\"l\n\x1fKeyedLimiterServiceBlockRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"P\n KeyedLimiterServiceBlockResponse\x12,\n\tremaining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration2\xbe\x03\n\x13KeyedLimiterService\x12\x66\n\x05\x41llow\x12-.ratelimit.v1.KeyedLimiterServiceAllowRequest\x1a..ratelimit.v1.KeyedLimiterServiceAllowResponse\x12\x66\n\x05Reset\x12-.ratelimit.v1.KeyedLimiterServiceResetRequest\x1a..ratelimit.v1.KeyedLimiterServiceResetResponse\x12\x66\n\x05\x42lock\x12-.ratelimit.v1.KeyedLimiterServiceBlockRequest\x1a..ratelimit.v1.KeyedLimiterServiceBlockResponse\x12o\n\x08ResetAll\x12\x30.ratelimit.v1.KeyedLimiterServiceResetAllRequest\x1a\x31.ratelimit.v1.KeyedLimiterServiceResetAllResponseB^\n\x0cratelimit.v1B\x18KeyedLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,18 +33,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratelimit.v1.keyed_limiter_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\030KeyedLimiterServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
-  _globals['_KEYEDLIMITERSERVICEALLOWREQUEST']._serialized_start=58
-  _globals['_KEYEDLIMITERSERVICEALLOWREQUEST']._serialized_end=143
-  _globals['_KEYEDLIMITERSERVICEALLOWRESPONSE']._serialized_start=145
-  _globals['_KEYEDLIMITERSERVICEALLOWRESPONSE']._serialized_end=214
-  _globals['_KEYEDLIMITERSERVICERESETREQUEST']._serialized_start=216
-  _globals['_KEYEDLIMITERSERVICERESETREQUEST']._serialized_end=279
-  _globals['_KEYEDLIMITERSERVICERESETRESPONSE']._serialized_start=281
-  _globals['_KEYEDLIMITERSERVICERESETRESPONSE']._serialized_end=315
-  _globals['_KEYEDLIMITERSERVICERESETALLREQUEST']._serialized_start=317
-  _globals['_KEYEDLIMITERSERVICERESETALLREQUEST']._serialized_end=370
-  _globals['_KEYEDLIMITERSERVICERESETALLRESPONSE']._serialized_start=372
-  _globals['_KEYEDLIMITERSERVICERESETALLRESPONSE']._serialized_end=409
-  _globals['_KEYEDLIMITERSERVICE']._serialized_start=412
-  _globals['_KEYEDLIMITERSERVICE']._serialized_end=754
+  _globals['_KEYEDLIMITERSERVICEALLOWREQUEST']._serialized_start=90
+  _globals['_KEYEDLIMITERSERVICEALLOWREQUEST']._serialized_end=209
+  _globals['_KEYEDLIMITERSERVICEALLOWRESPONSE']._serialized_start=211
+  _globals['_KEYEDLIMITERSERVICEALLOWRESPONSE']._serialized_end=280
+  _globals['_KEYEDLIMITERSERVICERESETREQUEST']._serialized_start=282
+  _globals['_KEYEDLIMITERSERVICERESETREQUEST']._serialized_end=345
+  _globals['_KEYEDLIMITERSERVICERESETRESPONSE']._serialized_start=347
+  _globals['_KEYEDLIMITERSERVICERESETRESPONSE']._serialized_end=381
+  _globals['_KEYEDLIMITERSERVICERESETALLREQUEST']._serialized_start=383
+  _globals['_KEYEDLIMITERSERVICERESETALLREQUEST']._serialized_end=436
+  _globals['_KEYEDLIMITERSERVICERESETALLRESPONSE']._serialized_start=438
+  _globals['_KEYEDLIMITERSERVICERESETALLRESPONSE']._serialized_end=475
+  _globals['_KEYEDLIMITERSERVICEBLOCKREQUEST']._serialized_start=477
+  _globals['_KEYEDLIMITERSERVICEBLOCKREQUEST']._serialized_end=585
+  _globals['_KEYEDLIMITERSERVICEBLOCKRESPONSE']._serialized_start=587
+  _globals['_KEYEDLIMITERSERVICEBLOCKRESPONSE']._serialized_end=667
+  _globals['_KEYEDLIMITERSERVICE']._serialized_start=670
+  _globals['_KEYEDLIMITERSERVICE']._serialized_end=1116
 # @@protoc_insertion_point(module_scope)

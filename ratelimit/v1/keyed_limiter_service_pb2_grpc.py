@@ -51,6 +51,11 @@ class KeyedLimiterServiceStub:
                 request_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetResponse.FromString,
                 _registered_method=True)
+        self.Block = channel.unary_unary(
+                '/ratelimit.v1.KeyedLimiterService/Block',
+                request_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockResponse.FromString,
+                _registered_method=True)
         self.ResetAll = channel.unary_unary(
                 '/ratelimit.v1.KeyedLimiterService/ResetAll',
                 request_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllRequest.SerializeToString,
@@ -70,7 +75,8 @@ class KeyedLimiterServiceServicer:
 
     def Allow(self, request, context):
         """Charges n units if they all fit, and nothing otherwise.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -79,6 +85,14 @@ class KeyedLimiterServiceServicer:
     def Reset(self, request, context):
         """Restores one key to its full allowance. An unknown key is no error.
         UNAVAILABLE when the store could not carry it out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Block(self, request, context):
+        """Denies one key to every caller for a time. A block only ever grows longer,
+        and a reset lifts it. UNAVAILABLE when the store could not carry it out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,6 +119,11 @@ def add_KeyedLimiterServiceServicer_to_server(servicer, server):
                     servicer.Reset,
                     request_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetResponse.SerializeToString,
+            ),
+            'Block': grpc.unary_unary_rpc_method_handler(
+                    servicer.Block,
+                    request_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockResponse.SerializeToString,
             ),
             'ResetAll': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetAll,
@@ -173,6 +192,33 @@ class KeyedLimiterService:
             '/ratelimit.v1.KeyedLimiterService/Reset',
             ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetRequest.SerializeToString,
             ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Block(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.KeyedLimiterService/Block',
+            ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockRequest.SerializeToString,
+            ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceBlockResponse.FromString,
             options,
             channel_credentials,
             insecure,

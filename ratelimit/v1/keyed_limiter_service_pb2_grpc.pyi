@@ -42,11 +42,16 @@ class KeyedLimiterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> KeyedLimiterServiceAsyncStub: ...
     Allow: _grpc.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceAllowRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceAllowResponse]
     """Charges n units if they all fit, and nothing otherwise.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
     Reset: _grpc.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceResetRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceResetResponse]
     """Restores one key to its full allowance. An unknown key is no error.
     UNAVAILABLE when the store could not carry it out.
+    """
+    Block: _grpc.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceBlockRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceBlockResponse]
+    """Denies one key to every caller for a time. A block only ever grows longer,
+    and a reset lifts it. UNAVAILABLE when the store could not carry it out.
     """
     ResetAll: _grpc.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceResetAllRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceResetAllResponse]
     """Restores every key of one limiter, and its shared state too. It is not
@@ -68,11 +73,16 @@ class KeyedLimiterServiceAsyncStub(KeyedLimiterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Allow: _aio.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceAllowRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceAllowResponse]  # type: ignore[assignment]
     """Charges n units if they all fit, and nothing otherwise.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
     Reset: _aio.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceResetRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceResetResponse]  # type: ignore[assignment]
     """Restores one key to its full allowance. An unknown key is no error.
     UNAVAILABLE when the store could not carry it out.
+    """
+    Block: _aio.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceBlockRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceBlockResponse]  # type: ignore[assignment]
+    """Denies one key to every caller for a time. A block only ever grows longer,
+    and a reset lifts it. UNAVAILABLE when the store could not carry it out.
     """
     ResetAll: _aio.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceResetAllRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceResetAllResponse]  # type: ignore[assignment]
     """Restores every key of one limiter, and its shared state too. It is not
@@ -97,7 +107,8 @@ class KeyedLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_keyed_limiter_service_pb2.KeyedLimiterServiceAllowResponse, _abc.Awaitable[_keyed_limiter_service_pb2.KeyedLimiterServiceAllowResponse]]:
         """Charges n units if they all fit, and nothing otherwise.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
 
     @_abc_1.abstractmethod
@@ -108,6 +119,16 @@ class KeyedLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_keyed_limiter_service_pb2.KeyedLimiterServiceResetResponse, _abc.Awaitable[_keyed_limiter_service_pb2.KeyedLimiterServiceResetResponse]]:
         """Restores one key to its full allowance. An unknown key is no error.
         UNAVAILABLE when the store could not carry it out.
+        """
+
+    @_abc_1.abstractmethod
+    def Block(
+        self,
+        request: _keyed_limiter_service_pb2.KeyedLimiterServiceBlockRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_keyed_limiter_service_pb2.KeyedLimiterServiceBlockResponse, _abc.Awaitable[_keyed_limiter_service_pb2.KeyedLimiterServiceBlockResponse]]:
+        """Denies one key to every caller for a time. A block only ever grows longer,
+        and a reset lifts it. UNAVAILABLE when the store could not carry it out.
         """
 
     @_abc_1.abstractmethod

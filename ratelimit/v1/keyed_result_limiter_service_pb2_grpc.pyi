@@ -47,7 +47,8 @@ class KeyedResultLimiterServiceStub:
     """
     Take: _grpc.UnaryUnaryMultiCallable[_keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeRequest, _keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeResponse]
     """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
 
 @_typing.type_check_only
@@ -69,7 +70,8 @@ class KeyedResultLimiterServiceAsyncStub(KeyedResultLimiterServiceStub):
     """
     Take: _aio.UnaryUnaryMultiCallable[_keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeRequest, _keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeResponse]  # type: ignore[assignment]
     """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
 
 class KeyedResultLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -100,7 +102,8 @@ class KeyedResultLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeResponse, _abc.Awaitable[_keyed_result_limiter_service_pb2.KeyedResultLimiterServiceTakeResponse]]:
         """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
 
 def add_KeyedResultLimiterServiceServicer_to_server(servicer: KeyedResultLimiterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"ratelimit/v1/limiter_service.proto\x12\x0cratelimit.v1\"C\n\x1aLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x04\n\x02_n\"@\n\x1bLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"-\n\x1aLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"\x1d\n\x1bLimiterServiceResetResponse2\xcc\x01\n\x0eLimiterService\x12\\\n\x05\x41llow\x12(.ratelimit.v1.LimiterServiceAllowRequest\x1a).ratelimit.v1.LimiterServiceAllowResponse\x12\\\n\x05Reset\x12(.ratelimit.v1.LimiterServiceResetRequest\x1a).ratelimit.v1.LimiterServiceResetResponseBY\n\x0cratelimit.v1B\x13LimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"ratelimit/v1/limiter_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"e\n\x1aLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\x04\n\x02_n\"@\n\x1bLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"-\n\x1aLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"\x1d\n\x1bLimiterServiceResetResponse\"Z\n\x1aLimiterServiceBlockRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"K\n\x1bLimiterServiceBlockResponse\x12,\n\tremaining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration2\xaa\x02\n\x0eLimiterService\x12\\\n\x05\x41llow\x12(.ratelimit.v1.LimiterServiceAllowRequest\x1a).ratelimit.v1.LimiterServiceAllowResponse\x12\\\n\x05Reset\x12(.ratelimit.v1.LimiterServiceResetRequest\x1a).ratelimit.v1.LimiterServiceResetResponse\x12\\\n\x05\x42lock\x12(.ratelimit.v1.LimiterServiceBlockRequest\x1a).ratelimit.v1.LimiterServiceBlockResponseBY\n\x0cratelimit.v1B\x13LimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,14 +33,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratelimit.v1.limiter_servic
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\023LimiterServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
-  _globals['_LIMITERSERVICEALLOWREQUEST']._serialized_start=52
-  _globals['_LIMITERSERVICEALLOWREQUEST']._serialized_end=119
-  _globals['_LIMITERSERVICEALLOWRESPONSE']._serialized_start=121
-  _globals['_LIMITERSERVICEALLOWRESPONSE']._serialized_end=185
-  _globals['_LIMITERSERVICERESETREQUEST']._serialized_start=187
-  _globals['_LIMITERSERVICERESETREQUEST']._serialized_end=232
-  _globals['_LIMITERSERVICERESETRESPONSE']._serialized_start=234
-  _globals['_LIMITERSERVICERESETRESPONSE']._serialized_end=263
-  _globals['_LIMITERSERVICE']._serialized_start=266
-  _globals['_LIMITERSERVICE']._serialized_end=470
+  _globals['_LIMITERSERVICEALLOWREQUEST']._serialized_start=84
+  _globals['_LIMITERSERVICEALLOWREQUEST']._serialized_end=185
+  _globals['_LIMITERSERVICEALLOWRESPONSE']._serialized_start=187
+  _globals['_LIMITERSERVICEALLOWRESPONSE']._serialized_end=251
+  _globals['_LIMITERSERVICERESETREQUEST']._serialized_start=253
+  _globals['_LIMITERSERVICERESETREQUEST']._serialized_end=298
+  _globals['_LIMITERSERVICERESETRESPONSE']._serialized_start=300
+  _globals['_LIMITERSERVICERESETRESPONSE']._serialized_end=329
+  _globals['_LIMITERSERVICEBLOCKREQUEST']._serialized_start=331
+  _globals['_LIMITERSERVICEBLOCKREQUEST']._serialized_end=421
+  _globals['_LIMITERSERVICEBLOCKRESPONSE']._serialized_start=423
+  _globals['_LIMITERSERVICEBLOCKRESPONSE']._serialized_end=498
+  _globals['_LIMITERSERVICE']._serialized_start=501
+  _globals['_LIMITERSERVICE']._serialized_end=799
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 import builtins as _builtins
 import sys
@@ -24,21 +25,35 @@ class LimiterServiceAllowRequest(_message.Message):
 
     LIMITER_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     n: _builtins.int
     """The cost in units; 1 when absent. A cost of 0 or less, or above the limit,
     is denied.
     """
+    tier: _builtins.str
+    """One of the limiter's `tiers`, whose limit then judges the same counter. An
+    unknown tier is INVALID_ARGUMENT.
+    """
+    request_id: _builtins.str
+    """Makes the call safe to repeat: at most 256 bytes, unique among the calls of
+    one token. For 10 minutes after an admitted answer that is not degraded, a
+    repeat gets that answer and is not charged. The same id with other charges
+    is INVALID_ARGUMENT.
+    """
     def __init__(
         self,
         *,
         limiter: _builtins.str = ...,
         n: _builtins.int | None = ...,
+        tier: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -110,3 +125,55 @@ class LimiterServiceResetResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LimiterServiceResetResponse: _TypeAlias = LimiterServiceResetResponse  # noqa: Y015
+
+@_typing.final
+class LimiterServiceBlockRequest(_message.Message):
+    """Asks for a block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration."""
+    @_builtins.property
+    def duration(self) -> _duration_pb2.Duration:
+        """From now: above 0, and at most 366 days."""
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        duration: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "limiter", b"limiter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimiterServiceBlockRequest: _TypeAlias = LimiterServiceBlockRequest  # noqa: Y015
+
+@_typing.final
+class LimiterServiceBlockResponse(_message.Message):
+    """Says that the block is in force."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMAINING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def remaining(self) -> _duration_pb2.Duration:
+        """How long it lasts from now, which an earlier block may have made longer."""
+
+    def __init__(
+        self,
+        *,
+        remaining: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remaining", b"remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["remaining", b"remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimiterServiceBlockResponse: _TypeAlias = LimiterServiceBlockResponse  # noqa: Y015

@@ -50,6 +50,11 @@ class LimiterServiceStub:
                 request_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetResponse.FromString,
                 _registered_method=True)
+        self.Block = channel.unary_unary(
+                '/ratelimit.v1.LimiterService/Block',
+                request_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.FromString,
+                _registered_method=True)
 
 
 class LimiterServiceServicer:
@@ -63,7 +68,8 @@ class LimiterServiceServicer:
 
     def Allow(self, request, context):
         """Charges n units if they all fit, and nothing otherwise.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +78,14 @@ class LimiterServiceServicer:
     def Reset(self, request, context):
         """Restores the shared state to its full allowance; keys keep their usage.
         UNAVAILABLE when the store could not carry it out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Block(self, request, context):
+        """Denies the shared state to every caller for a time. A block only ever grows longer,
+        and a reset lifts it. UNAVAILABLE when the store could not carry it out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,6 +103,11 @@ def add_LimiterServiceServicer_to_server(servicer, server):
                     servicer.Reset,
                     request_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetResponse.SerializeToString,
+            ),
+            'Block': grpc.unary_unary_rpc_method_handler(
+                    servicer.Block,
+                    request_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -151,6 +170,33 @@ class LimiterService:
             '/ratelimit.v1.LimiterService/Reset',
             ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetRequest.SerializeToString,
             ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceResetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Block(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.LimiterService/Block',
+            ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.SerializeToString,
+            ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.FromString,
             options,
             channel_credentials,
             insecure,

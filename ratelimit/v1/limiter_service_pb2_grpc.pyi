@@ -41,11 +41,16 @@ class LimiterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> LimiterServiceAsyncStub: ...
     Allow: _grpc.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceAllowRequest, _limiter_service_pb2.LimiterServiceAllowResponse]
     """Charges n units if they all fit, and nothing otherwise.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
     Reset: _grpc.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceResetRequest, _limiter_service_pb2.LimiterServiceResetResponse]
     """Restores the shared state to its full allowance; keys keep their usage.
     UNAVAILABLE when the store could not carry it out.
+    """
+    Block: _grpc.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceBlockRequest, _limiter_service_pb2.LimiterServiceBlockResponse]
+    """Denies the shared state to every caller for a time. A block only ever grows longer,
+    and a reset lifts it. UNAVAILABLE when the store could not carry it out.
     """
 
 @_typing.type_check_only
@@ -61,11 +66,16 @@ class LimiterServiceAsyncStub(LimiterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Allow: _aio.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceAllowRequest, _limiter_service_pb2.LimiterServiceAllowResponse]  # type: ignore[assignment]
     """Charges n units if they all fit, and nothing otherwise.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
     Reset: _aio.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceResetRequest, _limiter_service_pb2.LimiterServiceResetResponse]  # type: ignore[assignment]
     """Restores the shared state to its full allowance; keys keep their usage.
     UNAVAILABLE when the store could not carry it out.
+    """
+    Block: _aio.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceBlockRequest, _limiter_service_pb2.LimiterServiceBlockResponse]  # type: ignore[assignment]
+    """Denies the shared state to every caller for a time. A block only ever grows longer,
+    and a reset lifts it. UNAVAILABLE when the store could not carry it out.
     """
 
 class LimiterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -84,7 +94,8 @@ class LimiterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_limiter_service_pb2.LimiterServiceAllowResponse, _abc.Awaitable[_limiter_service_pb2.LimiterServiceAllowResponse]]:
         """Charges n units if they all fit, and nothing otherwise.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
 
     @_abc_1.abstractmethod
@@ -95,6 +106,16 @@ class LimiterServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_limiter_service_pb2.LimiterServiceResetResponse, _abc.Awaitable[_limiter_service_pb2.LimiterServiceResetResponse]]:
         """Restores the shared state to its full allowance; keys keep their usage.
         UNAVAILABLE when the store could not carry it out.
+        """
+
+    @_abc_1.abstractmethod
+    def Block(
+        self,
+        request: _limiter_service_pb2.LimiterServiceBlockRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_limiter_service_pb2.LimiterServiceBlockResponse, _abc.Awaitable[_limiter_service_pb2.LimiterServiceBlockResponse]]:
+        """Denies the shared state to every caller for a time. A block only ever grows longer,
+        and a reset lifts it. UNAVAILABLE when the store could not carry it out.
         """
 
 def add_LimiterServiceServicer_to_server(servicer: LimiterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

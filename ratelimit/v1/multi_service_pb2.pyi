@@ -28,6 +28,11 @@ class MultiServiceCheckRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHARGES_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    tier: _builtins.str
+    """Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
+    those lacks it, or if none has any.
+    """
     @_builtins.property
     def charges(self) -> _containers.RepeatedCompositeFieldContainer[_charge_pb2.Charge]:
         """1 to 128 charges. Charges on one limiter and key add up."""
@@ -36,10 +41,11 @@ class MultiServiceCheckRequest(_message.Message):
         self,
         *,
         charges: _abc.Iterable[_charge_pb2.Charge] | None = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -90,6 +96,18 @@ class MultiServiceTakeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHARGES_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    tier: _builtins.str
+    """Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
+    those lacks it, or if none has any.
+    """
+    request_id: _builtins.str
+    """Makes the call safe to repeat: at most 256 bytes, unique among the calls of
+    one token. For 10 minutes after an admitted answer that is not degraded, a
+    repeat gets that answer and is not charged. The same id with other charges
+    is INVALID_ARGUMENT.
+    """
     @_builtins.property
     def charges(self) -> _containers.RepeatedCompositeFieldContainer[_charge_pb2.Charge]:
         """1 to 128 charges. Charges on one limiter and key add up."""
@@ -98,10 +116,12 @@ class MultiServiceTakeRequest(_message.Message):
         self,
         *,
         charges: _abc.Iterable[_charge_pb2.Charge] | None = ...,
+        tier: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,7 +73,8 @@ class MultiServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Take(self, request, context):
-        """Charges every limit if all have room, and none otherwise.
+        """Charges every limit if all have room, and none otherwise. With a concurrency
+        limit among them it is FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

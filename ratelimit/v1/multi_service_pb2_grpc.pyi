@@ -44,7 +44,9 @@ class MultiServiceStub:
     Check: _grpc.UnaryUnaryMultiCallable[_multi_service_pb2.MultiServiceCheckRequest, _multi_service_pb2.MultiServiceCheckResponse]
     """Says whether Take would succeed, and charges nothing."""
     Take: _grpc.UnaryUnaryMultiCallable[_multi_service_pb2.MultiServiceTakeRequest, _multi_service_pb2.MultiServiceTakeResponse]
-    """Charges every limit if all have room, and none otherwise."""
+    """Charges every limit if all have room, and none otherwise. With a concurrency
+    limit among them it is FAILED_PRECONDITION.
+    """
 
 @_typing.type_check_only
 class MultiServiceAsyncStub(MultiServiceStub):
@@ -62,7 +64,9 @@ class MultiServiceAsyncStub(MultiServiceStub):
     Check: _aio.UnaryUnaryMultiCallable[_multi_service_pb2.MultiServiceCheckRequest, _multi_service_pb2.MultiServiceCheckResponse]  # type: ignore[assignment]
     """Says whether Take would succeed, and charges nothing."""
     Take: _aio.UnaryUnaryMultiCallable[_multi_service_pb2.MultiServiceTakeRequest, _multi_service_pb2.MultiServiceTakeResponse]  # type: ignore[assignment]
-    """Charges every limit if all have room, and none otherwise."""
+    """Charges every limit if all have room, and none otherwise. With a concurrency
+    limit among them it is FAILED_PRECONDITION.
+    """
 
 class MultiServiceServicer(metaclass=_abc_1.ABCMeta):
     """Several limits at once, all or nothing, each with its own key and cost.
@@ -89,6 +93,8 @@ class MultiServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _multi_service_pb2.MultiServiceTakeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_multi_service_pb2.MultiServiceTakeResponse, _abc.Awaitable[_multi_service_pb2.MultiServiceTakeResponse]]:
-        """Charges every limit if all have room, and none otherwise."""
+        """Charges every limit if all have room, and none otherwise. With a concurrency
+        limit among them it is FAILED_PRECONDITION.
+        """
 
 def add_MultiServiceServicer_to_server(servicer: MultiServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

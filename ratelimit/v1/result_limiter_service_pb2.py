@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ratelimit.v1 import result_pb2 as ratelimit_dot_v1_dot_result__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)ratelimit/v1/result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\"I\n ResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x04\n\x02_n\"I\n!ResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"H\n\x1fResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x04\n\x02_n\"H\n ResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\xec\x01\n\x14ResultLimiterService\x12m\n\x05\x43heck\x12..ratelimit.v1.ResultLimiterServiceCheckRequest\x1a/.ratelimit.v1.ResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12\x65\n\x04Take\x12-.ratelimit.v1.ResultLimiterServiceTakeRequest\x1a..ratelimit.v1.ResultLimiterServiceTakeResponseB_\n\x0cratelimit.v1B\x19ResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)ratelimit/v1/result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\"W\n ResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\tB\x04\n\x02_n\"I\n!ResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"j\n\x1fResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\x04\n\x02_n\"H\n ResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\xec\x01\n\x14ResultLimiterService\x12m\n\x05\x43heck\x12..ratelimit.v1.ResultLimiterServiceCheckRequest\x1a/.ratelimit.v1.ResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12\x65\n\x04Take\x12-.ratelimit.v1.ResultLimiterServiceTakeRequest\x1a..ratelimit.v1.ResultLimiterServiceTakeResponseB_\n\x0cratelimit.v1B\x19ResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESULTLIMITERSERVICE'].methods_by_name['Check']._loaded_options = None
   _globals['_RESULTLIMITERSERVICE'].methods_by_name['Check']._serialized_options = b'\220\002\001'
   _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_start=86
-  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_end=159
-  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=161
-  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=234
-  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_start=236
-  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_end=308
-  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_start=310
-  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_end=382
-  _globals['_RESULTLIMITERSERVICE']._serialized_start=385
-  _globals['_RESULTLIMITERSERVICE']._serialized_end=621
+  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_end=173
+  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=175
+  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=248
+  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_start=250
+  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_end=356
+  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_start=358
+  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_end=430
+  _globals['_RESULTLIMITERSERVICE']._serialized_start=433
+  _globals['_RESULTLIMITERSERVICE']._serialized_end=669
 # @@protoc_insertion_point(module_scope)

@@ -25,21 +25,27 @@ class ResultLimiterServiceCheckRequest(_message.Message):
 
     LIMITER_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     n: _builtins.int
     """The cost in units; 1 when absent. A cost of 0 or less, or above the limit,
     is denied.
     """
+    tier: _builtins.str
+    """One of the limiter's `tiers`, whose limit then judges the same counter. An
+    unknown tier is INVALID_ARGUMENT.
+    """
     def __init__(
         self,
         *,
         limiter: _builtins.str = ...,
         n: _builtins.int | None = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -79,21 +85,35 @@ class ResultLimiterServiceTakeRequest(_message.Message):
 
     LIMITER_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     n: _builtins.int
     """The cost in units; 1 when absent. A cost of 0 or less, or above the limit,
     is denied.
     """
+    tier: _builtins.str
+    """One of the limiter's `tiers`, whose limit then judges the same counter. An
+    unknown tier is INVALID_ARGUMENT.
+    """
+    request_id: _builtins.str
+    """Makes the call safe to repeat: at most 256 bytes, unique among the calls of
+    one token. For 10 minutes after an admitted answer that is not degraded, a
+    repeat gets that answer and is not charged. The same id with other charges
+    is INVALID_ARGUMENT.
+    """
     def __init__(
         self,
         *,
         limiter: _builtins.str = ...,
         n: _builtins.int | None = ...,
+        tier: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015

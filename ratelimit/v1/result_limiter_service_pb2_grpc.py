@@ -73,7 +73,8 @@ class ResultLimiterServiceServicer:
 
     def Take(self, request, context):
         """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -46,7 +46,8 @@ class ResultLimiterServiceStub:
     """
     Take: _grpc.UnaryUnaryMultiCallable[_result_limiter_service_pb2.ResultLimiterServiceTakeRequest, _result_limiter_service_pb2.ResultLimiterServiceTakeResponse]
     """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
 
 @_typing.type_check_only
@@ -67,7 +68,8 @@ class ResultLimiterServiceAsyncStub(ResultLimiterServiceStub):
     """
     Take: _aio.UnaryUnaryMultiCallable[_result_limiter_service_pb2.ResultLimiterServiceTakeRequest, _result_limiter_service_pb2.ResultLimiterServiceTakeResponse]  # type: ignore[assignment]
     """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-    It is not safe to repeat: a call whose reply was lost may have been charged.
+    A call whose reply was lost may have been charged: to repeat one safely, give
+    it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
     """
 
 class ResultLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -97,7 +99,8 @@ class ResultLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_result_limiter_service_pb2.ResultLimiterServiceTakeResponse, _abc.Awaitable[_result_limiter_service_pb2.ResultLimiterServiceTakeResponse]]:
         """Charges n units if they all fit, and nothing otherwise, in one atomic step.
-        It is not safe to repeat: a call whose reply was lost may have been charged.
+        A call whose reply was lost may have been charged: to repeat one safely, give
+        it a `request_id`. On a concurrency limit it is FAILED_PRECONDITION.
         """
 
 def add_ResultLimiterServiceServicer_to_server(servicer: ResultLimiterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

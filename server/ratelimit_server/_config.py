@@ -3,42 +3,41 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ratelimit._address import parse_address
-from ratelimit._algorithms.step import Rule
-from ratelimit._charges import Limit
-from ratelimit._rule import ALGORITHM_NAMES, build_rule, whole
+from ratelimit._rule import whole
 from ratelimit._text import quoted
 from ratelimit_server._envoy.environment import Environment
 from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._envoy.rules import EnvoySettings
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._extras import is_installed
-from ratelimit_server._limit_text import Rate, parse_duration, parse_limit, parse_number, parse_whole_number
+from ratelimit_server._limit_text import (
+    SHORTEST_TIME,
+    parse_duration,
+    parse_whole_number,
+)
+from ratelimit_server._limiter_config import LimiterConfig, read_limiter
 from ratelimit_server._logs import FORMATS, LEVELS
 from ratelimit_server._settings import (
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
-    LimiterConfig,
     Settings,
     Sources,
 )
 from ratelimit_server._tls import certificates_of
 from ratelimit_server._token_config import read_tokens, token_files
-from ratelimit_server._yaml import Value, read_yaml
+from ratelimit_server._yaml import Reader, Value, one_of, parsed_by, read_fields, read_switch, read_yaml
 
 __all__ = ["LimiterConfig", "Settings", "load_settings"]
 
 _VARIABLE_PREFIX = "RATELIMIT_"
-_SHORTEST_TIME = 0.001
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
 _MAX_DRAIN_DELAY = 300
-_CALENDAR_UNITS = ("week", "month", "year")
 
 
 def load_settings(
@@ -78,11 +77,11 @@ def load_settings(
     values = from_file | from_variables | from_flags
     inherited = Environment(environ) if envoy_env else None
     settings = Settings(
-        limiters={name: _read_limiter(name, value) for name, value in limiters.items()},
+        limiters={name: read_limiter(name, value) for name, value in limiters.items()},
         tokens=read_tokens(tokens, environ, limiters) if tokens else (),
         files=(config, *(token_files(tokens) if tokens else ())) if config else (),
         sources=sources,
-        **_read(values, _SETTING_KEYS),
+        **read_fields(values, _SETTING_KEYS),
         **(inherited.settings(given=values) if inherited else {}),
     )
     certificates_of(settings)
@@ -100,7 +99,9 @@ def load_settings(
 
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
     switches = inherited.switches() if inherited else EnvoySettings()
-    rules = load_rules(path, settings.limiters, **(inherited.rule_options() if inherited else {}))
+    # Envoy never says when a request has ended, so it cannot hold a unit of a concurrency limit.
+    usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.holds]
+    rules = load_rules(path, usable, **(inherited.rule_options() if inherited else {}))
     warnings = (*(inherited.warnings if inherited else ()), *rules.warnings)
     return replace(settings, envoy=replace(switches, domains=rules.domains), warnings=warnings)
 
@@ -130,44 +131,6 @@ def _named_limits(source: str, texts: Iterable[str]) -> dict[str, Value]:
     return limits
 
 
-def _read_limiter(name: str, value: Value) -> LimiterConfig:
-    if not name.isprintable() or name != name.strip():
-        raise value.error("the name holds an invisible character or an outer space; type it again")
-    fields = {"limit": value} if value.is_scalar and not value.is_empty else value.fields(_LIMITER_KEYS)
-    if "limit" not in fields:
-        raise value.error(
-            "the limit is missing; add one, indented under the name, such as `limit: 100/minute`"
-        )
-    options = _read(fields, _LIMITER_KEYS)
-    if "local_share" in options and options.get("fail") != "local":
-        raise fields["local_share"].error("applies only with `fail: local`; add that, or remove this key")
-
-    rate, burst = options.pop("limit"), options.pop("burst", None)
-    rule = _build_rule(options.pop("algorithm", "token_bucket"), rate, burst, fields)
-    reset_role = options.pop("reset_role", "admin")
-    with value.blamed():
-        limit = Limit(name, rule, **options)
-    return LimiterConfig(limit, str(rate) if burst is None else f"{rate}, burst {burst}", reset_role)
-
-
-def _build_rule(algorithm: str, rate: Rate, burst: int | None, fields: Mapping[str, Value]) -> Rule:
-    if rate.period.seconds < _SHORTEST_TIME:
-        raise fields["limit"].error("the period is too short; use at least 1ms")
-    if algorithm == "fixed_window" and rate.period.unit in _CALENDAR_UNITS:
-        raise fields["limit"].error(
-            f"a fixed window cannot follow the calendar's {rate.period.unit}s; "
-            "write the period in days, such as 7d or 30d, or choose another algorithm"
-        )
-    try:
-        with fields.get("burst", fields["limit"]).blamed():
-            return build_rule(algorithm, rate.count, rate.period.seconds, burst)
-    except ConfigError:
-        # The burst is at fault only if the limit is sound without it.
-        with fields["limit"].blamed():
-            build_rule(algorithm, rate.count, rate.period.seconds)
-        raise
-
-
 def _parse_store(text: str) -> str:
     if text.lower() == "memory":
         return "memory"
@@ -181,7 +144,7 @@ def _parse_store(text: str) -> str:
 
 def _parse_store_timeout(text: str) -> float:
     seconds = parse_duration(text).seconds
-    if seconds < _SHORTEST_TIME:
+    if seconds < SHORTEST_TIME:
         raise ValueError(f"{quoted(text)} is too short; use at least 1ms, such as 250ms")
     if seconds > _MAX_STORE_TIMEOUT:
         raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
@@ -209,19 +172,8 @@ def _parse_drain_delay(text: str) -> float:
     return seconds
 
 
-def _parse_share(text: str) -> float:
-    share = parse_number(text)
-    if share > 1:
-        raise ValueError(f"{quoted(text)} is more than the whole limit; use at most 1, such as 0.25")
-    return float(share)
-
-
-def _read_switch(value: Value) -> bool:
-    return value.choice(("true", "false", "yes", "no", "on", "off")) in ("true", "yes", "on")
-
-
 def _read_tracing(value: Value) -> bool:
-    if (wanted := _read_switch(value)) and not is_installed("otel"):
+    if (wanted := read_switch(value)) and not is_installed("otel"):
         raise value.error("tracing needs the extra `otel`; install this package as `.[otel]`, or turn it off")
     return wanted
 
@@ -232,49 +184,23 @@ def _parse_tcp_address(text: str) -> str:
     return parse_address(text)
 
 
-_Reader = Callable[[Value], Any]
-
-
-def _parsed_by(parse: Callable[[str], object]) -> _Reader:
-    return lambda value: value.parsed(parse)
-
-
-def _one_of(*choices: str) -> _Reader:
-    return lambda value: value.choice(choices)
-
-
-def _read(fields: Mapping[str, Value], readers: Mapping[str, _Reader]) -> dict[str, Any]:
-    return {key: readers[key](value) for key, value in fields.items()}
-
-
 # Each is a field of Settings, a key of the file and a RATELIMIT_* variable.
-_SETTING_KEYS: dict[str, _Reader] = {
-    "store": _parsed_by(_parse_store),
-    "store_timeout": _parsed_by(_parse_store_timeout),
+_SETTING_KEYS: dict[str, Reader] = {
+    "store": parsed_by(_parse_store),
+    "store_timeout": parsed_by(_parse_store_timeout),
     "store_prefix": Value.text,
-    "max_keys": _parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
-    "listen": _parsed_by(parse_address),
-    "http_listen": _parsed_by(_parse_tcp_address),
-    "workers": _parsed_by(_parse_workers),
-    "max_connection_age": _parsed_by(_parse_connection_age),
-    "drain_delay": _parsed_by(_parse_drain_delay),
+    "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
+    "listen": parsed_by(parse_address),
+    "http_listen": parsed_by(_parse_tcp_address),
+    "workers": parsed_by(_parse_workers),
+    "max_connection_age": parsed_by(_parse_connection_age),
+    "drain_delay": parsed_by(_parse_drain_delay),
     "envoy_config": Value.path_on_disk,
     "tls_cert": Value.path_on_disk,
     "tls_key": Value.path_on_disk,
     "tls_client_ca": Value.path_on_disk,
     "tls_client_san": Value.text,
     "tracing": _read_tracing,
-    "log_level": _one_of(*LEVELS),
-    "log_format": _one_of(*FORMATS),
-}
-
-# The first three make the rule. All others but the last are keyword arguments of Limit.
-_LIMITER_KEYS: dict[str, _Reader] = {
-    "limit": _parsed_by(parse_limit),
-    "burst": _parsed_by(parse_whole_number),
-    "algorithm": _one_of(*ALGORITHM_NAMES),
-    "fail": _one_of("open", "closed", "local"),
-    "local_share": _parsed_by(_parse_share),
-    "shadow": _read_switch,
-    "reset_role": _one_of("use", "admin"),
+    "log_level": one_of(*LEVELS),
+    "log_format": one_of(*FORMATS),
 }

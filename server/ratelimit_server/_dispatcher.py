@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Final
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from ratelimit._algorithms.step import REFUND
+from ratelimit._algorithms.step import FORCE
 from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
+from ratelimit._receipts import Action
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
 from ratelimit_server._access import Caller, Token, find_token
@@ -58,13 +59,14 @@ class Dispatcher:
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
-        self._tokenless = {
-            local: Scope(settings, Token(b"", admin=local), self.metrics) for local in (False, True)
-        }
+        self._tokenless = {local: self._scope_of(Token(b"", admin=local)) for local in (False, True)}
         for name in settings.limiters:
             self.metrics.decisions[
                 name
             ]  # A rate misses the first events of a series that did not start at 0.
+
+    def _scope_of(self, token: Token) -> Scope:
+        return Scope(self._settings, token, self.metrics, self._store._overrides)
 
     def scope(self, caller: Caller) -> Scope:
         """Authenticate a call, which a listener does before it parses the request."""
@@ -73,7 +75,7 @@ class Dispatcher:
         if not (tokens := self._settings.tokens):
             return self._tokenless[caller.local]
         if token := find_token(tokens, caller.authorization):
-            return Scope(self._settings, token, self.metrics)
+            return self._scope_of(token)
         problem = "the token is not known" if caller.authorization else "send `authorization: Bearer TOKEN`"
         raise CallError(StatusCode.UNAUTHENTICATED, problem)
 
@@ -132,8 +134,10 @@ class Dispatcher:
 
     def _account(self, group: Group, outcome: Outcome) -> None:
         """Count each verdict, and excuse the denials of shadow limiters."""
+        if group.receipt and group.receipt.action > Action.ISSUE:
+            return
         for index, charge in enumerate(group.charges):
-            if charge.mode is REFUND:
+            if charge.mode > FORCE:
                 continue
             counts = self.metrics.decisions[charge.limit.name]
             allowed, limit, left, _, reset, failure = outcome.verdicts[index]

@@ -7,6 +7,8 @@ from fractions import Fraction
 
 from ratelimit._text import quoted
 
+SHORTEST_TIME = 0.001
+
 _DAY = 86_400
 _UNITS: dict[str, tuple[Fraction | int, tuple[str, ...]]] = {
     "millisecond": (Fraction(1, 1000), ("ms", "msec", "msecs")),

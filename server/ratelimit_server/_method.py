@@ -9,10 +9,9 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from ratelimit._algorithms.step import Mode
-from ratelimit._charges import REQUIRED, Charge, Group, Outcome, Vote
+from ratelimit._charges import Group, Outcome
 from ratelimit._errors import ResetAllUnsupportedError, StoreError
-from ratelimit._keys import check_key, cost_of
+from ratelimit._overrides import Overrides
 from ratelimit._store import Store
 from ratelimit._text import quoted
 from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED, STORE_FAILED
@@ -59,6 +58,7 @@ class Scope:
     settings: Settings
     token: Token
     metrics: Metrics
+    overrides: Overrides
 
     def limiter(self, name: str) -> LimiterConfig:
         # Refused first, so that a token cannot find out which other limiters exist.
@@ -79,11 +79,19 @@ class Scope:
             )
         raise CallError(StatusCode.PERMISSION_DENIED, problem)
 
-    def charge(self, request: Any, key: str, mode: Mode) -> Charge:
-        """From any message with a `limiter` and an optional `n`."""
-        limit = self.limiter(request.limiter).limit
-        n = cost_of(request.n) if request.HasField("n") else 1
-        return Charge(limit, key, n, mode, Vote.NONE if limit.shadow else REQUIRED)
+    def in_force(self, limiter: LimiterConfig, key: str, tier: str = "") -> LimiterConfig:
+        """The key's override, or else the tier, or else the limiter itself."""
+        name = limiter.limit.name
+        if (chosen := limiter.tiers.get(tier) if tier else limiter) is None:
+            known = f"use one of: {', '.join(limiter.tiers)}" if limiter.tiers else "it has none"
+            raise invalid(f"the limiter {quoted(name)} has no tier {quoted(tier)}; {known}")
+        if name in self.overrides.by_limiter and (override := self.overrides.get(name, key)):
+            return limiter.overridden(override.terms) or chosen
+        return chosen
+
+
+def invalid(problem: str) -> CallError:
+    return CallError(StatusCode.INVALID_ARGUMENT, problem)
 
 
 def checked(check: Callable[[T], U], value: T) -> U:
@@ -91,11 +99,7 @@ def checked(check: Callable[[T], U], value: T) -> U:
     try:
         return check(value)
     except ValueError as error:
-        raise CallError(StatusCode.INVALID_ARGUMENT, str(error).removeprefix("ratelimit: ")) from None
-
-
-def valid_key(key: str) -> str:
-    return checked(check_key, key)
+        raise invalid(str(error).removeprefix("ratelimit: ")) from None
 
 
 Planner: TypeAlias = Callable[[Scope, Any, Any], Plan]

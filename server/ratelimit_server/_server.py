@@ -1,9 +1,11 @@
 """One server: its listeners, over one dispatcher and one store."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
+from ratelimit._errors import StoreError
 from ratelimit._memory import MemoryStore
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
@@ -21,6 +23,7 @@ STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
 _HEALTH_INTERVAL: Final = 0.5
 _PUBLISH_INTERVAL: Final = 1.0
+_OVERRIDE_INTERVAL: Final = 0.25
 
 
 class Server:
@@ -45,6 +48,7 @@ class Server:
         wanted = self._settings.addresses
         self._grpc = GrpcListener(self._dispatcher, self._settings)
         await self._check_health()
+        await self._refresh_overrides()
         self.addresses = {"listen": await self._grpc.start(wanted.pop("listen"))}
         try:
             for key, address in wanted.items():
@@ -54,7 +58,7 @@ class Server:
         except BaseException:
             await self.stop()
             raise
-        chores = self._sweep(), self._watch_health(), self._publish()
+        chores = self._sweep(), self._watch_health(), self._publish(), self._follow_overrides()
         self._chores = [asyncio.create_task(chore) for chore in chores]
 
     def apply(self, settings: Settings) -> None:
@@ -119,6 +123,15 @@ class Server:
         while self._settings.metrics_dir:
             self._exposition.publish()
             await asyncio.sleep(_PUBLISH_INTERVAL)
+
+    async def _refresh_overrides(self) -> None:
+        with suppress(StoreError):  # Decisions report an outage.
+            await self._store._overrides.refresh()
+
+    async def _follow_overrides(self) -> None:
+        while True:
+            await asyncio.sleep(_OVERRIDE_INTERVAL)
+            await self._refresh_overrides()
 
     async def _sweep(self) -> None:
         while isinstance(self._store, MemoryStore):

@@ -6,21 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ratelimit._address import DEFAULT_ADDRESS
-from ratelimit._charges import Limit
 from ratelimit_server._access import Token
 from ratelimit_server._envoy.rules import EnvoySettings
+from ratelimit_server._limiter_config import LimiterConfig
 
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
 
 _ADDRESS_KEYS = ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen", "envoy_metrics_listen")
-
-
-@dataclass(frozen=True)
-class LimiterConfig:
-    limit: Limit
-    text: str
-    """The limit for people to read, such as `100/minute, burst 200`."""
-    reset_role: str = "admin"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -145,6 +145,25 @@ class Value:
 
     def _inner(self, node: yaml.Node, path: str) -> Value:
         return Value(node, self.source, node.start_mark.line + 1, path)
+
+
+Reader = Callable[[Value], Any]
+
+
+def parsed_by(parse: Callable[[str], object]) -> Reader:
+    return lambda value: value.parsed(parse)
+
+
+def one_of(*choices: str) -> Reader:
+    return lambda value: value.choice(choices)
+
+
+def read_switch(value: Value) -> bool:
+    return value.choice(("true", "false", "yes", "no", "on", "off")) in ("true", "yes", "on")
+
+
+def read_fields(fields: Mapping[str, Value], readers: Mapping[str, Reader]) -> dict[str, Any]:
+    return {key: readers[key](value) for key, value in fields.items()}
 
 
 def read_yaml(path: Path, on_later_document: Callable[[ConfigError], None] = _refuse) -> Value:

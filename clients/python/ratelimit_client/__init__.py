@@ -1,5 +1,6 @@
 """The SDK: limiters that live on a server, with the same interfaces as local ones."""
 
+from ratelimit_client._admin import Inspection, Override
 from ratelimit_client._client import AsyncClient, Client
 from ratelimit_client._errors import (
     AccessDeniedError,
@@ -13,6 +14,7 @@ from ratelimit_client._limiters import (
     RemoteKeyedLimiter,
     RemoteLimiter,
 )
+from ratelimit_client._reservation import AsyncReservation, Reservation
 from ratelimit_client._tls import TLS
 
 __all__ = [
@@ -21,10 +23,14 @@ __all__ = [
     "AsyncClient",
     "AsyncRemoteKeyedLimiter",
     "AsyncRemoteLimiter",
+    "AsyncReservation",
     "Client",
+    "Inspection",
     "InvalidRequestError",
+    "Override",
     "RemoteKeyedLimiter",
     "RemoteLimiter",
+    "Reservation",
     "UnknownLimiterError",
     "UnreachableError",
 ]

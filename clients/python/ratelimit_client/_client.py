@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Final, Literal, Self, TypeAlias, TypeVar
+from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
 from ratelimit import MultiResult
 from ratelimit._address import DEFAULT_ADDRESS, parse_address
@@ -13,6 +13,7 @@ from ratelimit._policy import ErrorHandler, Reporter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._shells import Shell
 from ratelimit._time import SECOND, Duration, positive_microseconds
+from ratelimit_client._admin import Admin, Inspection, Override
 from ratelimit_client._connection import Connection
 from ratelimit_client._gate import RemoteGate
 from ratelimit_client._limiters import (
@@ -21,6 +22,7 @@ from ratelimit_client._limiters import (
     RemoteKeyedLimiter,
     RemoteLimiter,
 )
+from ratelimit_client._reservation import AsyncReservation, Reservation
 from ratelimit_client._tls import TLS, checked_tls
 
 Policy: TypeAlias = Literal["open", "closed"]
@@ -46,7 +48,18 @@ def _checked_policy(fail: str) -> str:
     return fail
 
 
+class Terms(TypedDict, total=False):
+    fail: Policy | None
+    """What answers this call when the server cannot be asked, in place of the client's policy."""
+    tier: str | None
+    """Applies to each limiter that has tiers."""
+    request_id: str | None
+    """A repeat with the same id gets the first answer, and is not charged. A check ignores it."""
+
+
 class _Client:
+    _runtime: ClassVar[Runtime]
+
     def __init__(
         self,
         target: str = DEFAULT_ADDRESS,
@@ -72,6 +85,7 @@ class _Client:
         )
         self._fail = _checked_policy(fail)
         self._report = Reporter(on_error)
+        self._admin = Admin(self._connection, self._runtime)
 
     def _gate(self, names: Sequence[str], fail: Policy | None) -> RemoteGate:
         policy = self._fail if fail is None else _checked_policy(fail)
@@ -81,14 +95,21 @@ class _Client:
         shell._attach(self._gate(names, fail))
         return shell
 
-    def _group(self, runtime: Runtime, charges: Charges, fail: Policy | None) -> GroupCall:
+    def _charges(self, charges: Charges, terms: Terms) -> tuple[RemoteGate, list[tuple[str, int]]]:
+        if unknown := terms.keys() - Terms.__optional_keys__:
+            raise TypeError(f"ratelimit: unexpected keyword argument {min(unknown)!r}")
         items = list(map(read_charge, charges))
-        gate = self._gate([name for name, _, _ in items], fail)
-        return GroupCall(runtime, gate, [(key, n) for _, key, n in items])
+        gate = self._gate([name for name, _, _ in items], terms.get("fail"))
+        return gate.asking(terms.get("tier"), terms.get("request_id")), [(key, n) for _, key, n in items]
+
+    def _group(self, charges: Charges, terms: Terms) -> GroupCall:
+        return GroupCall(self._runtime, *self._charges(charges, terms))
 
 
 class Client(_Client):
     """A connection to a server, safe to share between threads and across a fork."""
+
+    _runtime = BLOCKING
 
     def limiter(self, name: str, *, fail: Policy | None = None) -> RemoteLimiter:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter`."""
@@ -98,13 +119,13 @@ class Client(_Client):
         """A `KeyedLimiter` and `KeyedResultLimiter`. Several limiters are charged all or nothing."""
         return self._handle(RemoteKeyedLimiter(), (name, *more), fail)
 
-    def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+    def take_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
         """Charge every (limiter, key, n) if all fit, and none otherwise. None names the shared state."""
-        return finish(self._group(BLOCKING, charges, fail).decide(TAKE))
+        return finish(self._group(charges, terms).decide(TAKE))
 
-    def check_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
+    def check_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
         """Say whether `take_all` would succeed, and charge nothing."""
-        return finish(self._group(BLOCKING, charges, fail).decide(LOOK))
+        return finish(self._group(charges, terms).decide(LOOK))
 
     def wait_all(
         self,
@@ -112,10 +133,46 @@ class Client(_Client):
         *,
         timeout: Duration | None = None,
         cancel: threading.Event | None = None,
-        fail: Policy | None = None,
+        **terms: Unpack[Terms],
     ) -> MultiResult:
         """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
-        return finish(self._group(BLOCKING, charges, fail).wait(timeout, cancel))
+        return finish(self._group(charges, terms).wait(timeout, cancel))
+
+    def reserve(
+        self,
+        charges: Charges,
+        *,
+        ttl: Duration = 60,
+        wait: Duration | None = None,
+        cancel: threading.Event | None = None,
+        **terms: Unpack[Terms],
+    ) -> Reservation:
+        """`take_all`, to be corrected within `ttl`. With `wait`, it waits that long, as `wait_all` does."""
+        return finish(Reservation._make(*self._charges(charges, terms), ttl, wait, cancel))
+
+    def set_override(
+        self,
+        limiter: str,
+        key: str | None,
+        limit: str | int,
+        *,
+        burst: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Override:
+        """Give one key its own limit, such as "1000/minute", and keep its usage. This needs `admin`."""
+        return finish(self._admin.set(limiter, key, limit, burst, ttl))
+
+    def clear_override(self, limiter: str, key: str | None) -> bool:
+        """End an override, and say whether there was one."""
+        return finish(self._admin.clear(limiter, key))
+
+    def list_overrides(self, limiter: str | None = None) -> list[Override]:
+        """The overrides in force, on one limiter or on all."""
+        return finish(self._admin.list(limiter))
+
+    def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
+        """The rule in force for a key, where it comes from, and what is used and left."""
+        return finish(self._admin.inspect(limiter, key, tier))
 
     def close(self) -> None:
         finish(self._connection.close(BLOCKING))
@@ -130,6 +187,8 @@ class Client(_Client):
 class AsyncClient(_Client):
     """`Client` for asyncio."""
 
+    _runtime = ASYNCIO
+
     def limiter(self, name: str, *, fail: Policy | None = None) -> AsyncRemoteLimiter:
         """The limiter's one shared state, as a `Limiter` and a `ResultLimiter` of `ratelimit.aio`."""
         return self._handle(AsyncRemoteLimiter(), [name], fail)
@@ -138,16 +197,41 @@ class AsyncClient(_Client):
         """The limiter as a `KeyedLimiter` and a `KeyedResultLimiter` of `ratelimit.aio`."""
         return self._handle(AsyncRemoteKeyedLimiter(), (name, *more), fail)
 
-    async def take_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
-        return await self._group(ASYNCIO, charges, fail).decide(TAKE)
+    async def take_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
+        return await self._group(charges, terms).decide(TAKE)
 
-    async def check_all(self, charges: Charges, *, fail: Policy | None = None) -> MultiResult:
-        return await self._group(ASYNCIO, charges, fail).decide(LOOK)
+    async def check_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
+        return await self._group(charges, terms).decide(LOOK)
 
     async def wait_all(
-        self, charges: Charges, *, timeout: Duration | None = None, fail: Policy | None = None
+        self, charges: Charges, *, timeout: Duration | None = None, **terms: Unpack[Terms]
     ) -> MultiResult:
-        return await self._group(ASYNCIO, charges, fail).wait(timeout)
+        return await self._group(charges, terms).wait(timeout)
+
+    async def reserve(
+        self, charges: Charges, *, ttl: Duration = 60, wait: Duration | None = None, **terms: Unpack[Terms]
+    ) -> AsyncReservation:
+        return await AsyncReservation._make(*self._charges(charges, terms), ttl, wait)
+
+    async def set_override(
+        self,
+        limiter: str,
+        key: str | None,
+        limit: str | int,
+        *,
+        burst: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Override:
+        return await self._admin.set(limiter, key, limit, burst, ttl)
+
+    async def clear_override(self, limiter: str, key: str | None) -> bool:
+        return await self._admin.clear(limiter, key)
+
+    async def list_overrides(self, limiter: str | None = None) -> list[Override]:
+        return await self._admin.list(limiter)
+
+    async def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
+        return await self._admin.inspect(limiter, key, tier)
 
     async def close(self) -> None:
         await self._connection.close(ASYNCIO)

@@ -1,6 +1,8 @@
 """Puts a server's limiter behind the library's shells."""
 
+import copy
 from collections.abc import Hashable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from ratelimit import StoreError
@@ -11,6 +13,7 @@ from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, check_n
 from ratelimit._policy import Reporter, blind_verdict
 from ratelimit._result import Verdict, never
 from ratelimit._runtime import Runtime
+from ratelimit._time import Duration, positive_microseconds
 from ratelimit._wire import read_result
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
@@ -25,8 +28,17 @@ from ratelimit_client._connection import Connection, Rpc
 _SINGLE = Rpc.all_of(result_limiter_service_pb2, "Check", "Take")
 _KEYED = Rpc.all_of(keyed_result_limiter_service_pb2, "Check", "Take")
 _MULTI = Rpc.all_of(multi_service_pb2, "Check", "Take")
-(_RESET,) = Rpc.all_of(limiter_service_pb2, "Reset")
-_KEYED_RESET, _RESET_ALL = Rpc.all_of(keyed_limiter_service_pb2, "Reset", "ResetAll")
+_RESET, _BLOCK = Rpc.all_of(limiter_service_pb2, "Reset", "Block")
+_KEYED_RESET, _RESET_ALL, _KEYED_BLOCK = Rpc.all_of(keyed_limiter_service_pb2, "Reset", "ResetAll", "Block")
+
+
+def key_field(key: str) -> dict[str, str]:
+    return {} if check_key(key) is WHOLE else {"key": key}
+
+
+def wire_duration(duration: Duration, what: str) -> timedelta:
+    """The server refuses what is too long for it. This only keeps it within what the wire can hold."""
+    return timedelta(microseconds=min(positive_microseconds(duration, what), 2**57))
 
 
 class RemoteGate(Gate):
@@ -43,22 +55,62 @@ class RemoteGate(Gate):
         self._connection = connection
         self._fail = fail
         self._report = report
+        self._terms: tuple[dict[str, str], dict[str, str]] = {}, {}
+        """Further fields of a request, indexed by mode."""
+
+    def asking(self, tier: str | None, request_id: str | None = None) -> "RemoteGate":
+        """The same limiters, for one call."""
+        if tier is None and request_id is None:
+            return self
+        terms = {
+            name: text for name, text in (("tier", tier), ("request_id", request_id)) if text is not None
+        }
+        for name, text in terms.items():
+            if not (isinstance(text, str) and 0 < len(text) <= MAX_KEY_BYTES and text.isprintable()):
+                raise ValueError(f"ratelimit: a {name} must be one line of text, and not empty")
+        gate = copy.copy(self)
+        gate._terms = {} if tier is None else {"tier": tier}, terms
+        return gate
 
     async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
-        charges: list[dict[str, Any]] = [
-            {"limiter": name, "n": max(0, min(check_n(n), MAX_USED))}
-            | ({} if check_key(key) is WHOLE else {"key": key})
+        if len(costs) > 1:
+            return (await self.ask(runtime, _MULTI[mode], costs, mode))[0]
+        (charge,) = charges = self._charges(costs)
+        try:
+            rpc = (_KEYED if "key" in charge else _SINGLE)[mode]
+            return [
+                read_result((await self._connection.call(runtime, rpc, **charge, **self._terms[mode])).result)
+            ]
+        except StoreError as error:
+            return self._fall_back(charges, error)
+
+    async def ask(
+        self, runtime: Runtime, rpc: Rpc, costs: Sequence[tuple[str, int]], mode: Mode, **fields: object
+    ) -> tuple[list[Verdict], Any]:
+        """Send a group. The reply is None if the client's policy answered."""
+        charges = self._charges(costs)
+        try:
+            reply = await self._connection.call(runtime, rpc, charges=charges, **self._terms[mode], **fields)
+        except StoreError as error:
+            return self._fall_back(charges, error), None
+        return [read_result(result) for result in reply.results], reply
+
+    async def tell(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
+        """A call whose failure is only reported. The reply is then None."""
+        try:
+            return await self._connection.call(runtime, rpc, **fields)
+        except StoreError as error:
+            return self._report(error)
+
+    def _charges(self, costs: Sequence[tuple[str, int]]) -> list[dict[str, Any]]:
+        return [
+            {"limiter": name, "n": max(0, min(check_n(n), MAX_USED)), **key_field(key)}
             for name, (key, n) in zip(self.names, costs, strict=True)
         ]
-        try:
-            if len(charges) > 1:
-                reply = await self._connection.call(runtime, _MULTI[mode], charges=charges)
-                return [read_result(result) for result in reply.results]
-            rpc = (_KEYED if "key" in charges[0] else _SINGLE)[mode]
-            return [read_result((await self._connection.call(runtime, rpc, **charges[0])).result)]
-        except StoreError as error:
-            self._report(error)
-            return [blind_verdict(self._fail, 0, error) if charge["n"] else never(0) for charge in charges]
+
+    def _fall_back(self, charges: Sequence[dict[str, Any]], error: StoreError) -> list[Verdict]:
+        self._report(error)
+        return [blind_verdict(self._fail, 0, error) if charge["n"] else never(0) for charge in charges]
 
     async def reset(self, runtime: Runtime, key: str | None) -> None:
         for name in self.names:
@@ -66,6 +118,13 @@ class RemoteGate(Gate):
                 await self._connection.call(runtime, _RESET_ALL if key is None else _RESET, limiter=name)
             else:
                 await self._connection.call(runtime, _KEYED_RESET, limiter=name, key=key)
+
+    async def block(self, runtime: Runtime, key: str, seconds: Duration) -> None:
+        duration, named = wire_duration(seconds, "a block"), key_field(key)
+        for name in self.names:
+            await self._connection.call(
+                runtime, _KEYED_BLOCK if named else _BLOCK, limiter=name, duration=duration, **named
+            )
 
     def place(self, keys: Sequence[str]) -> Hashable:
         return self._connection.target, frozenset(zip(self.names, keys, strict=True))

@@ -28,6 +28,8 @@ _NO_RULE: Final = Rule("")
 class Counter(NamedTuple):
     limit: Limit
     shown: RateLimitResponse.Limit
+    shadow: bool = False
+    """Of a shadow limiter, whose denials this service excuses itself, once it has counted them."""
 
 
 @dataclass(slots=True)
@@ -42,6 +44,10 @@ class Hit:
     """The one whose limit and flags apply."""
     counter: Counter | None = None
     charge: Charge | None = None
+
+    @property
+    def shadow(self) -> bool:
+        return self.rule.shadow_mode or (self.counter is not None and self.counter.shadow)
 
     @property
     def unlimited(self) -> bool:
@@ -89,7 +95,8 @@ def _matched(scope: Scope, level: Level | None, descriptor: RateLimitRequest.Des
     path = level.match(entries)
     hit = Hit(descriptor, entries, path, rule := path[-1] if path else _NO_RULE)
     if rule.limiter is not None:
-        hit.counter = _limiter_counter(scope.settings.limiters[rule.limiter].limit, rule.shadow_mode)
+        limiter = scope.in_force(scope.settings.limiters[rule.limiter], _limiter_key(hit))
+        hit.counter = _limiter_counter(limiter.limit, rule.shadow_mode)
     elif (limit := rule.rate_limit) and limit.unit:
         hit.counter = _plain_counter(limit.count, limit.unit, 1, limit.name)
     return hit
@@ -127,7 +134,9 @@ def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
     unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
     count = limit.rule.count * period // limit.rule.period
     shown = _shown(count, unit, seconds // unit.seconds, limit.name)
-    return Counter(_shadow_of(limit) if shadow_mode else limit, shown)
+    counted = _shadow_of(limit) if shadow_mode else copy.copy(limit)
+    counted.shadow = False
+    return Counter(counted, shown, limit.shadow)
 
 
 def _shadow_of(limit: Limit) -> Limit:
@@ -192,7 +201,7 @@ def _assign_votes(envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
     quotas = []
     for hit in hits:
         if charge := hit.charge:
-            if hit.rule.shadow_mode or charge.limit.shadow:
+            if hit.shadow:
                 charge.vote = Vote.NONE
             if is_quota(envoy, hit):
                 quotas.append(charge)

@@ -23,7 +23,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
         status.limit_remaining = MAX_UINT32 if hit.unlimited else 0
         return
     allowed, _, left, wait, reset, failure = verdict
-    excused = allowed or hit.rule.shadow_mode or hit.descriptor.is_negative_hits
+    excused = allowed or hit.shadow or hit.descriptor.is_negative_hits
     status.code = OK if excused else OVER_LIMIT
     if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
         return

@@ -38,7 +38,7 @@ def count_hit(
     else:
         over = min(cost, -left) if left < 0 else cost  # A denial that counted nothing is over by all of it.
         counts[2] += over
-        counts[4] += over * hit.rule.shadow_mode
+        counts[4] += over * hit.shadow
     near = limit - int(limit * envoy.near_limit_ratio) - max(left, 0)
     if near > 0:
         counts[3] += min(near, cost - over)

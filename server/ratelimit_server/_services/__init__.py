@@ -3,8 +3,10 @@
 from typing import Final
 
 from ratelimit_server._envoy import service as envoy
-from ratelimit_server._services import admin, limiters, multi
+from ratelimit_server._services import admin, limiters, multi, reservations
 
 METHODS: Final = {
-    method.path: method for service in (limiters, multi, admin, envoy) for method in service.METHODS
+    method.path: method
+    for service in (limiters, multi, reservations, admin, envoy)
+    for method in service.METHODS
 }

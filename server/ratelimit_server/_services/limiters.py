@@ -5,20 +5,28 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._algorithms.step import LOOK, TAKE, Mode
-from ratelimit._charges import Group, Outcome
+from ratelimit._algorithms.step import BLOCK, LOOK, TAKE, Mode
+from ratelimit._charges import Charge, Group, Outcome
 from ratelimit._keys import WHOLE
 from ratelimit._result import Verdict
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
-from ratelimit._wire import write_result
+from ratelimit._wire import write_result, write_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
     keyed_result_limiter_service_pb2,
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._method import Decision, Errand, Planner, Scope, methods_of, valid_key
+from ratelimit_server._method import Decision, Errand, Planner, Scope, methods_of
+from ratelimit_server._services.reading import (
+    answered,
+    carried_out,
+    charge_on,
+    plain_group,
+    valid_duration,
+    valid_key,
+)
 
 
 def _whole(_: Any) -> str:
@@ -44,10 +52,25 @@ def _write_result(response: Any, verdict: Verdict) -> None:
 def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict], None]) -> Planner:
     def plan(scope: Scope, request: Any, response: Message) -> Decision:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            write(response, outcomes[0].verdicts[0])
+            write(response, answered(outcomes).verdicts[0])
             return response
 
-        return Decision([Group([scope.charge(request, key_of(request), mode)])], respond)
+        key = key_of(request)
+        limit = scope.in_force(scope.limiter(request.limiter), key, request.tier).limit
+        return Decision([plain_group(scope, request, [charge_on(limit, key, request, mode)], mode)], respond)
+
+    return plan
+
+
+def _blocking(key_of: Callable[[Any], str]) -> Planner:
+    def plan(scope: Scope, request: Any, response: Any) -> Decision:
+        def respond(outcomes: Sequence[Outcome]) -> Any:
+            write_time(response.remaining, carried_out(outcomes).verdicts[0][3])
+            return response
+
+        key, length = key_of(request), valid_duration(request.duration, "a block", 366)
+        limit = scope.in_force(scope.limiter(request.limiter), key).limit
+        return Decision([Group([Charge(limit, key, length, BLOCK)])], respond)
 
     return plan
 
@@ -73,6 +96,7 @@ METHODS: Final = [
         limiter_service_pb2.DESCRIPTOR.services_by_name["LimiterService"],
         Allow=_deciding(TAKE, _whole, _write_allowed),
         Reset=_resetting(_whole),
+        Block=_blocking(_whole),
     ),
     *methods_of(
         result_limiter_service_pb2.DESCRIPTOR.services_by_name["ResultLimiterService"],
@@ -83,6 +107,7 @@ METHODS: Final = [
         keyed_limiter_service_pb2.DESCRIPTOR.services_by_name["KeyedLimiterService"],
         Allow=_deciding(TAKE, _named, _write_allowed),
         Reset=_resetting(_named),
+        Block=_blocking(_named),
         ResetAll=_resetting(_every),
     ),
     *methods_of(

@@ -6,17 +6,12 @@ from typing import Any, Final
 from google.protobuf.message import Message
 
 from ratelimit._algorithms.step import LOOK, TAKE, Mode
-from ratelimit._charges import Charge, Group, Outcome, check_group_size
-from ratelimit._keys import WHOLE
+from ratelimit._charges import Outcome
 from ratelimit._result import tightest
 from ratelimit._wire import write_result, write_time
-from ratelimit.v1 import charge_pb2, multi_service_pb2
-from ratelimit_server._method import Decision, Planner, Scope, checked, methods_of, valid_key
-
-
-def read_charges(scope: Scope, charges: Sequence[charge_pb2.Charge], mode: Mode) -> list[Charge]:
-    checked(check_group_size, len(charges))
-    return [scope.charge(one, valid_key(one.key) if one.HasField("key") else WHOLE, mode) for one in charges]
+from ratelimit.v1 import multi_service_pb2
+from ratelimit_server._method import Decision, Planner, Scope, methods_of
+from ratelimit_server._services.reading import answered, plain_group, read_charges
 
 
 def write_group(response: Any, outcome: Outcome) -> None:
@@ -29,10 +24,11 @@ def write_group(response: Any, outcome: Outcome) -> None:
 def _deciding(mode: Mode) -> Planner:
     def plan(scope: Scope, request: Any, response: Message) -> Decision:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            write_group(response, outcomes[0])
+            write_group(response, answered(outcomes))
             return response
 
-        return Decision([Group(read_charges(scope, request.charges, mode))], respond)
+        charges = read_charges(scope, request.charges, request.tier, mode)
+        return Decision([plain_group(scope, request, charges, mode)], respond)
 
     return plan
 

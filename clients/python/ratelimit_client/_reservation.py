@@ -1,0 +1,170 @@
+"""Reservations: a group's answer that can be corrected afterwards."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from ratelimit._algorithms.step import LOOK, MAX_USED, TAKE, Mode
+from ratelimit._keys import check_n
+from ratelimit._result import MultiResult, Verdict, exceeded
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
+from ratelimit._time import SECOND, Duration
+from ratelimit._waiting import wait
+from ratelimit._wire import read_time
+from ratelimit.v1 import multi_service_pb2, reservation_service_pb2
+from ratelimit_client._connection import Rpc
+from ratelimit_client._gate import RemoteGate, wire_duration
+
+_RESERVE, _SETTLE, _CANCEL, _RENEW = Rpc.all_of(
+    reservation_service_pb2, "Reserve", "Settle", "Cancel", "Renew"
+)
+(_CHECK,) = Rpc.all_of(multi_service_pb2, "Check")
+
+Costs = Mapping[str, int] | Mapping[int, int] | Mapping[str | int, int]
+
+
+class _Reservation(MultiResult):
+    __slots__ = ("_ending", "_expires", "_gate", "_id", "_ttl")
+
+    _runtime: ClassVar[Runtime]
+
+    def __init__(self, gate: RemoteGate, ttl: Duration, verdicts: Sequence[Verdict], reply: Any) -> None:
+        super().__init__(gate.names, verdicts)
+        self._gate, self._ttl = gate, ttl
+        self._id: str = getattr(reply, "reservation_id", "")
+        self._expires = read_time(reply.expires_at) if self._id else 0
+        self._ending: tuple[Rpc, dict[str, Any]] | None = (_SETTLE, {}) if self._id else None
+        """What leaving a `with` block must still send."""
+
+    @classmethod
+    async def _make(
+        cls,
+        gate: RemoteGate,
+        costs: Sequence[tuple[str, int]],
+        ttl: Duration,
+        patience: Duration | None,
+        cancel: threading.Event | None = None,
+    ) -> Self:
+        wanted = wire_duration(ttl, "ttl")
+
+        async def ask(mode: Mode) -> Self:
+            if mode is LOOK:
+                return cls(gate, ttl, *await gate.ask(cls._runtime, _CHECK, costs, LOOK))
+            return cls(gate, ttl, *await gate.ask(cls._runtime, _RESERVE, costs, TAKE, ttl=wanted))
+
+        if patience is None:
+            return await ask(TAKE)
+        keys, sizes = zip(*costs, strict=True)
+        return await wait(cls._runtime, gate.place(keys), ask, sizes, patience, cancel)
+
+    @property
+    def id(self) -> str | None:
+        """What the server knows it by. None if it was denied or degraded, and so has nothing to settle."""
+        return self._id or None
+
+    @property
+    def expires_at(self) -> float | None:
+        """When the ttl passes, in Unix seconds."""
+        return self._expires / SECOND or None
+
+    def _entered(self) -> Self:
+        if not self:
+            raise exceeded(self)
+        return self
+
+    async def _settle(self, costs: Costs | None) -> bool:
+        return await self._end(_SETTLE, {"costs": indexed_costs(self._names, costs or {})})
+
+    async def _end(self, rpc: Rpc, fields: dict[str, Any]) -> bool:
+        if self._ending is None:
+            return False
+        self._ending = rpc, fields
+        if (reply := await self._gate.tell(self._runtime, rpc, reservation_id=self._id, **fields)) is None:
+            return False
+        self._ending = None
+        return bool(reply.settled if rpc is _SETTLE else reply.cancelled)
+
+    async def _leave(self) -> None:
+        if self._ending:
+            await self._end(*self._ending)
+
+    async def _renew(self, ttl: Duration | None) -> bool:
+        wanted = wire_duration(self._ttl if ttl is None else ttl, "ttl")
+        reply = self._ending and await self._gate.tell(
+            self._runtime, _RENEW, reservation_id=self._id, ttl=wanted
+        )
+        if not (reply and reply.renewed):
+            return False
+        self._expires = read_time(reply.expires_at)
+        return True
+
+
+def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:
+    """For the wire, from costs by a limiter's name or a charge's index."""
+    indexed = {}
+    for charge, cost in costs.items():
+        places = [index for index, name in enumerate(names) if charge in (index, name)]
+        if not places:
+            raise ValueError(
+                f"ratelimit: the reservation has no charge {charge!r}; it has {', '.join(names)}"
+            )
+        if len(places) > 1:
+            raise ValueError(f"ratelimit: {charge!r} was charged more than once; name each by its index")
+        if places[0] in indexed:
+            raise ValueError(f"ratelimit: the charge {charge!r} has two costs; give it one")
+        if check_n(cost) < 0:
+            raise ValueError(f"ratelimit: a cost must be 0 or more, not {cost}")
+        indexed[places[0]] = min(check_n(cost), MAX_USED)
+    return [{"index": index, "n": n} for index, n in indexed.items()]
+
+
+class Reservation(_Reservation):
+    """From `Client.reserve`. True exactly when granted.
+
+    Its methods return False if it had ended already, or if the server could not be asked, which goes to
+    `on_error`. Leaving a `with` block settles it as reserved, and entering a denied one raises
+    `RateLimitExceededError`.
+    """
+
+    __slots__ = ()
+    _runtime = BLOCKING
+
+    def settle(self, costs: Costs | None = None) -> bool:
+        """Correct charges to their real costs, by limiter or by index, and free what is held."""
+        return finish(self._settle(costs))
+
+    def cancel(self) -> bool:
+        """Give everything back."""
+        return finish(self._end(_CANCEL, {}))
+
+    def renew(self, ttl: Duration | None = None) -> bool:
+        """Stay open for at least `ttl` from now, by default the one that it was reserved with."""
+        return finish(self._renew(ttl))
+
+    def __enter__(self) -> Self:
+        return self._entered()
+
+    def __exit__(self, *_: object) -> None:
+        finish(self._leave())
+
+
+class AsyncReservation(_Reservation):
+    """`Reservation` for asyncio, from `AsyncClient.reserve`."""
+
+    __slots__ = ()
+    _runtime = ASYNCIO
+
+    async def settle(self, costs: Costs | None = None) -> bool:
+        return await self._settle(costs)
+
+    async def cancel(self) -> bool:
+        return await self._end(_CANCEL, {})
+
+    async def renew(self, ttl: Duration | None = None) -> bool:
+        return await self._renew(ttl)
+
+    async def __aenter__(self) -> Self:
+        return self._entered()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._leave()

@@ -1,0 +1,54 @@
+"""A receipt makes the store remember an admitted group: to answer a repeat, or to settle a reservation."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Action(IntEnum):
+    """The numbers are shared with `groups.lua`."""
+
+    PEEK = 0
+    """Give the remembered answer, or else decide the group."""
+    ISSUE = 1
+    """As PEEK, and remember a group that is admitted."""
+    REDEEM = 2
+    """If the reservation is open, apply the charges as corrections to the remembered ones, and close it."""
+    RENEW = 3
+    """If the reservation is open, keep it and its holds for `ttl` from now."""
+    REVOKE = 4
+    """Apply the charges as corrections, and forget the group as if it had been denied."""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    action: Action
+    name: str
+    proof: bytes
+    """16 bytes that stand for what was asked."""
+    secret: bytes
+    """16 random bytes, without which a reservation cannot be changed."""
+    ttl: int = 0
+    """For how long the group stays open, and holds its units of concurrency limits."""
+    memory: int = 0
+    """For how long a repeat gets the same answer."""
+    home: str | None = None
+    """On Cluster, the caller's key in whose slot it is kept."""
+
+
+class Standing(IntEnum):
+    """The numbers are shared with `groups.lua`."""
+
+    DONE = 0
+    REPLAYED = 1
+    CONFLICT = 2
+    """The name stands for another request. Nothing was done."""
+    VOID = 3
+    """No such reservation is open. Nothing was done."""
+
+
+class Stamp(NamedTuple):
+    standing: Standing
+    secret: bytes = bytes(16)
+    """That of the first request."""
+    open_until: int = 0

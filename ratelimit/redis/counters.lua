@@ -1,0 +1,81 @@
+-- Reads the head of the request, and applies single charges. The twin of `_step` in _memory.py.
+local request = ARGV[1]
+local given_time, rule_count, group_count, offset = unpack_state('<i8HH', request)
+local time = redis.call('TIME')
+local real_time = time[1] * 1000000 + time[2]
+local now = given_time > 0 and given_time or real_time
+-- A test's clock may stand still, so its keys get an hour more.
+local expiry_shift = given_time > 0 and real_time - now + 3600000000 or 0
+
+local rules = {}
+for index = 1, rule_count do
+  local tag, capacity, count, period, ceiling, has_calendar
+  tag, capacity, count, period, ceiling, has_calendar, offset = unpack_state('<c2i8i8i8i8B', request, offset)
+  rules[index] = {
+    step = steps[tag], in_place = tag == 'sl', holds = tag == 'cc',
+    capacity = capacity, count = count, period = period, ceiling = ceiling,
+  }
+  if has_calendar == 1 then
+    rules[index].boundaries = { unpack_state('<i8i8i8i8', request, offset) }
+    offset = table.remove(rules[index].boundaries)
+  end
+end
+
+local states = {}
+if #KEYS > 0 then
+  for index, state in ipairs(redis.call('MGET', unpack(KEYS))) do states[KEYS[index]] = state end
+end
+
+local function keep(key, state, expires, in_place)
+  if expires <= now then
+    redis.call('DEL', key)
+    state = false
+  else
+    local deadline = string.format('%d', (expires + expiry_shift + 999) / 1000)
+    if in_place then
+      redis.call('LSET', key, '0', state)
+      redis.call('PEXPIREAT', key, deadline)
+    else
+      redis.call('SET', key, state, 'PXAT', deadline)
+    end
+  end
+  states[key] = state
+end
+
+local VERDICT, VERDICT_SIZE = '<Bi8i8i8i8', 33
+
+-- A block is a prefix of the state, "B" and its end, so that the usual call reads no second key.
+local function apply_blocked(rule, key, old, ends, n, mode, at)
+  local allowed, left, wait, reset, state, expires, _
+  if mode >= BLOCK then
+    local before = ends
+    ends = mode == BLOCK and max(ends, now + n) or 0
+    local changed = max(ends, now) ~= max(before, now)
+    _, left, _, reset = rule.step(rule, old, now, 0, LOOK, at, key)
+    if changed then state, expires = select(5, rule.step(rule, old, now, 0, FORCE, at, key)) end
+    allowed, wait = ends <= now, max(ends - now, 0)
+  else
+    allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode == TAKE and LOOK or mode, at, key)
+    if mode <= FORCE then
+      allowed, left, wait = false, min(left, 0), max(wait, ends - now)
+      if rule.in_place then reset = now + wait end
+    end
+  end
+  if state and ends > now then state, expires = 'B' .. pack('>i8', ends) .. state, max(expires, ends) end
+  return allowed, left, wait, reset, state, expires
+end
+
+-- Returns whether the charge fits, and its packed verdict.
+local function apply(rule, key, n, mode, at)
+  if n > rule.capacity and mode <= TAKE then return false, pack(VERDICT, 0, rule.capacity, 0, 0, 0) end
+  local old, block_ends = states[key] or rule.in_place and redis.call('LINDEX', key, '0'), 0
+  if old and old:byte() == 66 then block_ends, old = unpack_state('>i8', old, 2), old:sub(10) end
+  local allowed, left, wait, reset, state, expires
+  if block_ends > now or mode >= BLOCK then
+    allowed, left, wait, reset, state, expires = apply_blocked(rule, key, old, block_ends, n, mode, at)
+  else
+    allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode, at, key)
+  end
+  if state then keep(key, state, expires, rule.in_place) end
+  return allowed, pack(VERDICT, allowed and 1 or 0, rule.capacity, left, wait, reset)
+end

@@ -1,0 +1,28 @@
+-- Changes at most one override, drops some that have expired, and says what has changed since the caller last asked.
+-- A value is the expiry in microseconds (0 for never), a space and the terms. An empty value is a removal.
+local entries, expiries, log = KEYS[1], KEYS[2], KEYS[3]
+local given_time, cursor, field, terms, ttl = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4], tonumber(ARGV[5])
+local time = redis.call('TIME')
+local now = given_time > 0 and given_time or time[1] * 1000000 + time[2]
+
+local function change(name, value, expires)
+  if value == '' then redis.call('HDEL', entries, name) else redis.call('HSET', entries, name, value) end
+  if expires then redis.call('ZADD', expiries, expires, name) else redis.call('ZREM', expiries, name) end
+  redis.call('XADD', log, 'MAXLEN', '~', 10000, '*', name, value)
+end
+
+local before = field and redis.call('HGET', entries, field)
+if field and terms ~= '' then
+  local expires = ttl > 0 and string.format('%d', now + ttl)
+  change(field, (expires or '0') .. ' ' .. terms, expires)
+elseif before then
+  change(field, '')
+end
+for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, string.format('%d', now), 'LIMIT', 0, 100)) do
+  change(name, '')
+end
+
+local newest = redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
+newest = newest and newest[1] or ''
+local changes = cursor ~= '' and cursor ~= newest and redis.call('XRANGE', log, cursor, '+', 'COUNT', 500) or {}
+return { now, before or '', newest, changes }

@@ -1,0 +1,147 @@
+"""One limiter of the configuration, and the other limits that can judge its counters: tiers and overrides."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from typing import Final
+
+from ratelimit._algorithms.step import Rule
+from ratelimit._calendar import USUAL_DAYS, zone_named
+from ratelimit._charges import Limit
+from ratelimit._rule import ALGORITHM_NAMES, build_rule, calendar_rule, concurrency_rule
+from ratelimit._text import quoted
+from ratelimit_server._errors import ConfigError
+from ratelimit_server._limit_text import SHORTEST_TIME, parse_limit, parse_number, parse_whole_number
+from ratelimit_server._yaml import Reader, Value, one_of, parsed_by, read_fields, read_switch
+
+
+@dataclass(frozen=True)
+class LimiterConfig:
+    limit: Limit
+    text: str
+    """The limit for people to read, such as `100/minute, burst 200`."""
+    reset_role: str = "admin"
+    zone: tzinfo | None = None
+    tiers: Mapping[str, LimiterConfig] = field(default_factory=dict)
+
+    def overridden(self, terms: str) -> LimiterConfig | None:
+        """None if the terms do not suit this limiter, whose algorithm must have changed since."""
+        return _overridden(self.limit, self.zone, terms)
+
+    def override_terms(self, text: str, burst: int | None) -> str:
+        """What is stored of an override. Raises ValueError unless it suits this limiter."""
+        _rule_of(self.limit.rule.name, self.zone, text, burst)
+        return json.dumps({"limit": " ".join(text.split()), "burst": burst})
+
+
+@functools.lru_cache(maxsize=16_384)
+def _overridden(limit: Limit, zone: tzinfo | None, terms: str) -> LimiterConfig | None:
+    stored = json.loads(terms)
+    try:
+        rule, text = _rule_of(limit.rule.name, zone, stored["limit"], stored["burst"])
+    except ValueError:
+        return None
+    return LimiterConfig(limit.under(rule), text)
+
+
+def _rule_of(algorithm: str, zone: tzinfo | None, text: str, burst: int | None = None) -> tuple[Rule, str]:
+    """The rule, and how it reads."""
+    if algorithm == "concurrency":
+        if burst is not None:
+            raise ValueError("concurrency has no burst; only token_bucket and leaky_bucket do")
+        if "/" in text or "per" in text.lower():
+            raise ValueError("a concurrency limit has no period; write the number in flight, such as 8")
+        rule = concurrency_rule(parse_whole_number(text.strip()))
+        return rule, f"{rule.capacity} at once"
+    rate = parse_limit(text)
+    unit, single = rate.period.unit, rate.period.multiple == 1
+    if rate.period.seconds < SHORTEST_TIME:
+        raise ValueError("the period is too short; use at least 1ms")
+    if algorithm == "fixed_window" and burst is None and unit in USUAL_DAYS and (zone or unit != "day"):
+        if not single:
+            raise ValueError(
+                f"a fixed window follows the calendar for one {unit} only; write the period in hours, "
+                "or in days and without a timezone, or choose another algorithm"
+            )
+        return calendar_rule(rate.count, unit, zone or UTC), f"{rate} ({zone or UTC})"
+    rule = build_rule(algorithm, rate.count, rate.period.seconds, burst)
+    return rule, str(rate) if burst is None else f"{rate}, burst {burst}"
+
+
+def _limit_fields(value: Value, keys: Mapping[str, Reader]) -> dict[str, Value]:
+    fields = {"limit": value} if value.is_scalar and not value.is_empty else value.fields(keys)
+    if "limit" not in fields:
+        raise value.error(
+            "the limit is missing; add one, indented under the name, such as `limit: 100/minute`"
+        )
+    return fields
+
+
+def _read_rule(algorithm: str, zone: tzinfo | None, fields: Mapping[str, Value]) -> tuple[Rule, str]:
+    limit, burst = fields["limit"], fields.get("burst")
+    try:
+        with (burst or limit).blamed():
+            return _rule_of(
+                algorithm, zone, limit.text(), burst.parsed(parse_whole_number) if burst else None
+            )
+    except ConfigError:
+        with limit.blamed():  # The burst is at fault only if the limit is sound without it.
+            _rule_of(algorithm, zone, limit.text())
+        raise
+
+
+def _check_name(name: str, value: Value) -> None:
+    if not name.isprintable() or name != name.strip():
+        raise value.error("the name holds an invisible character or an outer space; type it again")
+    if name.startswith("@"):
+        raise value.error("names that start with @ are the server's own; choose another")
+
+
+def read_limiter(name: str, value: Value) -> LimiterConfig:
+    _check_name(name, value)
+    fields = _limit_fields(value, _LIMITER_KEYS)
+    options = read_fields(fields, _LIMITER_KEYS)
+    algorithm, zone = options.get("algorithm", "token_bucket"), options.get("timezone")
+    if "local_share" in options and options.get("fail") != "local":
+        raise fields["local_share"].error("applies only with `fail: local`; add that, or remove this key")
+    if algorithm == "concurrency" and options.get("fail") == "local":
+        raise fields["fail"].error("units held in one process could not be settled; use open or closed")
+
+    rule, text = _read_rule(algorithm, zone, fields)
+    with value.blamed():
+        limit = Limit(name, rule, **{key: options[key] for key in _LIMIT_OPTIONS if key in options})
+    tiers = {}
+    for tier, terms in options.get("tiers", {}).items():
+        _check_name(tier, terms)
+        tier_rule, tier_text = _read_rule(algorithm, zone, _limit_fields(terms, _RULE_KEYS))
+        tiers[tier] = LimiterConfig(limit.under(tier_rule), tier_text)
+    if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
+        raise fields["timezone"].error(
+            "applies only to a fixed_window of a day, week, month or year; remove it"
+        )
+    return LimiterConfig(limit, text, options.get("reset_role", "admin"), zone, tiers)
+
+
+def _parse_share(text: str) -> float:
+    share = parse_number(text)
+    if share > 1:
+        raise ValueError(f"{quoted(text)} is more than the whole limit; use at most 1, such as 0.25")
+    return float(share)
+
+
+_RULE_KEYS: Final[dict[str, Reader]] = {"limit": Value.text, "burst": parsed_by(parse_whole_number)}
+_LIMIT_OPTIONS: Final = ("fail", "local_share", "shadow")
+_LIMITER_KEYS: Final[dict[str, Reader]] = {
+    **_RULE_KEYS,
+    "algorithm": one_of(*ALGORITHM_NAMES, "concurrency"),
+    "fail": one_of("open", "closed", "local"),
+    "local_share": parsed_by(_parse_share),
+    "shadow": read_switch,
+    "reset_role": one_of("use", "admin"),
+    "tiers": Value.entries,
+    "timezone": parsed_by(zone_named),
+}

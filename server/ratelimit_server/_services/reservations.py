@@ -1,0 +1,108 @@
+"""ReservationService: charge an estimate now, and correct it later."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final
+
+from ratelimit._algorithms.step import FORCE, LOOK, MAX_USED, REFUND, TAKE
+from ratelimit._charges import Charge, Group, Outcome
+from ratelimit._receipts import Action, Receipt, Standing
+from ratelimit._time import SECOND
+from ratelimit._wire import write_time
+from ratelimit.v1 import reservation_service_pb2 as api
+from ratelimit_server._method import Decision, Scope, checked, invalid, methods_of
+from ratelimit_server._reservation_id import ReservationId
+from ratelimit_server._services.multi import write_group
+from ratelimit_server._services.reading import (
+    answered,
+    carried_out,
+    new_receipt,
+    proof_of,
+    read_charges,
+    valid_duration,
+)
+
+_DEFAULT_TTL: Final = 60 * SECOND
+
+
+def _ttl(request: Any) -> int:
+    return valid_duration(request.ttl, "a ttl", 1) if request.HasField("ttl") else _DEFAULT_TTL
+
+
+def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, response: Any) -> Decision:
+    charges = read_charges(scope, request.charges, request.tier, TAKE)
+    receipt = new_receipt(scope, request, charges, _ttl(request))
+
+    def respond(outcomes: Sequence[Outcome]) -> Any:
+        write_group(response, outcome := answered(outcomes))
+        if outcome.admitted and outcome.stamp and not outcome.error:
+            response.reservation_id = str(
+                ReservationId(receipt.name, outcome.stamp.secret, request.charges, request.tier)
+            )
+            write_time(response.expires_at, outcome.stamp.open_until)
+        return response
+
+    return Decision([Group(charges, receipt)], respond)
+
+
+def _reserved(scope: Scope, request: Any, action: Action, ttl: int = 0) -> Group:
+    name, secret, wanted, tier = checked(ReservationId.parse, request.reservation_id)
+    charges = read_charges(scope, wanted, tier, LOOK)
+    return Group(charges, Receipt(action, name, proof_of(charges, tier, reserves=True), secret, ttl))
+
+
+def _correction(charge: Charge, cost: int) -> Charge:
+    excess = (0 if charge.limit.holds else cost) - charge.n
+    return replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND if excess else LOOK)
+
+
+def _changing(group: Group, response: Any, field: str) -> Decision:
+    def respond(outcomes: Sequence[Outcome]) -> Any:
+        stamp = carried_out(outcomes).stamp
+        if stamp and stamp.standing is Standing.DONE:
+            setattr(response, field, True)
+            if stamp.open_until:
+                write_time(response.expires_at, stamp.open_until)
+        return response
+
+    return Decision([group], respond)
+
+
+def _corrected(group: Group, costs: Mapping[int, int]) -> Group:
+    return Group(
+        [_correction(one, costs.get(i, one.n)) for i, one in enumerate(group.charges)], group.receipt
+    )
+
+
+def _settle(scope: Scope, request: api.ReservationServiceSettleRequest, response: Any) -> Decision:
+    group = _reserved(scope, request, Action.REDEEM)
+    costs: dict[int, int] = {}
+    for cost in request.costs:
+        if cost.index >= len(group.charges):
+            raise invalid(
+                f"the reservation has no charge {cost.index}; they are 0 to {len(group.charges) - 1}"
+            )
+        if cost.index in costs:
+            raise invalid(f"charge {cost.index} has two costs; give it one")
+        if cost.n < 0:
+            raise invalid(f"a cost must be 0 or more, not {cost.n}")
+        costs[cost.index] = min(cost.n, MAX_USED)
+    return _changing(_corrected(group, costs), response, "settled")
+
+
+def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest, response: Any) -> Decision:
+    group = _reserved(scope, request, Action.REDEEM)
+    return _changing(_corrected(group, dict.fromkeys(range(len(group.charges)), 0)), response, "cancelled")
+
+
+def _renew(scope: Scope, request: api.ReservationServiceRenewRequest, response: Any) -> Decision:
+    return _changing(_reserved(scope, request, Action.RENEW, _ttl(request)), response, "renewed")
+
+
+METHODS: Final = methods_of(
+    api.DESCRIPTOR.services_by_name["ReservationService"],
+    Reserve=_reserve,
+    Settle=_settle,
+    Cancel=_cancel,
+    Renew=_renew,
+)
