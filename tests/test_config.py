@@ -96,7 +96,7 @@ def test_an_unclear_limit_is_refused_with_its_fix(text, fix):
 def test_the_example_shows_every_algorithm_from_memory():
     settings = load_settings(EXAMPLE, environ={})
     assert settings.store == "memory"
-    assert {each.limit.rule.name for each in settings.limiters.values()} == set(ALGORITHM_NAMES)
+    assert {each.limit.rule.name for each in settings.limiters.values()} == {*ALGORITHM_NAMES, "concurrency"}
 
 
 def test_every_key_reaches_the_settings(load):

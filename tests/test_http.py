@@ -1,17 +1,20 @@
 """The JSON API of `--http-listen`, and shadow limiters as its callers and gRPC's see them."""
 
 import json
+import socket
 
 import pytest
 from typer.testing import CliRunner
 
 from ratelimit._rule import ALGORITHM_NAMES
 from ratelimit.redis import RedisStore
+from ratelimit_server import _http_listener
 from ratelimit_server._cli import app
 from ratelimit_server._http_listener import MAX_BODY_BYTES
 from ratelimit_server._services import METHODS
 from tests.support.listeners import ENVOY, JSON, RESET, TAKE, TAKE_ALL, configured, envoy_request, listening
 from tests.support.network import refusing_address
+from tests.support.polling import PATIENCE
 from tests.support.rules import unique_name
 
 LIMITERS = """
@@ -143,6 +146,7 @@ def test_on_loopback_without_tokens_a_foreign_host_or_origin_lifts_no_limit(serv
     assert server.http(RESET, spent, JSON | foreign)[0] == 403
     assert server.http("/json", envoy_request(), JSON | foreign, "envoy_http_listen")[0] == 403
     assert not allows(server, spent)
+    assert server.http("/metrics", None, foreign)[0] == 403
     assert server.http("/healthz", None, foreign)[0] == 200
 
 
@@ -200,3 +204,12 @@ def test_validate_marks_shadow_limiters(settings):
         CliRunner().invoke(app, ["validate", "--config", str(settings.sources.config)]).output.splitlines()
     )
     assert [line.split()[0] for line in lines if line.endswith(", shadow")] == ["api", *ALGORITHM_NAMES]
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n"])
+def test_a_request_whose_head_never_ends_loses_its_connection(server, monkeypatch, earlier):
+    monkeypatch.setattr(_http_listener, "_BODY_TIMEOUT", 0.05)
+    host, port = server.addresses["http_listen"].split(":")
+    with socket.create_connection((host, port), PATIENCE) as connection:
+        connection.sendall(earlier + b"GET /healthz HT")
+        assert connection.makefile("rb").read().count(b"200 OK") == bool(earlier)

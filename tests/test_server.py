@@ -53,6 +53,7 @@ class Api:
     def __call__(self, name, **fields):
         method = METHODS[name]
         defaults = {"limiter": "api"} | ({"key": "key"} if name in methods_with("key") else {})
+        defaults |= {"duration": {"seconds": 1}} if name in methods_with("duration") else {}
         request = message_factory.GetMessageClass(method.input_type)(**defaults | fields)
         reply = self.send(name, request.SerializeToString())
         return message_factory.GetMessageClass(method.output_type).FromString(reply)

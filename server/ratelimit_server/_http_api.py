@@ -44,7 +44,7 @@ def is_json(request: Request) -> bool:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
 
 
-def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
+def _refuse_web_pages(request: Request, dispatcher: Dispatcher, *, local: bool) -> None:
     if local and not dispatcher.settings.tokens:
         # A page can point its own name at loopback, and is then of the same origin.
         host = request.headers.get("host", "localhost")
@@ -53,6 +53,10 @@ def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
         if not is_loopback(name) or request.headers.get("origin", own_origin) != own_origin:
             problem = "without tokens, a loopback listener refuses a foreign Host or Origin"
             raise CallError(StatusCode.PERMISSION_DENIED, problem)
+
+
+def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
+    _refuse_web_pages(request, dispatcher, local=local)
     return dispatcher.scope(Caller(request.headers.get("authorization"), local, request.state.certificate))
 
 
@@ -83,8 +87,12 @@ async def call_with_json(request: Request, dispatcher: Dispatcher, method: Metho
         dispatcher.observe(method, code, started, request.headers)
 
 
-def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition) -> Route:
-    async def metrics(_: Request) -> Response:
+def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, local: bool) -> Route:
+    async def metrics(request: Request) -> Response:
+        try:
+            _refuse_web_pages(request, dispatcher, local=local)
+        except CallError as error:
+            return _refusal(error, http_status(error))
         page = exposition.page(for_envoy=dispatcher.settings.envoy is not None)
         return Response(page, headers={"content-type": CONTENT_TYPE})
 

@@ -65,6 +65,23 @@ class _Protocol(H11Protocol):
         """Gives each request its client's certificate, as `request.state.certificate`."""
         self.app_state = {"certificate": client_names(transport)}
         super().connection_made(transport)
+        self._await_head()
+
+    def _await_head(self) -> None:
+        """Uvicorn would wait for ever for the rest of a request's head, while that holds a connection."""
+        before, idle = self.cycle, self.cycle is None or self.cycle.response_complete
+
+        def check() -> None:
+            if idle and self.cycle is before:
+                self.transport.abort()
+            else:
+                self._await_head()
+
+        self._head_timer = self.loop.call_later(_BODY_TIMEOUT, check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_timer.cancel()
+        super().connection_lost(exc)
 
 
 class HttpListener:

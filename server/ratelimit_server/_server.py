@@ -93,9 +93,9 @@ class Server:
         local, tls = is_local(settings.addresses[key]), None
         if key == "http_listen":
             routes, tls = api_routes(dispatcher, self._is_ready, local=local), certificates_of(settings)
-            routes.append(metrics_route("/metrics", dispatcher, self._exposition))
+            routes.append(metrics_route("/metrics", dispatcher, self._exposition, local=local))
         elif key == "envoy_metrics_listen":
-            routes = [metrics_route(settings.envoy_metrics_path, dispatcher, self._exposition)]
+            routes = [metrics_route(settings.envoy_metrics_path, dispatcher, self._exposition, local=local)]
         elif key == "envoy_http_listen":
             routes = endpoints.service_routes(dispatcher, self._is_ready, local=local)
         else:
