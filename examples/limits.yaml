@@ -43,7 +43,9 @@ limiters:
     tiers:
       pro: 100_000/month
 
-  # Three limits on one LLM account, for `reserve`: requests, tokens and calls in flight.
-  rpm: {limit: 480/minute, burst: 20}
-  tpm: {limit: 190_000/minute, burst: 10_000}
+  # An LLM account of 500 requests and 200,000 tokens a minute, and 8 calls in flight, for `reserve`.
+  # docs/recipes.md says why these are lower, and examples/llm runs them.
+  rpm: {limit: 480/minute, burst: 12}
+  tpm: {limit: 185_000/minute, burst: 3_000}
   inflight: {algorithm: concurrency, limit: 8}
+  turnstile: {algorithm: concurrency, limit: 1}
