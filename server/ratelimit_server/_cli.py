@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ratelimit._address import DEFAULT_ADDRESS
-from ratelimit_server import _cli_client
+from ratelimit_server import _cli_admin, _cli_decisions, _cli_overrides, _cli_reservations
 from ratelimit_server._cli_exit import Status, exiting
 from ratelimit_server._errors import ConfigError, StartError
 
@@ -19,7 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 allowed or fine, 1 denied, 2 bad usage or configuration, 3 server unreachable.",
 )
-app.add_typer(_cli_client.commands)
+for _group in (_cli_decisions, _cli_reservations, _cli_admin, _cli_overrides):
+    app.add_typer(_group.commands)
 
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limiters and settings.")]
 _EnvoyConfig = Annotated[
@@ -113,6 +114,8 @@ def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_en
         share = f" (share {limit.local_share:g})" if limit.fail == "local" else ""
         shadow = ", shadow" if limit.shadow else ""
         typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limiter.text}, fail {limit.fail}{share}{shadow}")
+        for tier, terms in limiter.tiers.items():
+            typer.echo(f"  {'':<{width}}  tier {tier}: {terms.text}")
     for domain in domains:
         typer.echo(f"  Envoy domain {domain!r}")
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -42,17 +43,18 @@ class Remote:
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None
 
     @contextmanager
-    def connected(self, statuses: dict[type[Exception], Status] | None = None) -> Iterator["Client"]:
-        """A client whose errors end the command. `statuses` overrides the status for some of them."""
-        from ratelimit import RateLimitError, StoreError
+    def connected(self, *, waiting: bool = False) -> Iterator["Client"]:
+        """A client whose errors end the command."""
+        from ratelimit import RateLimitError, StoreError, WaitTimeoutError
         from ratelimit_client import TLS, Client, UnreachableError
 
         status_of: dict[type[Exception], Status] = {
             UnreachableError: Status.UNREACHABLE,
-            StoreError: Status.UNREACHABLE,
+            # A wait raises this for a limiter that fails closed, which `take` calls a denial too.
+            StoreError: Status.DENIED if waiting else Status.UNREACHABLE,
+            WaitTimeoutError: Status.DENIED,
             RateLimitError: Status.MISTAKE,
             ValueError: Status.MISTAKE,
-            **(statuses or {}),
         }
         failures: list[Exception] = []
         try:
@@ -67,9 +69,27 @@ class Remote:
             ) as client:
                 yield client
         except (RateLimitError, ValueError) as error:
-            exit_with(next(status_of[kind] for kind in type(error).__mro__ if kind in status_of), error)
+            status = next(status_of[kind] for kind in type(error).__mro__ if kind in status_of)
+            exit_with(status, self._with_hint(error))
         if failures:
-            exit_with(Status.UNREACHABLE, failures[-1])
+            exit_with(Status.UNREACHABLE, self._with_hint(failures[-1]))
+
+    def call(self, stubs: ModuleType, method: str, **fields: object) -> Any:
+        """One call that the SDK has no method for."""
+        from ratelimit._runtime import BLOCKING, finish
+        from ratelimit_client._connection import Rpc
+
+        (rpc,) = Rpc.all_of(stubs, method)
+        with self.connected() as client:
+            return finish(client._connection.call(BLOCKING, rpc, **fields))
+
+    def _with_hint(self, error: Exception) -> str:
+        from ratelimit_client import UnreachableError
+
+        # A server that wants a certificate just hangs up, and gRPC's words for that vary.
+        if isinstance(error, UnreachableError) and (self.tls or self.tls_ca) and not self.tls_cert:
+            return f"{error}; if the server requires mutual TLS, give --tls-cert and --tls-key"
+        return str(error)
 
     def _token(self) -> str | None:
         if self.token_file is None:
