@@ -118,7 +118,7 @@ def settle(
     reservation: _Id,
     costs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CHARGE=COST...", help="A charge is a limiter's name, or an index from 0."),
+        typer.Argument(metavar="CHARGE=COST", help="A charge is a limiter's name, or an index from 0."),
     ] = None,
     as_json: Json = False,
 ) -> None:
