@@ -1,0 +1,34 @@
+"""What the upstream saw, and whether that is good enough."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+from .upstream import IN_FLIGHT, REQUESTS_A_MINUTE, TOKENS_A_MINUTE, Account
+
+_LEAST_USE: Final = 0.9
+_LEAST_SHARE: Final = 0.5
+"""Of the calls of a process with small requests, that the one with large requests must get."""
+
+
+def report(account: Account, end: float, large: int, small: Sequence[int]) -> list[str]:
+    """Print the figures, and return the targets that were missed. Rates count the calls up to `end`."""
+    calls = [call for call in account.calls if call.at <= end]
+    minutes = (end - calls[0].at) / account.minute
+    request_use = len(calls) / minutes / REQUESTS_A_MINUTE
+    token_use = sum(call.tokens for call in calls) / minutes / TOKENS_A_MINUTE
+    served = Counter(call.process for call in calls)
+    usual = sum(served[process] for process in small) / len(small)
+    requests, tokens, in_flight = account.peaks
+
+    print(f"upstream refusals: {account.refusals}")
+    print(f"requests: {request_use:.1%} used, at most {requests} of {REQUESTS_A_MINUTE} in a minute")
+    print(f"tokens: {token_use:.1%} used, at most {tokens:,} of {TOKENS_A_MINUTE:,} in a minute")
+    print(f"in flight: at most {in_flight} of {IN_FLIGHT}")
+    print(f"large requests served: {served[large]}, against {usual:.0f} for a process with small ones")
+    faults = {
+        "the upstream refused calls": account.refusals > 0,
+        f"under {_LEAST_USE:.0%} of the binding limit was used": max(request_use, token_use) < _LEAST_USE,
+        "large requests were starved": served[large] < _LEAST_SHARE * usual,
+    }
+    return [fault for fault, found in faults.items() if found]
