@@ -13,6 +13,8 @@ USUAL_DAYS: Final = {"day": 1, "week": 7, "month": 30, "year": 365}
 
 def zone_named(name: str) -> tzinfo:
     """Reads an IANA name in any letter case."""
+    if not isinstance(name, str):
+        raise ValueError(f"ratelimit: timezone must be a name such as 'Europe/Berlin', not {name!r}")
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):

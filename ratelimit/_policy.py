@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Final, TypeAlias
 
-from ratelimit._algorithms.step import LOOK, TAKE
+from ratelimit._algorithms.step import BLOCK, LOOK, TAKE
 from ratelimit._charges import REQUIRED, Group, Outcome, admits
 from ratelimit._errors import StoreError
+from ratelimit._receipts import Action
 from ratelimit._result import Failure, Verdict, never
 from ratelimit._time import SECOND
 
@@ -34,11 +35,13 @@ def fall_back(
     """Answer each charge by its limit's policy. Those that fail to `local` are still all or nothing."""
     charges = group.charges
     answers: dict[int, Verdict] = {}
+    # A settlement or a block is reported as failed and may be sent again, so no stand-in may apply it.
+    settles = group.receipt is not None and group.receipt.action > Action.ISSUE
     for index, charge in enumerate(charges):
         capacity = charge.limit.rule.capacity
         if charge.n > capacity and charge.mode <= TAKE and not charge.spills:
             answers[index] = never(capacity)
-        elif charge.limit.local is None:
+        elif charge.limit.local is None or settles or charge.mode >= BLOCK:
             answers[index] = blind_verdict(charge.limit.fail, capacity, error)
 
     refused = any(charges[index].vote is REQUIRED and not answer[0] for index, answer in answers.items())

@@ -2,7 +2,7 @@
 -- entry 0, which starts with a summary so that most calls need read no other: the number of entries,
 -- the times of the oldest and the newest, and the newest total.
 local WRAP = 2 ^ 52
-local HEAD = '>i8i8i8i8i8i8'
+local HEAD, LOG_EXPIRY = '>i8i8i8i8i8i8', 33
 
 local function entry(key, index)
   local packed = redis.call('LINDEX', key, index)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from ratelimit._algorithms.step import FORCE, LOOK, TAKE, UNDO
 from ratelimit._charges import Charge, Group, Outcome, Vote, admits
-from ratelimit._receipts import Action, Receipt, Standing
+from ratelimit._receipts import Action, Receipt, Stamp, Standing
 from ratelimit._result import never
 from ratelimit.redis._keyspace import slot_of
 
@@ -40,6 +40,17 @@ def _groups(parts: Sequence[_Part], receipt: Receipt | None, action: Action | No
     return [Group(charges, receipt and replace(receipt, home=charges[0].key)) for charges in listed]
 
 
+def _joined_stamp(receipt: Receipt | None, outcomes: Sequence[Outcome]) -> Stamp | None:
+    stamps = [outcome.stamp for outcome in outcomes if outcome.stamp]
+    if receipt and receipt.action is Action.REDEEM:
+        # A settlement that finishes what an earlier one began has done something.
+        return min(stamps, default=None)
+    if not stamps:
+        return None
+    # A reservation is open only while all of its parts are.
+    return max(stamps)._replace(open_until=min(stamp.open_until for stamp in stamps))
+
+
 def _joined(
     group: Group, earlier: Outcome | None, parts: Sequence[_Part], outcomes: list[Outcome]
 ) -> Outcome:
@@ -50,9 +61,7 @@ def _joined(
         [verdicts[index] for index in range(len(group.charges))],
         [*outcomes, *filter(None, [earlier])],
     )
-    stamps = [outcome.stamp for outcome in outcomes if outcome.stamp]
-    # A settlement that finishes what an earlier one began has done something.
-    stamp = max(stamps, key=lambda one: -1 if one.standing is Standing.VOID else one.standing, default=None)
+    stamp = _joined_stamp(group.receipt, outcomes)
     error = next((outcome.error for outcome in every if outcome.error), None)
     return Outcome(
         admits(group.charges, ordered), ordered, max(outcome.at for outcome in every), error, stamp
@@ -63,6 +72,11 @@ def _is_new(outcome: Outcome) -> bool:
     return outcome.admitted and not outcome.error and not (outcome.stamp and outcome.stamp.standing)
 
 
+def _keeps(charge: Charge, whole: Outcome) -> bool:
+    """A degraded reservation gets no id, so nobody could give back what it holds."""
+    return whole.admitted and not (whole.error and charge.limit.holds)
+
+
 def _in_parts(group: Group) -> _Rounds:
     charges, receipt = dict(enumerate(group.charges)), group.receipt
     parts = _parts(charges)
@@ -71,6 +85,9 @@ def _in_parts(group: Group) -> _Rounds:
 
     looks = _parts({i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()})
     looked = _joined(group, None, looks, (yield _groups(looks, receipt, Action.PEEK)))
+    if receipt and looked.stamp and looked.stamp.standing is Standing.REPLAYED:
+        # An earlier attempt may have reached only some slots, and one secret must settle them all.
+        receipt = replace(receipt, secret=looked.stamp.secret)
     takes = {index: charge for index, charge in charges.items() if charge.mode is TAKE}
     if not looked.admitted:
         spilt = (index for index, take in takes.items() if take.spills and not looked.verdicts[index][0])
@@ -82,11 +99,16 @@ def _in_parts(group: Group) -> _Rounds:
     taken = _joined(group, looked, parts, outcomes)
     undos = [
         {
-            index: replace(charge, mode=UNDO, at=outcome.at, n=charge.n * taken.verdicts[index][0])
+            index: replace(
+                charge,
+                mode=UNDO,
+                at=outcome.at,
+                n=charge.n * (taken.verdicts[index][0] and not _keeps(charge, taken)),
+            )
             for index, charge in part.items()
         }
         for part, outcome in zip(parts, outcomes, strict=True)
-        if looked.admitted and not taken.admitted and _is_new(outcome)
+        if looked.admitted and _is_new(outcome) and not all(_keeps(one, taken) for one in part.values())
     ]
     if undos:
         for index in (index for part in undos for index, undo in part.items() if undo.n):

@@ -52,7 +52,12 @@ local function apply_blocked(rule, key, old, ends, n, mode, at)
     ends = mode == BLOCK and max(ends, now + n) or 0
     local changed = max(ends, now) ~= max(before, now)
     _, left, _, reset = rule.step(rule, old, now, 0, LOOK, at, key)
-    if changed then state, expires = select(5, rule.step(rule, old, now, 0, FORCE, at, key)) end
+    if changed and old then
+      -- The usage stays as it is: this rule may not be the tier that it was counted under.
+      state, expires = old, unpack_state('>i8', old, rule.in_place and LOG_EXPIRY or 1)
+    elseif changed then
+      state, expires = select(5, rule.step(rule, old, now, 0, FORCE, at, key))
+    end
     allowed, wait = ends <= now, max(ends - now, 0)
   else
     allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode == TAKE and LOOK or mode, at, key)

@@ -23,6 +23,7 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, string.format('%d
 end
 
 local newest = redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
-newest = newest and newest[1] or ''
+-- A table that has lost its log must not pass for an empty one.
+newest = newest and newest[1] or redis.call('EXISTS', entries) == 1 and '0-1' or ''
 local changes = cursor ~= '' and cursor ~= newest and redis.call('XRANGE', log, cursor, '+', 'COUNT', 500) or {}
 return { now, before or '', newest, changes }

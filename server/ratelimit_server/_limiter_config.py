@@ -95,6 +95,8 @@ def _read_rule(algorithm: str, zone: tzinfo | None, fields: Mapping[str, Value])
 
 
 def _check_name(name: str, value: Value) -> None:
+    if not name:
+        raise value.error("the name is empty, so no call could use it; give it one")
     if not name.isprintable() or name != name.strip():
         raise value.error("the name holds an invisible character or an outer space; type it again")
     if name.startswith("@"):

@@ -16,6 +16,10 @@ _FORMAT: Final = "r"
 """Also keeps an id from starting with a dash, which a command line would take for an option."""
 
 
+def _text_of(data: bytes) -> str:
+    return _FORMAT + urlsafe_b64encode(data).decode().rstrip("=")
+
+
 class ReservationId(NamedTuple):
     name: str
     secret: bytes
@@ -24,16 +28,14 @@ class ReservationId(NamedTuple):
 
     def __str__(self) -> str:
         terms = MultiServiceCheckRequest(charges=self.charges, tier=self.tier).SerializeToString()
-        return _FORMAT + urlsafe_b64encode(bytes.fromhex(self.name) + self.secret + terms).decode().rstrip(
-            "="
-        )
+        return _text_of(bytes.fromhex(self.name) + self.secret + terms)
 
     @classmethod
     def parse(cls, text: str) -> "ReservationId":
         try:
             data = urlsafe_b64decode(text[1:] + "==")
             terms = MultiServiceCheckRequest.FromString(data[32:])
-            if text.startswith(_FORMAT) and terms.charges:
+            if terms.charges and text == _text_of(data):  # Decoding skips stray characters.
                 return cls(data[:16].hex(), data[16:32], terms.charges, terms.tier)
         except (ValueError, DecodeError):
             pass

@@ -7,6 +7,7 @@ import asyncio
 import concurrent.futures
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
@@ -14,11 +15,17 @@ import ratelimit
 import ratelimit.aio
 from ratelimit._waiting import waiting
 from ratelimit.redis import RedisStore
-from ratelimit_client import AsyncClient, Client
+from ratelimit_client import (
+    AsyncClient,
+    AsyncRemoteKeyedLimiter,
+    AsyncRemoteLimiter,
+    AsyncReservation,
+    Client,
+)
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START, unique_name
-from tests.support.server import InProcessServer
+from tests.support.server import InProcessServer, settings_of
 
 MODES = ("sync", "async")
 MODULES = {"sync": ratelimit, "async": ratelimit.aio}
@@ -120,6 +127,49 @@ class Driver:
         return Waiter(self._loop.submit(wait), cancel, concurrent.futures.CancelledError)
 
 
+class Awaited:
+    """An async client, or what it hands out, used as its sync twin would be."""
+
+    def __init__(self, target, loop):
+        self._target, self._loop = target, loop
+
+    def __getattr__(self, name):
+        value = getattr(self._target, name)
+        return partial(self._call, value) if callable(value) else value
+
+    def _call(self, method, *args, **kwargs):
+        value = self._loop.call(method, *args, **kwargs)
+        is_async = isinstance(value, AsyncReservation | AsyncRemoteKeyedLimiter | AsyncRemoteLimiter)
+        return Awaited(value, self._loop) if is_async else value
+
+    def __bool__(self):
+        return bool(self._target)
+
+    def __enter__(self):
+        return self._call(self._target.__aenter__)
+
+    def __exit__(self, *details):
+        return self._call(self._target.__aexit__, *details)
+
+
+@contextmanager
+def serving(store, limiters, **options):
+    """Yields a client of a server that is one test's own. `options` go to the client."""
+    with InProcessServer(store) as server, Client(server.address, timeout=PATIENCE, **options) as client:
+        server.serve(settings_of(limiters).limiters)
+        yield client
+
+
+@contextmanager
+def refusing_scripts(redis):
+    """An outage of one node that keeps its data, and that nobody has to wait for."""
+    redis.client.execute_command("ACL", "SETUSER", "default", "-@scripting")
+    try:
+        yield
+    finally:
+        redis.client.execute_command("ACL", "SETUSER", "default", "+@all")
+
+
 class Backend:
     """A store on a manual clock, and a route to it. Tests share one, under unique names."""
 
@@ -161,6 +211,11 @@ class Remote(Backend):
         super().begin_test()
         self.server.forget_limiters()
 
+    def serve(self, limiters, mode="sync"):
+        """Serve these limiters alone, as `settings_of` reads them, and return a blocking client."""
+        self.server.serve(settings_of(limiters).limiters)
+        return self.clients[mode] if mode == "sync" else Awaited(self.clients[mode], self.loop)
+
     def _build(self, rule, mode, keyed, name, fail):
         self.server.define(name, rule, fail)
         client = self.clients[mode]
@@ -179,6 +234,36 @@ STORES = {
     "cluster": lambda request, clock: redis_store(request.getfixturevalue("redis_cluster").url, clock),
 }
 ROUTES = {"local": Local, "remote": Remote}
+
+
+class Site:
+    """One store and one SDK flavour, with three new keys: one key thrice, unless they are to be spread."""
+
+    def __init__(self, backend, mode, keys):
+        self.backend, self.clock, self.keys, self.key = backend, backend.clock, keys, keys[0]
+        self.serve = partial(backend.serve, mode=mode)
+
+
+SITES = {
+    "memory-sync": ("memory", "sync"),
+    "redis-async": ("redis", "async"),
+    "one slot-sync": ("cluster", "sync"),
+    "three slots-async": ("cluster", "async"),
+}
+"""Stores and flavours in pairs, since neither knows of the other."""
+
+
+def site_fixture(*names):
+    @pytest.fixture(params=names or SITES)
+    def site(request, backends):
+        store, mode = SITES[request.param]
+        spread = request.param.startswith("three")
+        keys = (
+            request.getfixturevalue("redis_cluster").key_on_each_primary() if spread else [unique_name()] * 3
+        )
+        return Site(backends(request, store, "remote"), mode, keys)
+
+    return site
 
 
 @contextmanager

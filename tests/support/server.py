@@ -1,21 +1,33 @@
 """The real server, inside the test process or as `ratelimit serve`."""
 
+import json
 import os
 import re
 import select
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from ratelimit._charges import Limit
 from ratelimit._rule import build_rule
-from ratelimit_server._config import LimiterConfig, Settings
+from ratelimit_server._config import LimiterConfig, Settings, load_settings
 from ratelimit_server._server import Server
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE
 
 COMMAND = str(Path(sys.executable).with_name("ratelimit"))
+
+
+def settings_of(limiters, envoy_rules=None):
+    """Load limits.yaml, whose `limiters` are YAML or a dict, and rules.yaml if there are Envoy rules."""
+    with tempfile.TemporaryDirectory() as directory:
+        config, rules = Path(directory, "limits.yaml"), Path(directory, "rules.yaml")
+        text = limiters if isinstance(limiters, str) else json.dumps(limiters)
+        config.write_text("limiters:\n" + textwrap.indent(text, "  "))
+        rules.write_text(envoy_rules or "")
+        return load_settings(config, flags={"envoy_config": envoy_rules and str(rules)}, environ={})
 
 
 class InProcessServer:

@@ -39,7 +39,8 @@ def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, respon
             response.reservation_id = str(
                 ReservationId(receipt.name, outcome.stamp.secret, request.charges, request.tier)
             )
-            write_time(response.expires_at, outcome.stamp.open_until)
+            # A repeat may find the reservation ended.
+            write_time(response.expires_at, outcome.stamp.open_until or outcome.at)
         return response
 
     return Decision([Group(charges, receipt)], respond)

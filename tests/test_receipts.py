@@ -1,0 +1,139 @@
+"""Seeded timelines of reservations, repeats and blocks at the store's level: Python against Lua."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+import ratelimit
+from ratelimit._algorithms.step import BLOCK, FORCE, LOOK, REFUND, TAKE, UNBLOCK
+from ratelimit._calendar import zone_named
+from ratelimit._charges import Charge, Group, Limit, Vote
+from ratelimit._receipts import Action, Receipt, Standing
+from ratelimit._rule import build_rule, calendar_rule, concurrency_rule
+from ratelimit._runtime import BLOCKING, finish
+from ratelimit._time import SECOND
+from tests.support.rules import ALGORITHMS
+
+HOUR = 3600 * SECOND
+SLOTS = 4
+
+
+def rules_of(kind):
+    """A rule, and a tier of it."""
+    if kind == "calendar":
+        return [
+            calendar_rule(n, unit, zone_named("America/Havana")) for n, unit in ((10, "day"), (25, "week"))
+        ]
+    return [build_rule(kind, 10, 86_400), build_rule(kind, 25, 2 * 86_400)]
+
+
+class Timeline:
+    """Sends each group to all stores, and keeps its own account of the slots that are held."""
+
+    def __init__(self, stores, clock, kind, seed):
+        self.stores, self.clock, self.random = stores, clock, random.Random(f"{kind}{seed}")
+        self.rates = [Limit("rate", rule) for rule in rules_of(kind)]
+        self.slots = Limit("slots", concurrency_rule(SLOTS))
+        self.issued, self.holds = [], {}
+
+    def decide(self, charges, receipt=None):
+        python, lua = (finish(store._decide(BLOCKING, [Group(charges, receipt)]))[0] for store in self.stores)
+        assert python == lua
+        return python
+
+    def reserve(self):
+        pick = self.random
+        vote = pick.choice([Vote.REQUIRED, Vote.REQUIRED, Vote.NONE])
+        charges = [Charge(self.slots, "key", pick.randint(1, 2), TAKE)]
+        charges += [Charge(pick.choice(self.rates), "key", pick.randint(1, 5), TAKE, vote) for _ in range(2)]
+        name, proof, secret = pick.randbytes(16).hex(), pick.randbytes(16), pick.randbytes(16)
+        times = pick.randint(1, 30) * HOUR, pick.choice([0, 20 * HOUR])
+        self.issued.append((charges, Receipt(Action.ISSUE, name, proof, secret, *times)))
+        self.issue(*self.issued[-1])
+
+    def issue(self, charges, receipt):
+        outcome = self.decide(charges, receipt)
+        if outcome.admitted and outcome.stamp.standing is Standing.DONE:
+            self.holds[receipt.name] = charges[0].n, outcome.stamp.open_until
+
+    def recent(self):
+        return self.random.choice(self.issued[-4:])
+
+    def repeat(self):
+        self.issue(*self.recent())
+
+    def change(self, action, charges, receipt):
+        outcome = self.decide(charges, replace(receipt, action=action))
+        n, end = self.holds.get(receipt.name, (0, 0))
+        assert (outcome.stamp.standing is Standing.DONE) == (end > outcome.at)
+        if end > outcome.at:
+            self.holds[receipt.name] = n, max(end, outcome.at + receipt.ttl) if action is Action.RENEW else 0
+
+    def settle(self):
+        (held, *rates), receipt = self.recent()
+        excesses = [self.random.randint(-charge.n, 4) for charge in rates]
+        corrections = [
+            replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND)
+            for charge, excess in zip(rates, excesses, strict=True)
+        ]
+        self.change(Action.REDEEM, [replace(held, mode=REFUND), *corrections], receipt)
+
+    def cancel(self):
+        charges, receipt = self.recent()
+        self.change(Action.REDEEM, [replace(charge, mode=REFUND) for charge in charges], receipt)
+
+    def renew(self):
+        self.change(Action.RENEW, *self.recent())
+
+    def forge(self):
+        charges, receipt = self.recent()
+        forged = replace(
+            receipt, action=Action.REDEEM, **{self.random.choice(["proof", "secret"]): bytes(16)}
+        )
+        refunds = [replace(charge, mode=REFUND) for charge in charges]
+        assert self.decide(refunds, forged).stamp.standing is Standing.VOID
+
+    def block(self):
+        limit, mode = (
+            self.random.choice([*self.rates, self.slots]),
+            self.random.choice([BLOCK, BLOCK, UNBLOCK]),
+        )
+        self.decide([Charge(limit, "key", self.random.randint(1, 5 * HOUR), mode)])
+
+    def wait_out_a_block(self):
+        limit = self.random.choice(self.rates)
+        self.decide([Charge(limit, "key", self.random.randint(1, 5 * HOUR), BLOCK)])
+        look = [Charge(limit, "key", self.random.randint(1, 10), LOOK)]
+        self.clock.advance((self.decide(look).verdicts[0][3] - 1) / SECOND)
+        assert not self.decide(look).admitted
+        self.clock.advance(1 / SECOND)
+        assert self.decide(look).admitted
+
+    def pass_time(self):
+        self.clock.advance(self.random.choice([1, 3600, 5 * 3600]))
+
+    def check_slots(self):
+        outcome = self.decide([Charge(limit, "key", 0, BLOCK) for limit in (self.slots, *self.rates)])
+        held = sum(n for n, end in self.holds.values() if end > outcome.at)
+        assert SLOTS - outcome.verdicts[0][2] == held <= SLOTS
+
+    def run(self, length):
+        weights = {
+            self.reserve: 6, self.repeat: 2, self.settle: 3, self.cancel: 3, self.renew: 3,
+            self.forge: 1, self.block: 1, self.wait_out_a_block: 1, self.pass_time: 5,
+        }
+        for verb in self.reserve, *self.random.choices(list(weights), list(weights.values()), k=length):
+            verb()
+            self.check_slots()
+
+
+@pytest.mark.parametrize("kind", [*ALGORITHMS, "calendar"])
+@pytest.mark.parametrize("seed", range(2))
+def test_python_and_lua_agree_and_hold_no_more_than_the_limit(redis_server, stores, clock, kind, seed):
+    clock.advance(54 * 86_400)  # To a few days before Havana skips a midnight.
+    timeline = Timeline(
+        [ratelimit.MemoryStore(clock=clock), stores.open(redis_server.url)], clock, kind, seed
+    )
+    timeline.run(300)
+    assert len(timeline.holds) > 10
