@@ -209,3 +209,10 @@ def test_an_envoy_rule_cannot_name_a_concurrency_limiter():
 def test_a_mistake_in_the_last_line_names_that_line(lines, problem):
     with pytest.raises(ConfigError, match=rf"limits\.yaml:{lines.count('|') + 3}\b.*{problem}"):
         settings_of("\n  ".join(["api:", *lines.split("|")]))
+
+
+def test_a_server_that_cannot_follow_overrides_says_so(stores, caplog):
+    with RedisServer() as redis:
+        redis.client.execute_command("ACL", "SETUSER", "default", "-xrevrange")
+        with InProcessServer(stores.open(redis.url)):
+            assert "cannot follow changes to overrides" in caplog.text

@@ -1,7 +1,7 @@
 """One server: its listeners, over one dispatcher and one store."""
 
 import asyncio
-from contextlib import suppress
+import logging
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
@@ -25,6 +25,8 @@ _HEALTH_INTERVAL: Final = 0.5
 _PUBLISH_INTERVAL: Final = 1.0
 _OVERRIDE_INTERVAL: Final = 0.25
 
+_log = logging.getLogger("ratelimit")
+
 
 class Server:
     addresses: dict[str, str]
@@ -37,6 +39,7 @@ class Server:
         measure = partial(self._dispatcher.metrics.samples, store)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
         self._healthy: bool | None = None
+        self._overrides_are_fresh = True
         self._http: list[HttpListener] = []
         self._chores: list[asyncio.Task[None]] = []
 
@@ -125,8 +128,14 @@ class Server:
             await asyncio.sleep(_PUBLISH_INTERVAL)
 
     async def _refresh_overrides(self) -> None:
-        with suppress(StoreError):  # Decisions report an outage.
+        try:
             await self._store._overrides.refresh()
+        except StoreError as error:
+            if self._overrides_are_fresh:
+                _log.warning("cannot follow changes to overrides, so the known ones stay: %s", error)
+            self._overrides_are_fresh = False
+        else:
+            self._overrides_are_fresh = True
 
     async def _follow_overrides(self) -> None:
         while True:
