@@ -12,7 +12,7 @@ run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
 
 test: .venv/.dev redis-server
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev check-stubs
 	$(BIN)/ruff check

@@ -1,0 +1,160 @@
+"""clients/conformance/cases.json through every language, against a real server."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+
+from ratelimit import MemoryStore
+from ratelimit._runtime import ASYNCIO
+from ratelimit_server._config import load_settings
+from ratelimit_server._metrics import DENIED
+from tests.support import drivers
+from tests.support.backends import in_thread, redis_store
+from tests.support.network import refusing_address
+from tests.support.polling import PATIENCE, eventually
+from tests.support.server import InProcessServer
+
+pytestmark = pytest.mark.xdist_group("conformance")
+
+FILE = json.loads((drivers.CLIENTS / "conformance" / "cases.json").read_text(encoding="utf-8"))
+EXAMPLE = re.compile(
+    r"^## Example\n.*?\]\((.*?)\).*?^```\w+\n(.*?)^```$.*?^```text\n(.*?)^```$", re.DOTALL | re.MULTILINE
+)
+"""A link to the program, its listing, and what it prints."""
+TOKEN = "a-token-for-the-conformance-cases"
+LISTENERS = ["listen"]
+each_language = pytest.mark.parametrize("language", drivers.TOOLCHAINS)
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    file = tmp_path_factory.mktemp("conformance") / "limits.yaml"
+    file.write_text(json.dumps({"limiters": FILE["limiters"], "tokens": [{"env": "TOKEN", "role": "use"}]}))
+    return load_settings(file, environ={"TOKEN": TOKEN})
+
+
+def serving(settings, store):
+    server = InProcessServer(store, tokens=settings.tokens, **dict.fromkeys(LISTENERS, "127.0.0.1:0"))
+    server.start().serve(settings.limiters)
+    return server
+
+
+@pytest.fixture
+def server(settings, clock):
+    with ExitStack() as stack:
+        stack.callback((server := serving(settings, MemoryStore(clock=clock))).stop)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def troubled(settings):
+    """For each kind of trouble, the address by listener."""
+    with refusing_address() as nowhere, socket.create_server(("127.0.0.1", 0)) as silent:
+        storeless = serving(settings, redis_store(f"redis://{nowhere}", on_error=lambda _: None))
+        yield {
+            "unreachable": dict.fromkeys(LISTENERS, nowhere),
+            "silent": dict.fromkeys(LISTENERS, f"127.0.0.1:{silent.getsockname()[1]}"),
+            "storeless": storeless._server.addresses,
+        }
+        storeless.stop()
+
+
+@pytest.fixture(scope="module")
+def driver_of():
+    started = {}
+    with ExitStack() as stack:
+
+        def driver_of(language):
+            drivers.require(language)
+            if language not in started:
+                started[language] = stack.enter_context(closing(drivers.start(language)))
+            return started[language]
+
+        yield driver_of
+
+
+def connection(address, **changes):
+    fields = {
+        "address": address,
+        "token": TOKEN,
+        "fail": "open",
+        "call_timeout_ms": int(PATIENCE * 1000),
+        **changes,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def rounded(value):
+    return round(value, 6) if isinstance(value, float) else value
+
+
+def denials(server):
+    return sum(counts[DENIED] for counts in server._server._dispatcher.metrics.decisions.values())
+
+
+@each_language
+@pytest.mark.parametrize("listener", LISTENERS)
+def test_the_cases(language, listener, driver_of, server, troubled, clock):
+    driver = driver_of(language)
+    for case in FILE["cases"]:
+        client = dict(case.get("client", {}))
+        address = troubled.get(client.pop("server", None), server._server.addresses)[listener]
+        for number, step in enumerate(case["steps"]):
+            sent = {name: value for name, value in step.items() if name not in ("expect", "then_advance")}
+            before = denials(server)
+            answering = in_thread(driver.ask, connection(address, **client) | sent)
+            if "then_advance" in step:
+                eventually(lambda before=before: denials(server) > before, "a denial")
+                clock.advance(step["then_advance"])
+            answer = answering.result(PATIENCE)
+            seen = {
+                name: rounded(value) for name, value in answer.items() if name in {*step["expect"], "error"}
+            }
+            assert seen == step["expect"], f"{case['name']}, step {number}"
+        for limiter in server._limiters.values():
+            server.loop.call(server.store._reset, ASYNCIO, limiter.limit, None)
+
+
+@pytest.mark.parametrize("listener", LISTENERS)
+def test_all_languages_drain_one_key_together_and_admit_exactly_the_limit(listener, driver_of, server):
+    present = [
+        driver_of(one) for one in drivers.TOOLCHAINS if os.environ.get("CI") or not drivers.lacking(one)
+    ]
+    take = connection(server._server.addresses[listener], fail="closed") | {
+        "call": "take",
+        "limiter": "crowd",
+    }
+    rounds = threading.Barrier(len(present), timeout=PATIENCE)
+
+    def drain(driver):
+        answers = []
+        for _ in range(210 // len(present)):
+            rounds.wait()
+            answers.append(driver.ask(take | {"key": "all"}))
+        return answers
+
+    answers = [job.result(3 * PATIENCE) for job in [in_thread(drain, driver) for driver in present]]
+    assert all(own[0]["allowed"] and not own[-1]["allowed"] for own in answers)
+    assert not any(answer["degraded"] for own in answers for answer in own)
+    assert sorted(answer["remaining"] for own in answers for answer in own if answer["allowed"]) == list(
+        range(200)
+    )
+
+
+@pytest.mark.parametrize("language", [language for language in drivers.TOOLCHAINS if language != "python"])
+def test_the_readmes_example_runs(language, clock):
+    drivers.require(language)
+    directory = drivers.CLIENTS / language
+    link, listing, printed = EXAMPLE.search((directory / "README.md").read_text()).groups()
+    assert listing == (directory / link).read_text()
+    with InProcessServer(MemoryStore(clock=clock)) as server:
+        server.serve(load_settings(drivers.CLIENTS.parent / "examples" / "limits.yaml", environ={}).limiters)
+        environment = {**os.environ, "RATELIMIT_SERVER": server.address}
+        command = drivers.command_of(language, "example")
+        assert subprocess.check_output(command, cwd=directory, env=environment, text=True) == printed
