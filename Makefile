@@ -6,13 +6,19 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 STUBS_OUT ?= .
 ENVOY := server/ratelimit_server/_envoy
 
-.PHONY: run test lint generate check-stubs bench soak redis-server
+has = $(shell command -v $(1))
+# The other languages whose toolchains are installed. The tests name the rest, and under CI fail for them.
+CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
+in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
+
+.PHONY: run test lint generate python-stubs check-stubs release-api bench soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
 
 test: .venv/.dev redis-server
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	@$(call in_clients,build)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
 
 lint: .venv/.dev check-stubs
 	$(BIN)/ruff check
@@ -20,8 +26,18 @@ lint: .venv/.dev check-stubs
 	$(BIN)/mypy
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
+	$(BIN)/buf breaking --against proto/released.binpb
+	@$(call in_clients,lint)
 
-generate: .venv/.dev
+generate: python-stubs
+	@$(call in_clients,generate)
+
+# At a release: from then on, `make lint` refuses a change that would break a client of this API.
+release-api: .venv/.dev
+	$(BIN)/buf breaking --against proto/released.binpb
+	$(BIN)/buf build --exclude-source-info --exclude-imports --output proto/released.binpb
+
+python-stubs: .venv/.dev
 	rm -f $(STUBS_OUT)/ratelimit/v1/*_pb2*.py $(STUBS_OUT)/ratelimit/v1/*_pb2*.pyi
 	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
 		--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
@@ -35,7 +51,7 @@ generate: .venv/.dev
 # Compares whole directories, so that a missing or left-over stub is stale too.
 check-stubs: .venv/.dev
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
-	$(MAKE) --silent generate STUBS_OUT="$$fresh" && \
+	$(MAKE) --silent python-stubs STUBS_OUT="$$fresh" && \
 	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" && \
 	diff -u $(ENVOY)/rls_pb2.py "$$fresh/$(ENVOY)" && diff -u $(ENVOY)/rls_pb2.pyi "$$fresh/$(ENVOY)" || \
 	{ echo 'The stubs are stale: run `make generate` and commit them.' >&2; exit 1; }
