@@ -35,7 +35,7 @@ generate: python-stubs
 # At a release: from then on, `make lint` refuses a change that would break a client of this API.
 release-api: .venv/.dev
 	$(BIN)/buf breaking --against proto/released.binpb
-	$(BIN)/buf build --exclude-source-info --exclude-imports --output proto/released.binpb
+	$(BIN)/buf build --exclude-source-info --output proto/released.binpb
 
 python-stubs: .venv/.dev
 	rm -f $(STUBS_OUT)/ratelimit/v1/*_pb2*.py $(STUBS_OUT)/ratelimit/v1/*_pb2*.pyi
