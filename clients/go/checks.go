@@ -1,0 +1,102 @@
+package ratelimit
+
+// What is checked here would fail in gRPC before the server could refuse it, or
+// go unnoticed while the server is down. Either way it would pass for an outage,
+// and fail open.
+
+import (
+	"net"
+	"net/netip"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"google.golang.org/grpc/resolver"
+)
+
+const (
+	maxTextBytes      = 1024
+	maxRequestIDBytes = 256
+	maxCharges        = 128
+	maxTokenBytes     = 4096 // gRPC servers begin to drop calls at 8 KiB of headers.
+)
+
+var (
+	hostName    = regexp.MustCompile(`^[\w.-]+$`)
+	headerValue = regexp.MustCompile(`^([ -~]*[!-~])?$`)
+)
+
+// targetOf gives gRPC's name for an address.
+func targetOf(address string) (string, error) {
+	if path, ok := strings.CutPrefix(address, "unix:"); ok {
+		if name, err := url.Parse(address); err == nil && name.Host == "" && strings.Trim(path, "/") != "" {
+			return address, nil
+		}
+	} else if isHostAndPort(address) {
+		// Without a scheme, gRPC would take a host that is named like one for a resolver.
+		return (&url.URL{Scheme: "dns", Path: "/" + address}).String(), nil
+	} else if name, err := url.Parse(address); err == nil && resolver.Get(name.Scheme) != nil {
+		endpoint := resolver.Target{URL: *name}.Endpoint()
+		needsPort := name.Scheme == "dns" || name.Scheme == "passthrough"
+		if isHostAndPort(endpoint) || (endpoint != "" && !needsPort) {
+			return address, nil
+		}
+	}
+	return "", errorf(ErrInvalidRequest,
+		"%q is not an address; write HOST:PORT, such as 127.0.0.1:50051, or unix:PATH or dns:///HOST:PORT", address)
+}
+
+func isHostAndPort(address string) bool {
+	host, port, err := net.SplitHostPort(address)
+	if err != nil {
+		return false
+	}
+	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 {
+		return false
+	}
+	_, err = netip.ParseAddr(host)
+	return err == nil || hostName.MatchString(host)
+}
+
+func checkToken(token string) error {
+	if len(token) > maxTokenBytes || !headerValue.MatchString(token) {
+		return errorf(ErrInvalidRequest,
+			"a token must be one line of at most %d ASCII characters, with no space at its end", maxTokenBytes)
+	}
+	return nil
+}
+
+// checkText passes nil, which is a field that was left out.
+func checkText(what string, text *string, maxBytes int) error {
+	switch {
+	case text == nil:
+		return nil
+	case *text == "":
+		return errorf(ErrInvalidRequest, "%s must not be empty", what)
+	case len(*text) > maxBytes:
+		return errorf(ErrInvalidRequest, "%s must be at most %d bytes of UTF-8", what, maxBytes)
+	case !utf8.ValidString(*text):
+		return errorf(ErrInvalidRequest, "%s must be valid UTF-8", what)
+	}
+	return nil
+}
+
+func checkRequest(charges []Charge, terms terms) error {
+	if len(charges) == 0 || len(charges) > maxCharges {
+		return errorf(ErrInvalidRequest, "a group takes 1 to %d charges, not %d", maxCharges, len(charges))
+	}
+	for _, charge := range charges {
+		if err := checkText("a limiter's name", &charge.limiter, maxTextBytes); err != nil {
+			return err
+		}
+		if err := checkText("a key", charge.key, maxTextBytes); err != nil {
+			return err
+		}
+	}
+	if err := checkText("a tier", terms.tier, maxTextBytes); err != nil {
+		return err
+	}
+	return checkText("a request id", terms.requestID, maxRequestIDBytes)
+}

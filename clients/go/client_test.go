@@ -1,0 +1,176 @@
+// What the conformance cases cannot say: Go's own inputs, and servers that misbehave.
+package ratelimit_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	ratelimit "ratelimit-grpc/clients/go"
+	pb "ratelimit-grpc/clients/go/ratelimit/v1"
+)
+
+var alice = ratelimit.Keyed("demo", "alice")
+
+type harness struct {
+	*ratelimit.Client
+	calls    atomic.Int32
+	reported []error
+}
+
+// serve connects a client to a server that ends every call with the error of answer.
+func serve(t *testing.T, answer func(context.Context) error) *harness {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	h := &harness{}
+	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
+		h.calls.Add(1)
+		return answer(stream.Context())
+	}))
+	go server.Serve(listener)
+	t.Cleanup(server.Stop)
+	h.Client, err = ratelimit.NewClient(listener.Addr().String(), ratelimit.Config{
+		Token:   "secret",
+		Timeout: 30 * time.Second,
+		OnError: func(err error) { h.reported = append(h.reported, err) },
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { h.Close() })
+	return h
+}
+
+func failing(code codes.Code) func(context.Context) error {
+	return func(context.Context) error { return status.Error(code, "as the test asked") }
+}
+
+// refusal takes, and gives the error of a call that neither failed open nor was reported.
+func (h *harness) refusal(t *testing.T, ctx context.Context, charge ratelimit.Charge, options ...ratelimit.Option) error {
+	t.Helper()
+	allowed, err := h.Allow(ctx, charge, options...)
+	if allowed || err == nil || errors.Is(err, ratelimit.ErrStore) || len(h.reported) > 0 {
+		t.Fatalf("taken for an outage: allowed %t, error %v, reported %v", allowed, err, h.reported)
+	}
+	return err
+}
+
+func wantKind(t *testing.T, input any, err, kind error) {
+	t.Helper()
+	if !errors.Is(err, kind) {
+		t.Errorf("%.40q: got %v, want %v", input, err, kind)
+	}
+}
+
+func TestAMalformedAddressIsRefused(t *testing.T) {
+	for _, address := range []string{
+		"", "localhost", ":1", "localhost:", "localhost:0", "localhost:65536", "local host:1", "::1:1",
+		"http://localhost:1", "dns:///", "dns:///localhost", "unix:", "unix://relative/path", "ipv4:127.0.0.1:1",
+	} {
+		_, err := ratelimit.NewClient(address, ratelimit.Config{})
+		wantKind(t, address, err, ratelimit.ErrInvalidRequest)
+	}
+}
+
+func TestEachFormOfAddressIsAccepted(t *testing.T) {
+	for _, address := range []string{
+		"localhost:1", "[::1]:1", "[::1%lo]:1", "dns:///localhost:1", "unix:a.sock", "unix:///a.sock", "unix-abstract:a",
+	} {
+		client, err := ratelimit.NewClient(address, ratelimit.Config{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		client.Close()
+	}
+}
+
+func TestATokenThatIsNoHeaderIsRefused(t *testing.T) {
+	for _, token := range []string{"secret\n", "secret ", "sécret", strings.Repeat("s", 5000)} {
+		_, err := ratelimit.NewClient("localhost:1", ratelimit.Config{Token: token})
+		wantKind(t, token, err, ratelimit.ErrInvalidRequest)
+	}
+}
+
+func TestBadTextIsRefusedDuringAnOutageToo(t *testing.T) {
+	h := serve(t, failing(codes.Unavailable))
+	for _, text := range []string{"", "\xff", strings.Repeat("é", 513)} {
+		for _, err := range []error{
+			h.refusal(t, t.Context(), ratelimit.Keyed("demo", text)),
+			h.refusal(t, t.Context(), ratelimit.Shared(text)),
+			h.refusal(t, t.Context(), alice, ratelimit.Tier(text)),
+			h.refusal(t, t.Context(), alice, ratelimit.RequestID(text)),
+		} {
+			wantKind(t, text, err, ratelimit.ErrInvalidRequest)
+		}
+	}
+}
+
+func TestAnotherKindOfServerIsAMistake(t *testing.T) {
+	serve(t, failing(codes.Unimplemented)).refusal(t, t.Context(), alice)
+}
+
+func TestAClosedClientIsAMistake(t *testing.T) {
+	h := serve(t, failing(codes.Unavailable))
+	h.Close()
+	h.refusal(t, t.Context(), alice)
+}
+
+func TestTheEndOfTheCallersContextIsNoOutage(t *testing.T) {
+	hang := func(call context.Context) error {
+		<-call.Done()
+		return status.FromContextError(call.Err()).Err()
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancelling := serve(t, func(call context.Context) error {
+		cancel()
+		return hang(call)
+	})
+	wantKind(t, "cancelled", cancelling.refusal(t, ctx, alice), context.Canceled)
+
+	brief, stop := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	defer stop()
+	h := serve(t, hang)
+	wantKind(t, "take", h.refusal(t, brief, alice), context.DeadlineExceeded)
+	_, err := h.Wait(brief, alice)
+	wantKind(t, "wait", err, ratelimit.ErrWaitTimeout)
+}
+
+func TestOnlyACallThatWasNotBegunIsSentAgain(t *testing.T) {
+	for code, want := range map[codes.Code]int32{codes.Canceled: 2, codes.Unavailable: 1, codes.Internal: 1} {
+		h := serve(t, failing(code))
+		result, err := h.Take(t.Context(), alice)
+		if err != nil || !result.Degraded || h.calls.Load() != want || len(h.reported) != 1 {
+			t.Fatalf("%v: %+v, %v, after %d calls and with reports %v", code, result, err, h.calls.Load(), h.reported)
+		}
+		wantKind(t, code, h.reported[0], ratelimit.ErrUnreachable)
+	}
+}
+
+func TestCallsHaveADeadlineAndOnlyTheClientsToken(t *testing.T) {
+	h := serve(t, func(call context.Context) error {
+		_, hasDeadline := call.Deadline()
+		tokens := metadata.ValueFromIncomingContext(call, "authorization")
+		if !hasDeadline || !slices.Equal(tokens, []string{"Bearer secret"}) {
+			t.Errorf("deadline %t, tokens %q", hasDeadline, tokens)
+		}
+		return status.Error(codes.NotFound, "")
+	})
+	h.refusal(t, metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer another"), alice)
+	_, err := pb.NewAdminServiceClient(h.Conn()).Inspect(t.Context(), &pb.AdminServiceInspectRequest{})
+	if status.Code(err) != codes.NotFound {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,175 @@
+// The conformance driver. clients/conformance/README.md has its protocol.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"time"
+
+	ratelimit "ratelimit-grpc/clients/go"
+)
+
+type connection struct {
+	Address, Token, Fail string
+	CallTimeoutMS        int `json:"call_timeout_ms"`
+}
+
+type charge struct {
+	Limiter string
+	Key     *string
+	N       *int64
+}
+
+type step struct {
+	connection
+	charge
+	Call          string
+	Charges       []charge
+	Tier          *string
+	RequestID     *string `json:"request_id"`
+	TimeoutMS     *int    `json:"timeout_ms"`
+	CancelAfterMS *int    `json:"cancel_after_ms"`
+}
+
+type answer map[string]any
+
+var errorNames = map[error]string{
+	ratelimit.ErrUnknownLimiter: "unknown_limiter",
+	ratelimit.ErrInvalidRequest: "invalid_request",
+	ratelimit.ErrAccessDenied:   "access_denied",
+	ratelimit.ErrInvalidN:       "invalid_n",
+	ratelimit.ErrExceedsLimit:   "exceeds_limit",
+	ratelimit.ErrWaitTimeout:    "wait_timeout",
+	ratelimit.ErrStore:          "store",
+	context.Canceled:            "cancelled",
+}
+
+type driver struct {
+	clients  map[connection]*ratelimit.Client
+	reported int
+}
+
+func main() {
+	d := driver{clients: map[connection]*ratelimit.Client{}}
+	input, output := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
+	for {
+		var s step
+		if err := input.Decode(&s); err == io.EOF {
+			return
+		} else if err != nil {
+			log.Fatal(err)
+		}
+		reply, err := d.run(s)
+		if err != nil {
+			reply = answer{"error": nameOf(err)}
+		}
+		if err := output.Encode(reply); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func milliseconds(count int) time.Duration { return time.Duration(count) * time.Millisecond }
+
+func nameOf(err error) string {
+	for kind, name := range errorNames {
+		if errors.Is(err, kind) {
+			return name
+		}
+	}
+	return err.Error()
+}
+
+func (d *driver) client(to connection) (client *ratelimit.Client, err error) {
+	if d.clients[to] == nil {
+		d.clients[to], err = ratelimit.NewClient(to.Address, ratelimit.Config{
+			Token:      to.Token,
+			Timeout:    milliseconds(to.CallTimeoutMS),
+			FailClosed: to.Fail == "closed",
+			OnError:    func(error) { d.reported++ },
+		})
+	}
+	return d.clients[to], err
+}
+
+func (d *driver) run(s step) (answer, error) {
+	d.reported = 0
+	client, err := d.client(s.connection)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if s.CancelAfterMS != nil {
+		time.AfterFunc(milliseconds(*s.CancelAfterMS), cancel)
+	}
+	if s.TimeoutMS != nil {
+		ctx, cancel = context.WithTimeout(ctx, milliseconds(*s.TimeoutMS))
+		defer cancel()
+	}
+	var options []ratelimit.Option
+	if s.Tier != nil {
+		options = append(options, ratelimit.Tier(*s.Tier))
+	}
+	if s.RequestID != nil {
+		options = append(options, ratelimit.RequestID(*s.RequestID))
+	}
+
+	switch s.Call {
+	case "allow":
+		allowed, err := client.Allow(ctx, s.build(), options...)
+		return answer{"allowed": allowed}, err
+	case "check":
+		return d.single(client.Check(ctx, s.build(), options...))
+	case "take":
+		return d.single(client.Take(ctx, s.build(), options...))
+	case "wait":
+		return d.single(client.Wait(ctx, s.build(), options...))
+	case "take_all":
+		var charges []ratelimit.Charge
+		for _, one := range s.Charges {
+			charges = append(charges, one.build())
+		}
+		return d.group(client.TakeAll(ctx, charges, options...))
+	}
+	return nil, fmt.Errorf("no call is named %q", s.Call)
+}
+
+func (c charge) build() ratelimit.Charge {
+	built := ratelimit.Shared(c.Limiter)
+	if c.Key != nil {
+		built = ratelimit.Keyed(c.Limiter, *c.Key)
+	}
+	if c.N != nil {
+		built = built.N(*c.N)
+	}
+	return built
+}
+
+func (d *driver) single(result ratelimit.Result, err error) (answer, error) {
+	reply := d.verdict(result.Allowed, result.Degraded, result.RetryAfter)
+	reply["limit"], reply["remaining"], reply["reset_at"] = result.Limit, result.Remaining, nil
+	if !result.ResetAt.IsZero() {
+		reply["reset_at"] = float64(result.ResetAt.UnixMicro()) / 1e6
+	}
+	return reply, err
+}
+
+func (d *driver) group(group ratelimit.MultiResult, err error) (answer, error) {
+	var remaining []int64
+	for _, result := range group.Results {
+		remaining = append(remaining, result.Remaining)
+	}
+	reply := d.verdict(group.Allowed, group.Degraded, group.RetryAfter)
+	reply["results"], reply["denied_by"] = remaining, append([]string{}, group.DeniedBy...)
+	return reply, err
+}
+
+func (d *driver) verdict(allowed, degraded bool, retryAfter time.Duration) answer {
+	return answer{"allowed": allowed, "degraded": degraded, "retry_after": retryAfter.Seconds(), "reported": d.reported}
+}

@@ -1,0 +1,40 @@
+package ratelimit
+
+// Charge is a cost against one limiter. Make one with [Keyed] or [Shared].
+type Charge struct {
+	limiter string
+	key     *string // nil for the shared state, so that an empty key cannot name it.
+	n       int64
+}
+
+// Keyed is one unit of a key's own allowance. A key is 1 to 1,024 bytes of UTF-8.
+func Keyed(limiter, key string) Charge { return Charge{limiter: limiter, key: &key, n: 1} }
+
+// Shared is one unit of a limiter's shared state, which is separate from every key.
+func Shared(limiter string) Charge { return Charge{limiter: limiter, n: 1} }
+
+// N returns the same charge for n units. A cost of 0 or less, or above the
+// limit, is denied.
+func (c Charge) N(n int64) Charge {
+	c.n = n
+	return c
+}
+
+// Option is a further term of one call.
+type Option func(*terms)
+
+// Tier names one of the limiter's tiers, whose limit then judges the same counter.
+func Tier(name string) Option { return func(t *terms) { t.tier = &name } }
+
+// RequestID makes a call safe to repeat: for 10 minutes after it is admitted, a
+// repeat gets the same answer and is not charged. A check ignores it.
+func RequestID(id string) Option { return func(t *terms) { t.requestID = &id } }
+
+type terms struct{ tier, requestID *string }
+
+func orEmpty(text *string) string {
+	if text == nil {
+		return ""
+	}
+	return *text
+}
