@@ -1,0 +1,190 @@
+// One channel, whose every call has the token and a deadline.
+
+import { isIPv6 } from "node:net";
+import { inspect } from "node:util";
+
+import * as grpc from "@grpc/grpc-js";
+
+import {
+  AccessDeniedError,
+  InvalidRequestError,
+  RateLimitError,
+  StoreError,
+  UnknownLimiterError,
+  UnreachableError,
+} from "./errors.js";
+
+/** Node fires a longer timer at once. */
+const MAX_TIMER_MS = 2 ** 31 - 1;
+const HOST_AND_PORT = /^(?:dns:\/\/\/)?(?:[\w.-]+|\[(?<ipv6>.+)\]):(?<port>\d{1,5})$/;
+const UNIX_SOCKET = /^unix:\P{Cc}+$/u;
+/** A header that is too large, or is padded, is refused by the transport, which looks like an outage. */
+const TOKEN = /^(?! )[ -~]{1,4096}(?<! )$/;
+
+// There is no retry policy. The server's CANCELLED is safe to repeat, but grpc-js can give the same status
+// for a broken stream, whose take may have been charged.
+const CHANNEL_OPTIONS: grpc.ChannelOptions = {
+  // A DNS record could otherwise bring a retry policy.
+  "grpc.service_config_disable_resolution": 1,
+  // gRPC would back off for up to two minutes, in which a client that fails open limits nothing.
+  "grpc.initial_reconnect_backoff_ms": 100,
+  "grpc.max_reconnect_backoff_ms": 800,
+  "grpc.dns_min_time_between_resolutions_ms": 1_000,
+  // Notices a server that vanished without closing its sockets.
+  "grpc.keepalive_time_ms": 10_000,
+  "grpc.keepalive_timeout_ms": 5_000,
+};
+
+const MISTAKES: Partial<Record<grpc.status, typeof RateLimitError>> = {
+  [grpc.status.NOT_FOUND]: UnknownLimiterError,
+  [grpc.status.INVALID_ARGUMENT]: InvalidRequestError,
+  [grpc.status.FAILED_PRECONDITION]: InvalidRequestError,
+  [grpc.status.UNAUTHENTICATED]: AccessDeniedError,
+  [grpc.status.PERMISSION_DENIED]: AccessDeniedError,
+};
+
+export interface ConnectionOptions {
+  /** The deadline of each RPC. 1,000 by default. */
+  timeoutMs?: number | undefined;
+  /** The secret of one of the server's tokens. */
+  token?: string | undefined;
+  /** For TLS, `credentials.createSsl(...)` of `@grpc/grpc-js`. Plaintext by default. */
+  credentials?: grpc.ChannelCredentials | undefined;
+  /** Applied over the client's own. */
+  channelOptions?: grpc.ChannelOptions | undefined;
+}
+
+export type StubClass<Stub> = new (
+  address: string,
+  credentials: grpc.ChannelCredentials,
+  options: grpc.ClientOptions,
+) => Stub;
+
+export type Rpc<Reply> = (done: (error: grpc.ServiceError | null, reply: Reply) => void) => grpc.Call;
+
+/** A mistyped address would otherwise pass for an outage, and fail open for ever. */
+function checkAddress(address: string): void {
+  const { ipv6, port } = HOST_AND_PORT.exec(address)?.groups ?? {};
+  const isTcp = Number(port) > 0 && Number(port) <= 65_535 && (ipv6 === undefined || isIPv6(ipv6));
+  if (!isTcp && !UNIX_SOCKET.test(address)) {
+    throw new TypeError(
+      `ratelimit: ${inspect(address)} is not an address; write HOST:PORT, dns:///HOST:PORT or unix:PATH`,
+    );
+  }
+}
+
+function interceptor(timeoutMs: number, token: string | undefined): grpc.Interceptor {
+  if (!(Number.isFinite(timeoutMs) && timeoutMs > 0 && timeoutMs <= MAX_TIMER_MS)) {
+    throw new TypeError(`ratelimit: timeoutMs must be above 0 and below 2^31, not ${inspect(timeoutMs)}`);
+  }
+  if (token !== undefined && !(typeof token === "string" && TOKEN.test(token))) {
+    throw new TypeError("ratelimit: a token must be 1 to 4096 printable ASCII characters, without padding");
+  }
+  return (options, nextCall) =>
+    new grpc.InterceptingCall(
+      nextCall({ ...options, deadline: options.deadline ?? Date.now() + timeoutMs }),
+      {
+        start(metadata, listener, next) {
+          const headers = metadata.clone();
+          if (token !== undefined) headers.set("authorization", `Bearer ${token}`);
+          next(headers, listener);
+        },
+      },
+    );
+}
+
+function errorFor(address: string, cause: grpc.ServiceError): RateLimitError {
+  const { code, details, metadata } = cause;
+  const Mistake = MISTAKES[code];
+  if (Mistake) return new Mistake(details, { cause });
+  if (code === grpc.status.UNIMPLEMENTED) {
+    const message = `${address} is not a rate-limit server, or too old for this call: ${details}`;
+    return new RateLimitError(message, { cause });
+  }
+  if (metadata.get("ratelimit-cause").length > 0) return new StoreError(details, { cause });
+  const message = `cannot reach the rate-limit server at ${address}: ${grpc.status[code]}: ${details}`;
+  return new UnreachableError(message, { cause });
+}
+
+export class Connection {
+  readonly #address: string;
+  readonly #credentials: grpc.ChannelCredentials;
+  readonly #interceptor: grpc.Interceptor;
+  readonly #channel: grpc.Channel;
+  /** Interrupts each call and sleep that is under way. */
+  readonly #pending = new Set<() => void>();
+  #closed = false;
+
+  constructor(address: string, { timeoutMs = 1_000, token, credentials, channelOptions }: ConnectionOptions) {
+    checkAddress(address);
+    this.#address = address;
+    this.#credentials = credentials ?? grpc.credentials.createInsecure();
+    this.#interceptor = interceptor(timeoutMs, token);
+    this.#channel = new grpc.Channel(address, this.#credentials, { ...CHANNEL_OPTIONS, ...channelOptions });
+  }
+
+  stub<Stub>(Service: StubClass<Stub>): Stub {
+    const options = { channelOverride: this.#channel, interceptors: [this.#interceptor] };
+    return new Service(this.#address, this.#credentials, options);
+  }
+
+  /** Rejects with a StoreError for a failure, and with another RateLimitError for a mistake. */
+  call<Reply>(rpc: Rpc<Reply>, signal: AbortSignal | undefined): Promise<Reply> {
+    return this.#interruptibly(signal, (resolve, reject) => {
+      const call = rpc((error, reply) => {
+        if (error) reject(errorFor(this.#address, error));
+        else resolve(reply);
+      });
+      return call.cancel.bind(call);
+    });
+  }
+
+  /** `until` is a time of `performance.now()`. It loops because a timer is bounded, and can fire early. */
+  async sleep(until: number, signal: AbortSignal | undefined): Promise<void> {
+    while (performance.now() < until) {
+      await this.#interruptibly(signal, (resolve) => {
+        const timer = setTimeout(resolve, Math.min(Math.ceil(until - performance.now()), MAX_TIMER_MS));
+        return () => {
+          clearTimeout(timer);
+        };
+      });
+    }
+  }
+
+  close(): void {
+    this.#closed = true;
+    for (const interrupt of this.#pending) interrupt();
+    this.#channel.close();
+  }
+
+  #throwIfInterrupted(signal: AbortSignal | undefined): void {
+    signal?.throwIfAborted();
+    if (this.#closed) throw new RateLimitError("the client is closed");
+  }
+
+  /** `start` begins some work, and returns what stops it. */
+  async #interruptibly<T>(
+    signal: AbortSignal | undefined,
+    start: (resolve: (value: T) => void, reject: (error: Error) => void) => () => void,
+  ): Promise<T> {
+    this.#throwIfInterrupted(signal);
+    let interrupt = () => {};
+    try {
+      return await new Promise<T>((resolve, reject) => {
+        const stop = start(resolve, reject);
+        interrupt = () => {
+          reject(new Error("interrupted"));
+          stop();
+        };
+        this.#pending.add(interrupt);
+        signal?.addEventListener("abort", interrupt);
+      });
+    } catch (error) {
+      this.#throwIfInterrupted(signal);
+      throw error;
+    } finally {
+      this.#pending.delete(interrupt);
+      signal?.removeEventListener("abort", interrupt);
+    }
+  }
+}

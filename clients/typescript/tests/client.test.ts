@@ -1,0 +1,134 @@
+// What the conformance cases cannot say: JavaScript's own mistakes, and a server that misbehaves.
+
+import assert from "node:assert/strict";
+import { getEventListeners } from "node:events";
+import { type TestContext, test } from "node:test";
+import { promisify } from "node:util";
+
+import * as grpc from "@grpc/grpc-js";
+import { Client, type ClientOptions, StoreError } from "ratelimit-grpc-client";
+import * as keyed from "ratelimit-grpc-client/v1/keyed_result_limiter_service";
+import { Result } from "ratelimit-grpc-client/v1/result";
+
+type Take = keyed.KeyedResultLimiterServiceServer["take"];
+
+/** A client of a server that has only a keyed Take. */
+async function connect(t: TestContext, handler: Take, options: ClientOptions = {}) {
+  const calls: Parameters<Take>[0][] = [];
+  const reports: StoreError[] = [];
+  const take: Take = (call, reply) => {
+    calls.push(call);
+    handler(call, reply);
+  };
+  const server = new grpc.Server();
+  server.addService(keyed.KeyedResultLimiterServiceService, { take });
+  const port = await promisify(server.bindAsync.bind(server))(
+    "127.0.0.1:0",
+    grpc.ServerCredentials.createInsecure(),
+  );
+  const client = new Client(`127.0.0.1:${port}`, {
+    timeoutMs: 30_000,
+    onError: (error) => reports.push(error),
+    ...options,
+  });
+  t.after(() => {
+    client.close();
+    server.forceShutdown();
+  });
+  return { client, api: client.keyed("api"), calls, reports };
+}
+
+const failing =
+  (code: grpc.status): Take =>
+  (_, reply) => {
+    reply({ code });
+  };
+
+void test("a bad argument is refused when the client is made", () => {
+  for (const address of [
+    "",
+    "localhost",
+    "http://localhost:1",
+    "localhost:65536",
+    "[1]:1",
+    "dns:///localhost",
+  ]) {
+    assert.throws(() => new Client(address), /is not an address/);
+  }
+  for (const token of ["", "secret\n", "secret ", "é", "x".repeat(5_000)]) {
+    assert.throws(() => new Client("localhost:1", { token }), /a token must be/);
+  }
+  for (const timeoutMs of [0, NaN, 2 ** 31]) {
+    assert.throws(() => new Client("localhost:1", { timeoutMs }), /timeoutMs must be/);
+  }
+  assert.throws(() => new Client("localhost:1", { fail: "shut" as never }), /fail must be/);
+});
+
+void test("a bad request is refused during an outage too", async (t) => {
+  const { client, api, calls } = await connect(t, failing(grpc.status.UNAVAILABLE));
+  const mistakes = [
+    ...["", "é".repeat(513), "\ud800", null, undefined, 7].map((key) => () => api.take(key as never)),
+    ...[1.5, NaN, Infinity, "1"].map((n) => () => api.take("k", { n: n as never })),
+    () => api.take("k", 5 as never),
+    () => api.take("k", { requestId: "r".repeat(257) }),
+    () => api.wait("k", { timeoutMs: NaN }),
+    () => client.takeAll([{ limiter: "api", key: undefined as never }]),
+  ];
+  for (const mistake of mistakes) await assert.rejects(mistake, { name: "InvalidRequestError" });
+  assert.equal(calls.length, 0);
+});
+
+void test("a server that lacks the method is a mistake", async (t) => {
+  const { api } = await connect(t, failing(grpc.status.UNIMPLEMENTED));
+  await assert.rejects(api.take("k"), /is not a rate-limit server/);
+});
+
+void test("a failed take is reported and not sent again", async (t) => {
+  const { api, calls, reports } = await connect(t, failing(grpc.status.UNAVAILABLE));
+  assert.equal((await api.take("k")).degraded, true);
+  assert.deepEqual([calls.length, reports.map(({ name }) => name)], [1, ["UnreachableError"]]);
+});
+
+void test("a handler that rejects is logged, and changes no answer", async (t) => {
+  const logged = new Promise((resolve) => t.mock.method(console, "warn", resolve));
+  const onError = () => Promise.reject(new Error("broken handler"));
+  const { api } = await connect(t, failing(grpc.status.UNAVAILABLE), { onError });
+  assert.equal(await api.allow("k"), true);
+  assert.match(String(await logged), /broken handler/);
+});
+
+void test("an abort in flight rejects with its reason, and is no outage", async (t) => {
+  const controller = new AbortController();
+  const reason = new StoreError("of another call");
+  const { api, reports } = await connect(t, () => {
+    controller.abort(reason);
+  });
+  await assert.rejects(api.take("k", { signal: controller.signal }), (error) => error === reason);
+  assert.deepEqual([reports, getEventListeners(controller.signal, "abort")], [[], []]);
+});
+
+void test("a wait of a month sets a timer that Node can hold, and ends when the client closes", async (t) => {
+  const { client, api } = await connect(t, (_, reply) => {
+    reply(null, { result: Result.create({ limit: 1, retryAfter: { seconds: 31 * 86_400 } }) });
+  });
+  const realTimer = setTimeout;
+  const longDelay = new Promise((resolve) => {
+    t.mock.method(globalThis, "setTimeout", (callback: () => void, delay: number) => {
+      if (delay > 86_400_000) resolve(delay);
+      return realTimer(callback, delay);
+    });
+  });
+  const waiting = api.wait("k");
+  assert.equal(await longDelay, 2 ** 31 - 1);
+  client.close();
+  await assert.rejects(waiting, /the client is closed/);
+  await assert.rejects(api.take("k"), /the client is closed/);
+});
+
+void test("a stub's call has the token and a deadline", async (t) => {
+  const { client, calls } = await connect(t, failing(grpc.status.NOT_FOUND), { token: "secret" });
+  const stub = client.stub(keyed.KeyedResultLimiterServiceClient);
+  await new Promise((resolve) => stub.take(keyed.KeyedResultLimiterServiceTakeRequest.create(), resolve));
+  assert.deepEqual(calls[0]?.metadata.get("authorization"), ["Bearer secret"]);
+  assert.ok(Number.isFinite(Number(calls[0].getDeadline())));
+});
