@@ -1,0 +1,9 @@
+package ratelimit.client;
+
+/** What the client answers when the server cannot be asked. */
+public enum FailPolicy {
+  /** Allows. */
+  OPEN,
+  /** Denies, and ends a wait with a {@link StoreException}. */
+  CLOSED
+}

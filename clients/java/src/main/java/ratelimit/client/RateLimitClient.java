@@ -1,0 +1,214 @@
+package ratelimit.client;
+
+import static java.util.Objects.requireNonNull;
+
+import io.grpc.Channel;
+import io.grpc.ChannelCredentials;
+import io.grpc.Grpc;
+import io.grpc.InsecureChannelCredentials;
+import io.grpc.Metadata;
+import io.grpc.stub.MetadataUtils;
+import java.time.Duration;
+import java.util.List;
+import java.util.function.Consumer;
+import java.util.function.Supplier;
+
+/**
+ * Asks a rate-limit server. Make one and share it between threads.
+ *
+ * <p>When the server cannot be asked, a {@link FailPolicy} answers. A mistake throws a {@link
+ * RateLimitException}. A call whose thread is interrupted, or whose {@link io.grpc.Context} ends,
+ * throws a {@link java.util.concurrent.CancellationException}.
+ */
+public final class RateLimitClient implements AutoCloseable {
+  private static final int MAX_CHARGES = 128;
+
+  private final Rpcs rpcs;
+  private final FailPolicy fail;
+  private final Reporter reporter;
+
+  private RateLimitClient(Connection connection, FailPolicy fail, Reporter reporter) {
+    this.rpcs = new Rpcs(connection);
+    this.fail = fail;
+    this.reporter = reporter;
+  }
+
+  /**
+   * Begins a client for {@code HOST:PORT} or {@code unix:PATH}.
+   *
+   * @throws IllegalArgumentException if the address is neither
+   */
+  public static Builder builder(String address) {
+    return new Builder(address);
+  }
+
+  /** Takes, and says only whether the units were admitted. */
+  public boolean allow(Charge charge) {
+    return allow(charge, Options.DEFAULT);
+  }
+
+  /** As {@link #allow(Charge)}, with options. */
+  public boolean allow(Charge charge, Options options) {
+    return take(charge, options).allowed();
+  }
+
+  /** Says whether a take would be allowed now, and charges nothing. */
+  public Result check(Charge charge) {
+    return check(charge, Options.DEFAULT);
+  }
+
+  /** As {@link #check(Charge)}, with options. */
+  public Result check(Charge charge, Options options) {
+    return decide(List.of(charge), options, () -> List.of(rpcs.check(charge.message, options)))
+        .get(0);
+  }
+
+  /** Charges the units if they all fit, and nothing otherwise. */
+  public Result take(Charge charge) {
+    return take(charge, Options.DEFAULT);
+  }
+
+  /** As {@link #take(Charge)}, with options. */
+  public Result take(Charge charge, Options options) {
+    return decide(List.of(charge), options, () -> List.of(rpcs.take(charge.message, options)))
+        .get(0);
+  }
+
+  /** Takes 1 to 128 charges if all of them fit, and none otherwise. */
+  public GroupResult takeAll(List<Charge> charges) {
+    return takeAll(charges, Options.DEFAULT);
+  }
+
+  /** As {@link #takeAll(List)}, with options. */
+  public GroupResult takeAll(List<Charge> charges, Options options) {
+    List<Charge> group = List.copyOf(charges);
+    if (group.isEmpty() || group.size() > MAX_CHARGES) {
+      throw new InvalidRequestException(
+          "a group takes 1 to " + MAX_CHARGES + " charges, not " + group.size(), null);
+    }
+    return new GroupResult(group, decide(group, options, () -> rpcs.takeAll(group, options)));
+  }
+
+  /**
+   * Takes, sleeping until there is room. With a timeout of zero or less it asks once.
+   *
+   * @throws WaitTimeoutException as soon as it is known that there is no room within the timeout
+   * @throws InvalidUnitsException if the cost is 0 or less
+   * @throws ExceedsLimitException if the cost can never fit
+   * @throws StoreException if the client or the limiter fails closed
+   */
+  public Result await(Charge charge, Duration timeout) throws InterruptedException {
+    return await(charge, timeout, Options.DEFAULT);
+  }
+
+  /** As {@link #await(Charge, Duration)}, with options. */
+  public Result await(Charge charge, Duration timeout, Options options)
+      throws InterruptedException {
+    if (charge.message.getN() <= 0) {
+      throw new InvalidUnitsException("the units must be positive, not " + charge.message.getN());
+    }
+    return Waiting.await(() -> take(charge, options), requireNonNull(timeout, "timeout"));
+  }
+
+  /**
+   * The channel, for the stubs of {@code ratelimit.v1}. It sends the token, and gives the client's
+   * timeout to a call that has no deadline. No failure policy applies.
+   */
+  public Channel channel() {
+    return rpcs.connection().channel;
+  }
+
+  /** Lets the calls in flight finish. Later ones throw an IllegalStateException. */
+  @Override
+  public void close() {
+    rpcs.connection().channel.shutdown();
+  }
+
+  private List<Result> decide(
+      List<Charge> charges, Options options, Supplier<List<ratelimit.v1.Result>> ask) {
+    try {
+      return ask.get().stream().map(Result::new).toList();
+    } catch (StoreException outage) {
+      reporter.report(outage);
+      FailPolicy policy = options.failOr(fail);
+      return charges.stream().map(charge -> Result.blind(charge, policy, outage)).toList();
+    }
+  }
+
+  /** A client's settings. A bad one throws an IllegalArgumentException. */
+  public static final class Builder {
+    private static final Metadata.Key<String> AUTHORIZATION =
+        Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
+
+    private final String address;
+    private final String target;
+    private Duration timeout = Duration.ofSeconds(1);
+    private FailPolicy fail = FailPolicy.OPEN;
+    private ChannelCredentials credentials = InsecureChannelCredentials.create();
+    private Consumer<? super StoreException> onError;
+    private String token;
+    private String serverName;
+
+    private Builder(String address) {
+      this.address = requireNonNull(address, "address").strip();
+      this.target = Address.target(this.address);
+    }
+
+    /** The deadline of each RPC; 1 second by default. */
+    public Builder timeout(Duration timeout) {
+      if (timeout.isNegative() || timeout.isZero()) {
+        throw new IllegalArgumentException("the timeout must be positive, not " + timeout);
+      }
+      this.timeout = timeout;
+      return this;
+    }
+
+    /** The answer when the server cannot be asked; open by default. */
+    public Builder fail(FailPolicy fail) {
+      this.fail = requireNonNull(fail, "fail");
+      return this;
+    }
+
+    /** Called on the caller's thread whenever the policy answers, in place of logging. */
+    public Builder onError(Consumer<? super StoreException> onError) {
+      this.onError = requireNonNull(onError, "onError");
+      return this;
+    }
+
+    /** The secret of one of the server's tokens. */
+    public Builder token(String token) {
+      if (requireNonNull(token, "token").isBlank() || !token.matches("[ -~]+")) {
+        throw new IllegalArgumentException("a token must be one line of ASCII text, and not empty");
+      }
+      this.token = token.strip();
+      return this;
+    }
+
+    /** For TLS, from {@link io.grpc.TlsChannelCredentials}; plaintext by default. */
+    public Builder credentials(ChannelCredentials credentials) {
+      this.credentials = requireNonNull(credentials, "credentials");
+      return this;
+    }
+
+    /** The name that the server's certificate must bear, if it is not the address's host. */
+    public Builder serverName(String serverName) {
+      this.serverName = requireNonNull(serverName, "serverName");
+      return this;
+    }
+
+    /** Makes the client, which connects on its first call. */
+    public RateLimitClient build() {
+      var channel = Grpc.newChannelBuilder(target, credentials);
+      if (serverName != null) {
+        channel.overrideAuthority(serverName);
+      }
+      if (token != null) {
+        var headers = new Metadata();
+        headers.put(AUTHORIZATION, "Bearer " + token);
+        channel.intercept(MetadataUtils.newAttachHeadersInterceptor(headers));
+      }
+      return new RateLimitClient(
+          new Connection(address, channel, timeout), fail, new Reporter(onError));
+    }
+  }
+}

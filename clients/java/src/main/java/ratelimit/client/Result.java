@@ -1,0 +1,82 @@
+package ratelimit.client;
+
+import java.time.Duration;
+import java.time.Instant;
+import java.util.Optional;
+
+/** One decision. Immutable. */
+public final class Result {
+  private static final long RETRY_HINT_SECONDS = 1;
+
+  private final ratelimit.v1.Result message;
+  private final StoreException outage;
+
+  Result(ratelimit.v1.Result message) {
+    this(message, null);
+  }
+
+  private Result(ratelimit.v1.Result message, StoreException outage) {
+    this.message = message;
+    this.outage = outage;
+  }
+
+  /** The policy's answer, which knows nothing of the limit. No policy admits a cost below 1. */
+  static Result blind(Charge charge, FailPolicy fail, StoreException outage) {
+    var message = ratelimit.v1.Result.newBuilder();
+    if (charge.message.getN() > 0) {
+      message.setDegraded(true).setAllowed(fail == FailPolicy.OPEN);
+      if (fail == FailPolicy.CLOSED) {
+        message.setFailedClosed(true).getRetryAfterBuilder().setSeconds(RETRY_HINT_SECONDS);
+      }
+    }
+    return new Result(message.build(), outage);
+  }
+
+  /** Whether the units were admitted or, for a check, would have been. */
+  public boolean allowed() {
+    return message.getAllowed();
+  }
+
+  /** The most units that one call can be given; 0 if the server could not be asked. */
+  public long limit() {
+    return message.getLimit();
+  }
+
+  /** Whole units left, after any charge. */
+  public long remaining() {
+    return message.getRemaining();
+  }
+
+  /** How long until the same call fits. Zero when allowed, and when waiting cannot help. */
+  public Duration retryAfter() {
+    var wait = message.getRetryAfter();
+    return Duration.ofSeconds(wait.getSeconds(), wait.getNanos());
+  }
+
+  /** The end of the current window, for the algorithms that have one. */
+  public Optional<Instant> resetAt() {
+    var end = message.getResetAt();
+    return message.hasResetAt()
+        ? Optional.of(Instant.ofEpochSecond(end.getSeconds(), end.getNanos()))
+        : Optional.empty();
+  }
+
+  /** Whether a failure policy answered, the client's or the limiter's. */
+  public boolean degraded() {
+    return message.getDegraded();
+  }
+
+  void throwIfFailedClosed() {
+    if (message.getFailedClosed()) {
+      throw outage != null
+          ? outage
+          : new StoreException("the server could not ask its store", null);
+    }
+  }
+
+  @Override
+  public String toString() {
+    return "Result[allowed=%s, limit=%s, remaining=%s, retryAfter=%s, resetAt=%s, degraded=%s]"
+        .formatted(allowed(), limit(), remaining(), retryAfter(), resetAt(), degraded());
+  }
+}
