@@ -18,6 +18,7 @@ run: .venv/.runtime
 
 test: .venv/.dev redis-server
 	@$(call in_clients,build)
+	$(if $(filter go,$(CLIENTS)),@$(MAKE) --no-print-directory -C clients/go test)
 	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
 
 lint: .venv/.dev check-stubs

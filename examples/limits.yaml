@@ -45,7 +45,7 @@ limiters:
 
   # An LLM account of 500 requests and 200,000 tokens a minute, and 8 calls in flight, for `reserve`.
   # docs/recipes.md says why these are lower, and examples/llm runs them.
-  rpm: {limit: 480/minute, burst: 12}
-  tpm: {limit: 185_000/minute, burst: 3_000}
-  inflight: {algorithm: concurrency, limit: 8}
-  turnstile: {algorithm: concurrency, limit: 1}
+  rpm: {limit: 480/minute, burst: 12, fail: closed}
+  tpm: {limit: 185_000/minute, burst: 3_000, fail: closed}
+  inflight: {algorithm: concurrency, limit: 8, fail: closed}
+  turnstile: {algorithm: concurrency, limit: 1, fail: closed}

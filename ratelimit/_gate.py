@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ratelimit._result import MultiResult, Result, Verdict, result_of, tightest
 from ratelimit._runtime import BLOCKING, Runtime, finish
 from ratelimit._store import Store
 from ratelimit._time import Duration
-from ratelimit._waiting import wait
+from ratelimit._waiting import R, wait
 
 
 class Gate(ABC):
@@ -43,8 +43,19 @@ class Gate(ABC):
     async def wait(
         self, runtime: Runtime, key: str, n: int, timeout: Duration | None, cancel: threading.Event | None
     ) -> Result:
-        place = self.place([check_key(key)] * len(self.names))
-        return await wait(runtime, place, partial(self.decide, runtime, key, n), [n], timeout, cancel)
+        costs = [(check_key(key), n)] * len(self.names)
+        return await self.wait_for(runtime, partial(self.decide, runtime, key, n), costs, timeout, cancel)
+
+    async def wait_for(
+        self,
+        runtime: Runtime,
+        ask: Callable[[Mode], Awaitable[R]],
+        costs: Sequence[tuple[str, int]],
+        timeout: Duration | None,
+        cancel: threading.Event | None,
+    ) -> R:
+        keys, sizes = zip(*costs, strict=True)
+        return await wait(runtime, self.place(keys), ask, sizes, timeout, cancel)
 
 
 class GroupCall(NamedTuple):
@@ -58,8 +69,7 @@ class GroupCall(NamedTuple):
         return MultiResult(self.gate.names, await self.gate.charge(self.runtime, self.costs, mode))
 
     async def wait(self, timeout: Duration | None, cancel: threading.Event | None = None) -> MultiResult:
-        keys, costs = zip(*self.costs, strict=True)
-        return await wait(self.runtime, self.gate.place(keys), self.decide, costs, timeout, cancel)
+        return await self.gate.wait_for(self.runtime, self.decide, self.costs, timeout, cancel)
 
 
 class Member(NamedTuple):

@@ -6,12 +6,12 @@ import pytest
 
 import ratelimit
 from ratelimit import StoreError
-from ratelimit_client import InvalidRequestError
+from ratelimit_client import Client, InvalidRequestError
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._errors import ConfigError
-from tests.support.backends import refusing_scripts, serving, site_fixture
+from tests.support.backends import Driver, asleep, refusing_scripts, serving, site_fixture
 from tests.support.envoy import grpc_caller
-from tests.support.polling import eventually
+from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, unique_name
 from tests.support.server import InProcessServer, settings_of
@@ -216,3 +216,32 @@ def test_a_server_that_cannot_follow_overrides_says_so(stores, caplog):
         redis.client.execute_command("ACL", "SETUSER", "default", "-xrevrange")
         with InProcessServer(stores.open(redis.url)):
             assert "cannot follow changes to overrides" in caplog.text
+
+
+def test_a_shorter_window_is_refused_as_it_would_forget_usage(clock):
+    plan = {"algorithm": "fixed_window", "limit": "1000/month"}
+    with pytest.raises(ConfigError, match="shorter window"):
+        settings_of({"plan": {**plan, "tiers": {"pro": "5000/day"}}})
+    with InProcessServer(ratelimit.MemoryStore(clock=clock)) as server, Client(server.address) as client:
+        server.serve(settings_of({"plan": plan}).limiters)
+        with pytest.raises(InvalidRequestError, match="shorter window"):
+            client.set_override("plan", "acme", "5000/day")
+
+
+def test_an_override_of_a_removed_limiter_is_listed_and_can_be_cleared(site):
+    name = unique_name()
+    site.serve({name: "1/hour"}).set_override(name, "acme", "9/hour")
+    client = site.serve({"other": "1/hour"})
+    assert [one.rule for one in client.list_overrides(name)] == ["ignored, as no limiter has this name"]
+    assert client.clear_override(name, "acme")
+
+
+def test_a_waiter_on_one_tier_holds_up_no_waiter_on_another(clock):
+    with InProcessServer(ratelimit.MemoryStore(clock=clock)) as server, Client(server.address) as client:
+        server.serve(settings_of({"api": {"limit": "1/hour", "tiers": {"pro": "9/hour"}}}).limiters)
+        api = client.keyed("api")
+        assert api.take("acme")
+        waiter = Driver(api).start_wait("acme")
+        asleep(1)
+        assert api.wait("acme", tier="pro", timeout=PATIENCE).remaining == 7
+        waiter.cancel()

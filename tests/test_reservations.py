@@ -1,5 +1,7 @@
 """Reservations and concurrency limits, through the SDK and a real server."""
 
+import asyncio
+
 import grpc
 import pytest
 
@@ -7,7 +9,7 @@ import ratelimit
 from ratelimit import RateLimitExceededError, WaitTimeoutError, _memory
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit.v1.reservation_service_pb2_grpc import ReservationServiceStub
-from ratelimit_client import Client, InvalidRequestError
+from ratelimit_client import AsyncClient, Client, InvalidRequestError
 from ratelimit_server._reservation_id import ReservationId
 from tests.support.backends import asleep, in_thread, refusing_scripts, serving, site_fixture
 from tests.support.network import free_port
@@ -268,3 +270,26 @@ def test_a_renewal_fails_if_one_slot_has_lost_its_part(redis_cluster, stores, pr
         assert not held.renew()
         assert held.cancel()
         assert used(client, keys) == [0, 0, 0]
+
+
+def test_a_repeat_that_waits_behind_others_still_gets_its_first_answer(clock):
+    with InProcessServer(ratelimit.MemoryStore(clock=clock)) as server, Client(server.address) as client:
+        server.serve(settings_of(LIMITERS).limiters)
+        first = client.reserve([("rpm", "acct", 10)], request_id="x")
+        other = in_thread(client.reserve, [("rpm", "acct")], wait=86_400)
+        asleep(1)
+        assert client.reserve([("rpm", "acct", 10)], request_id="x", wait=1).id == first.id
+        clock.advance(3600)
+        assert other.result(PATIENCE)
+
+
+async def test_a_cancelled_reserve_gives_its_slot_back(clock):
+    with InProcessServer(ratelimit.MemoryStore(clock=clock)) as server:
+        server.serve(settings_of(LIMITERS).limiters)
+        calls = server._server._dispatcher.metrics.call_time
+        async with AsyncClient(server.address, timeout=PATIENCE) as client:
+            task = asyncio.create_task(client.reserve([("slots", "acct", 2)]))
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.to_thread(eventually, lambda: "ReservationService/Cancel" in calls, "a cancel")
+            assert (await client.inspect("slots", "acct")).used == 0

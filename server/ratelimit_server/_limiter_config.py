@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from typing import Final
 
+from ratelimit._algorithms.bucket import BUCKET
 from ratelimit._algorithms.step import Rule
 from ratelimit._calendar import USUAL_DAYS, zone_named
 from ratelimit._charges import Limit
@@ -34,7 +35,7 @@ class LimiterConfig:
 
     def override_terms(self, text: str, burst: int | None) -> str:
         """What is stored of an override. Raises ValueError unless it suits this limiter."""
-        _rule_of(self.limit.rule.name, self.zone, text, burst)
+        _in_place_of(self.limit, _rule_of(self.limit.rule.name, self.zone, text, burst)[0])
         return json.dumps({"limit": " ".join(text.split()), "burst": burst})
 
 
@@ -43,9 +44,18 @@ def _overridden(limit: Limit, zone: tzinfo | None, terms: str) -> LimiterConfig 
     stored = json.loads(terms)
     try:
         rule, text = _rule_of(limit.rule.name, zone, stored["limit"], stored["burst"])
+        return LimiterConfig(_in_place_of(limit, rule), text)
     except ValueError:
         return None
-    return LimiterConfig(limit.under(rule), text)
+
+
+def _in_place_of(limit: Limit, rule: Rule) -> Limit:
+    if rule.algorithm is not BUCKET and rule.period < limit.rule.period:
+        raise ValueError(
+            "a shorter window than the limiter's own would forget what a key has used; "
+            "use the same period, or a limiter of its own"
+        )
+    return limit.under(rule)
 
 
 def _rule_of(algorithm: str, zone: tzinfo | None, text: str, burst: int | None = None) -> tuple[Rule, str]:
@@ -120,7 +130,8 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
     for tier, terms in options.get("tiers", {}).items():
         _check_name(tier, terms)
         tier_rule, tier_text = _read_rule(algorithm, zone, _limit_fields(terms, _RULE_KEYS))
-        tiers[tier] = LimiterConfig(limit.under(tier_rule), tier_text)
+        with terms.blamed():
+            tiers[tier] = LimiterConfig(_in_place_of(limit, tier_rule), tier_text)
     if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
         raise fields["timezone"].error(
             "applies only to a fixed_window of a day, week, month or year; remove it"

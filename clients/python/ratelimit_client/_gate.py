@@ -1,12 +1,13 @@
 """Puts a server's limiter behind the library's shells."""
 
 import copy
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from ratelimit import StoreError
-from ratelimit._algorithms.step import MAX_USED, Mode
+from ratelimit import StoreError, WaitTimeoutError
+from ratelimit._algorithms.step import MAX_USED, TAKE, Mode
 from ratelimit._charges import check_group_size
 from ratelimit._gate import Gate
 from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, check_n
@@ -14,6 +15,7 @@ from ratelimit._policy import Reporter, blind_verdict
 from ratelimit._result import Verdict, never
 from ratelimit._runtime import Runtime
 from ratelimit._time import Duration, positive_microseconds
+from ratelimit._waiting import R
 from ratelimit._wire import read_result
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
@@ -72,6 +74,10 @@ class RemoteGate(Gate):
         gate._terms = {} if tier is None else {"tier": tier}, terms
         return gate
 
+    @property
+    def repeatable(self) -> bool:
+        return "request_id" in self._terms[TAKE]
+
     async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
         if len(costs) > 1:
             return (await self.ask(runtime, _MULTI[mode], costs, mode))[0]
@@ -127,4 +133,24 @@ class RemoteGate(Gate):
             )
 
     def place(self, keys: Sequence[str]) -> Hashable:
-        return self._connection.target, frozenset(zip(self.names, keys, strict=True))
+        return (
+            self._connection.target,
+            self._terms[TAKE].get("tier"),
+            frozenset(zip(self.names, keys, strict=True)),
+        )
+
+    async def wait_for(
+        self,
+        runtime: Runtime,
+        ask: Callable[[Mode], Awaitable[R]],
+        costs: Sequence[tuple[str, int]],
+        timeout: Duration | None,
+        cancel: threading.Event | None,
+    ) -> R:
+        try:
+            return await super().wait_for(runtime, ask, costs, timeout, cancel)
+        except WaitTimeoutError:
+            # A repeat needs no room, but may have timed out in the line without having asked.
+            if self.repeatable and (answer := await ask(TAKE)):
+                return answer
+            raise

@@ -1,15 +1,17 @@
 """Reservations: a group's answer that can be corrected afterwards."""
 
+import asyncio
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 from ratelimit._algorithms.step import LOOK, MAX_USED, TAKE, Mode
+from ratelimit._errors import RateLimitError
 from ratelimit._keys import check_n
 from ratelimit._result import MultiResult, Verdict, exceeded
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._time import SECOND, Duration
-from ratelimit._waiting import wait
 from ratelimit._wire import read_time
 from ratelimit.v1 import multi_service_pb2, reservation_service_pb2
 from ratelimit_client._connection import Rpc
@@ -47,15 +49,24 @@ class _Reservation(MultiResult):
     ) -> Self:
         wanted = wire_duration(ttl, "ttl")
 
+        async def reserve() -> Self:
+            return cls(gate, ttl, *await gate.ask(cls._runtime, _RESERVE, costs, TAKE, ttl=wanted))
+
         async def ask(mode: Mode) -> Self:
             if mode is LOOK:
                 return cls(gate, ttl, *await gate.ask(cls._runtime, _CHECK, costs, LOOK))
-            return cls(gate, ttl, *await gate.ask(cls._runtime, _RESERVE, costs, TAKE, ttl=wanted))
+            if cls._runtime.blocking or gate.repeatable:  # A repeat would get the cancelled reservation.
+                return await reserve()
+            reserving: asyncio.Task[Self] = asyncio.create_task(reserve())
+            try:
+                return await asyncio.shield(reserving)
+            except asyncio.CancelledError:
+                ASYNCIO.spawn(_give_back(reserving))
+                raise
 
-        if patience is None:
-            return await ask(TAKE)
-        keys, sizes = zip(*costs, strict=True)
-        return await wait(cls._runtime, gate.place(keys), ask, sizes, patience, cancel)
+        return await (
+            ask(TAKE) if patience is None else gate.wait_for(cls._runtime, ask, costs, patience, cancel)
+        )
 
     @property
     def id(self) -> str | None:
@@ -97,6 +108,12 @@ class _Reservation(MultiResult):
             return False
         self._expires = read_time(reply.expires_at)
         return True
+
+
+async def _give_back(reserving: Awaitable[_Reservation]) -> None:
+    """Nobody will learn this reservation's id, so its slots would be held for the whole ttl."""
+    with suppress(RateLimitError):
+        await (await reserving)._end(_CANCEL, {})
 
 
 def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:

@@ -43,11 +43,19 @@ def _subject(scope: Scope, request: Any) -> tuple[LimiterConfig, str]:
     return scope.limiter(request.limiter), optional_key(request)
 
 
-def _write_override(message: admin.Override, limiter: LimiterConfig, override: Override) -> None:
+def _owner(scope: Scope, name: str) -> LimiterConfig | None:
+    """None for a limiter that has left the configuration, but whose overrides are still stored."""
+    left_behind = name in scope.overrides.by_limiter and scope.token.reaches(name)
+    return scope.settings.limiters.get(name) if left_behind else scope.limiter(name)
+
+
+def _write_override(message: admin.Override, limiter: LimiterConfig | None, override: Override) -> None:
     message.limiter = override.limiter
     if override.key:
         message.key = override.key
-    if in_force := limiter.overridden(override.terms):
+    if limiter is None:
+        message.rule.text = "ignored, as no limiter has this name"
+    elif in_force := limiter.overridden(override.terms):
         _write_rule(message.rule, in_force)
     else:
         message.rule.text = f"ignored, as it does not suit {limiter.limit.rule.name}"
@@ -70,7 +78,9 @@ def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, r
 
 
 def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideRequest, response: Any) -> Errand:
-    _, key = _subject(scope, request)
+    scope.require_admin()
+    _owner(scope, request.limiter)
+    key = optional_key(request)
 
     async def remove(store: Store) -> Any:
         response.cleared = await store._overrides.remove(request.limiter, key)
@@ -81,8 +91,12 @@ def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideReques
 
 def _list_overrides(scope: Scope, request: admin.AdminServiceListOverridesRequest, response: Any) -> Errand:
     scope.require_admin()
-    names = [request.limiter] if request.limiter else filter(scope.token.reaches, scope.settings.limiters)
-    limiters = {name: scope.limiter(name) for name in sorted(names)}
+    names = (
+        [request.limiter]
+        if request.limiter
+        else filter(scope.token.reaches, {*scope.settings.limiters, *scope.overrides.by_limiter})
+    )
+    limiters = {name: _owner(scope, name) for name in sorted(names)}
     last_name, _, last_key = request.page_token.partition("\n")  # No limiter's name holds a line break.
 
     async def read(store: Store) -> Any:
