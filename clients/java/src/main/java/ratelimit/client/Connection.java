@@ -100,9 +100,15 @@ final class Connection {
           trailers != null && trailers.containsKey(CAUSE_TRAILER)
               ? new StoreException(details, failure)
               : new UnreachableException(
-                  "cannot reach the rate-limit server at " + address + ": " + failure.getMessage(),
+                  "cannot reach the rate-limit server at " + address + ": " + reason(failure),
                   failure);
     };
+  }
+
+  /** The status says only "io exception" of a refused connection and of a bad certificate. */
+  private static String reason(StatusRuntimeException failure) {
+    String summary = failure.getMessage().lines().findFirst().orElse("");
+    return failure.getCause() == null ? summary : summary + ": " + failure.getCause();
   }
 
   /**
