@@ -1,0 +1,17 @@
+"""Rate limits for ASGI and WSGI apps. It imports no framework."""
+
+from ratelimit._key_functions import by_address, by_forwarded, by_header, by_path, combine
+from ratelimit._request import Request
+from ratelimit.middleware._asgi import ASGIMiddleware
+from ratelimit.middleware._wsgi import WSGIMiddleware
+
+__all__ = [
+    "ASGIMiddleware",
+    "Request",
+    "WSGIMiddleware",
+    "by_address",
+    "by_forwarded",
+    "by_header",
+    "by_path",
+    "combine",
+]

@@ -1,0 +1,100 @@
+"""The middleware for ASGI."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, Final, TypeAlias
+
+from ratelimit._request import Request
+from ratelimit._result import Result
+from ratelimit._runtime import ASYNCIO
+from ratelimit.aio._interfaces import KeyedResultLimiter
+from ratelimit.middleware._core import Headers, Middleware, quota_headers
+
+# Frameworks type these in ways that exclude each other, so only Any suits them all.
+_Message: TypeAlias = MutableMapping[str, Any]
+_Receive: TypeAlias = Callable[[], Awaitable[Any]]
+_Send: TypeAlias = Callable[[Any], Awaitable[None]]
+_App: TypeAlias = Callable[[Any, Any, Any], Awaitable[None]]
+
+_MAX_READ_AHEAD: Final = 65_536
+_MAX_MESSAGES_AHEAD: Final = 64
+
+
+def _request(scope: _Message) -> Request:
+    path, root = scope["path"], scope.get("root_path", "").rstrip("/")
+    if f"{path}/".startswith(f"{root}/"):
+        path = path.removeprefix(root)
+    headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
+    peer, *_ = scope.get("client") or [None]
+    return Request(scope["method"], path or "/", peer=peer or None, headers=headers, raw=scope)
+
+
+def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+class _ReadAhead:
+    """ASGI tells of a disconnect only after the body, so this reads the body and keeps it for the app."""
+
+    def __init__(self, receive: _Receive) -> None:
+        self._receive = receive
+        self._reads: deque[asyncio.Future[_Message]] = deque()
+
+    async def leaves_before(self, decision: asyncio.Future[Any]) -> bool:
+        size = 0
+        while not decision.done() and size < _MAX_READ_AHEAD and len(self._reads) < _MAX_MESSAGES_AHEAD:
+            # A read that is still open goes to the app too, because cancelling it could lose a message.
+            self._reads.append(read := asyncio.ensure_future(self._receive()))
+            await asyncio.wait([decision, read], return_when=asyncio.FIRST_COMPLETED)
+            if not decision.done():
+                if read.result()["type"] == "http.disconnect":
+                    return True
+                size += len(read.result().get("body", b""))
+        return False
+
+    async def receive(self) -> Any:
+        return await (self._reads.popleft() if self._reads else self._receive())
+
+    def close(self) -> None:
+        for read in self._reads:
+            read.cancel()
+
+
+class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
+    """Limits the HTTP requests of an ASGI app, with an async keyed limiter. Other events pass through."""
+
+    _runtime = ASYNCIO
+
+    async def __call__(self, scope: Any, receive: _Receive, send: _Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        request = _request(scope)
+        # A read would answer `Expect` with 100 Continue, and invite a body that may yet be denied.
+        if not self._guard.patience or request.header("expect"):
+            return await self._answer(request, await self._guard.decide(request), receive, send)
+
+        client, decision = _ReadAhead(receive), asyncio.create_task(self._guard.decide(request))
+        try:
+            if not await client.leaves_before(decision):
+                await self._answer(request, await decision, client.receive, send)
+        finally:
+            decision.cancel()
+            client.close()
+
+    async def _answer(self, request: Request, result: Result | None, receive: _Receive, send: _Send) -> None:
+        if result is None:
+            return await self.app(request.raw, receive, send)
+        if not result:
+            status, headers, body = await self._refusal(request, result)
+            await send({"type": "http.response.start", "status": status, "headers": _encoded(headers)})
+            return await send({"type": "http.response.body", "body": body})
+
+        async def send_with_quota(message: _Message) -> None:
+            if message["type"] == "http.response.start":
+                own = list(message.get("headers", ()))
+                added = quota_headers(result, (name.decode("latin-1") for name, _ in own))
+                message = {**message, "headers": own + _encoded(added)}
+            await send(message)
+
+        return await self.app(request.raw, receive, send_with_quota)

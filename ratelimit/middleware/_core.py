@@ -1,0 +1,76 @@
+"""What the two middlewares share: their options, and how a `Result` reads in HTTP."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import ClassVar, Final, Generic, TypeAlias, TypeVar
+
+from ratelimit._foreign import Key, check_function
+from ratelimit._guard import Guard, Hook, outcome
+from ratelimit._key_functions import by_address
+from ratelimit._request import Request
+from ratelimit._result import Result
+from ratelimit._runtime import Runtime
+from ratelimit._time import Duration
+
+App = TypeVar("App")
+L = TypeVar("L")
+
+Headers: TypeAlias = list[tuple[str, str]]
+Denial: TypeAlias = tuple[int, Mapping[str, str], str | bytes]
+
+_QUOTA: Final = "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"
+_QUOTA_NAMES: Final = frozenset(map(str.lower, _QUOTA))
+
+
+def quota_headers(result: Result, present: Iterable[str]) -> Headers:
+    """Only what is known. If a response has any of the three, ours would describe another limit."""
+    if result.degraded or not _QUOTA_NAMES.isdisjoint(map(str.lower, present)):
+        return []
+    reset = result.reset_at or (time.time() + result.retry_after if result.retry_after else None)
+    remaining = result.remaining if result or result.retry_after else None
+    values = zip(_QUOTA, (result.limit, remaining, reset), strict=True)
+    return [(name, str(math.ceil(value))) for name, value in values if value is not None]
+
+
+def _too_many_requests(request: Request, result: Result) -> Denial:
+    return 429, {}, "Too Many Requests\n"
+
+
+class Middleware(Generic[App, L]):
+    _runtime: ClassVar[Runtime]
+
+    def __init__(
+        self,
+        app: App,
+        limiter: L | None,
+        *,
+        key: Hook[Request, Key] = by_address,
+        cost: Hook[Request, int] | None = None,
+        tier: Hook[Request, str | None] | None = None,
+        skip: Hook[Request, bool] | None = None,
+        paths: Mapping[str, L | None] | None = None,
+        denial: Callable[[Request, Result], Denial | Awaitable[Denial]] = _too_many_requests,
+        wait: Duration = 0,
+    ) -> None:
+        """`paths` maps prefixes to limiters, and `limiter` serves the rest. None is no limit.
+
+        `denial` returns (status, headers, body). `wait` is how long a request may wait for room.
+        """
+        check_function(denial, "denial", blocking=self._runtime.blocking)
+        self.app = app
+        self._denial = denial
+        user = type(self).__name__
+        self._guard = Guard(
+            self._runtime, user, limiter, paths or {}, key=key, cost=cost, tier=tier, skip=skip, wait=wait
+        )
+
+    async def _refusal(self, request: Request, result: Result) -> tuple[int, Headers, bytes]:
+        status, own, content = await outcome(self._runtime, self._denial(request, result))
+        body = content.encode() if isinstance(content, str) else content
+        defaults = [("Content-Type", "text/plain; charset=utf-8"), ("Content-Length", str(len(body)))]
+        if result.retry_after:
+            defaults.append(("Retry-After", str(math.ceil(result.retry_after))))
+        taken = set(map(str.lower, own))
+        headers = [*own.items(), *(header for header in defaults if header[0].lower() not in taken)]
+        return status, headers + quota_headers(result, own), b"" if request.method == "HEAD" else body

@@ -1,0 +1,46 @@
+"""The middleware for WSGI."""
+
+from collections.abc import Callable, Iterable
+from http.client import responses
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from ratelimit._interfaces import KeyedResultLimiter
+from ratelimit._request import Request
+from ratelimit._runtime import BLOCKING, finish
+from ratelimit.middleware._core import Headers, Middleware, quota_headers
+
+
+def _request(environ: WSGIEnvironment) -> Request:
+    # Some servers give the content's length and type under two names, so these are gathered by name.
+    headers = {
+        name.removeprefix("HTTP_").replace("_", "-"): str(value)
+        for name, value in environ.items()
+        if name.startswith(("HTTP_", "CONTENT_"))
+    }.items()
+    # WSGI hands over the path's bytes as Latin-1.
+    path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace")
+    peer = environ.get("REMOTE_ADDR") or None
+    return Request(environ["REQUEST_METHOD"], path or "/", peer=peer, headers=headers, raw=environ)
+
+
+class WSGIMiddleware(Middleware[WSGIApplication, KeyedResultLimiter]):
+    """Limits the requests of a WSGI app, with a sync keyed limiter."""
+
+    _runtime = BLOCKING
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request = _request(environ)
+        result = finish(self._guard.decide(request))
+        if result is None:
+            return self.app(environ, start_response)
+        if not result:
+            status, headers, body = finish(self._refusal(request, result))
+            start_response(f"{status:d} {responses.get(status, 'Denied')}", headers)
+            return [body]
+
+        def start(status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], object]:
+            added = quota_headers(result, (name for name, _ in headers))
+            return start_response(status, [*headers, *added], exc_info)
+
+        return self.app(environ, start)

@@ -1,0 +1,84 @@
+"""`@limited`, on plain and async functions."""
+
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ratelimit
+from ratelimit import MemoryStore, RateLimitExceededError, WaitTimeoutError, aio, limited
+from ratelimit._waiting import waiting
+from tests.support.polling import eventually
+
+
+def fetch(user, pages=1):
+    return f"{pages} for {user}"
+
+
+async def fetch_async(user, pages=1):
+    return fetch(user, pages)
+
+
+async def stream():
+    yield
+
+
+@pytest.fixture(params=[(ratelimit, fetch), (aio, fetch_async)], ids=["sync", "async"])
+def limit(request, clock, loop):
+    """Gives the function under a limit of 2 a minute, as a plain one."""
+    library, function = request.param
+
+    def decorate(**options):
+        algorithm = library.KeyedSlidingWindow if "key" in options else library.SlidingWindow
+        wrapper = limited(algorithm(2, 60, store=MemoryStore(clock=clock)), **options)(function)
+        assert (wrapper.__name__, inspect.signature(wrapper)) == (function.__name__, inspect.signature(fetch))
+        assert inspect.iscoroutinefunction(wrapper) == (library is aio)
+        return lambda *args, **kwargs: loop.call(wrapper, *args, **kwargs)
+
+    return decorate
+
+
+def test_a_call_waits_for_room(limit, clock):
+    call = limit(cost=2)
+    call("ann")
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(call, "bob")
+        eventually(waiting)
+        clock.advance(60)
+        assert held.result() == "1 for bob"
+
+
+def test_a_wait_ends_at_its_timeout(limit):
+    call = limit(key="all", cost=2, timeout=5)
+    call("ann")
+    with pytest.raises(WaitTimeoutError):
+        call("bob")
+
+
+@pytest.mark.parametrize("user", ["ann", "", "a" * 5000, 42], ids=["plain", "empty", "huge", "number"])
+def test_without_waiting_a_denial_is_raised_with_its_result(limit, user):
+    call = limit(key=lambda user, pages: user, cost=lambda user, pages: pages, wait=False)
+    assert call(user, pages=2) == f"2 for {user}"
+    with pytest.raises(RateLimitExceededError) as raised:
+        call(user, 1)
+    assert raised.value.result.retry_after == 60
+    assert (call("bob", 1), call(user, 0)) == ("1 for bob", f"0 for {user}")
+
+
+@pytest.mark.parametrize(
+    ("limiter", "options", "function", "complaint"),
+    [
+        (aio.FixedWindow(1, 1), {}, fetch, "a plain function needs a sync limiter"),
+        (ratelimit.FixedWindow(1, 1), {}, fetch_async, "an async function needs an async limiter"),
+        (ratelimit.KeyedFixedWindow(1, 1), {}, fetch, "without a key needs a single limiter"),
+        (ratelimit.FixedWindow(1, 1), {"key": "k"}, fetch, "with a key needs a keyed limiter"),
+        (ratelimit.FixedWindow(1, 1), {"wait": 5}, fetch, "seconds go in timeout"),
+        (ratelimit.FixedWindow(1, 1), {"wait": False, "timeout": 5}, fetch, "no meaning"),
+        (ratelimit.FixedWindow(1, 1), {"cost": -1}, fetch, "must not be negative"),
+        (aio.FixedWindow(1, 1), {}, stream, "async generator"),
+        (fetch, {}, fetch, "needs a limiter"),
+    ],
+)
+def test_a_mistake_is_refused_where_the_function_is_defined(limiter, options, function, complaint):
+    with pytest.raises(ValueError, match=f"^ratelimit: .*{complaint}"):
+        limited(limiter, **options)(function)
