@@ -1,6 +1,7 @@
 """The same names as `ratelimit`, for asyncio: limiters' methods are coroutines."""
 
 from ratelimit._clock import ManualClock
+from ratelimit._decorator import limited
 from ratelimit._errors import (
     ExceedsLimitError,
     InvalidNError,
@@ -62,6 +63,7 @@ __all__ = [
     "WaitTimeoutError",
     "build_key",
     "check_all",
+    "limited",
     "take_all",
     "wait_all",
 ]

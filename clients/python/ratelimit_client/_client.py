@@ -37,6 +37,8 @@ def _checked_target(target: str) -> str:
     if not isinstance(target, str):
         raise ValueError(f"ratelimit: the server's address must be text, not {type(target).__name__}")
     try:
+        if target.startswith("dns:/"):
+            parse_address(target.rpartition("/")[2])
         return target if target.startswith(_RESOLVERS) else parse_address(target.strip())
     except ValueError as error:
         raise ValueError(f"ratelimit: {error}") from None
