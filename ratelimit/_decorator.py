@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from ratelimit import _interfaces as sync
 from ratelimit._foreign import Key, check_function, check_limiter, fit_key, is_async
@@ -12,16 +12,18 @@ from ratelimit._keys import check_n
 from ratelimit._result import exceeded
 from ratelimit._runtime import ASYNCIO, BLOCKING, finish
 from ratelimit._time import Duration, microseconds
-from ratelimit.aio import _interfaces as aio
+
+if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
+    from ratelimit.aio import _interfaces as aio
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _Sync: TypeAlias = sync.Limiter | sync.ResultLimiter | sync.KeyedLimiter | sync.KeyedResultLimiter
-_Async: TypeAlias = aio.Limiter | aio.ResultLimiter | aio.KeyedLimiter | aio.KeyedResultLimiter
+_Async: TypeAlias = "aio.Limiter | aio.ResultLimiter | aio.KeyedLimiter | aio.KeyedResultLimiter"
 
 
 def limited(
-    limiter: _Sync | _Async,
+    limiter: "_Sync | _Async",
     *,
     key: str | Callable[..., Key] | None = None,
     cost: int | Callable[..., int] = 1,

@@ -120,8 +120,15 @@ class Timeline:
 
     def run(self, length):
         weights = {
-            self.reserve: 6, self.repeat: 2, self.settle: 3, self.cancel: 3, self.renew: 3,
-            self.forge: 1, self.block: 1, self.wait_out_a_block: 1, self.pass_time: 5,
+            self.reserve: 6,
+            self.repeat: 2,
+            self.settle: 3,
+            self.cancel: 3,
+            self.renew: 3,
+            self.forge: 1,
+            self.block: 1,
+            self.wait_out_a_block: 1,
+            self.pass_time: 5,
         }
         for verb in self.reserve, *self.random.choices(list(weights), list(weights.values()), k=length):
             verb()
