@@ -269,7 +269,9 @@ def test_list_shows_the_live_limiters(guarded):
         "trial  token_bucket    1/second, burst 5  open    yes",
     ]
     api = {"name": "api", "algorithm": "token_bucket", "limit": "1000/day", "fail": "open", "shadow": False}
-    assert json.loads(command(guarded, "list", "--json", token=API_ADMIN).output) == {"limiters": [api]}
+    assert json.loads(command(guarded, "list", "--json", token=API_ADMIN).output) == {
+        "limiters": [api | {"tiers": {}}]
+    }
 
 
 @pytest.mark.parametrize(
