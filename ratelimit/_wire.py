@@ -15,6 +15,8 @@ CAUSE_TRAILER: Final = "ratelimit-cause"
 STORE_FAILED: Final = "store-failed"
 SCAN_UNSUPPORTED: Final = "scan-unsupported"
 
+MAX_BATCH_ITEMS: Final = 1000
+
 
 def write_time(message: Duration | Timestamp, microseconds: int) -> None:
     """0 leaves the field unset."""

@@ -1,11 +1,12 @@
 """Lets the calls that arrive together on one event loop leave together."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
-from ratelimit._charges import Group, Outcome
+from ratelimit._charges import ABANDONED, Group, Outcome
 
 MAX_BATCH: Final = 256
 """Charges in one script call, which holds Redis for a millisecond or two."""
@@ -49,7 +50,7 @@ class Batcher:
             await asyncio.sleep(0)
             if len(self._queue) == 1:
                 self._queue.clear()
-                outcomes = await self._decide(groups)
+                outcomes = await self._decide_wanted(groups)
                 self._crowded = bool(self._queue)
                 return outcomes
         except asyncio.CancelledError:
@@ -61,6 +62,15 @@ class Batcher:
                 self._start_sender()
         return await answer
 
+    async def _decide_wanted(self, groups: Sequence[Group]) -> list[Outcome]:
+        now = time.monotonic()
+        wanted = [group for group in groups if group.deadline > now]
+        outcomes = await self._decide(wanted) if wanted else []
+        if len(wanted) == len(groups):
+            return outcomes
+        decided = dict(zip(map(id, wanted), outcomes, strict=True))
+        return [decided.get(id(group), ABANDONED) for group in groups]
+
     def _start_sender(self) -> None:
         # A task of its own, so that one caller's cancellation cannot break another's call.
         self._sender = self._loop.create_task(self._send_all())
@@ -71,7 +81,7 @@ class Batcher:
             while self._queue:
                 await self._let_calls_arrive()
                 groups, answers = self._next_batch()
-                outcomes = await self._decide(groups) if groups else []
+                outcomes = await self._decide_wanted(groups)
                 start, abandoned = 0, not groups
                 for end, answer in answers:
                     if answer.done():

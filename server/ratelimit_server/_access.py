@@ -26,10 +26,10 @@ class Token:
     limiters: frozenset[str] | None = None
     domains: frozenset[str] | None = None
     """Envoy's. A token that lists limiters or domains reaches nothing else."""
+    narrowed: bool = field(init=False)
 
-    @property
-    def narrowed(self) -> bool:
-        return self.limiters is not None or self.domains is not None
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "narrowed", self.limiters is not None or self.domains is not None)
 
     def reaches(self, limiter: str) -> bool:
         return not self.narrowed or limiter in (self.limiters or ())

@@ -73,6 +73,10 @@ def serve(
     http_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve JSON, probes and metrics here too.")
     ] = None,
+    fast_listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve gRPC here too, faster; needs the extra `fast`."),
+    ] = None,
     workers: Annotated[
         str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
     ] = None,
@@ -87,6 +91,7 @@ def serve(
             "store": store,
             "listen": listen,
             "http_listen": http_listen,
+            "fast_listen": fast_listen,
             "workers": workers,
             "envoy_config": envoy_config,
         }

@@ -178,6 +178,12 @@ def _read_tracing(value: Value) -> bool:
     return wanted
 
 
+def _read_fast_address(value: Value) -> str:
+    if not is_installed("fast"):
+        raise value.error("the fast listener needs the extra `fast`; install this package as `.[fast]`")
+    return value.parsed(_parse_tcp_address)
+
+
 def _parse_tcp_address(text: str) -> str:
     if text.startswith("unix:"):
         raise ValueError("only `listen` can be a Unix socket; write HOST:PORT")
@@ -191,6 +197,7 @@ _SETTING_KEYS: dict[str, Reader] = {
     "store_prefix": Value.text,
     "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
     "listen": parsed_by(parse_address),
+    "fast_listen": _read_fast_address,
     "http_listen": parsed_by(_parse_tcp_address),
     "workers": parsed_by(_parse_workers),
     "max_connection_age": parsed_by(_parse_connection_age),

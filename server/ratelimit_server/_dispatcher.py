@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
@@ -10,6 +10,7 @@ from grpc import StatusCode
 from ratelimit._algorithms.step import FORCE
 from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
+from ratelimit._memory import MemoryStore
 from ratelimit._receipts import Action
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
@@ -22,6 +23,8 @@ from ratelimit_server._tls import bears_name
 if TYPE_CHECKING:
     from ratelimit_server._tracing import Tracing
 
+M = TypeVar("M", bound=Message)
+
 MAX_WAITING: Final = 10_000
 """Decisions that may wait for the store. Past that, their limiters' failure policies answer at once."""
 
@@ -32,11 +35,11 @@ MAX_STREAMS: Final = 1024
 """Calls at once on one connection."""
 
 
-def decoded(method: Method, payload: bytes) -> Message:
+def decoded(kind: type[M], payload: bytes) -> M:
     try:
-        return method.request.FromString(payload)
+        return kind.FromString(payload)
     except DecodeError:
-        problem = f"not a valid {method.request.__name__}; text fields must be UTF-8"
+        problem = f"not a valid {kind.__name__}; text fields must be UTF-8"
         raise CallError(StatusCode.INVALID_ARGUMENT, problem) from None
 
 
@@ -44,6 +47,8 @@ class Dispatcher:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._store = store
         self._waiting = 0
+        self.decides_at_once = isinstance(store, MemoryStore)
+        """Whether `decide` never suspends, and so needs no task."""
         self.metrics = Metrics()
         self.tracing: Tracing | None = None
         if settings.tracing:
@@ -100,6 +105,11 @@ class Dispatcher:
         if self.tracing:
             self.tracing.record(method, code, seconds, headers)
 
+    def observe_many(self, method: Method | None, started: float, count: int) -> None:
+        """`observe`, for untraced calls that began together and succeeded."""
+        if method:
+            self.metrics.call_time[method.label].observe(perf_counter() - started, count)
+
     async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
         """The groups of one call, or of many."""
         metrics = self.metrics
@@ -114,9 +124,8 @@ class Dispatcher:
             finally:
                 self._waiting -= len(groups)
             metrics.store_time.observe(perf_counter() - started, len(groups))
-            metrics.store_errors += sum([outcome.error is not None for outcome in outcomes])
-        for group, outcome in zip(groups, outcomes, strict=True):
-            self._account(group, outcome)
+            metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
+        self._account(groups, outcomes)
         return outcomes
 
     async def run(self, errand: Errand) -> Message:
@@ -132,28 +141,29 @@ class Dispatcher:
         finally:
             self._waiting -= 1
 
-    def _account(self, group: Group, outcome: Outcome) -> None:
+    def _account(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
         """Count each verdict, and excuse the denials of shadow limiters."""
-        if group.receipt and group.receipt.action > Action.ISSUE:
-            return
-        for index, charge in enumerate(group.charges):
-            if charge.mode > FORCE:
+        decisions = self.metrics.decisions
+        for group, outcome in zip(groups, outcomes, strict=True):
+            if group.receipt and group.receipt.action > Action.ISSUE:
                 continue
-            counts = self.metrics.decisions[charge.limit.name]
-            allowed, limit, left, _, reset, failure = outcome.verdicts[index]
-            if failure:
-                counts[DEGRADED] += 1
-            if allowed:
-                counts[ALLOWED] += 1
-            elif charge.limit.shadow:
-                counts[SHADOW_DENIED] += 1
-                outcome.verdicts[index] = (
-                    True,
-                    limit,
-                    left,
-                    0,
-                    reset,
-                    failure and failure._replace(closed=False),
-                )
-            else:
+            for index, verdict in enumerate(outcome.verdicts):
+                if (charge := group.charges[index]).mode > FORCE:
+                    continue
+                counts = decisions[charge.limit.name]
+                if verdict[5]:
+                    counts[DEGRADED] += 1
+                if verdict[0]:
+                    counts[ALLOWED] += 1
+                    continue
                 counts[SHADOW_DENIED if charge.vote is Vote.NONE else DENIED] += 1
+                if charge.limit.shadow:
+                    _, limit, left, _, reset, failure = verdict
+                    outcome.verdicts[index] = (
+                        True,
+                        limit,
+                        left,
+                        0,
+                        reset,
+                        failure and failure._replace(closed=False),
+                    )

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Final
 
-_MODULES: Final = {"otel": "opentelemetry.exporter.otlp.proto.http"}
+_MODULES: Final = {"fast": "ngh2", "otel": "opentelemetry.exporter.otlp.proto.http"}
 
 
 def is_installed(extra: str) -> bool:

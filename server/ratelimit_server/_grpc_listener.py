@@ -3,24 +3,21 @@
 import logging
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Any, Final
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, Dispatcher, decoded
 from ratelimit_server._errors import StartError
-from ratelimit_server._method import CallError, Method
-from ratelimit_server._services import METHODS
+from ratelimit_server._health import Health
+from ratelimit_server._method import CallError, Method, too_late
+from ratelimit_server._services import METHODS, SERVICES
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import check_free, is_local, with_port
 from ratelimit_server._tls import Certificates, certificates_of
-
-_SERVICES: Final = sorted({method.service for method in METHODS.values()})
-
-_ENVOY_HEALTH_NAME: Final = "ratelimit"
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -72,7 +69,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 class GrpcListener:
-    def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
+    def __init__(self, dispatcher: Dispatcher, settings: Settings, states: Health) -> None:
         self._dispatcher = dispatcher
         self._shares_port = settings.shares_ports
         self._certificates = certificates_of(settings)
@@ -80,17 +77,16 @@ class GrpcListener:
         self._local = is_local(settings.listen)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(options=_options(settings))
-        self._health = health.aio.HealthServicer()
-        for service in _SERVICES:
+        for service in SERVICES:
             handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
                 method.name: grpc.unary_unary_rpc_method_handler(self._handler(method))
                 for method in METHODS.values()
                 if method.service == service
             }
             self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(states.servicer, self._server)
         reflection.enable_server_reflection(
-            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
     def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
@@ -100,13 +96,11 @@ class GrpcListener:
             started, code = perf_counter(), grpc.StatusCode.CANCELLED
             try:
                 if context.time_remaining() == 0:  # It lay in gRPC's queue for longer than its caller did.
-                    raise CallError(
-                        grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline passed before the decision"
-                    )
+                    raise too_late()
                 authorization = _authorization(context) if dispatcher.settings.tokens else None
                 certificate = _certificate(context) if self._mutual_tls else None
                 scope = dispatcher.scope(Caller(authorization, self._local, certificate))
-                reply = await dispatcher.call(method, scope, decoded(method, payload))
+                reply = await dispatcher.call(method, scope, decoded(method.request, payload))
                 code = grpc.StatusCode.OK
                 return reply.SerializeToString()
             except CallError as error:
@@ -132,17 +126,8 @@ class GrpcListener:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartError(f"cannot listen on {address}") from None
-        for service in _SERVICES:
-            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
         return with_port(address, port)
-
-    async def report_health(self, healthy: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        await self._health.set(_ENVOY_HEALTH_NAME, statuses.SERVING if healthy else statuses.NOT_SERVING)
-
-    async def begin_stop(self) -> None:
-        await self._health.enter_graceful_shutdown()
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

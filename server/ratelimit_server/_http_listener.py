@@ -92,7 +92,7 @@ class HttpListener:
         config = uvicorn.Config(
             Starlette(routes=routes),
             http=_Protocol,
-            ssl_context_factory=(lambda *_: tls.reloading_context()) if tls else None,
+            ssl_context_factory=(lambda *_: tls.reloading_context("http/1.1")) if tls else None,
             limit_concurrency=_MAX_CONNECTIONS,
             lifespan="off",
             ws="none",

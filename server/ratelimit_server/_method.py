@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from ratelimit._charges import Group, Outcome
+from ratelimit._charges import Group, Limit, Outcome
 from ratelimit._errors import ResetAllUnsupportedError, StoreError
 from ratelimit._overrides import Overrides
 from ratelimit._store import Store
@@ -79,6 +79,13 @@ class Scope:
             )
         raise CallError(StatusCode.PERMISSION_DENIED, problem)
 
+    def limit(self, name: str, key: str, tier: str = "") -> Limit:
+        """What judges this key. Most calls have nothing to choose between, and return at once."""
+        limiter = self.settings.limiters.get(name)
+        if limiter is None or tier or self.token.narrowed or name in self.overrides.by_limiter:
+            return self.in_force(self.limiter(name), key, tier).limit
+        return limiter.limit
+
     def in_force(self, limiter: LimiterConfig, key: str, tier: str = "") -> LimiterConfig:
         """The key's override, or else the tier, or else the limiter itself."""
         name = limiter.limit.name
@@ -88,6 +95,10 @@ class Scope:
         if name in self.overrides.by_limiter and (override := self.overrides.get(name, key)):
             return limiter.overridden(override.terms) or chosen
         return chosen
+
+
+def too_late() -> CallError:
+    return CallError(StatusCode.DEADLINE_EXCEEDED, "the deadline passed before the decision")
 
 
 def invalid(problem: str) -> CallError:

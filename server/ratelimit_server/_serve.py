@@ -1,6 +1,7 @@
 """Runs a server as one process or as several workers, until a signal stops it."""
 
 import asyncio
+import gc
 import logging
 import re
 import signal
@@ -28,6 +29,7 @@ else:
 
 _SERVED = {
     "listen": "gRPC",
+    "fast_listen": "fast gRPC",
     "http_listen": "HTTP",
     "envoy_http_listen": "HTTP: /healthcheck, /json",
     "envoy_debug_listen": "HTTP: /rlconfig",
@@ -88,6 +90,7 @@ async def _serve_until(
     store = _open_store(settings)
     server = Server(settings, store, worker)
     await server.start()
+    _calm_the_collector()
     reloading = asyncio.create_task(_keep_reloading(server, settings, reloader, hung_up))
     on_listening(settings.listening_on(server.addresses))
     await stopping.wait()
@@ -97,6 +100,13 @@ async def _serve_until(
     await asyncio.sleep(settings.drain_delay)
     await server.stop()
     await store.aclose()
+
+
+def _calm_the_collector() -> None:
+    """What exists by now lives for ever, and a call's objects end with it. Visiting them is only a pause."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _set_on(numbers: Iterable[int], event: asyncio.Event) -> None:

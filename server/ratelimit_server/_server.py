@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final, Protocol
 
 from ratelimit._errors import StoreError
 from ratelimit._memory import MemoryStore
@@ -12,12 +12,10 @@ from ratelimit._store import Store
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._exposition import Exposition
 from ratelimit_server._grpc_listener import GrpcListener
+from ratelimit_server._health import Health
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import is_local
 from ratelimit_server._tls import certificates_of
-
-if TYPE_CHECKING:
-    from ratelimit_server._http_listener import HttpListener
 
 STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
@@ -26,6 +24,14 @@ _PUBLISH_INTERVAL: Final = 1.0
 _OVERRIDE_INTERVAL: Final = 0.25
 
 _log = logging.getLogger("ratelimit")
+
+
+class Listener(Protocol):
+    async def start(self, address: str) -> str:
+        """Listen, and return the address with its real port."""
+
+    async def stop(self, grace: float) -> None:
+        """Take no more calls, and give those in flight that many seconds."""
 
 
 class Server:
@@ -38,9 +44,9 @@ class Server:
         self._dispatcher = Dispatcher(settings, store)
         measure = partial(self._dispatcher.metrics.samples, store)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
-        self._healthy: bool | None = None
+        self._health = Health()
         self._overrides_are_fresh = True
-        self._http: list[HttpListener] = []
+        self._listeners: list[Listener] = []
         self._chores: list[asyncio.Task[None]] = []
 
     @property
@@ -48,16 +54,14 @@ class Server:
         return self.addresses["listen"]
 
     async def start(self) -> None:
-        wanted = self._settings.addresses
-        self._grpc = GrpcListener(self._dispatcher, self._settings)
         await self._check_health()
         await self._refresh_overrides()
-        self.addresses = {"listen": await self._grpc.start(wanted.pop("listen"))}
+        self.addresses = {}
         try:
-            for key, address in wanted.items():
-                listener = self._http_listener(key)
+            for key, address in self._settings.addresses.items():
+                listener = self._listener(key)
                 self.addresses[key] = await listener.start(address)
-                self._http.append(listener)
+                self._listeners.append(listener)
         except BaseException:
             await self.stop()
             raise
@@ -76,17 +80,25 @@ class Server:
         """Tell probes that this server is not ready. Calls still work."""
         for chore in self._chores:
             chore.cancel()
-        self._healthy = False
-        await self._grpc.begin_stop()
+        await self._health.report(serving=False, ready=False)
 
     async def stop(self) -> None:
         await self.begin_stop()
-        await asyncio.gather(self._grpc.stop(STOP_GRACE), *(http.stop(STOP_GRACE) for http in self._http))
+        await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
         self._exposition.publish()
         if tracing := self._dispatcher.tracing:
             await asyncio.to_thread(tracing.close)
 
-    def _http_listener(self, key: str) -> "HttpListener":
+    def _listener(self, key: str) -> Listener:
+        if key == "listen":
+            return GrpcListener(self._dispatcher, self._settings, self._health)
+        if key == "fast_listen":
+            from ratelimit_server._fast.listener import FastListener  # It needs an extra.
+
+            return FastListener(self._dispatcher, self._settings, self._health)
+        return self._http_listener(key)
+
+    def _http_listener(self, key: str) -> Listener:
         # A server without HTTP starts sooner without these.
         from ratelimit_server._envoy import endpoints
         from ratelimit_server._http_api import api_routes, metrics_route
@@ -106,15 +118,13 @@ class Server:
         return HttpListener(routes, shares_port=settings.shares_ports, tls=tls)
 
     def _is_ready(self) -> bool:
-        return bool(self._healthy)
+        return self._health.is_ready
 
     async def _check_health(self) -> None:
         settings = self._settings
         lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
         lacks_store = settings.health_needs_store and not await self._store._reachable(ASYNCIO)
-        if (healthy := not (lacks_domain or lacks_store)) != self._healthy:
-            self._healthy = healthy
-            await self._grpc.report_health(healthy)
+        await self._health.report(serving=True, ready=not (lacks_domain or lacks_store))
 
     async def _watch_health(self) -> None:
         """Probes read the last result, so that no number of them adds load on the store."""

@@ -12,7 +12,14 @@ from ratelimit_server._limiter_config import LimiterConfig
 
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
 
-_ADDRESS_KEYS = ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen", "envoy_metrics_listen")
+_ADDRESS_KEYS = (
+    "listen",
+    "fast_listen",
+    "http_listen",
+    "envoy_http_listen",
+    "envoy_debug_listen",
+    "envoy_metrics_listen",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Settings:
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
     listen: str = DEFAULT_ADDRESS
+    fast_listen: str | None = None
     http_listen: str | None = None
     workers: int = 1
     max_connection_age: float = 300.0

@@ -41,11 +41,12 @@ class Certificates:
         self._problem = ""
         return changed
 
-    def reloading_context(self) -> ssl.SSLContext:
+    def reloading_context(self, protocol: str) -> ssl.SSLContext:
         """For a listener of Python's own. Each handshake takes up files that have changed."""
 
         def before_handshake(connection: ssl.SSLObject, *_: object) -> None:
             self.refresh()
+            self.context.set_alpn_protocols([protocol])
             connection.context = self.context
 
         self.context.sni_callback = before_handshake

@@ -1,6 +1,7 @@
 """The SDK: limiters that live on a server, with the same interfaces as local ones."""
 
 from ratelimit_client._admin import Inspection, Override
+from ratelimit_client._batch import Check, Take
 from ratelimit_client._client import AsyncClient, Client
 from ratelimit_client._errors import (
     AccessDeniedError,
@@ -24,6 +25,7 @@ __all__ = [
     "AsyncRemoteKeyedLimiter",
     "AsyncRemoteLimiter",
     "AsyncReservation",
+    "Check",
     "Client",
     "Inspection",
     "InvalidRequestError",
@@ -31,6 +33,7 @@ __all__ = [
     "RemoteKeyedLimiter",
     "RemoteLimiter",
     "Reservation",
+    "Take",
     "UnknownLimiterError",
     "UnreachableError",
 ]

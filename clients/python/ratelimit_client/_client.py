@@ -4,16 +4,19 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
-from ratelimit import MultiResult
+from ratelimit import MultiResult, RateLimitError, Result
 from ratelimit._address import DEFAULT_ADDRESS, parse_address
 from ratelimit._algorithms.step import LOOK, TAKE
 from ratelimit._gate import GroupCall
-from ratelimit._keys import read_charge
+from ratelimit._keys import WHOLE, read_charge
 from ratelimit._policy import ErrorHandler, Reporter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 from ratelimit._shells import Shell
 from ratelimit._time import SECOND, Duration, positive_microseconds
+from ratelimit._wire import MAX_BATCH_ITEMS
 from ratelimit_client._admin import Admin, Inspection, Override
+from ratelimit_client._batch import Check, Item, Take, send
+from ratelimit_client._coalescing import Coalescer
 from ratelimit_client._connection import Connection
 from ratelimit_client._gate import RemoteGate
 from ratelimit_client._limiters import (
@@ -87,11 +90,12 @@ class _Client:
         )
         self._fail = _checked_policy(fail)
         self._report = Reporter(on_error)
+        self._coalescer = Coalescer(self._connection)
         self._admin = Admin(self._connection, self._runtime)
 
     def _gate(self, names: Sequence[str], fail: Policy | None) -> RemoteGate:
         policy = self._fail if fail is None else _checked_policy(fail)
-        return RemoteGate(self._connection, names, policy, self._report)
+        return RemoteGate(self._connection, self._coalescer, names, policy, self._report)
 
     def _handle(self, shell: S, names: Sequence[str], fail: Policy | None) -> S:
         shell._attach(self._gate(names, fail))
@@ -103,6 +107,24 @@ class _Client:
         items = list(map(read_charge, charges))
         gate = self._gate([name for name, _, _ in items], terms.get("fail"))
         return gate.asking(terms.get("tier"), terms.get("request_id")), [(key, n) for _, key, n in items]
+
+    async def _batch(
+        self, calls: Iterable[Check | Take], fail: Policy | None
+    ) -> list[Result | RateLimitError]:
+        gates: list[RemoteGate] = []
+        items: list[Item] = []
+        for call in calls:
+            if not isinstance(call, Check | Take):
+                raise ValueError(
+                    f"ratelimit: a batch holds Check and Take objects, not a {type(call).__name__}"
+                )
+            if len(items) == MAX_BATCH_ITEMS:
+                raise ValueError(f"ratelimit: a batch takes at most {MAX_BATCH_ITEMS:,} items")
+            request_id, mode = (call.request_id, TAKE) if isinstance(call, Take) else (None, LOOK)
+            gates.append(gate := self._gate([call.limiter], fail).asking(call.tier, request_id))
+            items.append(gate.item(WHOLE if call.key is None else call.key, call.n, mode))
+        answers = await send(self._connection, self._runtime, items) if items else []
+        return list(map(RemoteGate.result_of, gates, items, answers))
 
     def _group(self, charges: Charges, terms: Terms) -> GroupCall:
         return GroupCall(self._runtime, *self._charges(charges, terms))
@@ -139,6 +161,12 @@ class Client(_Client):
     ) -> MultiResult:
         """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
         return finish(self._group(charges, terms).wait(timeout, cancel))
+
+    def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None
+    ) -> list[Result | RateLimitError]:
+        """Independent checks and takes in one round trip. Each has its result or its error, in order."""
+        return finish(self._batch(calls, fail))
 
     def reserve(
         self,
@@ -209,6 +237,11 @@ class AsyncClient(_Client):
         self, charges: Charges, *, timeout: Duration | None = None, **terms: Unpack[Terms]
     ) -> MultiResult:
         return await self._group(charges, terms).wait(timeout)
+
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None
+    ) -> list[Result | RateLimitError]:
+        return await self._batch(calls, fail)
 
     async def reserve(
         self, charges: Charges, *, ttl: Duration = 60, wait: Duration | None = None, **terms: Unpack[Terms]

@@ -45,7 +45,7 @@ _OPTIONS: Final = [
 
 class Rpc(NamedTuple):
     path: str
-    request: type[Message]
+    request: type[Any]
     response: type[Message]
 
     @classmethod
@@ -94,8 +94,8 @@ class Connection:
 
     def __init__(self, target: str, timeout: float, token: str | None, tls: TLS | None) -> None:
         self.target = target
-        metadata = None if token is None else (("authorization", f"Bearer {token}"),)
-        self._options = {"timeout": timeout, "metadata": metadata}
+        self.timeout = timeout
+        self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         credentials = credentials_of(tls) if tls else None
         # The authority is also the name that gRPC looks for in the server's certificate.
         naming = [("grpc.default_authority", tls.server_name)] if tls and tls.server_name else []
@@ -110,13 +110,16 @@ class Connection:
 
     async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
         """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
-        request = rpc.request(**fields)
+        return await self.send(runtime, rpc, rpc.request(**fields))
+
+    async def send(self, runtime: Runtime, rpc: Rpc, request: Message, timeout: float | None = None) -> Any:
+        options = {"timeout": self.timeout if timeout is None else timeout, "metadata": self._metadata}
         try:
             if runtime.blocking:
-                return self._blocking.get().method(rpc)(request, **self._options)
+                return self._blocking.get().method(rpc)(request, **options)
             if _home_of_aio() == os.getpid():
-                return await self._async.get().method(rpc)(request, **self._options)
-            return await _completion(self._blocking.get().method(rpc).future(request, **self._options))
+                return await self._async.get().method(rpc)(request, **options)
+            return await _completion(self._blocking.get().method(rpc).future(request, **options))
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
             cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)

@@ -6,30 +6,27 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from ratelimit import StoreError, WaitTimeoutError
-from ratelimit._algorithms.step import MAX_USED, TAKE, Mode
+from ratelimit import RateLimitError, StoreError, WaitTimeoutError
+from ratelimit._algorithms.step import LOOK, MAX_USED, TAKE, Mode
 from ratelimit._charges import check_group_size
 from ratelimit._gate import Gate
 from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, check_n
 from ratelimit._policy import Reporter, blind_verdict
-from ratelimit._result import Verdict, never
+from ratelimit._result import Result, Verdict, never, result_of
 from ratelimit._runtime import Runtime
 from ratelimit._time import Duration, positive_microseconds
 from ratelimit._waiting import R
 from ratelimit._wire import read_result
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
-    keyed_result_limiter_service_pb2,
     limiter_service_pb2,
     multi_service_pb2,
-    result_limiter_service_pb2,
 )
+from ratelimit_client._batch import Answer, Item
+from ratelimit_client._coalescing import Coalescer
 from ratelimit_client._connection import Connection, Rpc
 
-# Indexed by mode: a look is a Check, and a take a Take.
-_SINGLE = Rpc.all_of(result_limiter_service_pb2, "Check", "Take")
-_KEYED = Rpc.all_of(keyed_result_limiter_service_pb2, "Check", "Take")
-_MULTI = Rpc.all_of(multi_service_pb2, "Check", "Take")
+_MULTI = Rpc.all_of(multi_service_pb2, "Check", "Take")  # Indexed by mode.
 _RESET, _BLOCK = Rpc.all_of(limiter_service_pb2, "Reset", "Block")
 _KEYED_RESET, _RESET_ALL, _KEYED_BLOCK = Rpc.all_of(keyed_limiter_service_pb2, "Reset", "ResetAll", "Block")
 
@@ -43,10 +40,17 @@ def wire_duration(duration: Duration, what: str) -> timedelta:
     return timedelta(microseconds=min(positive_microseconds(duration, what), 2**57))
 
 
+def _charge(name: str, key: str, n: int) -> dict[str, Any]:
+    charge = {"limiter": name} if check_key(key) is WHOLE else {"limiter": name, "key": key}
+    return charge if type(n) is int and n == 1 else charge | {"n": max(0, min(check_n(n), MAX_USED))}
+
+
 class RemoteGate(Gate):
     """One or more of a server's limiters, all or nothing."""
 
-    def __init__(self, connection: Connection, names: Sequence[str], fail: str, report: Reporter) -> None:
+    def __init__(
+        self, connection: Connection, coalescer: Coalescer, names: Sequence[str], fail: str, report: Reporter
+    ) -> None:
         check_group_size(len(names))
         for name in names:
             if not (isinstance(name, str) and 0 < len(name) <= MAX_KEY_BYTES and name.isprintable()):
@@ -55,6 +59,7 @@ class RemoteGate(Gate):
                 )
         self.names = names
         self._connection = connection
+        self._coalescer = coalescer
         self._fail = fail
         self._report = report
         self._terms: tuple[dict[str, str], dict[str, str]] = {}, {}
@@ -79,22 +84,38 @@ class RemoteGate(Gate):
         return "request_id" in self._terms[TAKE]
 
     async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
-        if len(costs) > 1:
-            return (await self.ask(runtime, _MULTI[mode], costs, mode))[0]
-        (charge,) = charges = self._charges(costs)
-        try:
-            rpc = (_KEYED if "key" in charge else _SINGLE)[mode]
-            return [
-                read_result((await self._connection.call(runtime, rpc, **charge, **self._terms[mode])).result)
-            ]
-        except StoreError as error:
-            return self._fall_back(charges, error)
+        if len(costs) == 1:
+            return [(await self.decide(runtime, *costs[0], mode))._verdict]
+        return (await self.ask(runtime, _MULTI[mode], costs, mode))[0]
+
+    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
+        if len(self.names) > 1:
+            return await super().decide(runtime, key, n, mode)
+        item, coalescer = self.item(key, n, mode), self._coalescer
+        answer = (
+            coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
+        )
+        if isinstance(result := self.result_of(item, answer), RateLimitError):
+            raise result
+        return result
+
+    def item(self, key: str, n: int, mode: Mode) -> Item:
+        item = _charge(self.names[0], key, n) | self._terms[mode]
+        if mode is LOOK:
+            item["check"] = True
+        return item
+
+    def result_of(self, item: Item, answer: Answer) -> Result | RateLimitError:
+        """A failure gets the client's policy, and a mistake stays one."""
+        if isinstance(answer, tuple):
+            return result_of(answer)
+        return result_of(self._fall_back([item], answer)[0]) if isinstance(answer, StoreError) else answer
 
     async def ask(
         self, runtime: Runtime, rpc: Rpc, costs: Sequence[tuple[str, int]], mode: Mode, **fields: object
     ) -> tuple[list[Verdict], Any]:
         """Send a group. The reply is None if the client's policy answered."""
-        charges = self._charges(costs)
+        charges = [_charge(name, key, n) for name, (key, n) in zip(self.names, costs, strict=True)]
         try:
             reply = await self._connection.call(runtime, rpc, charges=charges, **self._terms[mode], **fields)
         except StoreError as error:
@@ -108,15 +129,9 @@ class RemoteGate(Gate):
         except StoreError as error:
             return self._report(error)
 
-    def _charges(self, costs: Sequence[tuple[str, int]]) -> list[dict[str, Any]]:
-        return [
-            {"limiter": name, "n": max(0, min(check_n(n), MAX_USED)), **key_field(key)}
-            for name, (key, n) in zip(self.names, costs, strict=True)
-        ]
-
     def _fall_back(self, charges: Sequence[dict[str, Any]], error: StoreError) -> list[Verdict]:
         self._report(error)
-        return [blind_verdict(self._fail, 0, error) if charge["n"] else never(0) for charge in charges]
+        return [blind_verdict(self._fail, 0, error) if charge.get("n", 1) else never(0) for charge in charges]
 
     async def reset(self, runtime: Runtime, key: str | None) -> None:
         for name in self.names:

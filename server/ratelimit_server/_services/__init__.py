@@ -3,10 +3,11 @@
 from typing import Final
 
 from ratelimit_server._envoy import service as envoy
-from ratelimit_server._services import admin, limiters, multi, reservations
+from ratelimit_server._services import admin, batch, limiters, multi, reservations
 
 METHODS: Final = {
     method.path: method
-    for service in (limiters, multi, reservations, admin, envoy)
+    for service in (limiters, multi, batch, reservations, admin, envoy)
     for method in service.METHODS
 }
+SERVICES: Final = sorted({method.service for method in METHODS.values()})

@@ -128,7 +128,7 @@ def _inspect(
         write_time(response.override_expires_at, override.expires)
 
     def respond(outcomes: Sequence[Outcome]) -> Any:
-        _, capacity, left, blocked_for, reset, _ = carried_out(outcomes).verdicts[0]
+        _, capacity, left, blocked_for, reset, _ = carried_out(outcomes[0]).verdicts[0]
         response.used, response.remaining = capacity - left, 0 if blocked_for else max(left, 0)
         write_time(response.reset_at, reset)
         write_time(response.blocked_for, blocked_for)

@@ -22,8 +22,7 @@ from ratelimit_server._method import Decision, Errand, Planner, Scope, methods_o
 from ratelimit_server._services.reading import (
     answered,
     carried_out,
-    charge_on,
-    plain_group,
+    lone_group,
     valid_duration,
     valid_key,
 )
@@ -52,12 +51,10 @@ def _write_result(response: Any, verdict: Verdict) -> None:
 def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict], None]) -> Planner:
     def plan(scope: Scope, request: Any, response: Message) -> Decision:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            write(response, answered(outcomes).verdicts[0])
+            write(response, answered(outcomes[0]).verdicts[0])
             return response
 
-        key = key_of(request)
-        limit = scope.in_force(scope.limiter(request.limiter), key, request.tier).limit
-        return Decision([plain_group(scope, request, [charge_on(limit, key, request, mode)], mode)], respond)
+        return Decision((lone_group(scope, request, key_of(request), mode),), respond)
 
     return plan
 
@@ -65,11 +62,11 @@ def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Ve
 def _blocking(key_of: Callable[[Any], str]) -> Planner:
     def plan(scope: Scope, request: Any, response: Any) -> Decision:
         def respond(outcomes: Sequence[Outcome]) -> Any:
-            write_time(response.remaining, carried_out(outcomes).verdicts[0][3])
+            write_time(response.remaining, carried_out(outcomes[0]).verdicts[0][3])
             return response
 
         key, length = key_of(request), valid_duration(request.duration, "a block", 366)
-        limit = scope.in_force(scope.limiter(request.limiter), key).limit
+        limit = scope.limit(request.limiter, key)
         return Decision([Group([Charge(limit, key, length, BLOCK)])], respond)
 
     return plan

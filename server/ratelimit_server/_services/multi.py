@@ -24,7 +24,7 @@ def write_group(response: Any, outcome: Outcome) -> None:
 def _deciding(mode: Mode) -> Planner:
     def plan(scope: Scope, request: Any, response: Message) -> Decision:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            write_group(response, answered(outcomes))
+            write_group(response, answered(outcomes[0]))
             return response
 
         charges = read_charges(scope, request.charges, request.tier, mode)

@@ -11,7 +11,7 @@ from grpc import StatusCode
 
 from ratelimit._algorithms.step import TAKE, Mode
 from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, Vote, check_group_size
-from ratelimit._keys import WHOLE, check_key, cost_of
+from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, cost_of
 from ratelimit._receipts import Action, Receipt, Standing
 from ratelimit._text import quoted
 from ratelimit._time import SECOND
@@ -25,11 +25,11 @@ REPEAT_MEMORY: Final = 600 * SECOND
 
 
 def valid_key(key: str) -> str:
-    return checked(check_key, key)
+    return key if key.isascii() and 0 < len(key) <= MAX_KEY_BYTES else checked(check_key, key)
 
 
 def optional_key(request: Any) -> str:
-    return valid_key(request.key) if request.HasField("key") else WHOLE
+    return valid_key(key) if (key := request.key) or request.HasField("key") else WHOLE
 
 
 def valid_duration(duration: Duration, what: str, most_days: int) -> int:
@@ -91,15 +91,24 @@ def plain_group(scope: Scope, request: Any, charges: Sequence[Charge], mode: Mod
     return Group(charges, new_receipt(scope, request, charges) if request.request_id else None)
 
 
-def answered(outcomes: Sequence[Outcome]) -> Outcome:
-    """The outcome of a call's one group, unless its request_id was another call's."""
-    if (outcome := outcomes[0]).stamp and outcome.stamp.standing is Standing.CONFLICT:
+def lone_group(scope: Scope, request: Any, key: str, mode: Mode) -> Group:
+    """A check or a take on one limiter, from any message with the fields of a `BatchItem` that say so."""
+    limit = scope.limit(request.limiter, key, request.tier)
+    charges = (charge_on(limit, key, request, mode),)
+    if mode is TAKE and (limit.holds or request.request_id):
+        return plain_group(scope, request, charges, mode)
+    return Group(charges)
+
+
+def answered(outcome: Outcome) -> Outcome:
+    """Raises if the request_id was another call's."""
+    if outcome.stamp and outcome.stamp.standing is Standing.CONFLICT:
         raise invalid("this request_id was used for other charges; give each request its own")
     return outcome
 
 
-def carried_out(outcomes: Sequence[Outcome]) -> Outcome:
-    """The outcome of a call's one group, where a failure policy's answer would be untrue."""
-    if error := outcomes[0].error:
-        raise unavailable(error)
-    return outcomes[0]
+def carried_out(outcome: Outcome) -> Outcome:
+    """For a call to which a failure policy's answer would be untrue."""
+    if outcome.error:
+        raise unavailable(outcome.error)
+    return outcome

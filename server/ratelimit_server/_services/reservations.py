@@ -34,7 +34,7 @@ def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, respon
     receipt = new_receipt(scope, request, charges, _ttl(request))
 
     def respond(outcomes: Sequence[Outcome]) -> Any:
-        write_group(response, outcome := answered(outcomes))
+        write_group(response, outcome := answered(outcomes[0]))
         if outcome.admitted and outcome.stamp and not outcome.error:
             response.reservation_id = str(
                 ReservationId(receipt.name, outcome.stamp.secret, request.charges, request.tier)
@@ -59,7 +59,7 @@ def _correction(charge: Charge, cost: int) -> Charge:
 
 def _changing(group: Group, response: Any, field: str) -> Decision:
     def respond(outcomes: Sequence[Outcome]) -> Any:
-        stamp = carried_out(outcomes).stamp
+        stamp = carried_out(outcomes[0]).stamp
         if stamp and stamp.standing is Standing.DONE:
             setattr(response, field, True)
             if stamp.open_until:

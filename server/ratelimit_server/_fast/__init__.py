@@ -1,0 +1,1 @@
+"""gRPC on the event loop itself, with libnghttp2 doing all of HTTP/2."""

@@ -1,0 +1,241 @@
+"""One HTTP/2 connection: its streams, its bounds, and its end."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Final, cast
+
+import ngh2
+from grpc import StatusCode
+from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
+
+from ratelimit_server._access import Caller
+from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, Dispatcher
+from ratelimit_server._fast.calls import Answers, Call, Calls
+from ratelimit_server._fast.framing import OK_TRAILERS, REPLY_HEADERS, check_beginning, framed, refusal
+from ratelimit_server._health import Health
+from ratelimit_server._method import CallError
+from ratelimit_server._tls import client_names
+
+MAX_HEADER_BYTES: Final = 16 * 1024
+MAX_BUFFERED_BYTES: Final = 2 * MAX_MESSAGE_BYTES
+"""Of requests that have not ended, and again of replies that flow control holds back."""
+GREETING_TIMEOUT: Final = 10.0
+IDLE_TIMEOUT: Final = 300.0
+"""Without an answered call. Pings, and requests that never end, do not keep a connection."""
+_NOTICE_TIMEOUT: Final = 1.0
+
+_WINDOW: Final = 1024 * 1024
+_SETTINGS: Final = {
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW,
+    ngh2.Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+}
+# Envoy resets each call that times out, which the library's guard would take for an attack. Such a call
+# costs no more than an answered one, and the dispatcher bounds those that wait.
+_CONFIGURATION: Final = ngh2.Configuration(
+    stream_reset_rate_limit=(2**32, 2**32),
+    glitch_rate_limit=(2**32, 2**32),
+    max_inbound_header_list_size=MAX_HEADER_BYTES,
+)
+_DRAIN_PING: Final = b"draining"
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self, dispatcher: Dispatcher, health: Health, local: bool, enlist: Callable[["Connection"], bool]
+    ) -> None:
+        """`enlist` is asked, once the connection is open, whether it may stay."""
+        self._dispatcher, self._health, self._local, self._enlist = dispatcher, health, local, enlist
+        self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
+        self._receiving: dict[int, Call] = {}
+        self._unanswered: dict[int, Call] = {}
+        self._buffered = 0
+        self._draining = self._said_goodbye = False
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._loop = asyncio.get_running_loop()
+        self._last_answer = time.monotonic()
+        self.closed = self._loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+        caller = Caller(None, self._local, client_names(transport))
+        self._calls = Calls(self._dispatcher, self._health, caller, self._send)
+        if not self._enlist(self):
+            self.abort()
+            return
+        self._h2.initiate_connection(_SETTINGS)
+        self._h2.set_local_window_size(_WINDOW)
+        self._flush()
+        self._after(GREETING_TIMEOUT, "greeting", self.abort)
+        self._after(IDLE_TIMEOUT, "idle", self._check_idle)
+        # Connections that began together must not all end together.
+        self._after(
+            self._dispatcher.settings.max_connection_age * random.uniform(0.9, 1.1), "age", self._retire
+        )
+
+    def connection_lost(self, _: Exception | None) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+        for call in self._unanswered.values():
+            call.abandon()
+        self._receiving.clear()
+        self._unanswered.clear()
+        del self._calls  # It refers back to this connection.
+        self.closed.set_result(None)
+
+    def pause_writing(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        started, now = time.perf_counter(), time.monotonic()
+        try:
+            self._h2.receive_data(data)
+        except NGH2Error:
+            self._flush()
+            self._close()
+            return
+        receiving, unanswered, admit = self._receiving, self._unanswered, self._calls.admit
+        backed_up = self._h2.queued_body_size() > MAX_BUFFERED_BYTES
+        ended: list[Call] = []
+        refused: Answers = []
+        event: Any
+        for event in self._h2.events():
+            try:
+                if (kind := type(event)) is RequestReceived:
+                    call = Call(stream := event.stream_id, dict(event.headers))
+                    unanswered[stream] = receiving[stream] = call
+                    admit(call, now)
+                    if backed_up:
+                        raise CallError(StatusCode.RESOURCE_EXHAUSTED, "read the earlier replies first")
+                    if event.end_stream:
+                        ended.append(receiving.pop(stream))
+                elif kind is DataReceived or kind is ngh2.TrailersReceived:
+                    if (call := receiving.get(event.stream_id)) is None:  # type: ignore[assignment]
+                        continue
+                    if kind is DataReceived and event.end_stream and not call.body:
+                        call.body = event.data
+                        ended.append(receiving.pop(call.stream))
+                    elif self._append(call, event):
+                        ended.append(self._stop_receiving(call))
+                else:
+                    self._handle(event)
+            except CallError as error:
+                refused.append((self._stop_receiving(call), error.with_traceback(None)))
+        self._calls.answer(ended, refused, started)
+
+    def _append(self, call: Call, event: DataReceived | ngh2.TrailersReceived) -> bool:
+        """Returns whether the request has ended."""
+        if isinstance(event, ngh2.TrailersReceived):
+            return True
+        call.body = call.body or bytearray()
+        call.body += event.data
+        self._buffered += len(event.data)
+        check_beginning(call.body)
+        if self._buffered > MAX_BUFFERED_BYTES:
+            raise CallError(
+                StatusCode.RESOURCE_EXHAUSTED, "too many bytes of unfinished requests on this connection"
+            )
+        return event.end_stream
+
+    def _stop_receiving(self, call: Call) -> Call:
+        if self._receiving.pop(call.stream, None):
+            self._buffered -= len(call.body)
+        return call
+
+    def _handle(self, event: ngh2.Event) -> None:
+        if type(event) is StreamClosed:
+            if call := self._unanswered.pop(event.stream_id, None):
+                self._stop_receiving(call).abandon()
+        elif type(event) is ngh2.SettingsReceived:
+            self._timers["greeting"].cancel()
+        elif type(event) is ngh2.PingAcknowledged and self._draining:
+            self._say_goodbye()
+        elif type(event) is ngh2.ConnectionClosed:
+            self._loop.call_soon(self._close)
+
+    def _send(self, answers: Answers) -> None:
+        h2, unanswered = self._h2, self._unanswered
+        for call, reply in answers:
+            if unanswered.pop(stream := call.stream, None) is None:
+                continue
+            try:
+                if isinstance(reply, CallError):
+                    h2.send_response(stream, refusal(reply), end_stream=True)
+                else:
+                    h2.send_response(stream, REPLY_HEADERS)
+                    h2.send_data(stream, framed(reply.SerializeToString()))
+                    h2.send_trailers(stream, OK_TRAILERS)
+            except NGH2Error:  # The stream was reset, which spares the others.
+                continue
+        if answers:
+            self._last_answer = time.monotonic()
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._transport.is_closing():
+            return
+        try:
+            if data := self._h2.data_to_send():
+                self._transport.write(data)
+        except NGH2Error:
+            self.abort()
+            return
+        # Sending closes streams, and in the end the connection. It begins no call.
+        for event in self._h2.events():
+            if type(event) is not StreamClosed or event.stream_id in self._unanswered:
+                self._handle(event)
+        if not (self._h2.want_read or self._h2.want_write):
+            self._close()
+
+    def drain(self) -> None:
+        """Ask the peer to start no more calls. Those that it sent before it heard are still answered."""
+        if not self._draining:
+            self._draining = True
+            with suppress(NGH2Error):
+                self._h2.send_shutdown_notice()
+                self._h2.ping(_DRAIN_PING)
+            self._flush()
+            self._after(_NOTICE_TIMEOUT, "notice", self._end_notice)
+
+    def _end_notice(self) -> None:
+        self._say_goodbye()
+        self._flush()
+
+    def _say_goodbye(self) -> None:
+        if not self._said_goodbye:
+            self._said_goodbye = True
+            with suppress(NGH2Error):
+                self._h2.send_goaway()
+
+    def _retire(self) -> None:
+        settings = self._dispatcher.settings
+        self.drain()
+        self._after(settings.store_timeout + settings.connection_age_grace, "grace", self.abort)
+
+    def _check_idle(self) -> None:
+        if (left := self._last_answer + IDLE_TIMEOUT - time.monotonic()) > 0:
+            self._after(left, "idle", self._check_idle)
+        else:
+            self.drain()
+            self._after(self._dispatcher.settings.store_timeout + 2 * _NOTICE_TIMEOUT, "idle", self.abort)
+
+    def _close(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.close()
+            self._after(
+                GREETING_TIMEOUT, "close", self.abort
+            )  # A peer that does not read would delay it for ever.
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _after(self, seconds: float, name: str, action: Callable[[], object]) -> None:
+        if not self.closed.done():
+            self._timers[name] = self._loop.call_later(seconds, action)

@@ -1,0 +1,90 @@
+"""What gRPC adds to HTTP/2: a frame around the message, a deadline, and a status."""
+
+import contextlib
+import math
+import re
+import string
+import zlib
+from struct import Struct
+from typing import Final, TypeAlias
+from urllib.parse import quote
+
+from grpc import StatusCode
+
+from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES
+from ratelimit_server._method import CallError
+
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
+
+CONTENT_TYPES: Final = frozenset({b"application/grpc", b"application/grpc+proto"})
+REPLY_HEADERS: Final[Headers] = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+OK_TRAILERS: Final[Headers] = ((b"grpc-status", b"0"),)
+
+_PREFIX: Final = Struct(">BI")  # whether it is compressed, and its length
+_WINDOW_BITS: Final = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+_TIMEOUT: Final = re.compile(rb"\d{1,8}[HMSmun]")
+_SECONDS: Final = dict(zip(b"HMSmun", (3600, 60, 1, 1e-3, 1e-6, 1e-9), strict=True))
+_UNESCAPED: Final = " " + string.punctuation.replace("%", "")
+_MAX_STATUS_CHARACTERS: Final = 500  # Escaped, it still fits the 8 KiB that clients allow for trailers.
+
+
+def framed(message: bytes) -> bytes:
+    return _PREFIX.pack(0, len(message)) + message
+
+
+def check_beginning(body: bytes | bytearray) -> None:
+    """Refuse, before the rest arrives, a request that cannot be one message within the limit."""
+    if len(body) >= _PREFIX.size:
+        _, length = _PREFIX.unpack_from(body)
+        if length > MAX_MESSAGE_BYTES:
+            raise _too_large()
+        if len(body) > _PREFIX.size + length:
+            raise CallError(StatusCode.INTERNAL, "a unary call takes one message")
+
+
+def unframed(body: bytes, encoding: bytes | None) -> bytes:
+    """The one message of a request that has ended."""
+    message = body[_PREFIX.size :]
+    if body.startswith(_PREFIX.pack(0, len(message))) and len(message) <= MAX_MESSAGE_BYTES:
+        return message
+    check_beginning(body)
+    if len(body) < _PREFIX.size or len(message) < _PREFIX.unpack_from(body)[1]:
+        raise CallError(StatusCode.INTERNAL, "the request ended before its message did")
+    if body[0] != 1 or encoding in (None, b"identity"):
+        raise CallError(
+            StatusCode.INTERNAL, "the message is marked as compressed, but grpc-encoding says not how"
+        )
+    if encoding not in _WINDOW_BITS:
+        accepted = [("grpc-accept-encoding", "identity,deflate,gzip")]
+        raise CallError(StatusCode.UNIMPLEMENTED, "compress with gzip or deflate, or not at all", accepted)
+    return _inflated(message, _WINDOW_BITS[encoding])
+
+
+def _inflated(message: bytes, window_bits: int) -> bytes:
+    inflater = zlib.decompressobj(window_bits)
+    with contextlib.suppress(zlib.error):
+        if len(inflated := inflater.decompress(message, MAX_MESSAGE_BYTES + 1)) > MAX_MESSAGE_BYTES:
+            raise _too_large()
+        if inflater.eof and not inflater.unused_data:
+            return inflated
+    raise CallError(StatusCode.INTERNAL, "the message does not decompress")
+
+
+def _too_large() -> CallError:
+    return CallError(StatusCode.RESOURCE_EXHAUSTED, f"the message is over {MAX_MESSAGE_BYTES:,} bytes")
+
+
+def seconds_of(timeout: bytes | None) -> float:
+    """Reads the header `grpc-timeout`."""
+    if timeout is None:
+        return math.inf
+    if not _TIMEOUT.fullmatch(timeout):
+        raise CallError(StatusCode.INTERNAL, "grpc-timeout must be at most 8 digits and a unit")
+    return int(timeout[:-1]) * _SECONDS[timeout[-1]]
+
+
+def refusal(error: CallError) -> Headers:
+    """A whole response, which has no message."""
+    text = quote(str(error)[:_MAX_STATUS_CHARACTERS].strip(), _UNESCAPED, errors="replace")
+    fields = (("grpc-status", str(error.code.value[0])), ("grpc-message", text), *error.trailers)
+    return (*REPLY_HEADERS, *((name.encode(), value.encode()) for name, value in fields))
