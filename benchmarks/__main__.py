@@ -1,18 +1,24 @@
-"""`python -m benchmarks [NAME...] [--quick]`"""
+"""`python -m benchmarks [NAME...] [--quick] [--peer HOST:PORT --store URL]`"""
 
 import argparse
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Final
+from urllib.parse import urlsplit
 
-from benchmarks import _envoy_rules, _footprint, _grpc_take, _in_process, _on_redis
+from benchmarks import _envoy_rules, _footprint, _in_process, _listeners, _on_redis, _scale, _sdk
 from benchmarks._measure import BenchmarkError, Figure
+from ratelimit_server._sockets import is_loopback
 
 BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,
-    "grpc": _grpc_take.run,
+    "grpc": _listeners.run_default,
+    "fast": _listeners.run_fast,
+    "sdk": _sdk.run,
+    "scale": _scale.run,
     "redis": _on_redis.run,
     "footprint": _footprint.run,
     "envoy-rules": _envoy_rules.run,
@@ -29,7 +35,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--quick", action="store_true", help="a trial run, too short for figures to quote")
+    parser.add_argument(
+        "--peer", metavar="HOST:PORT", help="run only the Envoy workload, against this server too"
+    )
+    parser.add_argument("--store", metavar="URL", default="memory", help="with --peer, our server's store")
     arguments = parser.parse_args()
+    chosen = [BENCHMARKS.get(name) for name in arguments.names or BENCHMARKS]
+    if arguments.peer:
+        store = urlsplit(arguments.store).hostname or "localhost"
+        if not (is_loopback(arguments.peer.rpartition(":")[0]) and is_loopback(store)):
+            parser.error("load goes only to loopback; give --peer and --store such an address")
+        chosen = [partial(_listeners.run_against, arguments.peer, arguments.store)]
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
     if sys.platform != "linux":
@@ -41,8 +57,8 @@ def main() -> None:
     print_row("Benchmark", "Figure", "Baseline", "Ratio (range)", "Target", "Met")
     print_row(*["---"] * 6)
     try:
-        for name in arguments.names or BENCHMARKS:
-            for row in BENCHMARKS[name](arguments.quick):
+        for benchmark in filter(None, chosen):
+            for row in benchmark(arguments.quick):
                 print_row(
                     row.name, row.value, row.baseline, row.ratio, row.target, "yes" if row.met else "NO"
                 )

@@ -18,6 +18,8 @@ _REPORT: Final = re.compile(r"finished in \S+ ([\d.]+) req/s.* (\d+) succeeded.*
 class Load(NamedTuple):
     calls_a_second: float
     reply_bytes: int
+    p99: float
+    """In seconds. Measured only at a given rate."""
 
 
 def framed(message: bytes) -> bytes:
@@ -25,9 +27,9 @@ def framed(message: bytes) -> bytes:
     return b"\0" + len(message).to_bytes(4) + message
 
 
-def send(core: int, address: str, path: str, request: Message, calls: int) -> Load:
+def send(core: int, address: str, path: str, request: Message, calls: int, rate: float | None = None) -> Load:
     """Repeat one request, 64 in flight. h2load cannot see a gRPC status, so the caller checks the effect."""
-    with tempfile.NamedTemporaryFile(buffering=0) as body:
+    with tempfile.NamedTemporaryFile(buffering=0) as body, tempfile.NamedTemporaryFile() as log:
         body.write(framed(request.SerializeToString()))
         command = pinned(
             core,
@@ -38,11 +40,13 @@ def send(core: int, address: str, path: str, request: Message, calls: int) -> Lo
             "--connection-inactivity-timeout=30",
             "--header=content-type: application/grpc",
             "--header=te: trailers",
+            *([f"--rps={rate / _CONNECTIONS:.0f}", f"--log-file={log.name}"] if rate else []),
             f"--data={body.name}",
             f"http://{address}{path}",
         )
         done = subprocess.run(command, capture_output=True, text=True, check=False)
+        delays = sorted(int(line.split()[2]) / 1e6 for line in log)
     if done.returncode or not (report := _REPORT.search(done.stdout)):
         raise BenchmarkError(f"h2load failed:\n{done.stdout}{done.stderr}")
     expect(f"calls answered by {address}", int(report[2]), calls)
-    return Load(float(report[1]), int(report[3]))
+    return Load(float(report[1]), int(report[3]), delays[len(delays) * 99 // 100] if delays else 0.0)

@@ -21,6 +21,8 @@ class Figure:
     met: bool
     baseline: str = ""
     ratio: str = ""
+    number: float = 0.0
+    """The calls a second that `value` shows."""
 
 
 def expect(what: str, found: object, wanted: object) -> None:
@@ -48,5 +50,6 @@ def compare(
         baseline=f"{median(theirs):,.0f}/s, {fastest}",
         ratio=f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})",
         target=f">= {target:g}x",
+        number=median(ours),
         met=median(ratios) >= target,
     )

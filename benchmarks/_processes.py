@@ -16,7 +16,7 @@ from typing import Final, NamedTuple
 from benchmarks._measure import BenchmarkError
 
 _PATIENCE: Final = 30.0
-_LISTENING: Final = r"listening on (\S+) \(gRPC\)"
+_LISTENING: Final = r"listening on (\S+) \(gRPC\)\n(?:listening on (\S+) \(fast gRPC\))?"
 
 
 class Cores(NamedTuple):
@@ -30,6 +30,7 @@ class Running(NamedTuple):
     errors: Path
     """The file that receives the program's standard error."""
     pid: int
+    fast_address: str
 
 
 def two_cores() -> Cores:
@@ -97,7 +98,7 @@ def redis_server(core: int) -> Iterator[str]:
 @contextmanager
 def _python_server(core: int, module: str, *arguments: str) -> Iterator[Running]:
     with _running(pinned(core, sys.executable, "-m", module, *arguments), _LISTENING) as (match, errors, pid):
-        yield Running(match[1], errors, pid)
+        yield Running(match[1], errors, pid, match[2])
 
 
 @contextmanager

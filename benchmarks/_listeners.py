@@ -1,0 +1,71 @@
+"""Both gRPC listeners, in memory and on Redis, against an empty grpc.aio handler or another server."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from statistics import median
+from typing import Final
+
+from benchmarks._measure import Figure, compare
+from benchmarks._processes import Running, ratelimit_server, redis_server, two_cores
+from benchmarks._workloads import (
+    CONFIG,
+    ENVOY,
+    TAKE,
+    Workload,
+    baseline,
+    decided,
+    expect_none_degraded,
+    speed_of,
+)
+
+_QUARTER_OF_ENVOYS_TIMEOUT: Final = 0.005
+
+
+def _server(store: str) -> AbstractContextManager[Running]:
+    flags = "--store", store, "--fast-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"
+    return ratelimit_server(two_cores().server, CONFIG, *flags)
+
+
+def run_default(quick: bool) -> Iterator[Figure]:
+    pairs, calls = (1, 1000) if quick else (9, 5000)
+    cores = two_cores()
+    with redis_server(cores.load) as redis, baseline(cores, calls) as empty:
+        for name, store in {"memory": "memory", "Redis": redis}.items():
+            with _server(store) as server:
+                subject = speed_of(cores.load, server.address, TAKE, calls)
+                figure = compare(f"grpcio Take, {name}", subject, empty, pairs=pairs, target=0.75)
+                expect_none_degraded(server)
+                yield figure
+
+
+def run_fast(quick: bool) -> Iterator[Figure]:
+    pairs, calls = (1, 1000) if quick else (9, 4000)
+    cores = two_cores()
+    with redis_server(cores.load) as redis, baseline(cores, calls) as empty:
+        for name, store, target in ("memory", "memory", 10), ("Redis", redis, 7):
+            with _server(store) as server:
+                for work in TAKE, ENVOY:
+                    subject = speed_of(cores.load, server.fast_address, work, target * calls)
+                    speed = compare(f"fast {work.name}, {name}", subject, empty, pairs=pairs, target=target)
+                    delay = _at_half_rate(speed, cores.load, server.fast_address, work, 1 if quick else 3)
+                    expect_none_degraded(server)
+                    yield from (speed, delay)
+
+
+def _at_half_rate(top: Figure, core: int, address: str, work: Workload, rounds: int) -> Figure:
+    rate = top.number / 2
+    p99 = median(decided(core, address, work, round(rate) * rounds, rate).p99 for _ in range(rounds))
+    limit = _QUARTER_OF_ENVOYS_TIMEOUT
+    return Figure(
+        f"{top.name}, p99", f"{p99 * 1000:.1f} ms", f"< {limit * 1000:g} ms", p99 < limit, f"at {rate:,.0f}/s"
+    )
+
+
+def run_against(peer: str, store: str, quick: bool) -> Iterator[Figure]:
+    pairs, calls = (1, 2000) if quick else (9, 20_000)
+    core = two_cores().load
+    with _server(store) as server:
+        ours, theirs = (speed_of(core, address, ENVOY, calls) for address in (server.fast_address, peer))
+        figure = compare("fast Envoy check", ours, {"peer": theirs}, pairs=pairs, target=1.5)
+        expect_none_degraded(server)
+        yield figure

@@ -1,0 +1,95 @@
+"""Rounds of unary calls. Each checks that its calls were really decided."""
+
+import json
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final, NamedTuple
+
+import grpc
+from google.protobuf.message import Message
+
+from benchmarks._h2load import Load, framed, send
+from benchmarks._measure import Round, expect
+from benchmarks._processes import Cores, Running, empty_server
+from ratelimit.v1.keyed_result_limiter_service_pb2 import KeyedResultLimiterServiceTakeRequest
+from ratelimit_client import Client
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+
+_TAKE: Final = "/ratelimit.v1.KeyedResultLimiterService/Take"
+_ENVOY: Final = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+
+LIMITER, BURST = "api", 800_000
+# No token comes back within a round, so the bucket counts its calls exactly.
+CONFIG: Final = json.dumps(
+    {
+        "limiters": {LIMITER: {"limit": "1/hour", "burst": BURST}},
+        "envoy_config": str(Path(__file__).with_name("envoy-rules.yaml")),
+    }
+)
+
+
+class Workload(NamedTuple):
+    name: str
+    path: str
+    request: Callable[[str], Message]
+    remaining: Callable[[str, str], int]
+    """By address and key. It charges one unit itself."""
+
+
+def _take_request(key: str) -> Message:
+    return KeyedResultLimiterServiceTakeRequest(limiter=LIMITER, key=key)
+
+
+def _left_after_take(address: str, key: str) -> int:
+    with Client(address, fail="closed") as client:
+        return client.keyed(LIMITER).take(key).remaining
+
+
+def _envoy_request(key: str) -> Message:
+    entry = RateLimitRequest.Entry(key="user", value=key)
+    return RateLimitRequest(domain="bench", descriptors=[RateLimitRequest.Descriptor(entries=[entry])])
+
+
+def _left_after_envoy_check(address: str, key: str) -> int:
+    with grpc.insecure_channel(address) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_ENVOY)
+        reply = call(_envoy_request(key).SerializeToString(), timeout=5)
+    return RateLimitResponse.FromString(reply).statuses[0].limit_remaining
+
+
+TAKE: Final = Workload("Take", _TAKE, _take_request, _left_after_take)
+ENVOY: Final = Workload("Envoy check", _ENVOY, _envoy_request, _left_after_envoy_check)
+
+
+def decided(core: int, address: str, work: Workload, calls: int, rate: float | None = None) -> Load:
+    key = f"user:{uuid.uuid4().hex[:8]}"
+    before = work.remaining(address, key)
+    load = send(core, address, work.path, work.request(key), calls, rate)
+    expect(f"units charged by {address}", before - work.remaining(address, key) - 1, calls)
+    return load
+
+
+def speed_of(core: int, address: str, work: Workload, calls: int) -> Round:
+    decided(core, address, work, calls // 10)  # To warm up.
+    return lambda: decided(core, address, work, calls).calls_a_second
+
+
+def expect_none_degraded(server: Running) -> None:
+    """A call that timed out in Redis is degraded yet may be charged. The server logs the first such call."""
+    expect("the server's log", server.errors.read_text(), "")
+
+
+@contextmanager
+def baseline(cores: Cores, calls: int) -> Iterator[dict[str, Round]]:
+    with empty_server(cores.server, _TAKE) as server:
+
+        def answered() -> float:
+            load = send(cores.load, server.address, _TAKE, _take_request("user:42"), calls)
+            # A call that fails has no message, not even an empty one.
+            expect("bytes of the baseline's replies", load.reply_bytes, calls * len(framed(b"")))
+            return load.calls_a_second
+
+        answered()
+        yield {"empty handler": answered}
