@@ -51,8 +51,9 @@ def build_key(*parts: str | bytes) -> str:
         plain = key.isascii() and key.count(_SEPARATOR) == len(parts) - 1 and _DIGEST not in key
     except TypeError:
         plain = False
-    if not (plain and all(parts) and len(key) <= MAX_KEY_BYTES):
-        key = _SEPARATOR.join(map(_key_part, parts))
+    if plain and all(parts) and len(key) <= MAX_KEY_BYTES:
+        return key
+    key = _SEPARATOR.join(map(_key_part, parts))
     encoded = key.encode()
     return key if 0 < len(encoded) <= MAX_KEY_BYTES else _digest(encoded, whole=len(parts) != 1)
 

@@ -1,35 +1,18 @@
 """Turns the descriptors of a request into charges."""
 
-import copy
-import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple
 
 from grpc import StatusCode
 
 from ratelimit._algorithms.step import FORCE, LOOK, MAX_USED, REFUND, TAKE
 from ratelimit._charges import REQUIRED, Charge, Limit, Vote
 from ratelimit._keys import WHOLE, build_key
-from ratelimit._rule import MAX_RECOVERY, assemble
 from ratelimit._text import quoted
-from ratelimit._time import SECOND
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._envoy.rules import UNITS, EnvoySettings, Level, Rule, Unit
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
+from ratelimit_server._envoy.rules import EnvoySettings, Rule
+from ratelimit_server._envoy.terms import NO_TERMS, Terms, terms_of, terms_of_override
 from ratelimit_server._method import CallError, Scope
-
-MAX_UINT32: Final = 2**32 - 1
-
-_UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
-_NO_RULE: Final = Rule("")
-
-
-class Counter(NamedTuple):
-    limit: Limit
-    shown: RateLimitResponse.Limit
-    shadow: bool = False
-    """Of a shadow limiter, whose denials this service excuses itself, once it has counted them."""
 
 
 @dataclass(slots=True)
@@ -38,20 +21,9 @@ class Hit:
 
     descriptor: RateLimitRequest.Descriptor
     entries: list[tuple[str, str]]
-    path: Sequence[Rule]
-    """The rule chosen for each entry. Empty without a match, and for an override."""
-    rule: Rule
-    """The one whose limit and flags apply."""
-    counter: Counter | None = None
+    terms: Terms
+    refunds: bool
     charge: Charge | None = None
-
-    @property
-    def shadow(self) -> bool:
-        return self.rule.shadow_mode or (self.counter is not None and self.counter.shadow)
-
-    @property
-    def unlimited(self) -> bool:
-        return self.rule.rate_limit is not None and self.rule.rate_limit.unit is None
 
 
 def text(value: str | bytes) -> str:
@@ -59,154 +31,109 @@ def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="surrogateescape")
 
 
-def read_hits(scope: Scope, envoy: EnvoySettings, request: RateLimitRequest) -> list[Hit]:
-    domain = text(request.domain)
-    level = envoy.domains.get(domain)
-    hits = [_matched(scope, level, descriptor) for descriptor in request.descriptors]
+def read_hits(
+    scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
+) -> list[Hit]:
+    level, hits = envoy.domains.get(domain), []
+    for descriptor in descriptors:
+        entries = []
+        for entry in descriptor.entries[:]:  # A slice is quicker to walk than protobuf's own container.
+            key, value = pair = entry.key, entry.value
+            entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
+        if level is None:
+            terms = NO_TERMS
+        elif descriptor.HasField("limit"):
+            terms = terms_of_override(domain, descriptor.limit)
+        elif path := level.match(entries):
+            name = path[-1].limiter
+            limit = None if name is None else _limit_in_force(scope, name, _limiter_key(path, entries))
+            terms = terms_of(domain, limit, *path)
+        else:
+            terms = NO_TERMS
+        hits.append(Hit(descriptor, entries, terms, descriptor.is_negative_hits))
     if len(hits) > 1:
         _drop_replaced(hits)
-    if not scope.token.reaches_domain(domain):
+    if scope.token.narrowed and not scope.token.reaches_domain(domain):
         _check_reach(scope, domain, hits)
-    default_cost = request.hits_addend or 1
-    for hit in hits:
-        if hit.counter:
-            hit.charge = _charge(envoy, domain, hit, hit.counter.limit, default_cost)
-    _assign_votes(envoy, hits)
     return hits
+
+
+def _limit_in_force(scope: Scope, name: str, key: str) -> Limit:
+    return scope.in_force(scope.settings.limiters[name], key).limit
 
 
 def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
     """A token that is not for a domain can still use those of its rules that name the token's limiters."""
     for hit in hits:
-        if hit.rule.limiter is not None:
-            scope.limiter(hit.rule.limiter)
-        elif hit.counter:
+        if hit.terms.rule.limiter is not None:
+            scope.limiter(hit.terms.rule.limiter)
+        elif hit.terms.counter:
             raise CallError(
                 StatusCode.PERMISSION_DENIED, f"this token is not for the domain {quoted(domain)}"
             )
 
 
-def _matched(scope: Scope, level: Level | None, descriptor: RateLimitRequest.Descriptor) -> Hit:
-    entries = [(text(entry.key), text(entry.value)) for entry in descriptor.entries]
-    if level is None:
-        return Hit(descriptor, entries, (), _NO_RULE)
-    if descriptor.HasField("limit"):
-        return Hit(descriptor, entries, (), _NO_RULE, _override(descriptor.limit))
-    path = level.match(entries)
-    hit = Hit(descriptor, entries, path, rule := path[-1] if path else _NO_RULE)
-    if rule.limiter is not None:
-        limiter = scope.in_force(scope.settings.limiters[rule.limiter], _limiter_key(hit))
-        hit.counter = _limiter_counter(limiter.limit, rule.shadow_mode)
-    elif (limit := rule.rate_limit) and limit.unit:
-        hit.counter = _plain_counter(limit.count, limit.unit, 1, limit.name)
-    return hit
-
-
-def _override(override: RateLimitRequest.Override) -> Counter:
-    unit = _UNIT_BY_NUMBER.get(override.unit)
-    multiplier = override.unit_multiplier.value if override.HasField("unit_multiplier") else 1
-    if unit is None or not multiplier:
-        problem = "a descriptor's limit needs a known unit, and a unit_multiplier above 0 if it has one"
-        raise CallError(StatusCode.INVALID_ARGUMENT, problem)
-    return _plain_counter(override.requests_per_unit, unit, multiplier, "")
-
-
-def _shown(count: int, unit: Unit, multiplier: int, name: str) -> RateLimitResponse.Limit:
-    shown = RateLimitResponse.Limit(requests_per_unit=min(count, MAX_UINT32), name=name)
-    shown.unit = unit.number  # type: ignore[assignment]
-    if multiplier > 1:
-        shown.unit_multiplier.value = min(multiplier, MAX_UINT32)
-    return shown
-
-
-@functools.lru_cache(maxsize=16_384)
-def _plain_counter(count: int, unit: Unit, multiplier: int, name: str) -> Counter:
-    """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
-    seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
-    limit = Limit.reserved("envoy", seconds, assemble("fixed_window", count, count, seconds * SECOND))
-    return Counter(limit, _shown(count, unit, multiplier, name))
-
-
-@functools.lru_cache(maxsize=16_384)
-def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
-    period = math.lcm(limit.rule.period, SECOND)  # Envoy has no unit below a second.
-    seconds = period // SECOND
-    unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
-    count = limit.rule.count * period // limit.rule.period
-    shown = _shown(count, unit, seconds // unit.seconds, limit.name)
-    counted = _shadow_of(limit) if shadow_mode else copy.copy(limit)
-    counted.shadow = False
-    return Counter(counted, shown, limit.shadow)
-
-
-def _shadow_of(limit: Limit) -> Limit:
-    """The same limit with budgets of its own, in a space that no name leads to, as in `Limit.reserved`."""
-    shadow = copy.copy(limit)
-    shadow.space = f"@shadow:{limit.space}"
-    shadow.local = limit.local and _shadow_of(limit.local)
-    return shadow
-
-
 def _drop_replaced(hits: Sequence[Hit]) -> None:
     """A shadow rule replaces only shadow rules: a dry run must not change what is enforced."""
+    rules = [hit.terms.rule for hit in hits]
     replacing = {
-        (name, hit.rule.shadow_mode)
-        for hit in hits
-        if hit.rule.rate_limit
-        for name in hit.rule.rate_limit.replaces
+        (name, rule.shadow_mode) for rule in rules if rule.rate_limit for name in rule.rate_limit.replaces
     }
-    for hit in hits if replacing else ():
-        name = hit.rule.rate_limit.name if hit.rule.rate_limit else hit.rule.limiter
-        if (name, False) in replacing or (name, hit.rule.shadow_mode) in replacing:
-            hit.rule, hit.counter = _NO_RULE, None
+    for hit, rule in zip(hits, rules, strict=True) if replacing else ():
+        name = rule.rate_limit.name if rule.rate_limit else rule.limiter
+        if (name, False) in replacing or (name, rule.shadow_mode) in replacing:
+            hit.terms = NO_TERMS
 
 
-def _charge(envoy: EnvoySettings, domain: str, hit: Hit, limit: Limit, cost: int) -> Charge:
-    descriptor, rule = hit.descriptor, hit.rule
-    if descriptor.HasField("hits_addend"):
-        cost = min(descriptor.hits_addend.value, MAX_USED)
-    key = _plain_key(domain, hit) if rule.limiter is None else _limiter_key(hit)
-    if descriptor.is_negative_hits:
-        accepted = rule.limiter is None or rule.refunds
-        return Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.NONE)
-    if rule.limiter is None and envoy.stop_counting_when_over:
-        return Charge(limit, key, cost, TAKE if cost else LOOK, spills=True)
-    if rule.limiter is None or (rule.debt and cost):
-        return Charge(limit, key, cost, FORCE)
-    return Charge(limit, key, cost, TAKE if cost else LOOK)
-
-
-def _plain_key(domain: str, hit: Hit) -> str:
-    parts = [domain]
-    for index, entry in enumerate(hit.entries):
-        shared = hit.path and hit.path[index].share_threshold
-        parts += (entry[0], hit.path[index].value) if shared else entry
-    return build_key(*parts)
-
-
-def _limiter_key(hit: Hit) -> str:
-    open_values = [
-        value
-        for rule, (_, value) in zip(hit.path, hit.entries, strict=True)
-        if not rule.value or ("*" in rule.value and not rule.share_threshold)
-    ]
-    return build_key(*open_values) if open_values else WHOLE
-
-
-def is_quota(envoy: EnvoySettings, hit: Hit) -> bool:
-    return envoy.quota_mode or hit.rule.quota_mode
-
-
-def _assign_votes(envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
-    quotas = []
+def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_cost: int) -> list[Charge]:
+    """Give each hit that counts its charge, and return those."""
+    charges, quotas = [], []
     for hit in hits:
-        if charge := hit.charge:
-            if hit.shadow:
-                charge.vote = Vote.NONE
-            if is_quota(envoy, hit):
-                quotas.append(charge)
+        terms, descriptor = hit.terms, hit.descriptor
+        if terms.counter is None:
+            continue
+        rule, limit = terms.rule, terms.counter.limit
+        cost = (
+            min(descriptor.hits_addend.value, MAX_USED)
+            if descriptor.HasField("hits_addend")
+            else default_cost
+        )
+        plain = rule.limiter is None
+        key = _plain_key(domain, hit) if plain else _limiter_key(terms.path, hit.entries)
+        if hit.refunds:
+            accepted = plain or rule.refunds
+            charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.NONE)
+        elif not envoy.stop_counting_when_over if plain else rule.debt and cost:
+            charge = Charge(limit, key, cost, FORCE, terms.vote)
+        else:
+            charge = Charge(limit, key, cost, TAKE if cost else LOOK, terms.vote, spills=plain)
+        hit.charge = charge
+        charges.append(charge)
+        if envoy.quota_mode or rule.quota_mode:
+            quotas.append(charge)
     if quotas:
         # A quota that cannot say no, such as a shadow one, keeps all of them from being spent.
         vote = Vote.QUOTA if all(charge.vote is REQUIRED for charge in quotas) else Vote.NONE
         for charge in quotas:
             charge.vote = vote
+    return charges
+
+
+def _plain_key(domain: str, hit: Hit) -> str:
+    parts = [domain]
+    for entry in hit.entries:
+        parts += entry
+    if hit.terms.shares_threshold:
+        for index, rule in enumerate(hit.terms.path):
+            if rule.share_threshold:
+                parts[2 * index + 2] = rule.value
+    return build_key(*parts)
+
+
+def _limiter_key(path: Sequence[Rule], entries: Sequence[tuple[str, str]]) -> str:
+    open_values = [
+        value
+        for rule, (_, value) in zip(path, entries, strict=True)
+        if not rule.value or ("*" in rule.value and not rule.share_threshold)
+    ]
+    return build_key(*open_values) if open_values else WHOLE

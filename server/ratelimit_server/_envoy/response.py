@@ -7,30 +7,33 @@ from google.protobuf.text_format import MessageToString
 
 from ratelimit._algorithms.bucket import BUCKET
 from ratelimit._algorithms.step import Rule
+from ratelimit._charges import REQUIRED
 from ratelimit._result import Verdict
 from ratelimit._time import SECOND
-from ratelimit_server._envoy.counting import MAX_UINT32, Hit, is_quota, text
+from ratelimit_server._envoy.counting import Hit, text
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.rules import EnvoySettings
+from ratelimit_server._envoy.terms import MAX_UINT32
 
 OK: Final = RateLimitResponse.OK
 OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
 
 
 def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
-    if verdict is None or hit.counter is None:
+    terms = hit.terms
+    if verdict is None or terms.counter is None:
         status.code = OK
-        status.limit_remaining = MAX_UINT32 if hit.unlimited else 0
+        status.limit_remaining = MAX_UINT32 if terms.unlimited else 0
         return
     allowed, _, left, wait, reset, failure = verdict
-    excused = allowed or hit.shadow or hit.descriptor.is_negative_hits
+    excused = allowed or terms.vote is not REQUIRED or hit.refunds
     status.code = OK if excused else OVER_LIMIT
     if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
         return
-    status.current_limit.CopyFrom(hit.counter.shown)
+    status.current_limit.CopyFrom(terms.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
         status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
-        wait = reset - now if reset and now else _recovery(hit.counter.limit.rule, left)
+        wait = reset - now if reset and now else _recovery(terms.counter.limit.rule, left)
     # Envoy rounds down, and a client that comes back early is denied again.
     status.duration_until_reset.seconds = -(-wait // SECOND)
 
@@ -45,7 +48,11 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
     limited = [(hit, status) for hit, status in pairs if status.HasField("current_limit")]
     if not limited or envoy.headers is None:
         return
-    denied = [status for hit, status in limited if status.code == OVER_LIMIT and not is_quota(envoy, hit)]
+    denied = [
+        status
+        for hit, status in limited
+        if status.code == OVER_LIMIT and not (envoy.quota_mode or hit.terms.rule.quota_mode)
+    ]
     chosen = denied[-1] if denied else min((one for _, one in limited), key=lambda one: one.limit_remaining)
     values = (
         chosen.current_limit.requests_per_unit,
@@ -65,8 +72,8 @@ def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits:
         fields["hitsAddend"] = request.hits_addend
     merged: dict[str, Any] = {}
     for hit, status in zip(hits, response.statuses, strict=True):
-        if status.code == OK and (hit.counter or hit.unlimited):
-            merged = _merged(merged, hit.rule.metadata)
+        if status.code == OK and (hit.terms.counter or hit.terms.unlimited):
+            merged = _merged(merged, hit.terms.rule.metadata)
     if merged:
         fields["metadata"] = merged
     response.dynamic_metadata.update(fields)

@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from ratelimit._charges import MAX_CHARGES, Group, Outcome
 from ratelimit_server._envoy import rls_pb2
-from ratelimit_server._envoy.counting import read_hits, text
+from ratelimit_server._envoy.counting import charge_hits, read_hits, text
 from ratelimit_server._envoy.response import OK, OVER_LIMIT, write_headers, write_metadata, write_status
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.statistics import count_hit
@@ -22,8 +22,8 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         raise CallError(
             StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
         )
-    size = len(request.descriptors)
-    if not request.domain or not size:
+    domain, descriptors = text(request.domain), request.descriptors
+    if not domain or not (size := len(descriptors)):
         raise CallError(StatusCode.INVALID_ARGUMENT, "a request needs a domain and at least one descriptor")
     denial = OK if envoy.shadow_mode else OVER_LIMIT
     if size > MAX_CHARGES:  # Not an error, which Envoy would by default let through.
@@ -32,8 +32,8 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         response.overall_code = denial
         return Decision([], lambda _: response)
 
-    hits = read_hits(scope, envoy, request)
-    charges = [hit.charge for hit in hits if hit.charge]
+    hits = read_hits(scope, envoy, domain, descriptors[:])
+    charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
 
     def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
         outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
@@ -42,11 +42,11 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         for hit in hits:
             verdict = next(verdicts) if hit.charge else None
             # A plain rule has no failure policy of its own: Envoy's failure mode decides.
-            if verdict and verdict[5] and hit.rule.limiter is None and outcome.admitted:
+            if verdict and verdict[5] and hit.terms.rule.limiter is None and outcome.admitted:
                 raise unavailable(verdict[5].error)
             write_status(response.statuses.add(), hit, verdict, outcome.at)
-            if verdict and hit.charge and not hit.descriptor.is_negative_hits:
-                count_hit(scope.metrics, envoy, text(request.domain), hit, hit.charge.n, verdict)
+            if verdict and hit.charge and not hit.refunds:
+                count_hit(scope.metrics, envoy.near_limit_ratio, hit.terms, hit.charge.n, verdict)
         if envoy.headers:
             write_headers(response, envoy, hits)
         if envoy.dynamic_metadata:
