@@ -4,7 +4,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY ratelimit ratelimit
 COPY server server
 COPY clients/python clients/python
-RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-dir '.[otel]'
+RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-dir '.[fast,otel]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/ratelimit /opt/ratelimit
