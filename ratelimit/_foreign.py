@@ -2,10 +2,11 @@
 
 import inspect
 from typing import TypeAlias
+from uuid import UUID
 
 from ratelimit._keys import build_key, check_key
 
-Key: TypeAlias = str | bytes | int | None
+Key: TypeAlias = str | bytes | int | UUID | None
 
 
 def is_async(function: object) -> bool:
@@ -35,7 +36,7 @@ def check_function(function: object, what: str, *, blocking: bool) -> None:
 
 def fit_key(key: Key) -> str:
     """A valid key stays as it is, so that its owner can reset or override it by that name."""
-    if not isinstance(key, str | bytes | int | None):
+    if not isinstance(key, Key):
         # The text of an arbitrary object may differ at every call, and each would get a fresh budget.
         raise TypeError(f"ratelimit: a key function must return text, not {type(key).__name__}")
     if isinstance(key, bytes):

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from ratelimit._algorithms.step import LOOK, TAKE, Mode
 from ratelimit._errors import ExceedsLimitError, StoreError, WaitTimeoutError
 from ratelimit._foreign import Key, check_function, check_limiter, fit_key
+from ratelimit._key_functions import check_key_function
 from ratelimit._keys import check_n
 from ratelimit._paths import PathTable
 from ratelimit._request import Request
@@ -83,7 +84,7 @@ class Guard(Generic[R]):
         skip: Hook[R, bool] | None,
         wait: Duration = 0,
     ) -> None:
-        check_function(key, "key", blocking=runtime.blocking)
+        check_key_function(key, "key", blocking=runtime.blocking)
         for what, function in {"cost": cost, "tier": tier, "skip": skip}.items():
             if function is not None:
                 check_function(function, what, blocking=runtime.blocking)

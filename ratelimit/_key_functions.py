@@ -77,16 +77,21 @@ def by_forwarded(*trusted: str) -> Callable[[Request], str]:
 
 
 def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> Callable[[Request], str]:
-    """`build_key(name.lower(), value)`, which equals no address; or `fallback` if there is no one value."""
+    """`build_key(name.lower(), value)`, which equals no address; or `fallback` if it is absent or empty.
+
+    All requests whose lines of that header disagree share one key.
+    """
     if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
         raise ValueError(f"ratelimit: by_header needs the name of a header, not {name!r}")
-    check_function(fallback, "fallback", blocking=True)
+    check_key_function(fallback, "fallback", blocking=True)
     name = name.lower()
 
     def key(request: Request) -> str:
-        # An app reads only one of several lines, so the others could be varied to get a fresh budget.
-        value, *others = set(request._lines.get(name, [""]))
-        return build_key(name, value) if value and not others else fit_key(fallback(request))
+        value, *others = set(request._lines_of(name)) or {""}
+        if others:
+            # The app may accept any one of the lines, so nothing that the client can vary may pick the key.
+            return build_key(name, "")
+        return build_key(name, value) if value else fit_key(fallback(request))
 
     return key
 
@@ -101,5 +106,12 @@ def combine(*functions: Callable[[Request], Key]) -> Callable[[Request], str]:
     if not functions:
         raise ValueError("ratelimit: combine needs at least one key function")
     for function in functions:
-        check_function(function, "each part of combine", blocking=True)
+        check_key_function(function, "each part of combine", blocking=True)
     return lambda request: build_key(*(fit_key(function(request)) for function in functions))
+
+
+def check_key_function(function: object, what: str, *, blocking: bool) -> None:
+    check_function(function, what, blocking=blocking)
+    for maker in (by_forwarded, by_header, combine):
+        if function is maker:
+            raise ValueError(f"ratelimit: {what} must be {maker.__name__}(...), called with its arguments")

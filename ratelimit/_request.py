@@ -29,4 +29,7 @@ class Request:
 
     def header(self, name: str) -> str:
         """The header of that name, in any case: empty if absent, and joined by commas if repeated."""
-        return ",".join(self._lines.get(name.lower(), ()))
+        return ",".join(self._lines_of(name))
+
+    def _lines_of(self, name: str) -> list[str]:
+        return self._lines.get(name.lower(), [])

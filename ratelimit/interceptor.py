@@ -18,6 +18,7 @@ from ratelimit import _interfaces, aio
 from ratelimit._foreign import Key
 from ratelimit._guard import Guard, Hook
 from ratelimit._key_functions import by_address, host_of
+from ratelimit._paths import resolved
 from ratelimit._request import Request
 from ratelimit._result import Result, exceeded
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
@@ -28,7 +29,7 @@ _L = TypeVar("_L")
 _Behavior: TypeAlias = Callable[..., Any]
 _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any] | None"
 
-_HEALTH: Final = "/grpc.health.v1.Health"
+_HEALTH: Final = "grpc.health.v1.Health"
 _KINDS: Final = {
     (False, False): "unary_unary",
     (False, True): "unary_stream",
@@ -82,7 +83,9 @@ class _Interceptor(Generic[_L]):
         paths: Mapping[str, _L | None] | None = None,
     ) -> None:
         """`paths` maps services and methods to limiters. Health checks have no limit unless it names them."""
-        paths = {_HEALTH: None, **(paths or {})}
+        paths = dict(paths or {})
+        if not any(resolved(str(prefix)) == [_HEALTH] for prefix in paths):
+            paths[f"/{_HEALTH}"] = None
         user = type(self).__name__
         self._guard = Guard(self._runtime, user, limiter, paths, key=key, cost=cost, tier=tier, skip=skip)
 

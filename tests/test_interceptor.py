@@ -127,6 +127,22 @@ def test_functions_see_the_metadata_the_message_and_the_method(service):
     assert retry_delays(service.call(message=b"too big")) == []
 
 
+def test_repeated_metadata_gets_no_fresh_budget(service):
+    service.start(service.limiter(1), key=by_header("api-key"))
+    first, *others = (service.call(metadata=[("api-key", "k"), ("api-key", one)]) for one in ("", "a", "b"))
+    assert (first, [retry_delays(other) for other in others]) == (b"hi", [[2500], [2500]])
+    assert service.call() == b"hi", "the address's budget is another one"
+
+
+@pytest.mark.parametrize("prefix", ["/grpc.health.v1.Health", "/grpc.health.v1.Health/"])
+def test_health_checks_are_limited_when_named(service, prefix):
+    service.start(None, paths={prefix: service.limiter(1)})
+    check = health_pb2_grpc.HealthStub(service.channel).Check
+    check(health_pb2.HealthCheckRequest(), PATIENCE)
+    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+        check(health_pb2.HealthCheckRequest(), PATIENCE)
+
+
 def test_health_checks_and_unknown_methods_are_free_whatever_else_is_set(service):
     service.start(service.limiter(1), skip=lambda call: False, paths={"/test.Echo/unary_stream": None})
     for _ in range(2):

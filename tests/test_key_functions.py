@@ -67,10 +67,19 @@ def test_a_header_gives_the_documented_key_and_never_that_of_an_address():
     assert key(with_api_key("192.0.2.1")) != key(with_api_key())
 
 
-@pytest.mark.parametrize("lines", [[], [""], [" "], ["abc", "varied"]])
-def test_without_one_value_a_header_falls_back(lines):
+@pytest.mark.parametrize("lines", [[], [""], [" "], ["", ""]])
+def test_without_a_value_a_header_falls_back(lines):
     assert by_header("X-API-Key")(with_api_key(*lines)) == "192.0.2.1"
     assert by_header("X-API-Key", fallback=by_path)(with_api_key(*lines)) == "/"
+
+
+def test_lines_that_disagree_share_one_key_whoever_sends_them():
+    key = by_header("X-API-Key")
+    (shared,) = {
+        key(Request(peer=f"192.0.2.{host}", headers=[("x-api-key", line) for line in lines]))
+        for host, lines in enumerate([("k", ""), ("", "k"), ("k", "a"), ("k", "b", "k")])
+    }
+    assert shared not in {key(with_api_key(value)) for value in ("", "k", shared, shared.split("\x1f")[1])}
 
 
 def test_spellings_of_a_path_share_a_key():
@@ -92,6 +101,7 @@ def test_the_parts_of_a_combination_cannot_run_together(joint):
         (by_header, ["X API"]),
         (combine, []),
         (combine, ["path"]),
+        (combine, [by_path, by_forwarded]),
     ],
 )
 def test_a_bad_key_function_is_refused_when_made(make, arguments):

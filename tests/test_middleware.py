@@ -3,6 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from uuid import UUID
 
 import httpx
 import pytest
@@ -148,8 +149,32 @@ def test_a_custom_denial_keeps_the_headers_that_it_does_not_set(site):
     assert int(denied.headers["content-length"]) == len(denied.content)
 
 
+def test_a_denials_header_values_become_text(site):
+    site.protect(site.limiter(1), denial=lambda *_: (429, {"Retry-After": 3, "X-Why": b"quota"}, b""))
+    _, denied = site.get(), site.get()
+    assert (denied.headers["retry-after"], denied.headers["x-why"]) == ("3", "quota")
+
+
+def test_a_denials_body_of_another_type_is_an_error_and_not_half_a_response(site):
+    site.protect(site.limiter(1), denial=lambda *_: (429, {}, {"error": "slow down"}))
+    site.get()
+    with pytest.raises(TypeError, match="body must be text or bytes, not dict"):
+        site.get()
+
+
+def test_a_header_may_have_an_underscore_in_its_name(site):
+    site.protect(site.limiter(1), key=by_header("api_key"))
+    assert [site.get(headers={"api_key": value}).status_code for value in "aba"] == [200, 200, 429]
+
+
+def test_the_other_spelling_of_a_header_counts_only_where_the_app_reads_it(site):
+    site.protect(site.limiter(1), key=by_header("api-key"))
+    site.get()
+    assert site.get(headers={"api_key": "a"}).status_code == (429 if site.is_asgi else 200)
+
+
 def test_any_key_has_a_budget_of_its_own(site):
-    keys = ["", "a", "a" * 100_000, "a" * 100_001, "\ud800", "\x00\r\n", b"\xff", 7]
+    keys = ["", "a", "a" * 100_000, "a" * 100_001, "\ud800", "\x00\r\n", b"\xff", 7, UUID(int=7)]
     site.protect(site.limiter(1), key=lambda request: [*keys, None][priced(request)])
     for index in range(len(keys)):
         assert site.statuses(f"/{index}", f"/{index}") == [200, 429]
@@ -158,7 +183,7 @@ def test_any_key_has_a_budget_of_its_own(site):
 
 def test_a_key_that_is_not_text_is_an_error_and_not_a_fresh_budget(site):
     site.protect(site.limiter(1), key=lambda request: request)
-    with pytest.raises(TypeError, match="must return text, not Request"):
+    with pytest.raises(TypeError, match=r"must return text, not \w*Request"):
         site.get()
 
 
@@ -232,6 +257,7 @@ def test_a_mistake_is_refused_at_construction(site):
         (None, {}, "needs a limiter"),
         (good, {"tier": lambda request: "pro"}, "local ones have no tiers"),
         (good, {"key": "X-API-Key"}, "key must be a function"),
+        (good, {"key": by_header}, "called with its arguments"),
         (good, {"paths": {"api": good}}, "plain prefix"),
         (good, {"paths": {"/api/*": good}}, "plain prefix"),
         (good, {"paths": {"/a": good, "/a/": None}}, "given twice"),

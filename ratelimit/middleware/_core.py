@@ -17,7 +17,7 @@ App = TypeVar("App")
 L = TypeVar("L")
 
 Headers: TypeAlias = list[tuple[str, str]]
-Denial: TypeAlias = tuple[int, Mapping[str, str], str | bytes]
+Denial: TypeAlias = tuple[int, Mapping[str, object], str | bytes]
 
 _QUOTA: Final = "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"
 _QUOTA_NAMES: Final = frozenset(map(str.lower, _QUOTA))
@@ -31,6 +31,10 @@ def quota_headers(result: Result, present: Iterable[str]) -> Headers:
     remaining = result.remaining if result or result.retry_after else None
     values = zip(_QUOTA, (result.limit, remaining, reset), strict=True)
     return [(name, str(math.ceil(value))) for name, value in values if value is not None]
+
+
+def _header_text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def _too_many_requests(request: Request, result: Result) -> Denial:
@@ -67,10 +71,13 @@ class Middleware(Generic[App, L]):
 
     async def _refusal(self, request: Request, result: Result) -> tuple[int, Headers, bytes]:
         status, own, content = await outcome(self._runtime, self._denial(request, result))
+        if not isinstance(content, str | bytes):
+            raise TypeError(f"ratelimit: a denial's body must be text or bytes, not {type(content).__name__}")
         body = content.encode() if isinstance(content, str) else content
         defaults = [("Content-Type", "text/plain; charset=utf-8"), ("Content-Length", str(len(body)))]
         if result.retry_after:
             defaults.append(("Retry-After", str(math.ceil(result.retry_after))))
         taken = set(map(str.lower, own))
-        headers = [*own.items(), *(header for header in defaults if header[0].lower() not in taken)]
+        headers = [(name, _header_text(value)) for name, value in own.items()]
+        headers += [header for header in defaults if header[0].lower() not in taken]
         return status, headers + quota_headers(result, own), b"" if request.method == "HEAD" else body

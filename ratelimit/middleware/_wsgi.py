@@ -11,6 +11,12 @@ from ratelimit._runtime import BLOCKING, finish
 from ratelimit.middleware._core import Headers, Middleware, quota_headers
 
 
+class _WSGIRequest(Request):
+    def _lines_of(self, name: str) -> list[str]:
+        # Only WSGI spells `_` and `-` alike. Elsewhere the app takes them for two headers, and so must we.
+        return super()._lines_of(name.replace("_", "-"))
+
+
 def _request(environ: WSGIEnvironment) -> Request:
     # Some servers give the content's length and type under two names, so these are gathered by name.
     headers = {
@@ -21,7 +27,7 @@ def _request(environ: WSGIEnvironment) -> Request:
     # WSGI hands over the path's bytes as Latin-1.
     path = environ.get("PATH_INFO", "").encode("latin-1", "replace").decode(errors="replace")
     peer = environ.get("REMOTE_ADDR") or None
-    return Request(environ["REQUEST_METHOD"], path or "/", peer=peer, headers=headers, raw=environ)
+    return _WSGIRequest(environ["REQUEST_METHOD"], path or "/", peer=peer, headers=headers, raw=environ)
 
 
 class WSGIMiddleware(Middleware[WSGIApplication, KeyedResultLimiter]):
