@@ -25,7 +25,7 @@ const (
 
 var (
 	hostName    = regexp.MustCompile(`^[\w.-]+$`)
-	headerValue = regexp.MustCompile(`^([ -~]*[!-~])?$`)
+	headerValue = regexp.MustCompile(`^[ -~]+$`)
 )
 
 // targetOf gives gRPC's name for an address.
@@ -60,12 +60,13 @@ func isHostAndPort(address string) bool {
 	return err == nil || hostName.MatchString(host)
 }
 
-func checkToken(token string) error {
-	if len(token) > maxTokenBytes || !headerValue.MatchString(token) {
-		return errorf(ErrInvalidRequest,
-			"a token must be one line of at most %d ASCII characters, with no space at its end", maxTokenBytes)
+// trimmedToken passes "", which is no token.
+func trimmedToken(token string) (string, error) {
+	trimmed := strings.Trim(token, " ")
+	if token != "" && (len(trimmed) > maxTokenBytes || !headerValue.MatchString(trimmed)) {
+		return "", errorf(ErrInvalidRequest, "a token must be 1 to %d printable ASCII characters", maxTokenBytes)
 	}
-	return nil
+	return trimmed, nil
 }
 
 // checkText passes nil, which is a field that was left out.

@@ -63,7 +63,7 @@ func NewClient(address string, config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := checkToken(config.Token); err != nil {
+	if config.Token, err = trimmedToken(config.Token); err != nil {
 		return nil, err
 	}
 	if config.Timeout < 0 {

@@ -28,7 +28,7 @@ type harness struct {
 	reported []error
 }
 
-// serve connects a client to a server that ends every call with the error of answer.
+// serve connects a client to a server that ends every call with the error of answer, or else an empty reply.
 func serve(t *testing.T, answer func(context.Context) error) *harness {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -38,12 +38,15 @@ func serve(t *testing.T, answer func(context.Context) error) *harness {
 	h := &harness{}
 	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 		h.calls.Add(1)
-		return answer(stream.Context())
+		if err := answer(stream.Context()); err != nil {
+			return err
+		}
+		return stream.SendMsg(&pb.Result{})
 	}))
 	go server.Serve(listener)
 	t.Cleanup(server.Stop)
 	h.Client, err = ratelimit.NewClient(listener.Addr().String(), ratelimit.Config{
-		Token:   "secret",
+		Token:   "  secret ",
 		Timeout: 30 * time.Second,
 		OnError: func(err error) { h.reported = append(h.reported, err) },
 	})
@@ -98,7 +101,7 @@ func TestEachFormOfAddressIsAccepted(t *testing.T) {
 }
 
 func TestATokenThatIsNoHeaderIsRefused(t *testing.T) {
-	for _, token := range []string{"secret\n", "secret ", "sécret", strings.Repeat("s", 5000)} {
+	for _, token := range []string{"secret\n", "  ", "sécret", strings.Repeat("s", 4097)} {
 		_, err := ratelimit.NewClient("localhost:1", ratelimit.Config{Token: token})
 		wantKind(t, token, err, ratelimit.ErrInvalidRequest)
 	}
@@ -120,6 +123,27 @@ func TestBadTextIsRefusedDuringAnOutageToo(t *testing.T) {
 
 func TestAnotherKindOfServerIsAMistake(t *testing.T) {
 	serve(t, failing(codes.Unimplemented)).refusal(t, t.Context(), alice)
+}
+
+func TestAReplyWithoutAResultIsAMistake(t *testing.T) {
+	h := serve(t, failing(codes.OK))
+	h.refusal(t, t.Context(), alice)
+	h.refusal(t, t.Context(), ratelimit.Shared("demo"))
+	if result, err := h.TakeAll(t.Context(), []ratelimit.Charge{alice}); err == nil {
+		t.Fatalf("got %+v", result)
+	}
+}
+
+func TestAWaitWhoseTakeIsCutShortDoesNotPromiseThatNothingWasCharged(t *testing.T) {
+	h := serve(t, func(context.Context) error {
+		<-t.Context().Done()
+		return nil
+	})
+	brief, stop := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer stop()
+	if _, err := h.Wait(brief, alice); err != context.DeadlineExceeded {
+		t.Fatalf("got %v", err)
+	}
 }
 
 func TestAClosedClientIsAMistake(t *testing.T) {
@@ -144,6 +168,7 @@ func TestTheEndOfTheCallersContextIsNoOutage(t *testing.T) {
 	defer stop()
 	h := serve(t, hang)
 	wantKind(t, "take", h.refusal(t, brief, alice), context.DeadlineExceeded)
+	<-brief.Done()
 	_, err := h.Wait(brief, alice)
 	wantKind(t, "wait", err, ratelimit.ErrWaitTimeout)
 }

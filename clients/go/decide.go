@@ -125,6 +125,9 @@ func (c *Client) call(ctx context.Context, terms terms, ask rpc) ([]*pb.Result, 
 }
 
 func resultIn(reply interface{ GetResult() *pb.Result }, err error) ([]*pb.Result, error) {
+	if reply.GetResult() == nil {
+		return nil, err
+	}
 	return []*pb.Result{reply.GetResult()}, err
 }
 

@@ -11,17 +11,20 @@ import (
 //
 // If there is no room before the context's deadline, it returns
 // [ErrWaitTimeout] at once and charges nothing. A policy that fails closed, the
-// client's or the server's, ends it with an [ErrStore].
+// client's or the server's, ends it with an [ErrStore]. If the deadline cuts a
+// take short, that take may have been charged, and the error is a plain
+// [context.DeadlineExceeded].
 func (c *Client) Wait(ctx context.Context, charge Charge, options ...Option) (Result, error) {
 	if charge.n <= 0 {
 		return Result{}, errorf(ErrInvalidN, "n must be positive, not %d", charge.n)
 	}
 	deadline, hasDeadline := ctx.Deadline()
 	for {
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			return Result{}, ErrWaitTimeout
+		}
 		result, err := c.Take(ctx, charge, options...)
 		switch {
-		case errors.Is(err, context.DeadlineExceeded):
-			return Result{}, ErrWaitTimeout
 		case err != nil || result.Allowed:
 			return result, err
 		case result.refusal != nil:
@@ -33,7 +36,7 @@ func (c *Client) Wait(ctx context.Context, charge Charge, options ...Option) (Re
 		}
 		select {
 		case <-time.After(result.RetryAfter):
-		case <-ctx.Done(): // The next take sends nothing, and gives the context's error.
+		case <-ctx.Done(): // The next round sends nothing, and ends the wait.
 		}
 	}
 }

@@ -10,11 +10,14 @@ MVN := MAVEN_OPTS="$(QUICK) $$MAVEN_OPTS" mvn --batch-mode --quiet >&2
 JAVAC := javac $(addprefix -J,$(QUICK)) -encoding UTF-8 --release 17
 CLASSES = target/classes:$$(cat target/classpath)
 
-.PHONY: build lint generate driver example
+.PHONY: build lint test generate driver example
 .DELETE_ON_ERROR:
 
 build: target/programs.stamp
 lint: target/lint.stamp
+
+test: build
+	java $(QUICK) -cp "target/programs:$(CLASSES)" ClientTest
 
 generate:
 	$(MVN) generate-sources

@@ -19,7 +19,7 @@ const MAX_TIMER_MS = 2 ** 31 - 1;
 const HOST_AND_PORT = /^(?:dns:\/\/\/)?(?:[\w.-]+|\[(?<ipv6>.+)\]):(?<port>\d{1,5})$/;
 const UNIX_SOCKET = /^unix:\P{Cc}+$/u;
 /** A header that is too large, or is padded, is refused by the transport, which looks like an outage. */
-const TOKEN = /^(?! )[ -~]{1,4096}(?<! )$/;
+const TOKEN = /^ *(?<secret>[!-~](?:[ -~]{0,4094}[!-~])?) *$/;
 
 // There is no retry policy. The server's CANCELLED is safe to repeat, but grpc-js can give the same status
 // for a broken stream, whose take may have been charged.
@@ -77,8 +77,9 @@ function interceptor(timeoutMs: number, token: string | undefined): grpc.Interce
   if (!(Number.isFinite(timeoutMs) && timeoutMs > 0 && timeoutMs <= MAX_TIMER_MS)) {
     throw new TypeError(`ratelimit: timeoutMs must be above 0 and below 2^31, not ${inspect(timeoutMs)}`);
   }
-  if (token !== undefined && !(typeof token === "string" && TOKEN.test(token))) {
-    throw new TypeError("ratelimit: a token must be 1 to 4096 printable ASCII characters, without padding");
+  const secret = typeof token === "string" ? TOKEN.exec(token)?.groups?.secret : undefined;
+  if (token !== undefined && secret === undefined) {
+    throw new TypeError("ratelimit: a token must be 1 to 4096 printable ASCII characters");
   }
   return (options, nextCall) =>
     new grpc.InterceptingCall(
@@ -86,7 +87,7 @@ function interceptor(timeoutMs: number, token: string | undefined): grpc.Interce
       {
         start(metadata, listener, next) {
           const headers = metadata.clone();
-          if (token !== undefined) headers.set("authorization", `Bearer ${token}`);
+          if (secret !== undefined) headers.set("authorization", `Bearer ${secret}`);
           next(headers, listener);
         },
       },

@@ -55,9 +55,10 @@ void test("a bad argument is refused when the client is made", () => {
   ]) {
     assert.throws(() => new Client(address), /is not an address/);
   }
-  for (const token of ["", "secret\n", "secret ", "é", "x".repeat(5_000)]) {
+  for (const token of ["", "secret\n", "  ", "é", "x".repeat(4_097)]) {
     assert.throws(() => new Client("localhost:1", { token }), /a token must be/);
   }
+  new Client("localhost:1", { token: ` ${"x".repeat(4_096)} ` }).close();
   for (const timeoutMs of [0, NaN, 2 ** 31]) {
     assert.throws(() => new Client("localhost:1", { timeoutMs }), /timeoutMs must be/);
   }
@@ -126,7 +127,7 @@ void test("a wait of a month sets a timer that Node can hold, and ends when the 
 });
 
 void test("a stub's call has the token and a deadline", async (t) => {
-  const { client, calls } = await connect(t, failing(grpc.status.NOT_FOUND), { token: "secret" });
+  const { client, calls } = await connect(t, failing(grpc.status.NOT_FOUND), { token: "  secret " });
   const stub = client.stub(keyed.KeyedResultLimiterServiceClient);
   await new Promise((resolve) => stub.take(keyed.KeyedResultLimiterServiceTakeRequest.create(), resolve));
   assert.deepEqual(calls[0]?.metadata.get("authorization"), ["Bearer secret"]);

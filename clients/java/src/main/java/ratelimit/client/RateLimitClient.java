@@ -137,6 +137,8 @@ public final class RateLimitClient implements AutoCloseable {
 
   /** A client's settings. A bad one throws an IllegalArgumentException. */
   public static final class Builder {
+    // The transport refuses a header that is too large, which would pass for an outage.
+    private static final int MAX_TOKEN_LENGTH = 4096;
     private static final Metadata.Key<String> AUTHORIZATION =
         Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
 
@@ -177,10 +179,12 @@ public final class RateLimitClient implements AutoCloseable {
 
     /** The secret of one of the server's tokens. */
     public Builder token(String token) {
-      if (requireNonNull(token, "token").isBlank() || !token.matches("[ -~]+")) {
-        throw new IllegalArgumentException("a token must be one line of ASCII text, and not empty");
+      String secret = requireNonNull(token, "token").strip();
+      if (secret.isEmpty() || secret.length() > MAX_TOKEN_LENGTH || !token.matches("[ -~]+")) {
+        throw new IllegalArgumentException(
+            "a token must be 1 to " + MAX_TOKEN_LENGTH + " printable ASCII characters");
       }
-      this.token = token.strip();
+      this.token = secret;
       return this;
     }
 

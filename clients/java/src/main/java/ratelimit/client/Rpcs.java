@@ -21,7 +21,8 @@ record Rpcs(Connection connection) {
               .setN(charge.getN())
               .setTier(options.tier)
               .build();
-      return connection.call(KeyedResultLimiterServiceGrpc.getCheckMethod(), request).getResult();
+      var reply = connection.call(KeyedResultLimiterServiceGrpc.getCheckMethod(), request);
+      return whole(reply.hasResult(), reply.getResult());
     }
     var request =
         ResultLimiterServiceCheckRequest.newBuilder()
@@ -29,7 +30,8 @@ record Rpcs(Connection connection) {
             .setN(charge.getN())
             .setTier(options.tier)
             .build();
-    return connection.call(ResultLimiterServiceGrpc.getCheckMethod(), request).getResult();
+    var reply = connection.call(ResultLimiterServiceGrpc.getCheckMethod(), request);
+    return whole(reply.hasResult(), reply.getResult());
   }
 
   ratelimit.v1.Result take(ratelimit.v1.Charge charge, Options options) {
@@ -42,7 +44,8 @@ record Rpcs(Connection connection) {
               .setTier(options.tier)
               .setRequestId(options.requestId)
               .build();
-      return connection.call(KeyedResultLimiterServiceGrpc.getTakeMethod(), request).getResult();
+      var reply = connection.call(KeyedResultLimiterServiceGrpc.getTakeMethod(), request);
+      return whole(reply.hasResult(), reply.getResult());
     }
     var request =
         ResultLimiterServiceTakeRequest.newBuilder()
@@ -51,13 +54,23 @@ record Rpcs(Connection connection) {
             .setTier(options.tier)
             .setRequestId(options.requestId)
             .build();
-    return connection.call(ResultLimiterServiceGrpc.getTakeMethod(), request).getResult();
+    var reply = connection.call(ResultLimiterServiceGrpc.getTakeMethod(), request);
+    return whole(reply.hasResult(), reply.getResult());
   }
 
   List<ratelimit.v1.Result> takeAll(List<Charge> charges, Options options) {
     var request =
         MultiServiceTakeRequest.newBuilder().setTier(options.tier).setRequestId(options.requestId);
     charges.forEach(charge -> request.addCharges(charge.message));
-    return connection.call(MultiServiceGrpc.getTakeMethod(), request.build()).getResultsList();
+    var reply = connection.call(MultiServiceGrpc.getTakeMethod(), request.build());
+    return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
+  }
+
+  /** Protobuf reads a missing result as a denial, and a group with none would be allowed. */
+  private static <T> T whole(boolean isWhole, T results) {
+    if (!isWhole) {
+      throw new RateLimitException("the server's reply lacks one result for each charge", null);
+    }
+    return results;
   }
 }
