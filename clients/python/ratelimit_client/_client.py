@@ -165,7 +165,10 @@ class Client(_Client):
     def batch(
         self, calls: Iterable[Check | Take], *, fail: Policy | None = None
     ) -> list[Result | RateLimitError]:
-        """Independent checks and takes in one round trip. Each has its result or its error, in order."""
+        """Independent checks and takes in one round trip. Each has its result or its error, in order.
+
+        An error is true, as any exception is, so rule it out before testing an answer's truth.
+        """
         return finish(self._batch(calls, fail))
 
     def reserve(

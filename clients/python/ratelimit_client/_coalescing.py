@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, TypeAlias
 
 from grpc import StatusCode
 
@@ -21,6 +21,8 @@ _THREAD_LANES: Final = 2
 _SHARE_FOR_QUEUE: Final = 0.1
 """Of its timeout, after which a thread no longer waits for another's call to end."""
 
+_Call: TypeAlias = tuple[Item, asyncio.Future[Answer]]
+
 
 class TaskCoalescer:
     """The calls of one turn of the event loop leave together, and so share their deadline."""
@@ -28,7 +30,8 @@ class TaskCoalescer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._turn: list[tuple[Item, asyncio.Future[Answer]]] = []
+        self._turn: list[_Call] = []
+        self._senders: dict[asyncio.Task[None], Sequence[_Call]] = {}
 
     def ask(self, item: Item) -> Awaitable[Answer]:
         """The caller must await at once."""
@@ -46,22 +49,26 @@ class TaskCoalescer:
             calls, self._turn = self._turn, []
             # In tasks of their own, so that no caller's cancellation ends the others' call.
             for start in range(0, len(calls), _MOST_TOGETHER) if len(calls) > 1 else ():
-                ASYNCIO.spawn(self._send(calls[start : start + _MOST_TOGETHER]))
+                self._dispatch(calls[start : start + _MOST_TOGETHER])
         return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, [item]))[0]
 
-    async def _send(self, calls: Sequence[tuple[Item, asyncio.Future[Answer]]]) -> None:
-        if not (wanted := [call for call in calls if not call[1].done()]):
-            return
-        try:
+    def _dispatch(self, calls: Sequence[_Call]) -> None:
+        sender = self._loop.create_task(self._send(calls))
+        self._senders[sender] = calls
+        sender.add_done_callback(self._release)
+
+    async def _send(self, calls: Sequence[_Call]) -> None:
+        if wanted := [call for call in calls if not call[1].done()]:
             answers = await send(self._connection, ASYNCIO, [item for item, _ in wanted])
             for (_, future), answer in zip(wanted, answers, strict=True):
                 if not future.done():
                     future.set_result(answer)
-        except BaseException:
-            for _, future in wanted:
-                if not future.done():
-                    future.set_result(_lost(self._connection))
-            raise
+
+    def _release(self, sender: asyncio.Task[None]) -> None:
+        """Not a `finally` in the sender, which would not run if it were cancelled before it began."""
+        for _, future in self._senders.pop(sender):
+            if not future.done():
+                future.set_result(_lost(self._connection))
 
 
 @dataclass(eq=False, slots=True)
@@ -82,8 +89,13 @@ class ThreadCoalescer:
         self._lock = threading.Lock()
         self._in_flight = 0
         self._queue: list[_Ticket] = []
+        self._main_thread = threading.main_thread().ident
 
     def ask(self, item: Item) -> Answer:
+        if threading.get_ident() == self._main_thread:
+            # Signal handlers run on it. One could end a call that it made for others, or ask while it
+            # holds the lock.
+            return self._ask_alone(item)
         timeout = self._connection.timeout
         with self._lock:
             if alone := self._in_flight < _THREAD_LANES:
@@ -92,13 +104,16 @@ class ThreadCoalescer:
                 self._queue.append(ticket := _Ticket(item, time.monotonic() + timeout))
         if alone:
             try:
-                return finish(send(self._connection, BLOCKING, [item]))[0]
+                return self._ask_alone(item)
             finally:
                 self._end_call()
         try:
             return self._await_answer(ticket, timeout)
         finally:
             self._leave(ticket)
+
+    def _ask_alone(self, item: Item) -> Answer:
+        return finish(send(self._connection, BLOCKING, [item]))[0]
 
     def _await_answer(self, ticket: _Ticket, timeout: float) -> Answer:
         if not ticket.woken.wait(timeout * _SHARE_FOR_QUEUE):

@@ -1,5 +1,6 @@
 """Unary calls to one server, each with a deadline, from threads or from asyncio."""
 
+import asyncio
 import functools
 import json
 import math
@@ -42,6 +43,9 @@ _OPTIONS: Final = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 
+_LONGEST_TIMEOUT: Final = 1e8
+"""Three years. gRPC takes a deadline centuries away for one that has passed, so each call would fail open."""
+
 
 class Rpc(NamedTuple):
     path: str
@@ -64,6 +68,7 @@ class Rpc(NamedTuple):
 class _Channel:
     def __init__(self, channel: Any) -> None:
         self.channel = channel
+        self.closed = False
         self._methods: dict[str, Any] = {}
 
     def method(self, rpc: Rpc) -> Any:
@@ -72,11 +77,20 @@ class _Channel:
             method = self._methods[rpc.path] = self.channel.unary_unary(rpc.path, *codec)
         return method
 
+    def close(self) -> Any:
+        self.closed = True
+        return self.channel.close()
+
 
 @functools.cache
 def _home_of_aio() -> int:
     """The process that first used grpc.aio, which hangs or crashes in any process forked from it."""
     return os.getpid()
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 async def _completion(future: "grpc.Future[Any]") -> Any:
@@ -94,7 +108,7 @@ class Connection:
 
     def __init__(self, target: str, timeout: float, token: str | None, tls: TLS | None) -> None:
         self.target = target
-        self.timeout = timeout
+        self.timeout = min(timeout, _LONGEST_TIMEOUT)
         self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         credentials = credentials_of(tls) if tls else None
         # The authority is also the name that gRPC looks for in the server's certificate.
@@ -114,12 +128,19 @@ class Connection:
 
     async def send(self, runtime: Runtime, rpc: Rpc, request: Message, timeout: float | None = None) -> Any:
         options = {"timeout": self.timeout if timeout is None else timeout, "metadata": self._metadata}
+        on_aio = not runtime.blocking and _home_of_aio() == os.getpid()
+        channel = self._async.get() if on_aio else self._blocking.get()
         try:
             if runtime.blocking:
-                return self._blocking.get().method(rpc)(request, **options)
-            if _home_of_aio() == os.getpid():
-                return await self._async.get().method(rpc)(request, **options)
-            return await _completion(self._blocking.get().method(rpc).future(request, **options))
+                return channel.method(rpc)(request, **options)
+            if on_aio:
+                return await channel.method(rpc)(request, **options)
+            return await _completion(channel.method(rpc).future(request, **options))
+        except (ValueError, asyncio.CancelledError):
+            # How gRPC ends a call on a closed channel: for a thread, and for a task that nobody cancelled.
+            if not channel.closed or (not runtime.blocking and _is_cancelled()):
+                raise
+            raise error_for(self.target, grpc.StatusCode.CANCELLED, "the client was closed", None) from None
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
             cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
@@ -127,6 +148,6 @@ class Connection:
 
     async def close(self, runtime: Runtime) -> None:
         if opened := self._blocking.pop():
-            opened.channel.close()
+            opened.close()
         if not runtime.blocking and (opened := self._async.pop()):
-            await opened.channel.close()
+            await opened.close()

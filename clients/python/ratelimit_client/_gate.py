@@ -40,6 +40,12 @@ def wire_duration(duration: Duration, what: str) -> timedelta:
     return timedelta(microseconds=min(positive_microseconds(duration, what), 2**57))
 
 
+def _check_line(text: str, what: str) -> None:
+    """Counted in bytes, so that a full batch of the longest items still fits in one message."""
+    if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= MAX_KEY_BYTES):
+        raise ValueError(f"ratelimit: a {what} must be one line of text, of 1 to {MAX_KEY_BYTES} bytes")
+
+
 def _charge(name: str, key: str, n: int) -> dict[str, Any]:
     charge = {"limiter": name} if check_key(key) is WHOLE else {"limiter": name, "key": key}
     return charge if type(n) is int and n == 1 else charge | {"n": max(0, min(check_n(n), MAX_USED))}
@@ -53,10 +59,7 @@ class RemoteGate(Gate):
     ) -> None:
         check_group_size(len(names))
         for name in names:
-            if not (isinstance(name, str) and 0 < len(name) <= MAX_KEY_BYTES and name.isprintable()):
-                raise ValueError(
-                    f"ratelimit: a limiter's name must be 1 to {MAX_KEY_BYTES} printable characters"
-                )
+            _check_line(name, "limiter's name")
         self.names = names
         self._connection = connection
         self._coalescer = coalescer
@@ -73,8 +76,7 @@ class RemoteGate(Gate):
             name: text for name, text in (("tier", tier), ("request_id", request_id)) if text is not None
         }
         for name, text in terms.items():
-            if not (isinstance(text, str) and 0 < len(text) <= MAX_KEY_BYTES and text.isprintable()):
-                raise ValueError(f"ratelimit: a {name} must be one line of text, and not empty")
+            _check_line(text, name)
         gate = copy.copy(self)
         gate._terms = {} if tier is None else {"tier": tier}, terms
         return gate
