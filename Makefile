@@ -9,7 +9,7 @@ ENVOY := server/ratelimit_server/_envoy
 has = $(shell command -v $(1))
 # The other languages whose toolchains are installed. The tests name the rest, and under CI fail for them.
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
-in_clients = for client in $(2); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
+in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
 .PHONY: run test lint generate python-stubs check-stubs release-api bench soak redis-server
 
@@ -17,8 +17,8 @@ run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
 
 test: .venv/.dev redis-server
-	@$(call in_clients,build,$(CLIENTS))
-	@$(call in_clients,test,$(filter-out java,$(CLIENTS)))
+	@$(call in_clients,build)
+	@$(call in_clients,test)
 	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
 
 lint: .venv/.dev check-stubs
@@ -28,10 +28,10 @@ lint: .venv/.dev check-stubs
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/buf breaking --against proto/released.binpb
-	@$(call in_clients,lint,$(CLIENTS))
+	@$(call in_clients,lint)
 
 generate: python-stubs
-	@$(call in_clients,generate,$(CLIENTS))
+	@$(call in_clients,generate)
 
 # At a release: from then on, `make lint` refuses a change that would break a client of this API.
 release-api: .venv/.dev

@@ -60,10 +60,8 @@ def test_items_on_one_key_are_decided_in_order_and_a_denial_touches_no_other(sit
     assert brief(answers) == [answer for answer in expected for _ in keys]
 
 
-def test_items_with_and_without_a_request_id_keep_their_order(request, site, client):
-    if len(set(site.keys)) > 1:
-        reason = "on Cluster, a take first claims its id in another slot, and later items pass it"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+@pytest.mark.parametrize("site", ["memory-sync", "redis-async"], indirect=True)
+def test_items_with_and_without_a_request_id_keep_their_order_on_one_node(site, client):
     for key in dict.fromkeys(site.keys):
         takes = [Take("api", key, request_id=name) for name in (unique_name(), None, unique_name(), None)]
         assert brief(client.batch(takes)) == [(True, 2), (True, 1), (True, 0), (False, 0)]
@@ -84,16 +82,18 @@ def test_a_mistake_is_its_own_items_answer_and_charges_nothing(site, client):
         Take("api", key, request_id="x" * 257): InvalidRequestError,
         Take("slots", key): InvalidRequestError,
     }
-    answers = client.batch([Take("api", key), *mistakes, Check("slots", key), Take("api", key)])
+    answers = client.batch(
+        [Take("api", key), *mistakes, Check("slots", key), Take("api", key)], return_errors=True
+    )
     assert brief(answers) == [(True, 2), *mistakes.values(), (True, 1), (True, 1)]
-    alone = [client.batch([mistake])[0] for mistake in mistakes]
+    alone = [client.batch([mistake], return_errors=True)[0] for mistake in mistakes]
     assert list(map(repr, answers[1:-2])) == list(map(repr, alone))
 
 
 def test_a_request_id_is_charged_once_within_a_batch_and_outside_it(site, client):
     key, name = site.key, unique_name()
     take = Take("api", key, request_id=name)
-    answers = client.batch([take, take, Take("api", key, 2, request_id=name)])
+    answers = client.batch([take, take, Take("api", key, 2, request_id=name)], return_errors=True)
     assert brief(answers) == [(True, 2), (True, 2), InvalidRequestError]
     assert client.keyed("api").take(key, request_id=name) == answers[0]
     assert client.keyed("api").check(key).remaining == 2
@@ -147,7 +147,7 @@ def test_an_item_has_the_status_that_it_would_have_had_alone(visitor, way):
 @pytest.mark.parametrize(("token", "second"), [("secret-narrow", (True, 599)), ("wrong", AccessDeniedError)])
 def test_a_token_is_refused_for_the_items_that_it_does_not_cover(visitor, token, second):
     with Client(visitor.addresses["listen"], timeout=PATIENCE, token=token) as client:
-        answers = client.batch([Take("login"), Take("api", unique_name())])
+        answers = client.batch([Take("login"), Take("api", unique_name())], return_errors=True)
     assert brief(answers) == [AccessDeniedError, second]
 
 
@@ -156,7 +156,7 @@ def test_the_largest_batch_that_the_sdk_accepts_is_not_too_large_for_the_server(
     text = letter * (1024 // len(letter.encode()))
     with Client(visitor.addresses["listen"], timeout=PATIENCE, token="secret-any") as client:
         largest = Take(text, text, 2**63, tier=text, request_id=text)
-        assert set(brief(client.batch([largest] * 1000))) == {UnknownLimiterError}
+        assert set(brief(client.batch([largest] * 1000, return_errors=True))) == {UnknownLimiterError}
         for field in "limiter", "key", "tier", "request_id":
             with pytest.raises(ValueError, match=r"^ratelimit: .*1,?024 bytes"):
                 client.batch([Take(**{"limiter": "api", field: text + letter})])
@@ -184,6 +184,14 @@ def test_without_a_server_the_clients_policy_answers_each_item(fail, allowed):
 
 def test_without_a_store_each_limiters_policy_answers_and_a_mistake_stays_one():
     with refusing_address() as down, serving(redis_store(f"redis://{down}"), LIMITERS) as client:
-        api, login, unknown = client.batch([Take("api", request_id="once"), Take("login"), Take("apj")])
+        api, login, unknown = client.batch(
+            [Take("api", request_id="once"), Take("login"), Take("apj")], return_errors=True
+        )
     assert (api, login) == (Result(True, 3, degraded=True), Result(False, 1, retry_after=1.0, degraded=True))
     assert isinstance(unknown, UnknownLimiterError)
+
+
+def test_an_items_error_is_raised_unless_it_is_asked_for(site, client):
+    with pytest.raises(UnknownLimiterError):
+        client.batch([Take("api", site.key), Take("apj")])
+    assert brief(client.batch([Check("api", site.key)])) == [(True, 2)]

@@ -291,3 +291,11 @@ def test_an_async_client_works_on_both_sides_of_a_fork(server):
 def test_a_mistyped_address_is_refused_and_so_cannot_fail_open(target):
     with pytest.raises(ValueError, match=r"^ratelimit: .*address"):
         Client(target)
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"token": " "}, {"token": "x" * 4097}, {"token": "a\nb"}, {"target": "dns:///127.0.0.1"}]
+)
+def test_a_setting_that_would_pass_for_an_outage_is_refused(mistake):
+    with pytest.raises(ValueError, match=r"^ratelimit:"):
+        Client(**mistake)

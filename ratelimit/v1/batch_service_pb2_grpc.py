@@ -49,7 +49,8 @@ class BatchServiceServicer:
     def Batch(self, request, context):
         """Decides each item as KeyedResultLimiterService or ResultLimiterService would.
         A denial or an error of one item does not touch the others; for all or
-        nothing, use MultiService. Items on one limiter and key are decided in order.
+        nothing, use MultiService. Items on one limiter and key are decided in order,
+        except that on Redis Cluster those with a `request_id` come last.
         More than 1,000 items are INVALID_ARGUMENT, and none is charged.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

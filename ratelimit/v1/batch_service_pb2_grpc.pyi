@@ -36,7 +36,8 @@ class BatchServiceStub:
     Batch: _grpc.UnaryUnaryMultiCallable[_batch_service_pb2.BatchServiceBatchRequest, _batch_service_pb2.BatchServiceBatchResponse]
     """Decides each item as KeyedResultLimiterService or ResultLimiterService would.
     A denial or an error of one item does not touch the others; for all or
-    nothing, use MultiService. Items on one limiter and key are decided in order.
+    nothing, use MultiService. Items on one limiter and key are decided in order,
+    except that on Redis Cluster those with a `request_id` come last.
     More than 1,000 items are INVALID_ARGUMENT, and none is charged.
     """
 
@@ -48,7 +49,8 @@ class BatchServiceAsyncStub(BatchServiceStub):
     Batch: _aio.UnaryUnaryMultiCallable[_batch_service_pb2.BatchServiceBatchRequest, _batch_service_pb2.BatchServiceBatchResponse]  # type: ignore[assignment]
     """Decides each item as KeyedResultLimiterService or ResultLimiterService would.
     A denial or an error of one item does not touch the others; for all or
-    nothing, use MultiService. Items on one limiter and key are decided in order.
+    nothing, use MultiService. Items on one limiter and key are decided in order,
+    except that on Redis Cluster those with a `request_id` come last.
     More than 1,000 items are INVALID_ARGUMENT, and none is charged.
     """
 
@@ -63,7 +65,8 @@ class BatchServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_batch_service_pb2.BatchServiceBatchResponse, _abc.Awaitable[_batch_service_pb2.BatchServiceBatchResponse]]:
         """Decides each item as KeyedResultLimiterService or ResultLimiterService would.
         A denial or an error of one item does not touch the others; for all or
-        nothing, use MultiService. Items on one limiter and key are decided in order.
+        nothing, use MultiService. Items on one limiter and key are decided in order,
+        except that on Redis Cluster those with a `request_id` come last.
         More than 1,000 items are INVALID_ARGUMENT, and none is charged.
         """
 

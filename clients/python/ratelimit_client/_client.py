@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from ratelimit import MultiResult, RateLimitError, Result
 from ratelimit._address import DEFAULT_ADDRESS, parse_address
@@ -47,6 +47,15 @@ def _checked_target(target: str) -> str:
         raise ValueError(f"ratelimit: {error}") from None
 
 
+def _checked_token(token: str) -> str:
+    """gRPC refuses a header that is too large with a status that would pass for an outage."""
+    if not (
+        isinstance(token, str) and token.isascii() and token.isprintable() and 0 < len(token.strip()) <= 4096
+    ):
+        raise ValueError("ratelimit: a token must be one line of ASCII text, of 1 to 4,096 characters")
+    return token.strip()
+
+
 def _checked_policy(fail: str) -> str:
     if fail not in ("open", "closed"):
         raise ValueError(f"ratelimit: a client's fail must be 'open' or 'closed', not {fail!r}")
@@ -80,12 +89,10 @@ class _Client:
         When the server cannot be asked, `on_error` gets the error and `fail` answers. A mistake, such
         as an unknown limiter, is raised instead.
         """
-        if token is not None and not (isinstance(token, str) and token.isascii() and token.isprintable()):
-            raise ValueError("ratelimit: a token must be one line of ASCII text")
         self._connection = Connection(
             _checked_target(target),
             positive_microseconds(timeout, "timeout") / SECOND,
-            token,
+            None if token is None else _checked_token(token),
             checked_tls(tls),
         )
         self._fail = _checked_policy(fail)
@@ -109,7 +116,7 @@ class _Client:
         return gate.asking(terms.get("tier"), terms.get("request_id")), [(key, n) for _, key, n in items]
 
     async def _batch(
-        self, calls: Iterable[Check | Take], fail: Policy | None
+        self, calls: Iterable[Check | Take], fail: Policy | None, return_errors: bool
     ) -> list[Result | RateLimitError]:
         gates: list[RemoteGate] = []
         items: list[Item] = []
@@ -124,7 +131,11 @@ class _Client:
             gates.append(gate := self._gate([call.limiter], fail).asking(call.tier, request_id))
             items.append(gate.item(WHOLE if call.key is None else call.key, call.n, mode))
         answers = await send(self._connection, self._runtime, items) if items else []
-        return list(map(RemoteGate.result_of, gates, items, answers))
+        results = list(map(RemoteGate.result_of, gates, items, answers))
+        for result in () if return_errors else results:
+            if isinstance(result, RateLimitError):  # An exception is true, and would pass for an admission.
+                raise result
+        return results
 
     def _group(self, charges: Charges, terms: Terms) -> GroupCall:
         return GroupCall(self._runtime, *self._charges(charges, terms))
@@ -162,14 +173,27 @@ class Client(_Client):
         """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
         return finish(self._group(charges, terms).wait(timeout, cancel))
 
+    @overload
     def batch(
-        self, calls: Iterable[Check | Take], *, fail: Policy | None = None
-    ) -> list[Result | RateLimitError]:
-        """Independent checks and takes in one round trip. Each has its result or its error, in order.
+        self,
+        calls: Iterable[Check | Take],
+        *,
+        fail: Policy | None = None,
+        return_errors: Literal[False] = False,
+    ) -> list[Result]: ...
+    @overload
+    def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None, return_errors: bool
+    ) -> Sequence[Result | RateLimitError]: ...
+    def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None, return_errors: bool = False
+    ) -> Sequence[Result | RateLimitError]:
+        """Independent checks and takes in one round trip, with a result for each, in order.
 
-        An error is true, as any exception is, so rule it out before testing an answer's truth.
+        An item's error is raised, though the other items have been decided. With `return_errors`,
+        each error stands in its item's place instead.
         """
-        return finish(self._batch(calls, fail))
+        return finish(self._batch(calls, fail, return_errors))
 
     def reserve(
         self,
@@ -241,10 +265,22 @@ class AsyncClient(_Client):
     ) -> MultiResult:
         return await self._group(charges, terms).wait(timeout)
 
+    @overload
     async def batch(
-        self, calls: Iterable[Check | Take], *, fail: Policy | None = None
-    ) -> list[Result | RateLimitError]:
-        return await self._batch(calls, fail)
+        self,
+        calls: Iterable[Check | Take],
+        *,
+        fail: Policy | None = None,
+        return_errors: Literal[False] = False,
+    ) -> list[Result]: ...
+    @overload
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None, return_errors: bool
+    ) -> Sequence[Result | RateLimitError]: ...
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: Policy | None = None, return_errors: bool = False
+    ) -> Sequence[Result | RateLimitError]:
+        return await self._batch(calls, fail, return_errors)
 
     async def reserve(
         self, charges: Charges, *, ttl: Duration = 60, wait: Duration | None = None, **terms: Unpack[Terms]

@@ -11,7 +11,8 @@ from ratelimit_server._method import CallError, Decision, Scope, invalid, method
 from ratelimit_server._services.reading import answered, lone_group, optional_key
 
 
-def _refuse(answer: api.BatchAnswer, error: CallError) -> None:
+def _refuse(scope: Scope, answer: api.BatchAnswer, error: CallError) -> None:
+    scope.metrics.refusals["BatchService/Batch", error.code] += 1
     answer.error.code, answer.error.message = error.code.value[0], str(error)
 
 
@@ -26,14 +27,14 @@ def _batch(
             groups.append(lone_group(scope, item, optional_key(item), LOOK if item.check else TAKE))
             answers.append(add())
         except CallError as error:
-            _refuse(add(), error)
+            _refuse(scope, add(), error)
 
     def respond(outcomes: Sequence[Outcome]) -> api.BatchServiceBatchResponse:
         for answer, outcome in zip(answers, outcomes, strict=True):
             try:
                 verdict = answered(outcome).verdicts[0]
             except CallError as error:
-                _refuse(answer, error)
+                _refuse(scope, answer, error)
             else:
                 write_result(answer.result, verdict)
         return response

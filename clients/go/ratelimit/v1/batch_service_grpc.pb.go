@@ -30,7 +30,8 @@ const (
 type BatchServiceClient interface {
 	// Decides each item as KeyedResultLimiterService or ResultLimiterService would.
 	// A denial or an error of one item does not touch the others; for all or
-	// nothing, use MultiService. Items on one limiter and key are decided in order.
+	// nothing, use MultiService. Items on one limiter and key are decided in order,
+	// except that on Redis Cluster those with a `request_id` come last.
 	// More than 1,000 items are INVALID_ARGUMENT, and none is charged.
 	Batch(ctx context.Context, in *BatchServiceBatchRequest, opts ...grpc.CallOption) (*BatchServiceBatchResponse, error)
 }
@@ -61,7 +62,8 @@ func (c *batchServiceClient) Batch(ctx context.Context, in *BatchServiceBatchReq
 type BatchServiceServer interface {
 	// Decides each item as KeyedResultLimiterService or ResultLimiterService would.
 	// A denial or an error of one item does not touch the others; for all or
-	// nothing, use MultiService. Items on one limiter and key are decided in order.
+	// nothing, use MultiService. Items on one limiter and key are decided in order,
+	// except that on Redis Cluster those with a `request_id` come last.
 	// More than 1,000 items are INVALID_ARGUMENT, and none is charged.
 	Batch(context.Context, *BatchServiceBatchRequest) (*BatchServiceBatchResponse, error)
 	mustEmbedUnimplementedBatchServiceServer()
