@@ -5,7 +5,7 @@ import logging
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._settings import Settings
@@ -43,14 +43,17 @@ class Certificates:
 
     def reloading_context(self, protocol: str) -> ssl.SSLContext:
         """For a listener of Python's own. Each handshake takes up files that have changed."""
+        certificates = self
 
-        def before_handshake(connection: ssl.SSLObject, *_: object) -> None:
-            self.refresh()
-            self.context.set_alpn_protocols([protocol])
-            connection.context = self.context
+        # A swap during the handshake would keep the first context's sessions, and a client of a replaced
+        # authority could go on resuming one.
+        class Reloading(ssl.SSLContext):
+            def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+                certificates.refresh()
+                certificates.context.set_alpn_protocols([protocol])
+                return certificates.context.wrap_bio(*arguments, **options)
 
-        self.context.sni_callback = before_handshake
-        return self.context
+        return Reloading(ssl.PROTOCOL_TLS_SERVER)
 
     def _read(self) -> Pems:
         try:

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from ratelimit._runtime import ASYNCIO, finish
 from ratelimit._text import quoted
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher, decoded
-from ratelimit_server._fast.framing import CONTENT_TYPES, seconds_of, unframed
+from ratelimit_server._fast.framing import CONTENT_TYPE, check_is_grpc, seconds_of, unframed
 from ratelimit_server._health import Health
 from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, too_late
 from ratelimit_server._services import METHODS
 
 _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}
 _HEALTH_PATH: Final = b"/grpc.health.v1.Health/Check"
+_LEFT: Final = -math.inf
+"""The deadline of a call whose caller has cancelled it or hung up."""
 
 _log = logging.getLogger("ratelimit")
 
@@ -33,15 +36,15 @@ class Call:
     method: Method | None = None
     scope: Scope | None = None
     """None for a health check, which needs no token."""
-    deadline: float = 0.0
+    deadline: float = math.inf
     body: bytes | bytearray = b""
     decision: Decision | None = None
 
     def abandon(self) -> None:
         """Charge nothing that has not reached the store."""
-        self.deadline = 0.0
+        self.deadline = _LEFT
         for group in self.decision.groups if self.decision else ():
-            group.deadline = 0.0
+            group.deadline = _LEFT
 
 
 Answers = list[tuple[Call, Message | CallError]]
@@ -62,8 +65,8 @@ class Calls:
         """Judge a call by its headers, before any of its message is kept."""
         headers = call.headers
         call.method = _BY_PATH.get(path := headers.get(b":path", b""))
-        if headers.get(b"content-type") not in CONTENT_TYPES or headers[b":method"] != b"POST":
-            raise CallError(StatusCode.INTERNAL, "a call is a POST of application/grpc")
+        if headers.get(b"content-type") != CONTENT_TYPE or headers[b":method"] != b"POST":
+            check_is_grpc(headers)
         call.deadline = now + seconds_of(headers.get(b"grpc-timeout"))
         if call.method is None:
             if path == _HEALTH_PATH:
@@ -84,7 +87,7 @@ class Calls:
         call.scope = scope
 
     def answer(self, calls: Sequence[Call], answers: Answers, started: float) -> None:
-        """Take calls whose requests have ended. `answers` holds those that were refused meanwhile."""
+        """Take calls whose requests have ended. `answers` starts with those refused meanwhile, and grows."""
         groups: list[Group] = []
         deciding, now, at_once = [], time.monotonic(), self._dispatcher.decides_at_once
         for call in calls:
@@ -106,7 +109,7 @@ class Calls:
                     for group in () if at_once else plan.groups:
                         group.deadline = call.deadline
             except Exception as error:
-                answers.append((call, _refusal(error)))
+                answers.append((call, refusal_of(error)))
         if deciding and at_once:
             finish(self._decide(deciding, groups, answers, started))
             return
@@ -125,7 +128,7 @@ class Calls:
         try:
             outcomes = await self._dispatcher.decide(groups) if groups else ()
         except Exception as error:
-            refusal = _refusal(error)
+            refusal = refusal_of(error)
             self._finish(answers + [(call, refusal) for call, _ in calls], started)
             return
         end = 0
@@ -136,14 +139,14 @@ class Calls:
                     raise too_late()
                 answers.append((call, decision.respond(own)))
             except Exception as error:
-                answers.append((call, _refusal(error)))
+                answers.append((call, refusal_of(error)))
         self._finish(answers, started)
 
     async def _run(self, call: Call, errand: Errand, started: float) -> None:
         try:
             reply: Message | CallError = await self._dispatcher.run(errand)
         except Exception as error:
-            reply = _refusal(error)
+            reply = refusal_of(error)
         self._finish([(call, reply)], started)
 
     def _finish(self, answers: Answers, started: float) -> None:
@@ -152,13 +155,11 @@ class Calls:
         for call, reply in answers:
             if call.method is None:
                 continue
-            if dispatcher.tracing or type(reply) is CallError:
+            if dispatcher.tracing or isinstance(reply, CallError):
                 headers = {
                     name.decode("latin-1"): value.decode("latin-1") for name, value in call.headers.items()
                 }
-                dispatcher.observe(
-                    call.method, reply.code if type(reply) is CallError else StatusCode.OK, started, headers
-                )
+                dispatcher.observe(call.method, _code_of(call, reply), started, headers)
             elif call.method is method:
                 streak += 1
             else:
@@ -167,9 +168,17 @@ class Calls:
         dispatcher.observe_many(method, started, streak)
 
 
-def _refusal(error: Exception) -> CallError:
+def _code_of(call: Call, reply: Message | CallError) -> StatusCode:
+    if not isinstance(reply, CallError):
+        return StatusCode.OK
+    return StatusCode.CANCELLED if call.deadline == _LEFT else reply.code
+
+
+def refusal_of(error: Exception) -> CallError:
     """A fault of ours ends the one call, and not the others that came with it."""
     if isinstance(error, CallError):
-        return error.with_traceback(None)  # Its frames hold the list that it is about to join.
+        # Their frames hold the list that it is about to join.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        return error
     _log.error("a call failed", exc_info=error)
     return CallError(StatusCode.INTERNAL, "the server failed; its log says why")

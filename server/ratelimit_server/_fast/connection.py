@@ -13,7 +13,7 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, Dispatcher
-from ratelimit_server._fast.calls import Answers, Call, Calls
+from ratelimit_server._fast.calls import Answers, Call, Calls, refusal_of
 from ratelimit_server._fast.framing import OK_TRAILERS, REPLY_HEADERS, check_beginning, framed, refusal
 from ratelimit_server._health import Health
 from ratelimit_server._method import CallError
@@ -26,6 +26,7 @@ GREETING_TIMEOUT: Final = 10.0
 IDLE_TIMEOUT: Final = 300.0
 """Without an answered call. Pings, and requests that never end, do not keep a connection."""
 _NOTICE_TIMEOUT: Final = 1.0
+_CLOSE_TIMEOUT: Final = 2.0
 
 _WINDOW: Final = 1024 * 1024
 _SETTINGS: Final = {
@@ -53,7 +54,7 @@ class Connection(asyncio.Protocol):
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
         self._buffered = 0
-        self._draining = self._said_goodbye = False
+        self._draining = self._said_goodbye = self._ended = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._loop = asyncio.get_running_loop()
         self._last_answer = time.monotonic()
@@ -79,12 +80,12 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         for timer in self._timers.values():
             timer.cancel()
-        for call in self._unanswered.values():
-            call.abandon()
-        self._receiving.clear()
-        self._unanswered.clear()
+        self._end()
         del self._calls  # It refers back to this connection.
         self.closed.set_result(None)
+
+    def eof_received(self) -> None:
+        self.abort()  # The default is to close, which waits for ever on a peer that does not read.
 
     def pause_writing(self) -> None:
         self._transport.pause_reading()
@@ -94,6 +95,8 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
+        if self._ended:
+            return
         started, now = time.perf_counter(), time.monotonic()
         try:
             self._h2.receive_data(data)
@@ -127,8 +130,17 @@ class Connection(asyncio.Protocol):
                 else:
                     self._handle(event)
             except CallError as error:
-                refused.append((self._stop_receiving(call), error.with_traceback(None)))
-        self._calls.answer(ended, refused, started)
+                refused.append((self._stop_receiving(call), refusal_of(error)))
+        self._calls.answer(ended, refused.copy(), started)
+        if refused:
+            self._stop_uploads(refused)
+
+    def _stop_uploads(self, refused: Answers) -> None:
+        """Free the streams of calls that were answered before they ended. The answers must have left."""
+        for call, _ in refused:
+            with suppress(NGH2Error):
+                self._h2.reset_stream(call.stream, ngh2.ErrorCode.NO_ERROR)
+        self._flush()
 
     def _append(self, call: Call, event: DataReceived | ngh2.TrailersReceived) -> bool:
         """Returns whether the request has ended."""
@@ -179,7 +191,7 @@ class Connection(asyncio.Protocol):
         self._flush()
 
     def _flush(self) -> None:
-        if self._transport.is_closing():
+        if self._ended or self._transport.is_closing():
             return
         try:
             if data := self._h2.data_to_send():
@@ -200,6 +212,7 @@ class Connection(asyncio.Protocol):
             self._draining = True
             with suppress(NGH2Error):
                 self._h2.send_shutdown_notice()
+                self._flush()  # A ping would overtake the notice, and its answer would prove nothing.
                 self._h2.ping(_DRAIN_PING)
             self._flush()
             self._after(_NOTICE_TIMEOUT, "notice", self._end_notice)
@@ -227,11 +240,24 @@ class Connection(asyncio.Protocol):
             self._after(self._dispatcher.settings.store_timeout + 2 * _NOTICE_TIMEOUT, "idle", self.abort)
 
     def _close(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.close()
-            self._after(
-                GREETING_TIMEOUT, "close", self.abort
-            )  # A peer that does not read would delay it for ever.
+        """Leave the peer time to read the last replies and to close first.
+
+        A closed socket answers a late ping with a reset, which destroys them. And uvloop cannot abort a
+        transport that is closing, so a peer that does not read would keep it for ever.
+        """
+        if not (self._ended or self._transport.is_closing()):
+            self._end()
+            if self._transport.can_write_eof():
+                with suppress(OSError):  # The peer has gone already.
+                    self._transport.write_eof()
+            self._after(_CLOSE_TIMEOUT, "close", self.abort)
+
+    def _end(self) -> None:
+        self._ended = True
+        for call in self._unanswered.values():
+            call.abandon()
+        self._receiving.clear()
+        self._unanswered.clear()
 
     def abort(self) -> None:
         self._transport.abort()

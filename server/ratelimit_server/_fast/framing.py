@@ -16,8 +16,8 @@ from ratelimit_server._method import CallError
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
-CONTENT_TYPES: Final = frozenset({b"application/grpc", b"application/grpc+proto"})
-REPLY_HEADERS: Final[Headers] = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+CONTENT_TYPE: Final = b"application/grpc"
+REPLY_HEADERS: Final[Headers] = ((b":status", b"200"), (b"content-type", CONTENT_TYPE))
 OK_TRAILERS: Final[Headers] = ((b"grpc-status", b"0"),)
 
 _PREFIX: Final = Struct(">BI")  # whether it is compressed, and its length
@@ -26,6 +26,21 @@ _TIMEOUT: Final = re.compile(rb"\d{1,8}[HMSmun]")
 _SECONDS: Final = dict(zip(b"HMSmun", (3600, 60, 1, 1e-3, 1e-6, 1e-9), strict=True))
 _UNESCAPED: Final = " " + string.punctuation.replace("%", "")
 _MAX_STATUS_CHARACTERS: Final = 500  # Escaped, it still fits the 8 KiB that clients allow for trailers.
+
+
+class NotGrpcError(CallError):
+    """Has an HTTP status of its own, since any other kind of client would take 200 for success."""
+
+    def __init__(self, status: bytes, message: str) -> None:
+        super().__init__(StatusCode.INTERNAL, message)
+        self.status = status
+
+
+def check_is_grpc(headers: dict[bytes, bytes]) -> None:
+    if headers.get(b"content-type", b"")[: len(CONTENT_TYPE) + 1].rstrip(b"+;") != CONTENT_TYPE:
+        raise NotGrpcError(b"415", "the content type must be application/grpc")
+    if headers[b":method"] != b"POST":
+        raise NotGrpcError(b"405", "a call must be a POST")
 
 
 def framed(message: bytes) -> bytes:
@@ -52,7 +67,7 @@ def unframed(body: bytes, encoding: bytes | None) -> bytes:
         raise CallError(StatusCode.INTERNAL, "the request ended before its message did")
     if body[0] != 1 or encoding in (None, b"identity"):
         raise CallError(
-            StatusCode.INTERNAL, "the message is marked as compressed, but grpc-encoding says not how"
+            StatusCode.INTERNAL, "the message is marked as compressed, but no grpc-encoding says how"
         )
     if encoding not in _WINDOW_BITS:
         accepted = [("grpc-accept-encoding", "identity,deflate,gzip")]
@@ -87,4 +102,7 @@ def refusal(error: CallError) -> Headers:
     """A whole response, which has no message."""
     text = quote(str(error)[:_MAX_STATUS_CHARACTERS].strip(), _UNESCAPED, errors="replace")
     fields = (("grpc-status", str(error.code.value[0])), ("grpc-message", text), *error.trailers)
-    return (*REPLY_HEADERS, *((name.encode(), value.encode()) for name, value in fields))
+    start = (
+        ((b":status", error.status), (b"allow", b"POST")) if type(error) is NotGrpcError else REPLY_HEADERS
+    )
+    return (*start, *((name.encode(), value.encode()) for name, value in fields))
