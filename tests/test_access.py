@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import shutil
+import socket
 import ssl
 import tempfile
 
@@ -52,12 +53,13 @@ SECRETS = {
 USE, ADMIN, API, API_ADMIN, EDGE, ELSEWHERE = SECRETS.values()
 ANN, LOGIN = {"limiter": "api", "key": "ann"}, {"limiter": "login", "key": "ann"}
 ADMIN_CALLS = {RESET: ANN, RESET_ALL: {"limiter": "api"}, RESET_SHARED: {"limiter": "api"}, LIST: {}}
-DECISIONS = [("grpc", TAKE, ANN), ("http", TAKE, ANN)]
-DECISIONS += [(way, ENVOY, envoy_request()) for way in ("grpc", "http", "/json")]
+WAYS = ("grpc", "fast", "http")
+DECISIONS = [(way, TAKE, ANN) for way in WAYS]
+DECISIONS += [(way, ENVOY, envoy_request()) for way in (*WAYS, "/json")]
 DENIED, UNKNOWN = "PERMISSION_DENIED", "UNAUTHENTICATED"
 
-each_way = pytest.mark.parametrize("way", ["grpc", "http"])
-each_envoy_way = pytest.mark.parametrize("way", ["grpc", "http", "/json"])
+each_way = pytest.mark.parametrize("way", WAYS)
+each_envoy_way = pytest.mark.parametrize("way", [*WAYS, "/json"])
 each_decision = pytest.mark.parametrize("call", DECISIONS, ids=lambda call: call[0] + call[1][-5:])
 
 
@@ -178,13 +180,15 @@ def test_with_tokens_envoys_rules_are_shown_to_admins_only(guarded):
 
 def test_without_tokens_admin_calls_work_on_loopback_and_on_a_unix_socket(tokenless):
     with tempfile.TemporaryDirectory() as short, listening(tokenless, listen=f"unix:{short}/s") as on_socket:
-        for way in ("grpc", "http"):
+        for way in WAYS:
             assert {on_socket.status(way, *call) for call in ADMIN_CALLS.items()} == {"OK"}
 
 
 def test_each_listener_is_judged_by_its_own_address(tokenless):
     with listening(tokenless, host="0.0.0.0", listen="127.0.0.1:0") as visitor:
-        assert [visitor.status(way, RESET, ANN) for way in ("grpc", "http")] == ["OK", DENIED]
+        assert [visitor.status(way, RESET, ANN) for way in WAYS] == ["OK", DENIED, DENIED]
+    with listening(tokenless, host="0.0.0.0", fast_listen="127.0.0.1:0") as visitor:
+        assert [visitor.status(way, RESET, ANN) for way in WAYS] == [DENIED, "OK", DENIED]
 
 
 @each_way
@@ -201,10 +205,11 @@ def test_without_tokens_anyone_may_ask_for_a_decision(exposed, call):
     assert exposed.status(*call) == "OK"
 
 
-def test_probes_need_no_token_and_over_http_no_certificate(guarded, mutual):
-    with guarded.channel() as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
-    assert reply.status == reply.SERVING
+def test_probes_need_no_token_and_except_on_grpcio_no_certificate(guarded, mutual):
+    for visitor, way in (guarded, "grpc"), (guarded, "fast"), (mutual[0], "fast"):
+        with visitor.channel(way) as channel:
+            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), PATIENCE)
+        assert reply.status == reply.SERVING
     for visitor in (guarded, mutual[0]):
         assert visitor.http("/healthz")[0] == visitor.http("/readyz")[0] == 200
         assert visitor.http("/healthcheck", listener="envoy_http_listen")[0] == 200
@@ -214,7 +219,7 @@ def test_no_secret_reaches_a_log_an_error_or_the_settings_repr(tmp_path, caplog)
     caplog.set_level(logging.DEBUG)
     settings = configured(tmp_path, LIMITERS + TOKENS, SECRETS)
     with listening(settings) as visitor:
-        calls = [*DECISIONS, ("grpc", RESET, ANN), ("http", RESET, ANN)]
+        calls = [*DECISIONS, *((way, RESET, ANN) for way in WAYS)]
         answers = [visitor.call(*call, token) for call in calls for token in (API, ADMIN, "s3cret-wrong")]
         printed = command(visitor, "list", token="s3cret-wrong").output
     assert {status for status, _ in answers} == {"OK", DENIED, UNKNOWN}
@@ -293,11 +298,11 @@ def test_the_command_line_names_a_mistake_of_access(guarded, arguments, problem)
 def test_mutual_tls_admits_only_the_named_client_on_every_listener(mutual):
     anonymous, named = mutual
     app, other = anonymous.using(named("app.test")), anonymous.using(named("other.test"))
-    assert [app.status(*call) for call in DECISIONS] == ["OK"] * 4 + [UNKNOWN]  # /json has no TLS.
+    assert [app.status(*call) for call in DECISIONS] == ["OK"] * 6 + [UNKNOWN]  # /json has no TLS.
     assert {other.status(*call) for call in DECISIONS} == {UNKNOWN}
-    assert [anonymous.status(way, TAKE, ANN) for way in ("grpc", "http")] == ["UNAVAILABLE", UNKNOWN]
+    assert [anonymous.status(way, TAKE, ANN) for way in WAYS] == ["UNAVAILABLE", UNKNOWN, UNKNOWN]
     stranger = anonymous.using(named("app.test", trustme.CA()))
-    assert stranger.status("grpc", TAKE, ANN) == "UNAVAILABLE"
+    assert stranger.status("grpc", TAKE, ANN) == stranger.status("fast", TAKE, ANN) == "UNAVAILABLE"
     with pytest.raises((ssl.SSLError, ConnectionError)):
         stranger.call("http", TAKE, ANN)
 
@@ -345,7 +350,7 @@ def test_a_bad_tls_file_is_refused_when_the_client_is_made(tmp_path, monkeypatch
         Client(tls=TLS(**files))
 
 
-def test_http_serves_a_new_certificate_once_its_key_has_come_too(tmp_path, caplog):
+def test_a_new_certificate_is_served_once_its_key_has_come_too(tmp_path, caplog):
     for name in ("old", "new"):
         (tmp_path / name).mkdir()
     old, new = PrivateCA(tmp_path / "old"), PrivateCA(tmp_path / "new")
@@ -353,15 +358,16 @@ def test_http_serves_a_new_certificate_once_its_key_has_come_too(tmp_path, caplo
     with listening(settings) as visitor:
         trusts_old, trusts_new = visitor.using(TLS(ca=old.ca_file)), visitor.using(TLS(ca=new.ca_file))
         shutil.copy(new.cert_file, old.cert_file)
-        assert trusts_old.status("http", TAKE, ANN) == "OK"
+        assert trusts_old.status("http", TAKE, ANN) == trusts_old.status("fast", TAKE, ANN) == "OK"
         assert "keeping the old certificates" in caplog.text
         shutil.copy(new.key_file, old.key_file)
-        assert trusts_new.status("http", TAKE, ANN) == "OK"
+        assert trusts_new.status("http", TAKE, ANN) == trusts_new.status("fast", TAKE, ANN) == "OK"
+        assert trusts_old.status("fast", TAKE, ANN) == "UNAVAILABLE"
         with pytest.raises(ssl.SSLCertVerificationError):
             trusts_old.call("http", TAKE, ANN)
 
 
-def test_http_stops_trusting_a_client_authority_that_was_replaced(tmp_path):
+def test_a_client_authority_that_was_replaced_is_no_longer_trusted(tmp_path):
     for name in ("old", "new"):
         (tmp_path / name).mkdir()
     server, old, new = (PrivateCA(tmp_path / name) for name in (".", "old", "new"))
@@ -370,8 +376,35 @@ def test_http_stops_trusting_a_client_authority_that_was_replaced(tmp_path):
         before, after = (
             visitor.using(TLS(ca=server.ca_file, cert=one.cert_file, key=one.key_file)) for one in (old, new)
         )
-        assert before.status("http", TAKE, ANN) == "OK"
+        assert before.status("http", TAKE, ANN) == before.status("fast", TAKE, ANN) == "OK"
         shutil.copy(new.ca_file, old.ca_file)
-        assert after.status("http", TAKE, ANN) == "OK"
+        assert after.status("http", TAKE, ANN) == after.status("fast", TAKE, ANN) == "OK"
+        assert before.status("fast", TAKE, ANN) == "UNAVAILABLE"
         with pytest.raises((ssl.SSLError, ConnectionError)):
             before.call("http", TAKE, ANN)
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
+def test_the_fast_listener_agrees_on_h2_and_resumes_no_session_of_a_replaced_authority(tmp_path, version):
+    (tmp_path / "old").mkdir()
+    server, old = PrivateCA(tmp_path), PrivateCA(tmp_path / "old")
+    context = ssl.create_default_context(cafile=server.ca_file)
+    context.load_cert_chain(old.cert_file, old.key_file)
+    context.set_alpn_protocols(["http/1.1", "h2"])
+    context.maximum_version = version
+
+    def greeted(session=None):
+        host, port = visitor.addresses["fast_listen"].split(":")
+        plain = socket.create_connection((host, port), PATIENCE)
+        with context.wrap_socket(plain, server_hostname=host, session=session) as connection:
+            if not connection.recv(1000):
+                raise ConnectionError
+            assert connection.selected_alpn_protocol() == "h2"
+            return connection.session
+
+    text = "tls_cert: cert.pem\ntls_key: key.pem\ntls_client_ca: old/ca.pem"
+    with listening(configured(tmp_path, LIMITERS + text)) as visitor:
+        earlier = greeted()
+        shutil.copy(server.ca_file, old.ca_file)
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            greeted(earlier)

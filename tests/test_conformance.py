@@ -28,7 +28,7 @@ EXAMPLE = re.compile(
 )
 """A link to the program, its listing, and what it prints."""
 TOKEN = "a-token-for-the-conformance-cases"
-LISTENERS = ["listen"]
+LISTENERS = ["listen", "fast_listen"]
 each_language = pytest.mark.parametrize("language", drivers.TOOLCHAINS)
 
 

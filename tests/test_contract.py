@@ -6,12 +6,11 @@ from datetime import timedelta
 import pytest
 
 from ratelimit import ExceedsLimitError, InvalidNError, Result, WaitTimeoutError
-from tests.support.backends import MODES, MODULES, ROUTES, STORES, asleep
+from tests.support.backends import MODULES, WAYS, asleep
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS, BUCKETS, Rule, unique_name
 
 DAY = 86_400
-AXES = (ALGORITHMS, STORES, ROUTES, MODES)
 
 
 class Subject:
@@ -35,8 +34,9 @@ class Subject:
 
 
 def across(*algorithms, shapes=("single", "keyed")):
-    points = itertools.product(algorithms or ALGORITHMS, *AXES[1:], shapes)
-    return pytest.mark.parametrize("subject", list(points), ids="-".join, indirect=True)
+    axes = itertools.product(algorithms or ALGORITHMS, WAYS, shapes)
+    points = [(algorithm, *way, shape) for algorithm, way, shape in axes]
+    return pytest.mark.parametrize("subject", points, ids="-".join, indirect=True)
 
 
 everywhere = across()

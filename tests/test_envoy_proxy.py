@@ -5,7 +5,7 @@ import pytest
 import ratelimit
 from ratelimit_client import Client
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
-from tests.support.envoy import EXAMPLE, Envoy, grpc_caller, running_service
+from tests.support.envoy import EXAMPLE, LISTENERS, Envoy, grpc_caller, running_service
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START
 from tests.support.server import ServerProcess
@@ -13,23 +13,24 @@ from tests.support.server import ServerProcess
 RULES, CONFIG = EXAMPLE / "rules.yaml", EXAMPLE / "limits.yaml"
 
 
-@pytest.fixture(scope="module")
-def service():
+@pytest.fixture(scope="module", params=LISTENERS)
+def service(request):
     clock = ratelimit.ManualClock(START)
-    with running_service(ratelimit.MemoryStore(clock=clock), clock) as service:
+    with running_service(ratelimit.MemoryStore(clock=clock), clock, request.param) as service:
         yield service
 
 
 @pytest.fixture(scope="module")
-def envoy(service, tmp_path_factory):
-    with Envoy(service.server.address, tmp_path_factory.mktemp("envoy")) as envoy:
+def proxy(service, tmp_path_factory):
+    with Envoy(service.address, tmp_path_factory.mktemp("envoy")) as envoy:
         yield envoy
 
 
-@pytest.fixture(autouse=True)
-def fresh_example(service):
+@pytest.fixture
+def envoy(service, proxy):
     service.begin_test()
     service.load(RULES, CONFIG)
+    return proxy
 
 
 def limit_headers(response):
@@ -91,6 +92,6 @@ def test_a_token_budget_denies_until_its_debt_is_paid(service, envoy):
 def test_the_examples_command_serves_its_rules():
     request = RateLimitRequest(domain="shop", descriptors=[{"entries": [{"key": "searcher", "value": "a"}]}])
     command = ServerProcess("--config", str(CONFIG), "--envoy-config", str(RULES))
-    with command as server, grpc_caller(server) as ask:
+    with command as server, grpc_caller(server.address) as ask:
         (status,) = ask(request).statuses
     assert (status.current_limit.name, status.limit_remaining) == ("search", 1)

@@ -8,7 +8,7 @@ from ratelimit import ExceedsLimitError, InvalidNError, WaitTimeoutError
 from ratelimit.v1.multi_service_pb2 import MultiServiceTakeRequest
 from ratelimit.v1.multi_service_pb2_grpc import MultiServiceStub
 from ratelimit_client import Client, UnknownLimiterError
-from tests.support.backends import MODES, MODULES, ROUTES, STORES, Driver, Remote, asleep
+from tests.support.backends import MODULES, WAYS, Driver, Remote, asleep
 from tests.support.network import refusing_address
 from tests.support.rules import ALGORITHMS, Rule, unique_name
 
@@ -33,7 +33,7 @@ class Groups(Driver):
         return Driver(build(*(driver.ref for driver in drivers)), self._loop)
 
 
-@pytest.fixture(params=[(s, r, m) for s in STORES for r in ROUTES for m in MODES], ids="-".join)
+@pytest.fixture(params=WAYS, ids="-".join)
 def groups(request, backends):
     store, route, mode = request.param
     return Groups(backends(request, store, route), mode)

@@ -19,6 +19,8 @@ from ratelimit_server import _dispatcher, _http_listener, _yaml
 from ratelimit_server._config import load_settings
 from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
 from ratelimit_server._errors import ConfigError
+from ratelimit_server._fast import connection as fast
+from ratelimit_server._fast import listener
 from ratelimit_server._services import METHODS
 from tests.support.backends import redis_store
 from tests.support.envoy import METHOD as ENVOY
@@ -243,6 +245,16 @@ def test_the_page_states_the_limits_of_the_code():
         "Descriptors in an Envoy request": MAX_CHARGES,
         "Calls at once on a gRPC connection": f"{_dispatcher.MAX_STREAMS:,}",
         "Connections to an HTTP listener": f"{_http_listener._MAX_CONNECTIONS:,}",
+        "Connections to the [fast listener](fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
+        "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
+        "Unfinished requests on a fast connection": f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB",
+        "Replies that flow control holds back on a fast connection": (
+            f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB"
+        ),
+        "Time for a fast connection's TLS handshake, and again for its HTTP/2 greeting": (
+            f"{fast.GREETING_TIMEOUT:g} s"
+        ),
+        "Time without an answered call on a fast connection": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
         "Calls waiting for the store": f"{_dispatcher.MAX_WAITING:,}",
         "Size of a configuration or rule file": f"{_yaml.MAX_FILE_BYTES / 2**20:g} MiB",
         "Nesting in a file": f"{_yaml.MAX_DEPTH} levels",

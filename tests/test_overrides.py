@@ -173,7 +173,7 @@ def test_a_decision_never_asks_redis_for_an_override(redis, stores):
 def test_an_override_applies_to_an_envoy_rule_that_names_the_limiter(clock):
     settings, store = settings_of(API, RULES), ratelimit.MemoryStore(clock=clock)
     request = RateLimitRequest(domain="edge", descriptors=[{"entries": [{"key": "user", "value": "ann"}]}])
-    with serving(store, API) as client, InProcessServer(store) as server, grpc_caller(server) as ask:
+    with serving(store, API) as client, InProcessServer(store) as server, grpc_caller(server.address) as ask:
         server.serve(settings.limiters, envoy=settings.envoy)
         client.set_override("api", "ann", "1/hour")
         first, second = ask(request), ask(request)

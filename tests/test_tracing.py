@@ -13,7 +13,7 @@ from tests.support.network import free_port
 from tests.support.polling import PATIENCE
 from tests.support.server import ServerProcess
 
-TRACE, GRPC_PARENT, HTTP_PARENT = "ab" * 16, "01" * 8, "02" * 8
+TRACE, HTTP_PARENT, GRPC_PARENTS = "ab" * 16, "02" * 8, {"grpc": "01" * 8, "fast": "04" * 8}
 
 
 @pytest.fixture
@@ -41,16 +41,17 @@ def child_of(parent, sampled=True):
 
 
 def serve_calls(directory, setting):
-    """Run a server through three calls, and stop it, which sends what spans are left."""
-    config, address = directory / "limits.yaml", f"127.0.0.1:{free_port()}"
-    config.write_text(f"limiters: {{api: 3/day}}\n{setting}")
-    with ServerProcess("--config", str(config), "--http-listen", address) as server:
-        visitor = Visitor({"listen": server.address, "http_listen": address})
+    """Run a server through a few calls, and stop it, which sends what spans are left."""
+    config, (address, fast) = directory / "limits.yaml", (f"127.0.0.1:{free_port()}" for _ in range(2))
+    config.write_text(f"limiters: {{api: 9/day}}\n{setting}")
+    with ServerProcess("--config", str(config), "--http-listen", address, "--fast-listen", fast) as server:
+        visitor = Visitor({"listen": server.address, "http_listen": address, "fast_listen": fast})
         request = METHODS[TAKE].request(limiter="api", key="personal").SerializeToString()
         malformed = {"tracestate": "not a pair", "baggage": "not a pair"}
-        with visitor.channel() as channel:
-            for headers in (child_of(GRPC_PARENT) | malformed, child_of("03" * 8, sampled=False)):
-                channel.unary_unary(TAKE)(request, PATIENCE, tuple(headers.items()))
+        for way, parent in GRPC_PARENTS.items():
+            with visitor.channel(way) as channel:
+                for headers in (child_of(parent) | malformed, child_of("03" * 8, sampled=False)):
+                    channel.unary_unary(TAKE)(request, PATIENCE, tuple(headers.items()))
         assert visitor.http(TAKE, {"limiter": "personal", "key": "k"}, JSON | child_of(HTTP_PARENT))[0] == 404
     assert server.process.returncode == 0
     return server
@@ -68,8 +69,8 @@ def test_each_sampled_call_sends_a_span_under_the_callers(exports, tmp_path, mon
     batches = [batch for _, export in exports for batch in export.resource_spans]
     assert {attributes_of(batch.resource)["service.name"] for batch in batches} == {"limits"}
     spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
-    assert [span.parent_span_id.hex() for span in spans] == [GRPC_PARENT, HTTP_PARENT]
-    for span, code in zip(spans, (0, 5), strict=True):
+    assert [span.parent_span_id.hex() for span in spans] == [*GRPC_PARENTS.values(), HTTP_PARENT]
+    for span, code in zip(spans, (0, 0, 5), strict=True):
         assert (span.trace_id.hex(), span.name, span.kind) == (TRACE, TAKE[1:], Span.SPAN_KIND_SERVER)
         assert span.start_time_unix_nano < span.end_time_unix_nano
         assert attributes_of(span) == {

@@ -18,6 +18,7 @@ from ratelimit_server._errors import ConfigError, StartError
 from ratelimit_server._services import METHODS
 from ratelimit_server._sockets import check_free, reserved
 from tests.support.polling import PATIENCE, eventually
+from tests.support.processes import connections_of, workers_of
 from tests.support.server import InProcessServer, ServerProcess
 
 TAKE = METHODS["/ratelimit.v1.KeyedResultLimiterService/Take"]
@@ -44,29 +45,10 @@ def take(channel):
     return TAKE.response.FromString(channel.unary_unary(TAKE.path)(request, timeout=PATIENCE)).result
 
 
-def workers_of(server):
-    pid = server.process.pid
-    return {int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()}
-
-
 def is_running(pid):
     with suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     return False
-
-
-def connections_of(pid, address):
-    """The client ports of the established connections that a process holds on the port of `address`."""
-    held = set()
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            held.add(str(descriptor.readlink()))
-    tables = Path(f"/proc/{pid}/net").glob("tcp*")
-    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
-    port = f":{int(address.rpartition(':')[2]):04X}"
-    return {
-        row[2] for row in rows if row[1].endswith(port) and row[3] == "01" and f"socket:[{row[9]}]" in held
-    }
 
 
 def reach_every_worker(server):

@@ -1,10 +1,11 @@
 """Every way to reach a limiter, behind one blocking interface.
 
-A new store is one entry in STORES. A new way in, such as another listener, is one in ROUTES.
+A new store is one entry in STORES. A new way in, such as another listener, is one in ROUTES and WAYS.
 """
 
 import asyncio
 import concurrent.futures
+import itertools
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -197,14 +198,15 @@ class Local(Backend):
 
 
 class Remote(Backend):
-    def __init__(self, store, clock, loop):
+    def __init__(self, store, clock, loop, listener="listen"):
         super().__init__(store, clock, loop)
-        self.server = InProcessServer(store).start()
+        self.server = InProcessServer(store, **{listener: "127.0.0.1:0"}).start()
+        address = self.server.addresses[listener]
         # Failing closed keeps a lost call from passing for an allowed one.
         options = {"timeout": PATIENCE, "fail": "closed"}
         self.clients = {
-            "sync": Client(self.server.address, **options),
-            "async": loop.call(AsyncClient, self.server.address, **options),
+            "sync": Client(address, **options),
+            "async": loop.call(AsyncClient, address, **options),
         }
 
     def begin_test(self):
@@ -233,7 +235,13 @@ STORES = {
     "redis": lambda request, clock: redis_store(request.getfixturevalue("redis_server").url, clock),
     "cluster": lambda request, clock: redis_store(request.getfixturevalue("redis_cluster").url, clock),
 }
-ROUTES = {"local": Local, "remote": Remote}
+ROUTES = {"local": Local, "remote": Remote, "fast": partial(Remote, listener="fast_listen")}
+WAYS = [
+    *itertools.product(STORES, ("local", "remote"), MODES),
+    ("memory", "fast", "async"),
+    ("redis", "fast", "sync"),
+]
+"""(store, route, flavour). The fast listener knows no flavour, and of a store only whether it must wait."""
 
 
 class Site:

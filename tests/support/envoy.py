@@ -17,6 +17,7 @@ from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
 from ratelimit_server._envoy.rule_files import load_rules
 from ratelimit_server._envoy.rules import EnvoySettings
 from tests.support.backends import STORES
+from tests.support.listeners import GRPC_LISTENERS
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START
@@ -32,9 +33,9 @@ class CallFailedError(Exception):
 
 
 @contextmanager
-def grpc_caller(server):
+def grpc_caller(address):
     """Yields `ask(request)`, for a message or its bytes."""
-    with grpc.insecure_channel(server.address) as channel:
+    with grpc.insecure_channel(address) as channel:
         call = channel.unary_unary(METHOD, response_deserializer=RateLimitResponse.FromString)
 
         def ask(request):
@@ -47,14 +48,15 @@ def grpc_caller(server):
         yield ask
 
 
-LISTENERS = {"grpc": grpc_caller}
+LISTENERS = GRPC_LISTENERS
 
 
 class Service:
     """A running server on a manual clock, and `ask`, which calls it."""
 
-    def __init__(self, server, clock, ask):
+    def __init__(self, server, address, clock, ask):
         self.server = server
+        self.address = address
         self.clock = clock
         self.ask = ask
 
@@ -70,8 +72,12 @@ class Service:
 
 @contextmanager
 def running_service(store, clock, listener="grpc"):
-    with InProcessServer(store) as server, LISTENERS[listener](server) as ask:
-        yield Service(server, clock, ask)
+    key = LISTENERS[listener]
+    with (
+        InProcessServer(store, **{key: "127.0.0.1:0"}) as server,
+        grpc_caller(address := server.addresses[key]) as ask,
+    ):
+        yield Service(server, address, clock, ask)
 
 
 @contextmanager

@@ -32,6 +32,7 @@ descriptors:
   - {key: user, rate_limit: {unit: day, requests_per_unit: 1000}}
   - {key: named, limiter: api}
 """
+GRPC_LISTENERS = {"grpc": "listen", "fast": "fast_listen"}
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 _ENVOY_CODES = {200: "OK", 429: "OK", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 
@@ -50,7 +51,7 @@ def configured(directory, text, environ=None):
 @contextmanager
 def listening(settings, host="127.0.0.1", store=None, **changes):
     addresses = dict.fromkeys(
-        ("listen", "http_listen", "envoy_http_listen", "envoy_debug_listen"), f"{host}:0"
+        ("listen", "fast_listen", "http_listen", "envoy_http_listen", "envoy_debug_listen"), f"{host}:0"
     )
     fields = {name: value for name, value in vars(settings).items() if name not in ("limiters", "store")}
     store = MemoryStore(clock=ManualClock(START)) if store is None else store
@@ -70,8 +71,8 @@ class Visitor:
 
     def call(self, way, path, body, token=None, scheme="Bearer"):
         headers = {"authorization": f"{scheme} {token}"} if token else {}
-        if way == "grpc":
-            return self._call_grpc(METHODS[path], body, headers)
+        if way in GRPC_LISTENERS:
+            return self._call_grpc(way, METHODS[path], body, headers)
         if way == "/json":
             assert path == ENVOY
             status, text, _ = self.http(way, body, JSON | headers, "envoy_http_listen")
@@ -98,15 +99,16 @@ class Visitor:
             response = connection.getresponse()
             return response.status, response.read().decode(), response.headers
 
-    def channel(self):
+    def channel(self, way="grpc"):
+        address = self.addresses[GRPC_LISTENERS[way]]
         if not self.tls:
-            return grpc.insecure_channel(self.addresses["listen"])
+            return grpc.insecure_channel(address)
         pems = (file and Path(file).read_bytes() for file in (self.tls.ca, self.tls.key, self.tls.cert))
-        return grpc.secure_channel(self.addresses["listen"], grpc.ssl_channel_credentials(*pems))
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems))
 
-    def _call_grpc(self, method, body, headers):
+    def _call_grpc(self, way, method, body, headers):
         request = json_format.ParseDict(body, method.request()).SerializeToString()
-        with self.channel() as channel:
+        with self.channel(way) as channel:
             try:
                 reply = channel.unary_unary(method.path)(request, PATIENCE, tuple(headers.items()))
             except grpc.RpcError as error:

@@ -47,7 +47,7 @@ class InProcessServer:
         except BaseException:
             self.loop.close()
             raise
-        self._server = server
+        self._server, self.addresses = server, server.addresses
         self.address = self._settings["listen"] = server.address
         return self
 
