@@ -40,6 +40,7 @@ def send(core: int, address: str, path: str, request: Message, calls: int, rate:
             "--connection-inactivity-timeout=30",
             "--header=content-type: application/grpc",
             "--header=te: trailers",
+            "--header=grpc-timeout: 5S",
             *([f"--rps={rate / _CONNECTIONS:.0f}", f"--log-file={log.name}"] if rate else []),
             f"--data={body.name}",
             f"http://{address}{path}",

@@ -151,7 +151,10 @@ class MemoryStore(Store):
                 if group.receipt:
                     outcomes.append(self._decide_with_receipt(group, group.receipt, now))
                 elif len(charges := group.charges) == 1 and not (charge := charges[0]).spills:
-                    verdict = self._step(now, charge, charge.n, charge.mode)
+                    if (mode := charge.mode) < BLOCK and now >= self._blocked_until:
+                        verdict = self._count(charge.limit, charge.key, charge.n, mode, charge.at, now)
+                    else:
+                        verdict = self._step(now, charge, charge.n, mode)
                     admitted = verdict[0] if charge.vote is REQUIRED else admits(charges, [verdict])
                     outcomes.append(Outcome(admitted, [verdict], now))
                 else:

@@ -86,7 +86,7 @@ def test_a_slip_that_the_reference_accepts_loads_with_a_warning(load, text, warn
 
 def test_anchors_merge_and_metadata_is_typed(load):
     files = load(f"{HEAD}- &a {{key: a, metadata: {{n: 1.5, l: [yes, '2', 3]}}}}\n- {{<<: *a, key: b}}")
-    assert files.domains["edge"].choose("b", "any").metadata == {"n": 1.5, "l": [True, "2", 3]}
+    assert files.domains["edge"].match([("b", "any")])[0].metadata == {"n": 1.5, "l": [True, "2", 3]}
 
 
 @pytest.mark.parametrize("ignore_dot_files", [True, False])

@@ -51,7 +51,7 @@ class Watched:
 
     @property
     def envoy_limit(self):
-        return self.settings.envoy.domains["d"].choose("k", "").rate_limit.count
+        return self.settings.envoy.domains["d"].match([("k", "")])[0].rate_limit.count
 
     def attempts(self):
         polls = [self.reloader.poll() for _ in range(2 * _POLLS_PER_RETRY)]

@@ -14,6 +14,7 @@ MAX_BATCH: Final = 256
 _QUIET_TURNS: Final = 8
 _MAX_TURNS: Final = 64
 _WORTH_SENDING: Final = 32
+_BULK: Final = 8
 
 
 class Batcher:
@@ -101,15 +102,23 @@ class Batcher:
         quiet = 0
         for _ in range(_MAX_TURNS):
             waiting = len(self._queue)
-            if quiet == _QUIET_TURNS or waiting >= _WORTH_SENDING:
+            if quiet == _QUIET_TURNS or waiting >= _WORTH_SENDING or self._comes_in_bulk():
                 return
             await asyncio.sleep(0)
             quiet = quiet + 1 if len(self._queue) == waiting else 0
 
+    def _comes_in_bulk(self) -> bool:
+        """Whether the first caller has gathered many calls itself, as a listener does from one read."""
+        return bool(self._queue) and len(self._queue[0][0]) >= _BULK
+
     def _next_batch(self) -> tuple[list[Group], list[tuple[int, asyncio.Future[list[Outcome]]]]]:
         batch: list[Group] = []
         answers, charges = [], 0
-        while self._queue and charges < MAX_BATCH:
+        waiting = len(self._queue)
+        # Bulk leaves in halves, so that Redis decides one while this process answers the other.
+        for _ in range((waiting + 1) // 2 if waiting > 2 and self._comes_in_bulk() else waiting):
+            if charges >= MAX_BATCH:
+                break
             groups, answer = self._queue.popleft()
             if not answer.done():  # A caller who gave up in the queue is not charged.
                 batch += groups

@@ -187,7 +187,10 @@ def _read_fast_address(value: Value) -> str:
 def _parse_tcp_address(text: str) -> str:
     if text.startswith("unix:"):
         raise ValueError("only `listen` can be a Unix socket; write HOST:PORT")
-    return parse_address(text)
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise ValueError(str(error).removesuffix(", or write unix:PATH")) from None
 
 
 # Each is a field of Settings, a key of the file and a RATELIMIT_* variable.

@@ -30,7 +30,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
     status.code = OK if excused else OVER_LIMIT
     if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
         return
-    status.current_limit.CopyFrom(terms.counter.shown)
+    status.MergeFromString(terms.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
         status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
         wait = reset - now if reset and now else _recovery(terms.counter.limit.rule, left)

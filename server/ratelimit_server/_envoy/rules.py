@@ -51,35 +51,51 @@ class Rule:
     children: "Level" = field(default_factory=lambda: Level([]))
 
 
+@dataclass(slots=True)
+class _Choices:
+    """Sibling rules with one key."""
+
+    exact: dict[str, Rule] = field(default_factory=dict)
+    wildcards: list[tuple[list[str], Rule]] = field(default_factory=list)
+    any_value: Rule | None = None
+
+
 class Level:
     """Sibling rules, in the order of their file."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
-        self._literal = {(rule.key, rule.value): rule for rule in rules}
-        self._wildcards: dict[str, list[tuple[list[str], Rule]]] = {}
+        self._by_key: dict[str, _Choices] = {}
         for rule in rules:
+            choices = self._by_key.setdefault(rule.key, _Choices())
+            if rule.value:
+                choices.exact[rule.value] = rule
+            else:
+                choices.any_value = rule
             if "*" in rule.value:
-                self._wildcards.setdefault(rule.key, []).append((rule.value.split("*"), rule))
-
-    def choose(self, key: str, value: str) -> Rule | None:
-        """The exact rule, else the first wildcard that matches, else the rule for any value."""
-        if value and (exact := self._literal.get((key, value))):
-            return exact
-        for pieces, rule in self._wildcards.get(key, ()):
-            if _covers(pieces, value):
-                return rule
-        return self._literal.get((key, ""))
+                choices.wildcards.append((rule.value.split("*"), rule))
 
     def match(self, entries: Sequence[tuple[str, str]]) -> list[Rule]:
-        """A rule for each entry, or none at all. A choice is final: there is no backtracking."""
+        """A rule for each entry, or none at all. A choice is final: there is no backtracking.
+
+        It is the exact rule, else the first wildcard that matches, else the rule for any value.
+        """
         path, level = [], self
         for key, value in entries:
-            if (rule := level.choose(key, value)) is None:
+            if (choices := level._by_key.get(key)) is None:
+                return []
+            rule = choices.exact.get(value)
+            if rule is None and choices.wildcards:
+                rule = _first_covering(choices.wildcards, value)
+            if (rule := rule or choices.any_value) is None:
                 return []
             path.append(rule)
             level = rule.children
         return path
+
+
+def _first_covering(wildcards: Sequence[tuple[list[str], Rule]], value: str) -> Rule | None:
+    return next((rule for pieces, rule in wildcards if _covers(pieces, value)), None)
 
 
 def _covers(pieces: Sequence[str], value: str) -> bool:

@@ -25,7 +25,8 @@ _REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 
 class Counter(NamedTuple):
     limit: Limit
-    shown: RateLimitResponse.Limit
+    shown: bytes
+    """A status with only `current_limit`, encoded, which is the quickest form to copy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +81,12 @@ def _override(override: RateLimitRequest.Override) -> Counter:
     return _plain_counter(override.requests_per_unit, unit, multiplier, "")
 
 
-def _shown(count: int, unit: Unit, multiplier: int, name: str) -> RateLimitResponse.Limit:
+def _shown(count: int, unit: Unit, multiplier: int, name: str) -> bytes:
     shown = RateLimitResponse.Limit(requests_per_unit=min(count, MAX_UINT32), name=name)
     shown.unit = unit.number  # type: ignore[assignment]
     if multiplier > 1:
         shown.unit_multiplier.value = min(multiplier, MAX_UINT32)
-    return shown
+    return RateLimitResponse.Status(current_limit=shown).SerializeToString()
 
 
 @functools.lru_cache(maxsize=16_384)

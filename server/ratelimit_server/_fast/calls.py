@@ -16,7 +16,7 @@ from ratelimit._runtime import ASYNCIO, finish
 from ratelimit._text import quoted
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher, decoded
-from ratelimit_server._fast.framing import CONTENT_TYPE, check_is_grpc, seconds_of, unframed
+from ratelimit_server._fast.framing import CONTENT_TYPE, Headers, check_is_grpc, seconds_of, unframed
 from ratelimit_server._health import Health
 from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, too_late
 from ratelimit_server._services import METHODS
@@ -48,6 +48,9 @@ class Call:
 
 
 Answers = list[tuple[Call, Message | CallError]]
+Precedent = tuple[Headers | None, dict[bytes, bytes], Method | None, Scope | None, float]
+"""Headers as they were sent and by name, and the method, scope and timeout that they gave."""
+_NO_PRECEDENT: Final[Precedent] = None, {}, None, None, 0.0
 
 
 class Calls:
@@ -60,14 +63,20 @@ class Calls:
         self._send = send
         self._scope: Scope | None = None
         self._authorization = b""
+        self._precedent: Precedent = _NO_PRECEDENT
 
-    def admit(self, call: Call, now: float) -> None:
+    def precedent(self) -> Precedent:
+        """How the last call was admitted. Most callers, Envoy among them, send the same headers each time."""
+        scope = self._precedent[3]
+        return self._precedent if scope and scope.settings is self._dispatcher.settings else _NO_PRECEDENT
+
+    def admit(self, call: Call, sent: Headers, now: float) -> None:
         """Judge a call by its headers, before any of its message is kept."""
         headers = call.headers
         call.method = _BY_PATH.get(path := headers.get(b":path", b""))
         if headers.get(b"content-type") != CONTENT_TYPE or headers[b":method"] != b"POST":
             check_is_grpc(headers)
-        call.deadline = now + seconds_of(headers.get(b"grpc-timeout"))
+        call.deadline = now + (timeout := seconds_of(headers.get(b"grpc-timeout")))
         if call.method is None:
             if path == _HEALTH_PATH:
                 return
@@ -85,6 +94,8 @@ class Calls:
             )
             self._scope, self._authorization = scope, authorization
         call.scope = scope
+        if not authorization:  # Comparing headers does not take constant time.
+            self._precedent = sent, headers, call.method, scope, timeout
 
     def answer(self, calls: Sequence[Call], answers: Answers, started: float) -> None:
         """Take calls whose requests have ended. `answers` starts with those refused meanwhile, and grows."""
@@ -94,7 +105,7 @@ class Calls:
             try:
                 if call.deadline <= now:
                     raise too_late()
-                payload, call.body = unframed(bytes(call.body), call.headers.get(b"grpc-encoding")), b""
+                payload, call.body = unframed(call.body, call.headers), b""
                 if (method := call.method) is None or call.scope is None:
                     answers.append((call, self._health.check(payload)))
                 elif (

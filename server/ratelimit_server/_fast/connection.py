@@ -104,7 +104,8 @@ class Connection(asyncio.Protocol):
             self._flush()
             self._close()
             return
-        receiving, unanswered, admit = self._receiving, self._unanswered, self._calls.admit
+        receiving, unanswered = self._receiving, self._unanswered
+        usual, headers, method, scope, timeout = self._calls.precedent()
         backed_up = self._h2.queued_body_size() > MAX_BUFFERED_BYTES
         ended: list[Call] = []
         refused: Answers = []
@@ -112,9 +113,13 @@ class Connection(asyncio.Protocol):
         for event in self._h2.events():
             try:
                 if (kind := type(event)) is RequestReceived:
-                    call = Call(stream := event.stream_id, dict(event.headers))
-                    unanswered[stream] = receiving[stream] = call
-                    admit(call, now)
+                    stream = event.stream_id
+                    if (sent := event.headers) == usual:
+                        call = Call(stream, headers, method, scope, now + timeout)
+                        unanswered[stream] = receiving[stream] = call
+                    else:
+                        call = unanswered[stream] = receiving[stream] = Call(stream, dict(sent))
+                        self._calls.admit(call, sent, now)
                     if backed_up:
                         raise CallError(StatusCode.RESOURCE_EXHAUSTED, "read the earlier replies first")
                     if event.end_stream:

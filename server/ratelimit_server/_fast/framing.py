@@ -21,6 +21,7 @@ REPLY_HEADERS: Final[Headers] = ((b":status", b"200"), (b"content-type", CONTENT
 OK_TRAILERS: Final[Headers] = ((b"grpc-status", b"0"),)
 
 _PREFIX: Final = Struct(">BI")  # whether it is compressed, and its length
+_PREFIX_SIZE, _pack_prefix = _PREFIX.size, _PREFIX.pack
 _WINDOW_BITS: Final = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _TIMEOUT: Final = re.compile(rb"\d{1,8}[HMSmun]")
 _SECONDS: Final = dict(zip(b"HMSmun", (3600, 60, 1, 1e-3, 1e-6, 1e-9), strict=True))
@@ -44,27 +45,28 @@ def check_is_grpc(headers: dict[bytes, bytes]) -> None:
 
 
 def framed(message: bytes) -> bytes:
-    return _PREFIX.pack(0, len(message)) + message
+    return _pack_prefix(0, len(message)) + message
 
 
 def check_beginning(body: bytes | bytearray) -> None:
     """Refuse, before the rest arrives, a request that cannot be one message within the limit."""
-    if len(body) >= _PREFIX.size:
+    if len(body) >= _PREFIX_SIZE:
         _, length = _PREFIX.unpack_from(body)
         if length > MAX_MESSAGE_BYTES:
             raise _too_large()
-        if len(body) > _PREFIX.size + length:
+        if len(body) > _PREFIX_SIZE + length:
             raise CallError(StatusCode.INTERNAL, "a unary call takes one message")
 
 
-def unframed(body: bytes, encoding: bytes | None) -> bytes:
+def unframed(body: bytes | bytearray, headers: dict[bytes, bytes]) -> bytes:
     """The one message of a request that has ended."""
-    message = body[_PREFIX.size :]
-    if body.startswith(_PREFIX.pack(0, len(message))) and len(message) <= MAX_MESSAGE_BYTES:
+    message = body[_PREFIX_SIZE:] if type(body) is bytes else bytes(body[_PREFIX_SIZE:])
+    if (size := len(message)) <= MAX_MESSAGE_BYTES and body[:_PREFIX_SIZE] == _pack_prefix(0, size):
         return message
     check_beginning(body)
-    if len(body) < _PREFIX.size or len(message) < _PREFIX.unpack_from(body)[1]:
+    if len(body) < _PREFIX_SIZE or len(message) < _PREFIX.unpack_from(body)[1]:
         raise CallError(StatusCode.INTERNAL, "the request ended before its message did")
+    encoding = headers.get(b"grpc-encoding")
     if body[0] != 1 or encoding in (None, b"identity"):
         raise CallError(
             StatusCode.INTERNAL, "the message is marked as compressed, but no grpc-encoding says how"
