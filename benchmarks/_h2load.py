@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from benchmarks._measure import BenchmarkError, expect
 from benchmarks._processes import pinned
+from ratelimit_server._fast.framing import framed
 
 _CONNECTIONS: Final = 4
 _STREAMS_EACH: Final = 16
@@ -18,18 +19,11 @@ _REPORT: Final = re.compile(r"finished in \S+ ([\d.]+) req/s.* (\d+) succeeded.*
 class Load(NamedTuple):
     calls_a_second: float
     reply_bytes: int
-    p99: float
-    """In seconds. Measured only at a given rate."""
 
 
-def framed(message: bytes) -> bytes:
-    """A message as gRPC sends it: a flag for no compression, its length, then itself."""
-    return b"\0" + len(message).to_bytes(4) + message
-
-
-def send(core: int, address: str, path: str, request: Message, calls: int, rate: float | None = None) -> Load:
+def send(core: int, address: str, path: str, request: Message, calls: int) -> Load:
     """Repeat one request, 64 in flight. h2load cannot see a gRPC status, so the caller checks the effect."""
-    with tempfile.NamedTemporaryFile(buffering=0) as body, tempfile.NamedTemporaryFile() as log:
+    with tempfile.NamedTemporaryFile(buffering=0) as body:
         body.write(framed(request.SerializeToString()))
         command = pinned(
             core,
@@ -41,13 +35,11 @@ def send(core: int, address: str, path: str, request: Message, calls: int, rate:
             "--header=content-type: application/grpc",
             "--header=te: trailers",
             "--header=grpc-timeout: 5S",
-            *([f"--rps={rate / _CONNECTIONS:.0f}", f"--log-file={log.name}"] if rate else []),
             f"--data={body.name}",
             f"http://{address}{path}",
         )
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-        delays = sorted(int(line.split()[2]) / 1e6 for line in log)
     if done.returncode or not (report := _REPORT.search(done.stdout)):
         raise BenchmarkError(f"h2load failed:\n{done.stdout}{done.stderr}")
     expect(f"calls answered by {address}", int(report[2]), calls)
-    return Load(float(report[1]), int(report[3]), delays[len(delays) * 99 // 100] if delays else 0.0)
+    return Load(float(report[1]), int(report[3]))

@@ -13,8 +13,8 @@ from benchmarks._workloads import (
     TAKE,
     Workload,
     baseline,
-    decided,
     expect_none_degraded,
+    p99_at,
     speed_of,
 )
 
@@ -54,7 +54,7 @@ def run_fast(quick: bool) -> Iterator[Figure]:
 
 def _at_half_rate(top: Figure, core: int, address: str, work: Workload, rounds: int) -> Figure:
     rate = top.number / 2
-    p99 = median(decided(core, address, work, round(rate) * rounds, rate).p99 for _ in range(rounds))
+    p99 = median(p99_at(core, address, work, rate, seconds=rounds) for _ in range(rounds))
     limit = _QUARTER_OF_ENVOYS_TIMEOUT
     return Figure(
         f"{top.name}, p99", f"{p99 * 1000:.1f} ms", f"< {limit * 1000:g} ms", p99 < limit, f"at {rate:,.0f}/s"

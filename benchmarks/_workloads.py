@@ -10,15 +10,19 @@ from typing import Final, NamedTuple
 import grpc
 from google.protobuf.message import Message
 
-from benchmarks._h2load import Load, framed, send
+from benchmarks._h2load import Load, send
 from benchmarks._measure import Round, expect
-from benchmarks._processes import Cores, Running, empty_server
+from benchmarks._paced import delays_of
+from benchmarks._processes import Cores, Running, empty_server, on_core
 from ratelimit.v1.keyed_result_limiter_service_pb2 import KeyedResultLimiterServiceTakeRequest
 from ratelimit_client import Client
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._fast.framing import framed
 
 _TAKE: Final = "/ratelimit.v1.KeyedResultLimiterService/Take"
 _ENVOY: Final = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+
+_PACED_KEYS: Final = 100
 
 LIMITER, BURST = "api", 800_000
 # No token comes back within a round, so the bucket counts its calls exactly.
@@ -63,12 +67,27 @@ TAKE: Final = Workload("Take", _TAKE, _take_request, _left_after_take)
 ENVOY: Final = Workload("Envoy check", _ENVOY, _envoy_request, _left_after_envoy_check)
 
 
-def decided(core: int, address: str, work: Workload, calls: int, rate: float | None = None) -> Load:
+def decided(core: int, address: str, work: Workload, calls: int) -> Load:
     key = f"user:{uuid.uuid4().hex[:8]}"
     before = work.remaining(address, key)
-    load = send(core, address, work.path, work.request(key), calls, rate)
+    load = send(core, address, work.path, work.request(key), calls)
     expect(f"units charged by {address}", before - work.remaining(address, key) - 1, calls)
     return load
+
+
+def p99_at(core: int, address: str, work: Workload, rate: float, seconds: float) -> float:
+    keys, each = (
+        [f"user:{uuid.uuid4().hex[:8]}" for _ in range(_PACED_KEYS)],
+        int(rate * seconds / _PACED_KEYS),
+    )
+    before = [work.remaining(address, key) for key in keys]
+    with on_core(core):
+        delays = delays_of(
+            address, work.path, [work.request(key).SerializeToString() for key in keys] * each, rate
+        )
+    charged = {left - work.remaining(address, key) - 1 for left, key in zip(before, keys, strict=True)}
+    expect(f"units charged by {address} to each key", charged, {each})
+    return delays[len(delays) * 99 // 100]
 
 
 def speed_of(core: int, address: str, work: Workload, calls: int) -> Round:

@@ -1,7 +1,6 @@
 """The vocabulary of a store's one deciding operation: groups of charges against limits."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -99,8 +98,6 @@ class Group:
 
     charges: Sequence[Charge]
     receipt: Receipt | None = None
-    deadline: float = math.inf
-    """By `time.monotonic`. A group that is still queued then is ABANDONED. It may be brought forward."""
 
 
 @dataclass(slots=True)
@@ -114,9 +111,6 @@ class Outcome:
     """Set when failure policies answered."""
     stamp: Stamp | None = None
     """What became of the group's receipt."""
-
-
-ABANDONED: Final = Outcome(admitted=False, verdicts=[])
 
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
+from typing import ClassVar
 
 from ratelimit._charges import Group, Limit, Outcome
 from ratelimit._errors import StoreError
@@ -13,10 +14,15 @@ class Store(ABC):
     """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
 
     _overrides: Overrides
+    _never_waits: ClassVar[bool] = False
 
     @abstractmethod
     def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
+
+    def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        """`_decide` at once, for a caller that does its own batching and is never cancelled."""
+        return self._decide(runtime, groups)
 
     @abstractmethod
     async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:

@@ -85,7 +85,7 @@ class Rig:
         return result.limit - result.remaining
 
     def await_waiting(self, count):
-        eventually(lambda: self.server._server._dispatcher._waiting == count, f"{count} waiting calls")
+        eventually(lambda: self.server._server._dispatcher.waiting == count, f"{count} waiting calls")
 
     @contextmanager
     def store_held(self):

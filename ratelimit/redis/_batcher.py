@@ -1,12 +1,11 @@
 """Lets the calls that arrive together on one event loop leave together."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
-from ratelimit._charges import ABANDONED, Group, Outcome
+from ratelimit._charges import Group, Outcome
 
 MAX_BATCH: Final = 256
 """Charges in one script call, which holds Redis for a millisecond or two."""
@@ -14,7 +13,6 @@ MAX_BATCH: Final = 256
 _QUIET_TURNS: Final = 8
 _MAX_TURNS: Final = 64
 _WORTH_SENDING: Final = 32
-_BULK: Final = 8
 
 
 class Batcher:
@@ -51,7 +49,7 @@ class Batcher:
             await asyncio.sleep(0)
             if len(self._queue) == 1:
                 self._queue.clear()
-                outcomes = await self._decide_wanted(groups)
+                outcomes = await self._decide(groups)
                 self._crowded = bool(self._queue)
                 return outcomes
         except asyncio.CancelledError:
@@ -63,15 +61,6 @@ class Batcher:
                 self._start_sender()
         return await answer
 
-    async def _decide_wanted(self, groups: Sequence[Group]) -> list[Outcome]:
-        now = time.monotonic()
-        wanted = [group for group in groups if group.deadline > now]
-        outcomes = await self._decide(wanted) if wanted else []
-        if len(wanted) == len(groups):
-            return outcomes
-        decided = dict(zip(map(id, wanted), outcomes, strict=True))
-        return [decided.get(id(group), ABANDONED) for group in groups]
-
     def _start_sender(self) -> None:
         # A task of its own, so that one caller's cancellation cannot break another's call.
         self._sender = self._loop.create_task(self._send_all())
@@ -82,7 +71,7 @@ class Batcher:
             while self._queue:
                 await self._let_calls_arrive()
                 groups, answers = self._next_batch()
-                outcomes = await self._decide_wanted(groups)
+                outcomes = await self._decide(groups) if groups else []
                 start, abandoned = 0, not groups
                 for end, answer in answers:
                     if answer.done():
@@ -102,23 +91,15 @@ class Batcher:
         quiet = 0
         for _ in range(_MAX_TURNS):
             waiting = len(self._queue)
-            if quiet == _QUIET_TURNS or waiting >= _WORTH_SENDING or self._comes_in_bulk():
+            if quiet == _QUIET_TURNS or waiting >= _WORTH_SENDING:
                 return
             await asyncio.sleep(0)
             quiet = quiet + 1 if len(self._queue) == waiting else 0
 
-    def _comes_in_bulk(self) -> bool:
-        """Whether the first caller has gathered many calls itself, as a listener does from one read."""
-        return bool(self._queue) and len(self._queue[0][0]) >= _BULK
-
     def _next_batch(self) -> tuple[list[Group], list[tuple[int, asyncio.Future[list[Outcome]]]]]:
         batch: list[Group] = []
         answers, charges = [], 0
-        waiting = len(self._queue)
-        # Bulk leaves in halves, so that Redis decides one while this process answers the other.
-        for _ in range((waiting + 1) // 2 if waiting > 2 and self._comes_in_bulk() else waiting):
-            if charges >= MAX_BATCH:
-                break
+        while self._queue and charges < MAX_BATCH:
             groups, answer = self._queue.popleft()
             if not answer.done():  # A caller who gave up in the queue is not charged.
                 batch += groups

@@ -10,7 +10,6 @@ from grpc import StatusCode
 from ratelimit._algorithms.step import FORCE
 from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
-from ratelimit._memory import MemoryStore
 from ratelimit._receipts import Action
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
@@ -46,9 +45,8 @@ def decoded(kind: type[M], payload: bytes) -> M:
 class Dispatcher:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._store = store
-        self._waiting = 0
-        self.decides_at_once = isinstance(store, MemoryStore)
-        """Whether `decide` never suspends, and so needs no task."""
+        self.waiting = 0
+        """Groups and errands on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
         self.tracing: Tracing | None = None
         if settings.tracing:
@@ -61,6 +59,11 @@ class Dispatcher:
     @property
     def settings(self) -> Settings:
         return self._settings
+
+    @property
+    def decides_at_once(self) -> bool:
+        """Whether `decide` would not suspend now, and so needs no task."""
+        return self.waiting >= MAX_WAITING or self._store._never_waits
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
@@ -110,36 +113,38 @@ class Dispatcher:
         if method:
             self.metrics.call_time[method.label].observe(perf_counter() - started, count)
 
-    async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
-        """The groups of one call, or of many."""
+    async def decide(self, groups: Sequence[Group], *, gathered: bool = False) -> list[Outcome]:
+        """The groups of one call, or of many that a listener has `gathered`, which await no others."""
         metrics = self.metrics
-        if self._waiting >= MAX_WAITING:
+        if self.waiting >= MAX_WAITING:
             metrics.shed += len(groups)
             outcomes = [self._store._fall_back(group, StoreError(_OVERLOADED)) for group in groups]
         else:
-            self._waiting += len(groups)
+            self.waiting += len(groups)
             started = perf_counter()
             try:
-                outcomes = await self._store._decide(ASYNCIO, groups)
+                outcomes = await (self._store._decide_together if gathered else self._store._decide)(
+                    ASYNCIO, groups
+                )
             finally:
-                self._waiting -= len(groups)
+                self.waiting -= len(groups)
             metrics.store_time.observe(perf_counter() - started, len(groups))
             metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
         self._account(groups, outcomes)
         return outcomes
 
     async def run(self, errand: Errand) -> Message:
-        if self._waiting >= MAX_WAITING:
+        if self.waiting >= MAX_WAITING:
             self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
-        self._waiting += 1
+        self.waiting += 1
         try:
             return await errand(self._store)
         except StoreError as error:
             self.metrics.store_errors += 1
             raise unavailable(error) from error
         finally:
-            self._waiting -= 1
+            self.waiting -= 1
 
     def _account(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
         """Count each verdict, and excuse the denials of shadow limiters."""

@@ -13,9 +13,9 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, Dispatcher
-from ratelimit_server._fast.calls import Answers, Call, Calls, refusal_of
+from ratelimit_server._fast.call import LEFT, Answers, Call, Send, refusal_of
+from ratelimit_server._fast.calls import Calls
 from ratelimit_server._fast.framing import OK_TRAILERS, REPLY_HEADERS, check_beginning, framed, refusal
-from ratelimit_server._health import Health
 from ratelimit_server._method import CallError
 from ratelimit_server._tls import client_names
 
@@ -46,10 +46,14 @@ _DRAIN_PING: Final = b"draining"
 
 class Connection(asyncio.Protocol):
     def __init__(
-        self, dispatcher: Dispatcher, health: Health, local: bool, enlist: Callable[["Connection"], bool]
+        self,
+        dispatcher: Dispatcher,
+        calls: Callable[[Caller, Send], Calls],
+        local: bool,
+        enlist: Callable[["Connection"], bool],
     ) -> None:
         """`enlist` is asked, once the connection is open, whether it may stay."""
-        self._dispatcher, self._health, self._local, self._enlist = dispatcher, health, local, enlist
+        self._dispatcher, self._open_calls, self._local, self._enlist = dispatcher, calls, local, enlist
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
@@ -63,7 +67,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         caller = Caller(None, self._local, client_names(transport))
-        self._calls = Calls(self._dispatcher, self._health, caller, self._send)
+        self._calls = self._open_calls(caller, self._send)
         if not self._enlist(self):
             self.abort()
             return
@@ -115,10 +119,10 @@ class Connection(asyncio.Protocol):
                 if (kind := type(event)) is RequestReceived:
                     stream = event.stream_id
                     if (sent := event.headers) == usual:
-                        call = Call(stream, headers, method, scope, now + timeout)
+                        call = Call(stream, started, headers, method, scope, now + timeout)
                         unanswered[stream] = receiving[stream] = call
                     else:
-                        call = unanswered[stream] = receiving[stream] = Call(stream, dict(sent))
+                        call = unanswered[stream] = receiving[stream] = Call(stream, started, dict(sent))
                         self._calls.admit(call, sent, now)
                     if backed_up:
                         raise CallError(StatusCode.RESOURCE_EXHAUSTED, "read the earlier replies first")
@@ -136,9 +140,11 @@ class Connection(asyncio.Protocol):
                     self._handle(event)
             except CallError as error:
                 refused.append((self._stop_receiving(call), refusal_of(error)))
-        self._calls.answer(ended, refused.copy(), started)
+        self._calls.answer(ended, refused.copy())
         if refused:
             self._stop_uploads(refused)
+        else:
+            self._flush()
 
     def _stop_uploads(self, refused: Answers) -> None:
         """Free the streams of calls that were answered before they ended. The answers must have left."""
@@ -169,7 +175,7 @@ class Connection(asyncio.Protocol):
     def _handle(self, event: ngh2.Event) -> None:
         if type(event) is StreamClosed:
             if call := self._unanswered.pop(event.stream_id, None):
-                self._stop_receiving(call).abandon()
+                self._stop_receiving(call).deadline = LEFT
         elif type(event) is ngh2.SettingsReceived:
             self._timers["greeting"].cancel()
         elif type(event) is ngh2.PingAcknowledged and self._draining:
@@ -191,8 +197,7 @@ class Connection(asyncio.Protocol):
                     h2.send_trailers(stream, OK_TRAILERS)
             except NGH2Error:  # The stream was reset, which spares the others.
                 continue
-        if answers:
-            self._last_answer = time.monotonic()
+        self._last_answer = time.monotonic()
         self._flush()
 
     def _flush(self) -> None:
@@ -260,7 +265,7 @@ class Connection(asyncio.Protocol):
     def _end(self) -> None:
         self._ended = True
         for call in self._unanswered.values():
-            call.abandon()
+            call.deadline = LEFT
         self._receiving.clear()
         self._unanswered.clear()
 

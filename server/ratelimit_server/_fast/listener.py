@@ -5,7 +5,9 @@ from functools import partial
 from typing import Final
 
 from ratelimit_server._dispatcher import Dispatcher
+from ratelimit_server._fast.calls import Calls
 from ratelimit_server._fast.connection import GREETING_TIMEOUT, Connection
+from ratelimit_server._fast.decisions import Decisions
 from ratelimit_server._health import Health
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import is_local, listening, with_port
@@ -22,7 +24,8 @@ class FastListener:
         self._servers: list[asyncio.Server] = []
 
     async def start(self, address: str) -> str:
-        connect = partial(Connection, self._dispatcher, self._health, is_local(address), self._enlist)
+        calls = partial(Calls, self._dispatcher, Decisions(self._dispatcher), self._health)
+        connect = partial(Connection, self._dispatcher, calls, is_local(address), self._enlist)
         tls = (
             certificates.reloading_context("h2")
             if (certificates := certificates_of(self._settings))
