@@ -60,7 +60,7 @@ check-stubs: .venv/.dev
 bench: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: .venv/.runtime redis-server
+soak: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 redis-server:

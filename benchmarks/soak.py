@@ -18,7 +18,7 @@ from typing import Final
 import grpc
 
 from benchmarks._measure import BenchmarkError
-from benchmarks._processes import free_port, on_core, ratelimit_server, redis_server, two_cores
+from benchmarks._processes import Running, free_port, on_core, ratelimit_server, redis_server, two_cores
 from ratelimit.v1.keyed_result_limiter_service_pb2 import KeyedResultLimiterServiceTakeRequest
 
 _TAKE: Final = "/ratelimit.v1.KeyedResultLimiterService/Take"
@@ -30,6 +30,8 @@ _PAUSE: Final = 0.02
 
 _Call = Callable[[int], Awaitable[str]]
 """Makes the call with this serial number, and says how it ended."""
+_Kinds = dict[str, tuple[str, _Call]]
+"""Each kind of call, with the ending that shows it to be of that kind."""
 
 
 def _request(serial: int, limiter: str = "soak") -> bytes:
@@ -41,8 +43,7 @@ def _post(body: str, missing: int = 0) -> bytes:
     return f"{head}content-length: {len(body) + missing}\r\n\r\n{body}".encode()
 
 
-def _kinds(channel: grpc.aio.Channel, http_port: int) -> dict[str, tuple[str, _Call]]:
-    """Each kind of call, with the ending that shows it to be of that kind."""
+def _grpc_kinds(channel: grpc.aio.Channel, port: str) -> _Kinds:
     take: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_TAKE)
 
     async def over_grpc(payload: bytes, timeout: float = _PATIENCE) -> str:
@@ -54,6 +55,16 @@ def _kinds(channel: grpc.aio.Channel, http_port: int) -> dict[str, tuple[str, _C
         call.cancel()
         return (await call.code()).name
 
+    return {
+        f"{port}, sound": ("OK", lambda n: over_grpc(_request(n))),
+        f"{port}, cancelled": ("CANCELLED", cancelled),
+        f"{port}, expired": ("DEADLINE_EXCEEDED", lambda n: over_grpc(_request(n), 0.001)),
+        f"{port}, malformed": ("INVALID_ARGUMENT", lambda n: over_grpc(_request(n)[:-1])),
+        f"{port}, unknown limiter": ("NOT_FOUND", lambda n: over_grpc(_request(n, f"limiter-{n}"))),
+    }
+
+
+def _http_kinds(http_port: int) -> _Kinds:
     async def over_http(data: bytes, timeout: float = _PATIENCE) -> str:
         reader, writer = await asyncio.open_connection("127.0.0.1", http_port)
         with closing(writer), suppress(TimeoutError):
@@ -66,11 +77,6 @@ def _kinds(channel: grpc.aio.Channel, http_port: int) -> dict[str, tuple[str, _C
         return json.dumps({"limiter": "soak", "key": f"key-{serial}"})
 
     return {
-        "gRPC, sound": ("OK", lambda n: over_grpc(_request(n))),
-        "gRPC, cancelled": ("CANCELLED", cancelled),
-        "gRPC, expired": ("DEADLINE_EXCEEDED", lambda n: over_grpc(_request(n), 0.002)),
-        "gRPC, malformed": ("INVALID_ARGUMENT", lambda n: over_grpc(_request(n)[:-1])),
-        "gRPC, unknown limiter": ("NOT_FOUND", lambda n: over_grpc(_request(n, f"limiter-{n}"))),
         "HTTP, sound": ("200", lambda n: over_http(_post(body(n)))),
         "HTTP, cancelled in the body": ("hung up", lambda n: over_http(_post(body(n), missing=9), 0.005)),
         "HTTP, expired": ("hung up", lambda n: over_http(_post(body(n)), 0.001)),
@@ -89,7 +95,7 @@ def growth(samples: Sequence[float]) -> float:
     return statistics.median(samples[-third:]) - statistics.median(samples[third:-third])
 
 
-async def _soak(address: str, http_port: int, pid: int, seconds: int) -> tuple[list[float], list[str]]:
+async def _soak(server: Running, http_port: int, seconds: int) -> tuple[list[float], list[str]]:
     """The server's memory in each second, and what went wrong with the calls."""
     serials, end = itertools.count(), time.monotonic() + seconds
     samples: list[float] = []
@@ -99,15 +105,16 @@ async def _soak(address: str, http_port: int, pid: int, seconds: int) -> tuple[l
             endings[await call(next(serials))] += 1
             await asyncio.sleep(_PAUSE)
 
-    async with grpc.aio.insecure_channel(address) as channel:
-        kinds = _kinds(channel, http_port)
+    connect = grpc.aio.insecure_channel
+    async with connect(server.address) as default, connect(server.fast_address) as fast:
+        kinds = _grpc_kinds(default, "gRPC") | _grpc_kinds(fast, "fast gRPC") | _http_kinds(http_port)
         endings = {name: Counter[str]() for name in kinds}
         async with asyncio.TaskGroup() as callers:
             for name, (_, call) in [*kinds.items()] * _CALLERS_OF_A_KIND:
                 callers.create_task(keep_calling(call, endings[name]))
             for _ in range(seconds):
                 await asyncio.sleep(1)
-                samples.append(_resident_mib(pid))
+                samples.append(_resident_mib(server.pid))
 
     problems = []
     for name, (expected, _) in kinds.items():
@@ -129,8 +136,12 @@ def main() -> None:
 
     cores, port = two_cores(), free_port()
     serve = partial(ratelimit_server, cores.server, _CONFIG, "--http-listen", f"127.0.0.1:{port}")
-    with redis_server(cores.load) as url, serve("--store", url) as server, on_core(cores.load):
-        samples, problems = asyncio.run(_soak(server.address, port, server.pid, options.seconds))
+    with (
+        redis_server(cores.load) as url,
+        serve("--store", url, "--fast-listen", "127.0.0.1:0") as server,
+        on_core(cores.load),
+    ):
+        samples, problems = asyncio.run(_soak(server, port, options.seconds))
         if "Traceback" in (log := server.errors.read_text()):
             problems.append(f"the server logged an exception:\n{log[:4000]}")
 
