@@ -38,13 +38,13 @@ def main() -> None:
     parser.add_argument(
         "--peer", metavar="HOST:PORT", help="run only the Envoy workload, against this server too"
     )
-    parser.add_argument("--store", metavar="URL", default="memory", help="with --peer, our server's store")
+    parser.add_argument("--store", metavar="URL", help="with --peer, the Redis that both servers use")
     arguments = parser.parse_args()
     chosen = [BENCHMARKS.get(name) for name in arguments.names or BENCHMARKS]
     if arguments.peer:
-        store = urlsplit(arguments.store).hostname or "localhost"
+        store = urlsplit(arguments.store or "").hostname or ""
         if not (is_loopback(arguments.peer.rpartition(":")[0]) and is_loopback(store)):
-            parser.error("load goes only to loopback; give --peer and --store such an address")
+            parser.error("load goes only to loopback; give --peer such an address, and --store such a Redis")
         chosen = [partial(_listeners.run_against, arguments.peer, arguments.store)]
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")

@@ -66,6 +66,6 @@ def run_against(peer: str, store: str, quick: bool) -> Iterator[Figure]:
     core = two_cores().load
     with _server(store) as server:
         ours, theirs = (speed_of(core, address, ENVOY, calls) for address in (server.fast_address, peer))
-        figure = compare("fast Envoy check", ours, {"peer": theirs}, pairs=pairs, target=1.5)
+        figure = compare("fast Envoy check, Redis", ours, {"peer": theirs}, pairs=pairs, target=1.5)
         expect_none_degraded(server)
         yield figure

@@ -95,7 +95,9 @@ def growth(samples: Sequence[float]) -> float:
     return statistics.median(samples[-third:]) - statistics.median(samples[third:-third])
 
 
-async def _soak(server: Running, http_port: int, seconds: int) -> tuple[list[float], list[str]]:
+async def _soak(
+    server: Running, http_port: int, seconds: int, spare_grpcio: bool
+) -> tuple[list[float], list[str]]:
     """The server's memory in each second, and what went wrong with the calls."""
     serials, end = itertools.count(), time.monotonic() + seconds
     samples: list[float] = []
@@ -108,6 +110,8 @@ async def _soak(server: Running, http_port: int, seconds: int) -> tuple[list[flo
     connect = grpc.aio.insecure_channel
     async with connect(server.address) as default, connect(server.fast_address) as fast:
         kinds = _grpc_kinds(default, "gRPC") | _grpc_kinds(fast, "fast gRPC") | _http_kinds(http_port)
+        if spare_grpcio:
+            del kinds["gRPC, cancelled"], kinds["gRPC, expired"]
         endings = {name: Counter[str]() for name in kinds}
         async with asyncio.TaskGroup() as callers:
             for name, (_, call) in [*kinds.items()] * _CALLERS_OF_A_KIND:
@@ -130,6 +134,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
     parser.add_argument("--seconds", type=int, default=60, help="from 6 to 3600; by default 60")
     parser.add_argument("--max-growth", type=float, default=2.0, metavar="MIB", help="by default 2")
+    parser.add_argument(
+        "--spare-grpcio",
+        action="store_true",
+        help="abandon no call on the default listener, where grpcio leaks",
+    )
     options = parser.parse_args()
     if not 6 <= options.seconds <= 3600:
         parser.error("--seconds must be from 6 to 3600")
@@ -141,7 +150,7 @@ def main() -> None:
         serve("--store", url, "--fast-listen", "127.0.0.1:0") as server,
         on_core(cores.load),
     ):
-        samples, problems = asyncio.run(_soak(server, port, options.seconds))
+        samples, problems = asyncio.run(_soak(server, port, options.seconds, options.spare_grpcio))
         if "Traceback" in (log := server.errors.read_text()):
             problems.append(f"the server logged an exception:\n{log[:4000]}")
 

@@ -43,8 +43,6 @@ class MemoryStore(Store):
     one of the least recently used, and a denied call counts as a use.
     """
 
-    _never_waits = True
-
     def __init__(self, *, max_keys: int = 1_000_000, clock: ManualClock | None = None) -> None:
         if clock is not None and not isinstance(clock, ManualClock):
             raise ValueError(f"ratelimit: clock must be a ManualClock, not {clock!r}")

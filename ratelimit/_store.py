@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
-from typing import ClassVar
 
 from ratelimit._charges import Group, Limit, Outcome
 from ratelimit._errors import StoreError
@@ -14,7 +13,8 @@ class Store(ABC):
     """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
 
     _overrides: Overrides
-    _never_waits: ClassVar[bool] = False
+    _batches_in_flight = 0
+    """How many a caller of `_decide_together` should keep. 0 if a decision never suspends."""
 
     @abstractmethod
     def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:

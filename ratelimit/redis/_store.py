@@ -53,6 +53,8 @@ class RedisStore(Store):
         seconds = positive_microseconds(timeout, "timeout") / SECOND
         self._topology = _topology_of(redis, seconds)
         self._router = Router(self._topology, seconds)
+        # Two batches of groups across slots would race each other.
+        self._batches_in_flight = 1 if self._topology.sharded else 2
         self._report = Reporter(on_error)
         self._local = MemoryStore()
         self._batcher = PerLoop(lambda: Batcher(partial(self._decide_together, ASYNCIO)))

@@ -1,6 +1,6 @@
 """Carries out a call, whichever listener it came through."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Final, TypeVar
 
@@ -11,7 +11,7 @@ from ratelimit._algorithms.step import FORCE
 from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
 from ratelimit._receipts import Action
-from ratelimit._runtime import ASYNCIO
+from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._store import Store
 from ratelimit_server._access import Caller, Token, find_token
 from ratelimit_server._config import Settings
@@ -47,6 +47,7 @@ class Dispatcher:
         self._store = store
         self.waiting = 0
         """Groups and errands on their way to the store. A listener adds those in a queue of its own."""
+        self.batches_in_flight = store._batches_in_flight
         self.metrics = Metrics()
         self.tracing: Tracing | None = None
         if settings.tracing:
@@ -61,9 +62,8 @@ class Dispatcher:
         return self._settings
 
     @property
-    def decides_at_once(self) -> bool:
-        """Whether `decide` would not suspend now, and so needs no task."""
-        return self.waiting >= MAX_WAITING or self._store._never_waits
+    def is_overloaded(self) -> bool:
+        return self.waiting >= MAX_WAITING
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
@@ -113,28 +113,35 @@ class Dispatcher:
         if method:
             self.metrics.call_time[method.label].observe(perf_counter() - started, count)
 
-    async def decide(self, groups: Sequence[Group], *, gathered: bool = False) -> list[Outcome]:
-        """The groups of one call, or of many that a listener has `gathered`, which await no others."""
-        metrics = self.metrics
-        if self.waiting >= MAX_WAITING:
-            metrics.shed += len(groups)
-            outcomes = [self._store._fall_back(group, StoreError(_OVERLOADED)) for group in groups]
-        else:
-            self.waiting += len(groups)
-            started = perf_counter()
-            try:
-                outcomes = await (self._store._decide_together if gathered else self._store._decide)(
-                    ASYNCIO, groups
-                )
-            finally:
-                self.waiting -= len(groups)
-            metrics.store_time.observe(perf_counter() - started, len(groups))
-            metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
+    async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
+        """Under overload it sheds them, without suspending."""
+        if not self.is_overloaded:
+            return await self._ask(self._store._decide, groups)
+        self.metrics.shed += len(groups)
+        outcomes = [self._store._fall_back(group, StoreError(_OVERLOADED)) for group in groups]
+        self._account(groups, outcomes)
+        return outcomes
+
+    def decide_gathered(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        """For a listener that queues, sheds and batches calls itself."""
+        return self._ask(self._store._decide_together, groups)
+
+    async def _ask(
+        self, decide: Callable[[Runtime, Sequence[Group]], Awaitable[list[Outcome]]], groups: Sequence[Group]
+    ) -> list[Outcome]:
+        self.waiting += len(groups)
+        started = perf_counter()
+        try:
+            outcomes = await decide(ASYNCIO, groups)
+        finally:
+            self.waiting -= len(groups)
+        self.metrics.store_time.observe(perf_counter() - started, len(groups))
+        self.metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
         self._account(groups, outcomes)
         return outcomes
 
     async def run(self, errand: Errand) -> Message:
-        if self.waiting >= MAX_WAITING:
+        if self.is_overloaded:
             self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1

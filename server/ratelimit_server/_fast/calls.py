@@ -108,7 +108,7 @@ class Calls:
         for call, reply in answers:
             if call.method is None:
                 continue
-            if dispatcher.tracing or isinstance(reply, CallError):
+            if dispatcher.tracing or call.deadline == LEFT or isinstance(reply, CallError):
                 headers = {
                     name.decode("latin-1"): value.decode("latin-1") for name, value in call.headers.items()
                 }
@@ -122,6 +122,6 @@ class Calls:
 
 
 def _code_of(call: Call, reply: Message | CallError) -> StatusCode:
-    if not isinstance(reply, CallError):
-        return StatusCode.OK
-    return StatusCode.CANCELLED if call.deadline == LEFT else reply.code
+    if call.deadline == LEFT:
+        return StatusCode.CANCELLED
+    return reply.code if isinstance(reply, CallError) else StatusCode.OK

@@ -1,11 +1,12 @@
 """Takes the decisions of all connections to the store together, with no task for each call or each read."""
 
+import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
-from ratelimit._charges import Outcome
+from ratelimit._charges import Group, Outcome
 from ratelimit._runtime import ASYNCIO, finish
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._fast.call import Answers, Call, Send, refusal_of
@@ -13,76 +14,95 @@ from ratelimit_server._method import Decision, too_late
 
 Pending = tuple[Call, Decision, Send]
 
-_MOST_GROUPS: Final = 256
+_MOST_CHARGES: Final = 256
+"""In one batch, which has one `store_timeout` for all of them."""
 _CROWD: Final = 16
 """With this many waiting, a second batch goes out, so that Redis decides one while we answer the other."""
+_PURGE_INTERVAL: Final = 0.05
 
 
 class Decisions:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._reads: deque[Sequence[Pending]] = deque()
-        self._queued = 0
-        """In groups."""
+        self._queue: deque[Pending] = deque()
         self._senders = 0
+        self._purged_at = -math.inf
 
     def submit(self, calls: Sequence[Pending]) -> None:
         dispatcher = self._dispatcher
-        if dispatcher.decides_at_once:
-            finish(self._decide(calls))
+        if dispatcher.batches_in_flight == 0:
+            finish(_answer(calls, dispatcher.decide_gathered))
             return
-        self._reads.append(calls)
-        self._count(calls, +1)
+        for index, pending in enumerate(calls):
+            if dispatcher.is_overloaded and not self._made_room():
+                finish(_answer(calls[index:], dispatcher.decide))
+                break
+            self._queue.append(pending)
+            dispatcher.waiting += len(pending[1].groups)
         if self._needs_sender(self._senders):
             self._senders += 1
             ASYNCIO.spawn(self._send_all())
 
-    def _count(self, calls: Sequence[Pending], sign: int) -> None:
-        change = sign * sum([len(decision.groups) for _, decision, _ in calls])
-        self._queued += change
-        self._dispatcher.waiting += change
+    def _made_room(self) -> bool:
+        """Nobody is shed for the sake of callers who have left."""
+        if (now := time.monotonic()) >= self._purged_at + _PURGE_INTERVAL:
+            self._purged_at = now
+            self._queue = deque(pending for pending in self._queue if self._is_wanted(pending, now))
+        return not self._dispatcher.is_overloaded
+
+    def _is_wanted(self, pending: Pending, now: float) -> bool:
+        """A call whose caller has left, or whose deadline has passed, ends here uncharged."""
+        call, decision, send = pending
+        if call.deadline > now:
+            return True
+        self._dispatcher.waiting -= len(decision.groups)
+        send([(call, too_late())])
+        return False
 
     def _needs_sender(self, others: int) -> bool:
-        return self._queued >= _CROWD if others == 1 else bool(self._reads) and not others
+        return others < self._dispatcher.batches_in_flight and len(self._queue) >= (_CROWD if others else 1)
 
     async def _send_all(self) -> None:
         try:
             while self._needs_sender(self._senders - 1):
-                await self._decide(self._next_batch())
+                await _answer(self._next_batch(), self._dispatcher.decide_gathered)
         finally:
             self._senders -= 1
 
     def _next_batch(self) -> list[Pending]:
-        """Whole reads. A call whose caller has left, or whose deadline has passed, is not charged."""
-        batch, now, queued = [], time.monotonic(), self._queued
-        enough = min(max(queued // 2, _CROWD), _MOST_GROUPS)
-        while self._reads and queued - self._queued < enough:
-            self._count(calls := self._reads.popleft(), -1)
-            for pending in calls:
-                if pending[0].deadline > now:
-                    batch.append(pending)
-                else:
-                    pending[2]([(pending[0], too_late())])
+        """A share of the queue for each sender. It parts the calls of one read only if they are too many."""
+        batch: list[Pending] = []
+        queue, now, charges, groups = self._queue, time.monotonic(), 0, 0
+        share = max(len(queue) // self._dispatcher.batches_in_flight, _CROWD)
+        while queue and charges < _MOST_CHARGES:
+            if len(batch) >= share and queue[0][0].started != batch[-1][0].started:
+                break
+            if self._is_wanted(pending := queue.popleft(), now):
+                batch.append(pending)
+                for group in pending[1].groups:
+                    groups, charges = groups + 1, charges + len(group.charges)
+        self._dispatcher.waiting -= groups
         return batch
 
-    async def _decide(self, calls: Sequence[Pending]) -> None:
-        groups = [group for _, decision, _ in calls for group in decision.groups]
-        answers: defaultdict[Send, Answers] = defaultdict(list)
-        try:
-            outcomes: Sequence[Outcome] = (
-                await self._dispatcher.decide(groups, gathered=True) if groups else ()
-            )
-        except Exception as error:
-            refusal = refusal_of(error)
-            for call, _, send in calls:
-                answers[send].append((call, refusal))
-        else:
-            end = 0
-            for call, decision, send in calls:
-                own = outcomes[end : (end := end + len(decision.groups))]
-                try:
-                    answers[send].append((call, decision.respond(own)))
-                except Exception as error:
-                    answers[send].append((call, refusal_of(error)))
-        for send, own_answers in answers.items():
-            send(own_answers)
+
+async def _answer(
+    calls: Sequence[Pending], decide: Callable[[list[Group]], Awaitable[list[Outcome]]]
+) -> None:
+    groups = [group for _, decision, _ in calls for group in decision.groups]
+    answers: defaultdict[Send, Answers] = defaultdict(list)
+    try:
+        outcomes = await decide(groups) if groups else []
+    except Exception as error:
+        refusal = refusal_of(error)
+        for call, _, send in calls:
+            answers[send].append((call, refusal))
+    else:
+        end = 0
+        for call, decision, send in calls:
+            own = outcomes[end : (end := end + len(decision.groups))]
+            try:
+                answers[send].append((call, decision.respond(own)))
+            except Exception as error:
+                answers[send].append((call, refusal_of(error)))
+    for send, own_answers in answers.items():
+        send(own_answers)

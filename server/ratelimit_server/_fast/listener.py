@@ -20,11 +20,12 @@ _BACKLOG: Final = 4096
 class FastListener:
     def __init__(self, dispatcher: Dispatcher, settings: Settings, health: Health) -> None:
         self._dispatcher, self._settings, self._health = dispatcher, settings, health
+        self._decisions = Decisions(dispatcher)
         self._connections: set[Connection] = set()
         self._servers: list[asyncio.Server] = []
 
     async def start(self, address: str) -> str:
-        calls = partial(Calls, self._dispatcher, Decisions(self._dispatcher), self._health)
+        calls = partial(Calls, self._dispatcher, self._decisions, self._health)
         connect = partial(Connection, self._dispatcher, calls, is_local(address), self._enlist)
         tls = (
             certificates.reloading_context("h2")
