@@ -9,7 +9,7 @@ from functools import partial
 from typing import Final
 from urllib.parse import urlsplit
 
-from benchmarks import _envoy_rules, _footprint, _in_process, _listeners, _on_redis, _scale, _sdk
+from benchmarks import _cost, _envoy_rules, _footprint, _in_process, _listeners, _on_redis, _scale, _sdk
 from benchmarks._measure import BenchmarkError, Figure
 from ratelimit_server._sockets import is_loopback
 
@@ -17,6 +17,7 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,
     "grpc": _listeners.run_default,
     "fast": _listeners.run_fast,
+    "cost": _cost.run,
     "sdk": _sdk.run,
     "scale": _scale.run,
     "redis": _on_redis.run,
@@ -60,7 +61,12 @@ def main() -> None:
         for benchmark in filter(None, chosen):
             for row in benchmark(arguments.quick):
                 print_row(
-                    row.name, row.value, row.baseline, row.ratio, row.target, "yes" if row.met else "NO"
+                    row.name,
+                    row.value,
+                    row.baseline,
+                    row.ratio,
+                    row.target,
+                    {True: "yes", False: "NO", None: ""}[row.met],
                 )
     except BenchmarkError as error:
         sys.exit(f"benchmarks: {error}")

@@ -18,7 +18,7 @@ class Figure:
     name: str
     value: str
     target: str
-    met: bool
+    met: bool | None
     baseline: str = ""
     ratio: str = ""
     number: float = 0.0

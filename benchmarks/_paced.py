@@ -58,7 +58,9 @@ class _Caller:
         ]
 
 
-def delays_of(address: str, path: str, requests: Sequence[bytes], rate: float) -> list[float]:
+def delays_of(
+    address: str, path: str, requests: Sequence[bytes], rate: float, most_in_flight: float
+) -> list[float]:
     """Send each request once. A delay runs from when a call was due, so a late sender hides nothing."""
     host, _, port = address.rpartition(":")
     bodies, chance, sent = list(map(framed, requests)), random.Random(0), 0
@@ -76,12 +78,13 @@ def delays_of(address: str, path: str, requests: Sequence[bytes], rate: float) -
         while len(delays) < len(bodies):
             time.sleep(_REST)
             now = time.perf_counter()
-            while sent < len(bodies) and times[sent] <= now:
+            most = min(len(bodies), len(delays) + most_in_flight)
+            while sent < most and times[sent] <= now:
                 callers[sent % _CONNECTIONS].call(bodies[sent], times[sent])
                 sent += 1
             for caller in callers:
                 caller.flush()
-            wait = max(times[sent] - time.perf_counter(), 0) if sent < len(bodies) else _PATIENCE
+            wait = max(times[sent] - time.perf_counter(), 0) if sent < most else _PATIENCE
             readable, _, _ = select.select(callers, [], [], wait)
             if wait == _PATIENCE and not readable:
                 raise BenchmarkError(f"{len(bodies) - len(delays):,} calls failed or got no answer")

@@ -86,12 +86,12 @@ def free_port() -> int:
 
 
 @contextmanager
-def redis_server(core: int) -> Iterator[str]:
+def redis_server(core: int, *more_options: str) -> Iterator[str]:
     """Yields the URL of an empty Redis that saves nothing."""
     port = free_port()
     with tempfile.TemporaryDirectory() as directory:
         options = "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", directory
-        with _running(pinned(core, "redis-server", *options), "Ready to accept connections"):
+        with _running(pinned(core, "redis-server", *options, *more_options), "Ready to accept connections"):
             yield f"redis://127.0.0.1:{port}/0"
 
 

@@ -1,6 +1,7 @@
 """Rounds of unary calls. Each checks that its calls were really decided."""
 
 import json
+import math
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from ratelimit_server._fast.framing import framed
 _TAKE: Final = "/ratelimit.v1.KeyedResultLimiterService/Take"
 _ENVOY: Final = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
 
-_PACED_KEYS: Final = 100
+_MANY_KEYS: Final = 100
 
 LIMITER, BURST = "api", 800_000
 # No token comes back within a round, so the bucket counts its calls exactly.
@@ -75,18 +76,19 @@ def decided(core: int, address: str, work: Workload, calls: int) -> Load:
     return load
 
 
-def p99_at(core: int, address: str, work: Workload, rate: float, seconds: float) -> float:
-    keys, each = (
-        [f"user:{uuid.uuid4().hex[:8]}" for _ in range(_PACED_KEYS)],
-        int(rate * seconds / _PACED_KEYS),
-    )
+@contextmanager
+def many_keys(address: str, work: Workload, calls: int) -> Iterator[list[bytes]]:
+    """Yields requests, of which the block must have each decided once."""
+    keys, each = [f"user:{uuid.uuid4().hex[:8]}" for _ in range(_MANY_KEYS)], calls // _MANY_KEYS
     before = [work.remaining(address, key) for key in keys]
-    with on_core(core):
-        delays = delays_of(
-            address, work.path, [work.request(key).SerializeToString() for key in keys] * each, rate
-        )
+    yield [work.request(key).SerializeToString() for key in keys] * each
     charged = {left - work.remaining(address, key) - 1 for left, key in zip(before, keys, strict=True)}
     expect(f"units charged by {address} to each key", charged, {each})
+
+
+def p99_at(core: int, address: str, work: Workload, rate: float, seconds: float) -> float:
+    with many_keys(address, work, round(rate * seconds)) as requests, on_core(core):
+        delays = delays_of(address, work.path, requests, rate, math.inf)
     return delays[len(delays) * 99 // 100]
 
 

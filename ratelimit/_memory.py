@@ -200,11 +200,13 @@ class MemoryStore(Store):
     def _occupancy(self) -> tuple[int, int]:
         return sum(table.size for table in self._tables()), sum(table.evictions for table in self._tables())
 
-    def _sweep(self) -> None:
-        """Drop what has expired even though no call has come."""
+    def _sweep(self) -> bool:
+        """Drop some of what has expired even though no call has come. Returns whether more is due."""
         with self._lock:
+            now = self._nanoseconds() // 1000
             for table in self._tables():
-                table.sweep(self._nanoseconds() // 1000)
+                table.sweep(now)
+            return any(table.sweep_due <= now for table in self._tables())
 
 
 def decide_across(stores: Sequence[MemoryStore], charges: Sequence[Charge]) -> Outcome:

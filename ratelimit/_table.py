@@ -10,6 +10,8 @@ from ratelimit._time import SECOND
 _SHARD_KEYS: Final = 4096
 _MAX_SHARDS: Final = 4096
 _SWEEP_CYCLE: Final = 5 * SECOND
+# A shard's keys lie all over the heap. Dropping the last shard at once would unmap all of it, in 20 ms.
+_MOST_DROPPED: Final = 1024
 
 
 def expired_below(now: int) -> bytes:
@@ -44,10 +46,13 @@ class Table:
         self.sweep_due = max(self.sweep_due, now - _SWEEP_CYCLE)
         bound, seen = expired_below(now), 0
         while self.sweep_due <= now and seen < _SHARD_KEYS // 2:
-            self._cursor = (self._cursor + 1) & self.mask
             shard = self.shards[self._cursor]
             seen += len(shard)
-            self._drop(shard, [slot for slot, state in shard.items() if state < bound])
+            expired = [slot for slot, state in shard.items() if state < bound]
+            self._drop(shard, expired[:_MOST_DROPPED])
+            if len(expired) > _MOST_DROPPED:
+                return
+            self._cursor = (self._cursor + 1) & self.mask
             self.sweep_due += _SWEEP_CYCLE // len(self.shards)
 
     def put(self, slot: str, state: State, now: int) -> None:

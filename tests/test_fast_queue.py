@@ -1,5 +1,8 @@
 """The fast listener's queue for Redis: batches, overload, and callers who leave."""
 
+import asyncio
+import threading
+
 import pytest
 
 from ratelimit_server import _dispatcher
@@ -8,7 +11,7 @@ from ratelimit_server._services import METHODS
 from tests.support.backends import redis_store
 from tests.support.fast import FULL, fast_server, used
 from tests.support.http2 import Peer, framed
-from tests.support.polling import eventually
+from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 
 BATCH = METHODS["/ratelimit.v1.BatchService/Batch"]
@@ -90,14 +93,20 @@ def test_a_call_that_is_cancelled_at_redis_counts_as_cancelled(server, peer):
     assert [code.name for _, code in refusals] == ["CANCELLED"]
 
 
-def test_on_cluster_one_server_does_not_race_itself_across_slots(redis_cluster, clock):
-    method, keys = METHODS["/ratelimit.v1.MultiService/Take"], redis_cluster.key_on_each_primary()
-    charges = [{"limiter": "api", "key": keys[0], "n": FULL // 20}, {"limiter": "api", "key": keys[1]}]
-    body = framed(method.request(charges=charges).SerializeToString())
-    with fast_server(redis_store(redis_cluster.url, clock)) as server, Peer(server.fast) as peer:
-        streams = []
-        for _ in range(4):
-            streams += [peer.send(body, method.path) for _ in range(20)]
-            peer.flush()
-        admitted = sum(method.response.FromString(peer.reply(one).body[5:]).allowed for one in streams)
-        assert (admitted, used(peer, keys[1])) == (20, 20)
+def test_on_cluster_no_second_batch_races_the_first(redis_cluster, clock, monkeypatch):
+    store, batches = redis_store(redis_cluster.url, clock), []
+    with fast_server(store) as server, Peer(server.fast) as peer:
+        decide = store._decide_together
+
+        async def decide_slowly(runtime, groups):
+            batches.append(groups)
+            await asyncio.to_thread(go.wait, PATIENCE)
+            return await decide(runtime, groups)
+
+        go = threading.Event()
+        monkeypatch.setattr(store, "_decide_together", decide_slowly)
+        streams = takes(peer, 1) + takes(peer, 20)
+        peer.settle()
+        assert len(batches) == 1
+        go.set()
+        assert all(peer.reply(stream).result.allowed for stream in streams)

@@ -154,5 +154,5 @@ class Server:
 
     async def _sweep(self) -> None:
         while isinstance(self._store, MemoryStore):
-            await asyncio.sleep(_SWEEP_INTERVAL)
-            self._store._sweep()
+            more_is_due = self._store._sweep()
+            await asyncio.sleep(_SWEEP_INTERVAL / 10 if more_is_due else _SWEEP_INTERVAL)
