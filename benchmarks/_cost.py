@@ -1,4 +1,4 @@
-"""The processor time of an Envoy check over many keys, in the server and in Redis: what sizing starts from."""
+"""The CPU time of an Envoy check over many keys, in the server and in Redis. Sizing starts from it."""
 
 import time
 from collections.abc import Iterator
