@@ -16,6 +16,7 @@ STORE_FAILED: Final = "store-failed"
 SCAN_UNSUPPORTED: Final = "scan-unsupported"
 
 MAX_BATCH_ITEMS: Final = 1000
+MAX_REQUEST_ID_BYTES: Final = 256
 
 
 def write_time(message: Duration | Timestamp, microseconds: int) -> None:

@@ -79,7 +79,6 @@ def test_a_mistake_is_its_own_items_answer_and_charges_nothing(site, client):
     mistakes = {
         Take("apj", key): UnknownLimiterError,
         Take("api", key, tier="gold"): InvalidRequestError,
-        Take("api", key, request_id="x" * 257): InvalidRequestError,
         Take("slots", key): InvalidRequestError,
     }
     answers = client.batch(
@@ -155,10 +154,10 @@ def test_a_token_is_refused_for_the_items_that_it_does_not_cover(visitor, token,
 def test_the_largest_batch_that_the_sdk_accepts_is_not_too_large_for_the_server(visitor, letter):
     text = letter * (1024 // len(letter.encode()))
     with Client(visitor.addresses["listen"], timeout=PATIENCE, token="secret-any") as client:
-        largest = Take(text, text, 2**63, tier=text, request_id=text)
+        largest = Take(text, text, 2**63, tier=text, request_id=text[: len(text) // 4])
         assert set(brief(client.batch([largest] * 1000, return_errors=True))) == {UnknownLimiterError}
         for field in "limiter", "key", "tier", "request_id":
-            with pytest.raises(ValueError, match=r"^ratelimit: .*1,?024 bytes"):
+            with pytest.raises(ValueError, match=r"^ratelimit: .*(1,?024|256) bytes"):
                 client.batch([Take(**{"limiter": "api", field: text + letter})])
 
 

@@ -5,6 +5,7 @@ import pytest
 import ratelimit
 from ratelimit_client import InvalidRequestError
 from tests.support.backends import in_thread, refusing_scripts, serving, site_fixture
+from tests.support.listeners import TAKE, Visitor
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import unique_name
 
@@ -78,9 +79,13 @@ def test_a_denial_is_not_remembered(site, client, once):
 
 
 def test_an_id_that_is_empty_or_too_long_is_refused(request, backends):
-    api = backends(request, "memory", "remote").serve(LIMITERS).limiter("api")
-    for request_id, problem in ("", "not empty"), ("\xe9" * 129, "at most 256 bytes"):
-        with pytest.raises(ValueError, match=problem):
+    backend = backends(request, "memory", "remote")
+    api = backend.serve(LIMITERS).limiter("api")
+    too_long = {"limiter": "api", "key": "ann", "request_id": "\xe9" * 129}
+    status, problem = Visitor(backend.server.addresses).call("grpc", TAKE, too_long)
+    assert (status, "at most 256 bytes" in problem) == ("INVALID_ARGUMENT", True)
+    for request_id in "", too_long["request_id"]:
+        with pytest.raises(ValueError, match="1 to 256 bytes"):
             api.take(request_id=request_id)
 
 

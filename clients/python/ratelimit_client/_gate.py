@@ -16,7 +16,7 @@ from ratelimit._result import Result, Verdict, never, result_of
 from ratelimit._runtime import Runtime
 from ratelimit._time import Duration, positive_microseconds
 from ratelimit._waiting import R
-from ratelimit._wire import read_result
+from ratelimit._wire import MAX_REQUEST_ID_BYTES, read_result
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
     limiter_service_pb2,
@@ -42,8 +42,9 @@ def wire_duration(duration: Duration, what: str) -> timedelta:
 
 def _check_line(text: str, what: str) -> None:
     """Counted in bytes, so that a full batch of the longest items still fits in one message."""
-    if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= MAX_KEY_BYTES):
-        raise ValueError(f"ratelimit: a {what} must be one line of text, of 1 to {MAX_KEY_BYTES} bytes")
+    most = MAX_REQUEST_ID_BYTES if what == "request_id" else MAX_KEY_BYTES
+    if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
+        raise ValueError(f"ratelimit: a {what} must be one line of text, of 1 to {most} bytes")
 
 
 def _charge(name: str, key: str, n: int) -> dict[str, Any]:

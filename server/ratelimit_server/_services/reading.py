@@ -15,12 +15,11 @@ from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, cost_of
 from ratelimit._receipts import Action, Receipt, Standing
 from ratelimit._text import quoted
 from ratelimit._time import SECOND
-from ratelimit._wire import read_time
+from ratelimit._wire import MAX_REQUEST_ID_BYTES, read_time
 from ratelimit.v1 import charge_pb2
 from ratelimit_server._method import CallError, Scope, checked, invalid, unavailable
 
 DAY: Final = 86_400 * SECOND
-MAX_REQUEST_ID_BYTES: Final = 256
 REPEAT_MEMORY: Final = 600 * SECOND
 
 
