@@ -51,6 +51,18 @@ def test_64_calls_are_one_script_call_and_each_gets_its_own_answer(stores, redis
     assert (calls, proxy.requests - sent) == ([1], 1)
 
 
+def test_a_crowd_that_keeps_coming_back_is_parted_in_two(stores, redis_server):
+    limiter = connected(stores, redis_server.url).limiter
+
+    async def drain(key):
+        return [(await limiter.take(key)).remaining for _ in range(10)]
+
+    with growth(RedisServer.script_calls, [redis_server]) as calls:
+        answers = together(stores, [drain(f"user:{index}") for index in range(64)])
+    assert answers == [list(range(9, -1, -1))] * 64
+    assert 10 < calls[0] < 20
+
+
 def test_algorithms_checks_and_groups_share_a_script_call_and_keep_their_order(stores, redis_server):
     store = stores.open(redis_server.url)
     limiters = [stores.limiter(store, "async", Rule(name, 10, 60), name).limiter for name in ALGORITHMS]

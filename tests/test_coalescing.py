@@ -111,7 +111,9 @@ def mixed_calls(client):
         lambda: client.keyed("apj").take("ann"): UnknownLimiterError,
         lambda: api.take("ann", tier="gold"): InvalidRequestError,
         **{
-            lambda: client.keyed(text).take(text, 10**30, tier=text, request_id=text): UnknownLimiterError
+            lambda: client.keyed(text).take(
+                text, 10**30, tier=text, request_id=text[:64]
+            ): UnknownLimiterError
             for _ in range(128)
         },
         lambda: client.limiter("api").check(): Result,

@@ -13,6 +13,7 @@ MAX_BATCH: Final = 256
 _QUIET_TURNS: Final = 8
 _MAX_TURNS: Final = 64
 _WORTH_SENDING: Final = 32
+_STEADY: Final = 4
 
 
 class Batcher:
@@ -24,6 +25,7 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._in_flight = False
         self._crowded = True
+        self._crowds_in_a_row = 0
         self._sender: asyncio.Task[None] | None = None
 
     def submit(self, groups: Sequence[Group], *, interruptible: bool) -> Awaitable[list[Outcome]]:
@@ -99,7 +101,12 @@ class Batcher:
     def _next_batch(self) -> tuple[list[Group], list[tuple[int, asyncio.Future[list[Outcome]]]]]:
         batch: list[Group] = []
         answers, charges = [], 0
-        while self._queue and charges < MAX_BATCH:
+        waiting = len(self._queue)
+        self._crowds_in_a_row = self._crowds_in_a_row + 1 if waiting >= _WORTH_SENDING else 0
+        # Callers who keep coming back together would take turns with Redis at being idle. Two halves overlap.
+        parted = self._crowds_in_a_row > _STEADY and waiting >= 2 * _WORTH_SENDING
+        left_behind = waiting // 2 if parted else 0
+        while len(self._queue) > left_behind and charges < MAX_BATCH:
             groups, answer = self._queue.popleft()
             if not answer.done():  # A caller who gave up in the queue is not charged.
                 batch += groups
