@@ -17,6 +17,7 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
+from benchmarks import chart
 from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit_client import Client
 from ratelimit_server._config import load_settings
@@ -165,3 +166,7 @@ def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert others
     assert set(others) <= {ROOT / link for link in relative_links_of(readme)}
+
+
+def test_the_chart_shows_the_tables_figures():
+    assert chart.CHART.read_text() == chart.drawn(chart.PAGE.read_text(encoding="utf-8"))

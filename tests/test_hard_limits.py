@@ -15,6 +15,7 @@ from grpc._cython import cygrpc
 from benchmarks.soak import growth
 from ratelimit._charges import MAX_CHARGES
 from ratelimit._keys import MAX_KEY_BYTES
+from ratelimit._wire import MAX_BATCH_ITEMS
 from ratelimit_server import _dispatcher, _http_listener, _yaml
 from ratelimit_server._config import load_settings
 from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
@@ -241,6 +242,7 @@ def test_the_page_states_the_limits_of_the_code():
         "HTTP body": f"{_http_listener.MAX_BODY_BYTES / 2**20:g} MiB",
         "Time for an HTTP body to arrive": f"{_http_listener._BODY_TIMEOUT:g} s",
         "Key": f"{MAX_KEY_BYTES:,} bytes of UTF-8",
+        "Items in a batch": f"{MAX_BATCH_ITEMS:,}",
         "Charges in a group": MAX_CHARGES,
         "Descriptors in an Envoy request": MAX_CHARGES,
         "Calls at once on a gRPC connection": f"{_dispatcher.MAX_STREAMS:,}",
