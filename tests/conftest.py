@@ -1,10 +1,19 @@
 import pytest
 
 import ratelimit
+from ratelimit_server import _server
 from tests.support.cluster import Cluster
 from tests.support.loop import LoopThread
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_polling():
+    """In-process servers would poll Redis for overrides, amid the commands that tests count, hold or lose."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_server, "_OVERRIDE_INTERVAL", 86_400)
+        yield
 
 
 @pytest.fixture(scope="session")
