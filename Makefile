@@ -16,7 +16,9 @@ in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C client
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
 
+# Many tests start the command. Under PYTHONDONTWRITEBYTECODE, each would compile it again.
 test: .venv/.dev redis-server
+	@$(BIN)/python -m compileall -q ratelimit server clients/python
 	@$(call in_clients,build)
 	@$(call in_clients,test)
 	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
