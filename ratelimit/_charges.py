@@ -62,7 +62,7 @@ class Limit:
 
 
 class Vote(IntEnum):
-    """What a charge's verdict means for its group. The numbers are shared with `decide.lua`."""
+    """What a charge's verdict means for its group. The numbers are shared with `groups.lua`."""
 
     REQUIRED = 0
     """Its denial denies the group."""

@@ -69,7 +69,7 @@ def decide_with_receipt(
     charges: Sequence[Charge], receipt: Receipt, record: Record | None, step: Step, now: int
 ) -> tuple[Outcome, Record | None]:
     """Returns the record as it should be kept."""
-    if receipt.action <= Action.ISSUE:
+    if not receipt.amends:
         if record is None:
             return _decide_first(charges, receipt, step, now)
         if record.proof != receipt.proof:

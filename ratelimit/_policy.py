@@ -10,7 +10,6 @@ from typing import Final, TypeAlias
 from ratelimit._algorithms.step import BLOCK, LOOK, TAKE
 from ratelimit._charges import REQUIRED, Group, Outcome, admits
 from ratelimit._errors import StoreError
-from ratelimit._receipts import Action
 from ratelimit._result import Failure, Verdict, never
 from ratelimit._time import SECOND
 
@@ -36,7 +35,7 @@ def fall_back(
     charges = group.charges
     answers: dict[int, Verdict] = {}
     # A settlement or a block is reported as failed and may be sent again, so no stand-in may apply it.
-    settles = group.receipt is not None and group.receipt.action > Action.ISSUE
+    settles = group.receipt is not None and group.receipt.amends
     for index, charge in enumerate(charges):
         capacity = charge.limit.rule.capacity
         if charge.n > capacity and charge.mode <= TAKE and not charge.spills:

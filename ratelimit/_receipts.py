@@ -35,6 +35,11 @@ class Receipt:
     home: str | None = None
     """On Cluster, the caller's key in whose slot it is kept."""
 
+    @property
+    def amends(self) -> bool:
+        """Whether it acts on a group that was decided before, and so asks for no decision."""
+        return self.action > Action.ISSUE
+
 
 class Standing(IntEnum):
     """The numbers are shared with `groups.lua`."""

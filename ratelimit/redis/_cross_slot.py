@@ -80,7 +80,7 @@ def _keeps(charge: Charge, whole: Outcome) -> bool:
 def _in_parts(group: Group) -> _Rounds:
     charges, receipt = dict(enumerate(group.charges)), group.receipt
     parts = _parts(charges)
-    if len(parts) == 1 or (receipt and receipt.action > Action.ISSUE):
+    if len(parts) == 1 or (receipt and receipt.amends):
         return _joined(group, None, parts, (yield _groups(parts, receipt)))
 
     looks = _parts({i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()})

@@ -30,8 +30,12 @@ def slot_of(key: str) -> int:
     return crc_hqx(_hash_tag(key).encode(), 0) % _SLOTS
 
 
+def _stored_tag(name: bytes) -> bytes:
+    return name[name.index(b"{") + 1 : -1]
+
+
 def slot_of_stored(name: bytes) -> int:
-    return crc_hqx(name[name.index(b"{") + 1 : -1], 0) % _SLOTS
+    return crc_hqx(_stored_tag(name), 0) % _SLOTS
 
 
 def slot_of_group(group: Group) -> int:
@@ -40,7 +44,7 @@ def slot_of_group(group: Group) -> int:
 
 
 def key_of_stored(name: bytes) -> str:
-    tag = name[name.index(b"{") + 1 : -1].decode()
+    tag = _stored_tag(name).decode()
     return "" if tag == "%" else unquote(tag)
 
 

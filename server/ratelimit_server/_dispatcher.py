@@ -10,12 +10,11 @@ from grpc import StatusCode
 from ratelimit._algorithms.step import FORCE
 from ratelimit._charges import Group, Outcome, Vote
 from ratelimit._errors import StoreError
-from ratelimit._receipts import Action
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._store import Store
 from ratelimit_server._access import Caller, Token, find_token
 from ratelimit_server._config import Settings
-from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, unavailable
+from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, invalid, unavailable
 from ratelimit_server._metrics import ALLOWED, DEGRADED, DENIED, SHADOW_DENIED, Metrics
 from ratelimit_server._tls import bears_name
 
@@ -39,7 +38,7 @@ def decoded(kind: type[M], payload: bytes) -> M:
         return kind.FromString(payload)
     except DecodeError:
         problem = f"not a valid {kind.__name__}; text fields must be UTF-8"
-        raise CallError(StatusCode.INVALID_ARGUMENT, problem) from None
+        raise invalid(problem) from None
 
 
 class Dispatcher:
@@ -69,9 +68,8 @@ class Dispatcher:
         self._settings = settings
         self._tokenless = {local: self._scope_of(Token(b"", admin=local)) for local in (False, True)}
         for name in settings.limiters:
-            self.metrics.decisions[
-                name
-            ]  # A rate misses the first events of a series that did not start at 0.
+            # This creates the series. A rate misses the first events of one that did not start at 0.
+            self.metrics.decisions[name]
 
     def _scope_of(self, token: Token) -> Scope:
         return Scope(self._settings, token, self.metrics, self._store._overrides)
@@ -157,7 +155,7 @@ class Dispatcher:
         """Count each verdict, and excuse the denials of shadow limiters."""
         decisions = self.metrics.decisions
         for group, outcome in zip(groups, outcomes, strict=True):
-            if group.receipt and group.receipt.action > Action.ISSUE:
+            if group.receipt and group.receipt.amends:
                 continue
             for index, verdict in enumerate(outcome.verdicts):
                 if (charge := group.charges[index]).mode > FORCE:

@@ -18,7 +18,7 @@ from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._http_listener import read_body, while_connected
-from ratelimit_server._method import CallError, Method, Scope
+from ratelimit_server._method import CallError, Method, Scope, invalid
 from ratelimit_server._services import METHODS
 from ratelimit_server._sockets import is_loopback
 
@@ -64,7 +64,7 @@ async def _parsed(request: Request, method: Method) -> Message:
     try:
         return json_format.Parse((await read_body(request)).decode("utf-8-sig") or "{}", method.request())
     except (json_format.ParseError, UnicodeError) as error:
-        raise CallError(StatusCode.INVALID_ARGUMENT, f"not a valid request: {str(error)[:300]!r}") from None
+        raise invalid(f"not a valid request: {str(error)[:300]!r}") from None
 
 
 def _code_of(error: CallError | HTTPException) -> StatusCode:
@@ -110,7 +110,7 @@ def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, local: b
     def endpoint(method: Method) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             if not is_json(request):
-                error = CallError(StatusCode.INVALID_ARGUMENT, f"send `content-type: {JSON}`")
+                error = invalid(f"send `content-type: {JSON}`")
                 return _refusal(error, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
             try:
                 reply = await call_with_json(request, dispatcher, method, local=local)

@@ -62,7 +62,7 @@ class Scope:
 
     def limiter(self, name: str) -> LimiterConfig:
         # Refused first, so that a token cannot find out which other limiters exist.
-        if self.token.narrowed and not self.token.reaches(name):
+        if not self.token.reaches(name):
             raise CallError(StatusCode.PERMISSION_DENIED, f"this token is not for the limiter {quoted(name)}")
         if (limiter := self.settings.limiters.get(name)) is None:
             raise CallError(StatusCode.NOT_FOUND, f"no limiter is named {quoted(name)}")

@@ -40,15 +40,14 @@ def wire_duration(duration: Duration, what: str) -> timedelta:
     return timedelta(microseconds=min(positive_microseconds(duration, what), 2**57))
 
 
-def _check_line(text: str, what: str) -> None:
+def _check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> None:
     """Counted in bytes, so that a full batch of the longest items still fits in one message."""
-    most = MAX_REQUEST_ID_BYTES if what == "request_id" else MAX_KEY_BYTES
     if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
         raise ValueError(f"ratelimit: a {what} must be one line of text, of 1 to {most} bytes")
 
 
 def _charge(name: str, key: str, n: int) -> dict[str, Any]:
-    charge = {"limiter": name} if check_key(key) is WHOLE else {"limiter": name, "key": key}
+    charge = {"limiter": name, **key_field(key)}
     return charge if type(n) is int and n == 1 else charge | {"n": max(0, min(check_n(n), MAX_USED))}
 
 
@@ -73,13 +72,15 @@ class RemoteGate(Gate):
         """The same limiters, for one call."""
         if tier is None and request_id is None:
             return self
-        terms = {
-            name: text for name, text in (("tier", tier), ("request_id", request_id)) if text is not None
-        }
-        for name, text in terms.items():
-            _check_line(text, name)
+        looking, taking = {}, {}
+        if tier is not None:
+            _check_line(tier, "tier")
+            looking["tier"] = taking["tier"] = tier
+        if request_id is not None:
+            _check_line(request_id, "request_id", MAX_REQUEST_ID_BYTES)
+            taking["request_id"] = request_id
         gate = copy.copy(self)
-        gate._terms = {} if tier is None else {"tier": tier}, terms
+        gate._terms = looking, taking
         return gate
 
     @property

@@ -11,7 +11,7 @@ from ratelimit_server._envoy.counting import charge_hits, read_hits, text
 from ratelimit_server._envoy.response import OK, OVER_LIMIT, write_headers, write_metadata, write_status
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.statistics import count_hit
-from ratelimit_server._method import CallError, Decision, Scope, methods_of, unavailable
+from ratelimit_server._method import CallError, Decision, Scope, invalid, methods_of, unavailable
 
 _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
@@ -24,7 +24,7 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         )
     domain, descriptors = text(request.domain), request.descriptors
     if not domain or not (size := len(descriptors)):
-        raise CallError(StatusCode.INVALID_ARGUMENT, "a request needs a domain and at least one descriptor")
+        raise invalid("a request needs a domain and at least one descriptor")
     denial = OK if envoy.shadow_mode else OVER_LIMIT
     if size > MAX_CHARGES:  # Not an error, which Envoy would by default let through.
         # A repeated field's encoding is that of its items, joined; building each would be slow.

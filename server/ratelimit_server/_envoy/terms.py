@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from grpc import StatusCode
-
 from ratelimit._charges import REQUIRED, Limit, Vote
 from ratelimit._rule import MAX_RECOVERY, assemble
 from ratelimit._time import SECOND
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.rules import UNITS, Rule, Unit
-from ratelimit_server._method import CallError
+from ratelimit_server._method import invalid
 
 MAX_UINT32: Final = 2**32 - 1
 
@@ -77,7 +75,7 @@ def _override(override: RateLimitRequest.Override) -> Counter:
     multiplier = override.unit_multiplier.value if override.HasField("unit_multiplier") else 1
     if unit is None or not multiplier:
         problem = "a descriptor's limit needs a known unit, and a unit_multiplier above 0 if it has one"
-        raise CallError(StatusCode.INVALID_ARGUMENT, problem)
+        raise invalid(problem)
     return _plain_counter(override.requests_per_unit, unit, multiplier, "")
 
 
