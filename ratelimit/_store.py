@@ -36,6 +36,10 @@ class Store(ABC):
     def _occupancy(self) -> tuple[int, int]:
         """How many keys this process holds, and how many it has evicted."""
 
+    @abstractmethod
+    def _sweep(self) -> bool:
+        """Drop some of the keys in this process that have expired. Returns whether more is due."""
+
     def _breakers(self) -> dict[str, bool]:
         """For each part of the store, whether it is taken to be down."""
         return {}

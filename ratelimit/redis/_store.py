@@ -1,9 +1,9 @@
 """The store that counts in Redis."""
 
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Final
+from typing import Any, Final
 
 import redis
 
@@ -38,7 +38,8 @@ class RedisStore(Store):
 
     `redis` is a URL, or a redis-py client, which then serves only limiters of its own kind, sync or
     async. Nothing connects until the first call. When Redis fails or takes longer than `timeout`,
-    `on_error` gets a `StoreError` and the limiter's `fail` policy answers.
+    `on_error` gets a `StoreError` and the limiter's `fail` policy answers. Limiters that fail to
+    `local` then hold at most `max_keys` keys in this process. A store that has a URL can be pickled.
     """
 
     def __init__(
@@ -48,7 +49,15 @@ class RedisStore(Store):
         prefix: str = "ratelimit",
         timeout: Duration = 0.25,
         on_error: ErrorHandler | None = None,
+        max_keys: int = 1_000_000,
     ) -> None:
+        self._target = redis
+        self._options: dict[str, Any] = {
+            "prefix": prefix,
+            "timeout": timeout,
+            "on_error": on_error,
+            "max_keys": max_keys,
+        }
         self._keyspace = Keyspace(prefix)
         seconds = positive_microseconds(timeout, "timeout") / SECOND
         self._topology = _topology_of(redis, seconds)
@@ -56,10 +65,15 @@ class RedisStore(Store):
         # Two batches of groups across slots would race each other.
         self._batches_in_flight = 1 if self._topology.sharded else 2
         self._report = Reporter(on_error)
-        self._local = MemoryStore()
+        self._local = MemoryStore(max_keys=max_keys)
         self._batcher = PerLoop(lambda: Batcher(partial(self._decide_together, ASYNCIO)))
         self._clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self._overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
+
+    def __reduce__(self) -> tuple[Callable[[], "RedisStore"], tuple[()]]:
+        if not isinstance(self._target, str):
+            raise TypeError("ratelimit: a store with a redis-py client cannot be pickled; give it a URL")
+        return partial(RedisStore, self._target, **self._options), ()
 
     def _test_time(self) -> int:
         return self._clock._now if self._clock else 0
@@ -80,6 +94,9 @@ class RedisStore(Store):
 
     def _occupancy(self) -> tuple[int, int]:
         return self._local._occupancy()
+
+    def _sweep(self) -> bool:
+        return self._local._sweep()
 
     def _breakers(self) -> dict[str, bool]:
         return {node.link.name: node.breaker.get().is_open for node in self._topology.nodes()}
@@ -119,6 +136,8 @@ class RedisStore(Store):
         self, runtime: Runtime, loads: Sequence[tuple[int, Sequence[Group]]], patient: bool = False
     ) -> list[Outcome]:
         """One script call for each (slot, groups)."""
+        if len(self._local):  # Once Redis is back, no call reaches the keys that an outage has left.
+            self._sweep()
         test_time = self._test_time()
         calls = [(slot, script.call(groups, self._keyspace, test_time)) for slot, groups in loads]
         outcomes: list[Outcome] = []
