@@ -35,6 +35,7 @@ _FAMILIES: Final = {
     "ratelimit_keys": _Family("gauge", "Keys held in the server's memory"),
     "ratelimit_evictions_total": _Family("counter", "Keys forgotten at max_keys while they had usage"),
     "ratelimit_reloads_total": _Family("counter", "Reloads of the configuration", ("result",)),
+    "ratelimit_task_crashes_total": _Family("counter", "Crashes of background tasks", ("task",)),
     # These count, but a counter's name would get a `_total` that existing dashboards do not ask for.
     **{
         f"ratelimit_service_rate_limit_{stat}": _Family("unknown", _REFERENCE, ("domain", "key1", "key2"))

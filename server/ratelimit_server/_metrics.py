@@ -53,6 +53,8 @@ class Metrics:
         self.store_time = Histogram()
         self.store_errors = self.shed = 0
         self.reloads = {"success": 0, "error": 0}
+        self.task_crashes: Counter[str] = Counter()
+        """By the name of the background task."""
 
     def samples(self, store: Store) -> Samples:
         keys, evictions = store._occupancy()
@@ -63,6 +65,7 @@ class Metrics:
             ("ratelimit_evictions_total",): evictions,
             **{("ratelimit_breaker_open", node): int(is_open) for node, is_open in store._breakers().items()},
             **{("ratelimit_reloads_total", result): count for result, count in self.reloads.items()},
+            **{("ratelimit_task_crashes_total", task): count for task, count in self.task_crashes.items()},
             **{
                 ("ratelimit_call_errors_total", name, code.name): n
                 for (name, code), n in self.refusals.items()
