@@ -37,8 +37,8 @@ class Replica:
         """Run the first of `events` after this store's next round trip, the second after the next."""
         events, run_scripts = list(events), self.store._run_scripts
 
-        async def interleaved(*arguments):
-            outcomes = await run_scripts(*arguments)
+        async def interleaved(*arguments, **options):
+            outcomes = await run_scripts(*arguments, **options)
             if events:
                 events.pop(0)()
             return outcomes

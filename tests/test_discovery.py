@@ -48,8 +48,10 @@ def test_reset_all_clears_the_primaries_that_are_left_and_reports_the_dead_one(s
 @pytest.mark.parametrize(
     "option",
     [
-        "max_connections=5",
-        "decode_responses=True",
+        "max_connections=many",
+        "sharded=perhaps",
+        "password_file=/nonexistent",
+        f"password=x&password_file={__file__}",
         "ssl_validate_ocsp=False",
         "parser_class=x",
         "path=/x",

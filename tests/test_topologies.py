@@ -74,7 +74,7 @@ def tls(ca):
 def acl(_):
     with RedisServer(password=ADMIN) as server:
         add_user(server)
-        yield Deployment(f"redis://{LOGIN}{server.address}/3", [server])
+        yield Deployment(f"redis://{LOGIN}{server.address}/3?client_name=limits", [server])
 
 
 @contextmanager
@@ -198,6 +198,8 @@ def test_a_users_own_client_counts_and_resets(stores, request, kind, mode, decod
     library = redis if mode == "sync" else redis.asyncio
     options = {"retry": library.retry.Retry(NoBackoff(), 0), "decode_responses": decode}
     if kind == "cluster":
+        if redis.VERSION < (6,):
+            options["cluster_error_retry_attempts"] = 0
         port = request.getfixturevalue("redis_cluster").primaries[0].port
         clients = [library.RedisCluster("127.0.0.1", port, **options)]
     else:
@@ -254,6 +256,9 @@ MALFORMED = [
     "redis://127.0.0.1:1?socket_timeout={}",
     "redis://127.0.0.1:1?pasword={}",
     "redis://127.0.0.1:1?ssl_ca_certs=ca.pem&password={}",
+    "redis://127.0.0.1:1?password=a&{}=b",
+    "redis://:1?{}=b@127.0.0.1:1",
+    "redis+cluster://app:{}@127.0.0.1:1?sharded=true",
     "redis+cluster://app:{}@",
     "redis+cluster://app:{}@127.0.0.1:1,",
     "redis+cluster://app:{}@127.0.0.1:1,127.0.0.1:99999",

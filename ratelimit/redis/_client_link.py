@@ -1,5 +1,6 @@
 """Redis through a redis-py client that the user made, and so owns and routes."""
 
+import secrets
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -9,6 +10,8 @@ import redis.asyncio
 from redis.client import NEVER_DECODE
 
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime
+from ratelimit.redis._compat import classified, resends
+from ratelimit.redis._keyspace import Keyspace
 from ratelimit.redis._link import LINK_ERRORS, MAX_THREADS, Command, Link
 from ratelimit.redis._node import Node
 from ratelimit.redis._topology import Standalone
@@ -35,19 +38,18 @@ class _ClientLink(Link):
                     reply = *reply[0].values(), reply[1]
                 replies.append(reply)
             except redis.ResponseError as error:
-                replies.append(error)
+                replies.append(classified(error))
         return replies
 
 
 class GivenClient(Standalone):
-    def __init__(self, client: Client, timeout: float) -> None:
+    def __init__(self, client: Client, keyspace: Keyspace, timeout: float) -> None:
         link = _ClientLink(client, timeout)
-        super().__init__(link)
+        super().__init__(link, keyspace)
         self._client: Any = client
         self.blocking = link.background.blocking
-        self.sharded = isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster)
-        retry = link._client.retry if self.sharded else link._client.get_retry()
-        if retry is not None and retry.get_retries():
+        self._is_cluster = self.sharded = isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster)
+        if resends(client):
             warnings.warn(
                 "ratelimit: this Redis client re-sends a command whose reply was lost, which charges it "
                 "again; give the store a URL, or the client retry=Retry(NoBackoff(), 0)",
@@ -55,12 +57,17 @@ class GivenClient(Standalone):
                 stacklevel=4,
             )
 
+    def _key_on(self, node: Node) -> str:
+        """One breaker stands for all of a Cluster's nodes, so no one dead node may get every probe."""
+        return secrets.token_hex(4)
+
     async def primaries(self, runtime: Runtime) -> list[Node]:
-        if not self.sharded:
+        if not self._is_cluster:
             return await super().primaries(runtime)
         link = self._node.link
         try:
             client = self._client if runtime.blocking else await self._client.initialize()
         except LINK_ERRORS as cause:
             raise link.failure(cause) from cause
-        return [Node(_ClientLink(client, link.timeout, target_nodes=node)) for node in client.get_primaries()]
+        links = [_ClientLink(client, link.timeout, target_nodes=node) for node in client.get_primaries()]
+        return [Node(link, self._probe_for) for link in links]

@@ -1,4 +1,4 @@
-"""Groups whose keys lie in several Cluster slots, which no one script can reach.
+"""Groups whose keys lie in several slots, which no one script can reach. Behind a proxy, each key is a slot.
 
 Such a group is split into a part for each slot. First every part is only looked at, so a group that
 is plainly denied takes nothing. Then each part is taken, atomically. If one of them has lost a race
@@ -7,7 +7,7 @@ in between, the others are given back. Each limit is only ever taken from when i
 Each part keeps its own receipt, so it is charged once and settled once, whatever fails in between.
 """
 
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -15,21 +15,21 @@ from ratelimit._algorithms.step import FORCE, LOOK, TAKE, UNDO
 from ratelimit._charges import Charge, Group, Outcome, Vote, admits
 from ratelimit._receipts import Action, Receipt, Stamp, Standing
 from ratelimit._result import never
-from ratelimit.redis._keyspace import slot_of
 
 Decide: TypeAlias = Callable[[Sequence[Group]], Awaitable[list[Outcome]]]
+_PlaceOf: TypeAlias = Callable[[str], Hashable]
 _Part: TypeAlias = dict[int, Charge]
 """Charges of one slot, by their index in the whole group."""
 _Rounds: TypeAlias = Generator[list[Group], list[Outcome], Outcome]
 """Yields the groups that it needs decided next, each within one slot."""
 
 
-def _parts(charges: dict[int, Charge]) -> list[_Part]:
-    by_slot: dict[int, _Part] = {}
+def _parts(charges: dict[int, Charge], place_of: _PlaceOf) -> list[_Part]:
+    by_slot: dict[Hashable, _Part] = {}
     for index, charge in charges.items():
         # Only the whole group can tell whether all of its quotas are spent.
         own = replace(charge, vote=Vote.NONE) if charge.vote is Vote.QUOTA else charge
-        by_slot.setdefault(slot_of(charge.key), {})[index] = own
+        by_slot.setdefault(place_of(charge.key), {})[index] = own
     return list(by_slot.values())
 
 
@@ -77,13 +77,14 @@ def _keeps(charge: Charge, whole: Outcome) -> bool:
     return whole.admitted and not (whole.error and charge.limit.holds)
 
 
-def _in_parts(group: Group) -> _Rounds:
+def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     charges, receipt = dict(enumerate(group.charges)), group.receipt
-    parts = _parts(charges)
+    parts = _parts(charges, place_of)
     if len(parts) == 1 or (receipt and receipt.amends):
         return _joined(group, None, parts, (yield _groups(parts, receipt)))
 
-    looks = _parts({i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()})
+    harmless = {i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()}
+    looks = _parts(harmless, place_of)
     looked = _joined(group, None, looks, (yield _groups(looks, receipt, Action.PEEK)))
     if receipt and looked.stamp and looked.stamp.standing is Standing.REPLAYED:
         # An earlier attempt may have reached only some slots, and one secret must settle them all.
@@ -92,7 +93,7 @@ def _in_parts(group: Group) -> _Rounds:
     if not looked.admitted:
         spilt = (index for index, take in takes.items() if take.spills and not looked.verdicts[index][0])
         takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
-    if not (parts := _parts(takes)):
+    if not (parts := _parts(takes, place_of)):
         return looked
 
     outcomes = yield _groups(parts, receipt)
@@ -117,7 +118,7 @@ def _in_parts(group: Group) -> _Rounds:
     return taken
 
 
-def _under_one_id(group: Group, receipt: Receipt) -> _Rounds:
+def _under_one_id(group: Group, receipt: Receipt, place_of: _PlaceOf) -> _Rounds:
     """The same id with other keys would lead to other slots, so it is first claimed in a slot of its own."""
     claim = replace(receipt, ttl=0)
     (claimed,) = yield [Group([], claim)]
@@ -125,23 +126,23 @@ def _under_one_id(group: Group, receipt: Receipt) -> _Rounds:
         if stamp.standing is Standing.CONFLICT:
             return Outcome(False, [never(0)] * len(group.charges), claimed.at, stamp=stamp)
         receipt = replace(receipt, secret=stamp.secret)
-    outcome = yield from _in_parts(Group(group.charges, receipt))
+    outcome = yield from _in_parts(Group(group.charges, receipt), place_of)
     if _is_new(claimed) and (outcome.error or not outcome.admitted):
         yield [Group([], replace(claim, action=Action.REVOKE))]
     return outcome
 
 
-def _rounds(group: Group) -> _Rounds | None:
+def _rounds(group: Group, place_of: _PlaceOf) -> _Rounds | None:
     """None for a group that can go as it is."""
     if receipt := group.receipt:
-        return _under_one_id(group, receipt) if receipt.memory else _in_parts(group)
-    spans = len(group.charges) > 1 and len({slot_of(charge.key) for charge in group.charges}) > 1
-    return _in_parts(group) if spans else None
+        return _under_one_id(group, receipt, place_of) if receipt.memory else _in_parts(group, place_of)
+    spans = len(group.charges) > 1 and len({place_of(charge.key) for charge in group.charges}) > 1
+    return _in_parts(group, place_of) if spans else None
 
 
-async def decide_across_slots(groups: Sequence[Group], decide: Decide) -> list[Outcome]:
+async def decide_across_slots(groups: Sequence[Group], place_of: _PlaceOf, decide: Decide) -> list[Outcome]:
     """Decide any groups with a `decide` that takes only groups of one slot."""
-    splits = {index: rounds for index, group in enumerate(groups) if (rounds := _rounds(group))}
+    splits = {index: rounds for index, group in enumerate(groups) if (rounds := _rounds(group, place_of))}
     wanted = {index: next(splits[index]) if index in splits else [one] for index, one in enumerate(groups)}
     outcomes = {}
     while wanted:

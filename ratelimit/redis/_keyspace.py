@@ -38,9 +38,9 @@ def slot_of_stored(name: bytes) -> int:
     return crc_hqx(_stored_tag(name), 0) % _SLOTS
 
 
-def slot_of_group(group: Group) -> int:
-    """For a group that lies within one slot."""
-    return slot_of(group.receipt.name if group.receipt and not group.charges else group.charges[0].key)
+def key_of_group(group: Group) -> str:
+    """The key that leads to a group which lies within one slot."""
+    return group.receipt.name if group.receipt and not group.charges else group.charges[0].key
 
 
 def key_of_stored(name: bytes) -> str:
@@ -63,6 +63,10 @@ class Keyspace:
             f"{{{receipt.name}}}" if receipt.home is None else f"{receipt.name}:{{{_hash_tag(receipt.home)}}}"
         )
         return f"{self._root}@receipt:{place}".encode()
+
+    def probe(self, key: str) -> bytes:
+        """A name in the slot of `key`, under which nothing is ever stored."""
+        return f"{self._root}@probe:{{{_hash_tag(key)}}}".encode()
 
     def overrides(self) -> list[bytes]:
         """Their table, their expiries and the log of their changes, which share a slot."""

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Final, TypeAlias, cast
 
 import hiredis
@@ -15,6 +16,7 @@ from redis.exceptions import RedisClusterException
 from ratelimit._errors import StoreError
 from ratelimit._local import PerLoop, PerProcess
 from ratelimit._runtime import BLOCKING, Runtime
+from ratelimit.redis._compat import NO_GREETING, classified, error_code, has_unread
 from ratelimit.redis._url import Address
 
 Command: TypeAlias = tuple[bytes | int, ...]
@@ -80,7 +82,7 @@ class Link(ABC):
     async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]: ...
 
     def failure(self, cause: Exception) -> StoreError:
-        code = f"{cause.status_code} " if isinstance(cause, redis.ResponseError) and cause.status_code else ""
+        code = f"{word} " if (word := error_code(cause)) else ""
         error = StoreError(f"Redis at {self.name} failed: {code}{str(cause).removeprefix(code)}")
         error.__cause__ = cause
         return error
@@ -101,8 +103,9 @@ class SocketLink(Link):
         host, port = address
         super().__init__(settings.get("path") or f"{host}:{port}", timeout)
         place = {} if "path" in settings else {"host": host, "port": port}
-        self._settings = {"protocol": 2, "driver_info": None, **settings, **place}
+        self._settings = {"protocol": 2, **NO_GREETING, **settings, **place}
         self._kind = self._settings.pop("connection_class", redis.Connection)
+        self._password_file = self._settings.pop("password_file", None)
         self._idle: PerProcess[list[tuple[int, Any]]] = PerProcess(list)
         self._idle_async: PerLoop[list[tuple[int, Any]]] = PerLoop(list)
 
@@ -120,7 +123,7 @@ class SocketLink(Link):
             try:
                 replies.append(connection.read_response() if blocking else await connection.read_response())
             except redis.ResponseError as error:
-                replies.append(error)
+                replies.append(classified(error))
         idle.append((generation, connection))
         return replies
 
@@ -132,7 +135,7 @@ class SocketLink(Link):
                 return None
             # This raises if Redis has closed the connection, while nothing has been sent yet.
             with contextlib.suppress(redis.ConnectionError):
-                unread = connection.can_read() if blocking else await connection.can_read()
+                unread = connection.can_read() if blocking else await has_unread(connection)
                 if generation == self._generation and not unread:
                     return connection
             await _close(connection, blocking)
@@ -140,7 +143,8 @@ class SocketLink(Link):
     async def _connect(self, blocking: bool) -> Any:
         kind = self._kind if blocking else getattr(redis.asyncio.connection, self._kind.__name__)
         timeout = self.timeout if blocking else None
-        connection = kind(**self._settings, socket_timeout=timeout, socket_connect_timeout=timeout)
+        settings = self._settings | self._present_password()
+        connection = kind(**settings, socket_timeout=timeout, socket_connect_timeout=timeout)
         try:
             connecting = connection.connect()
             if not blocking:
@@ -149,6 +153,14 @@ class SocketLink(Link):
             await _close(connection, blocking)
             raise NotSentError(str(error)) from error
         return connection
+
+    def _present_password(self) -> dict[str, bytes]:
+        if not self._password_file:
+            return {}
+        try:
+            return {"password": Path(self._password_file).read_bytes().rstrip(b"\r\n")}
+        except OSError as error:
+            raise NotSentError(f"its password file cannot be read: {error.strerror}") from None
 
     async def disconnect(self, runtime: Runtime) -> None:
         for _, connection in self._idle.pop() or ():

@@ -3,18 +3,25 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from redis.exceptions import AskError
+
 from ratelimit._errors import StoreError
 from ratelimit._local import PerProcess
 from ratelimit._runtime import Runtime
 from ratelimit.redis._breaker import Breaker
 from ratelimit.redis._link import LINK_ERRORS, UNGUARDED, Command, Link
-from ratelimit.redis._script import PROBE
 
 
 class Node:
-    def __init__(self, link: Link, look_around: Callable[[], Awaitable[None]] | None = None) -> None:
+    def __init__(
+        self,
+        link: Link,
+        probe_for: Callable[["Node"], Command],
+        look_around: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         """`look_around` runs before each probe, in case another node has taken over from this one."""
         self.link = link
+        self._probe_for = probe_for
         self.breaker = PerProcess(lambda: Breaker(link.background, link.timeout, self._probe))
         self._look_around = look_around
 
@@ -30,12 +37,17 @@ class Node:
                     breaker.trip(StoreError(*error.args), grace=self.link.timeout / 5)
         return [error] * len(commands)
 
+    async def is_healthy(self, runtime: Runtime) -> bool:
+        (reply,) = await self.exchange(runtime, [self._probe_for(self)])
+        # The probe's slot may be on the move.
+        return not isinstance(reply, Exception) or isinstance(reply, AskError)
+
     async def _probe(self) -> None:
         """Any reply passes, an error too: a Redis that answers quickly needs no breaker."""
         if self._look_around:
             await self._look_around()
         self.link.retire_connections()  # The others have probably died too.
-        await self.link.exchange(self.link.background, [PROBE])
+        await self.link.exchange(self.link.background, [self._probe_for(self)])
 
     async def close(self, runtime: Runtime) -> None:
         if breaker := self.breaker.pop():

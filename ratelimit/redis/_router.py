@@ -11,6 +11,7 @@ from ratelimit._errors import StoreError
 from ratelimit._runtime import Runtime
 from ratelimit.redis._link import Command, NotSentError
 from ratelimit.redis._node import Node
+from ratelimit.redis._recovery import Recovery
 from ratelimit.redis._script import with_source
 from ratelimit.redis._topology import Topology
 
@@ -34,6 +35,7 @@ class Router:
     def __init__(self, topology: Topology, timeout: float) -> None:
         self._topology = topology
         self._timeout = timeout
+        self._recovery = Recovery(topology)
 
     async def send(
         self, runtime: Runtime, requests: Sequence[tuple[int, Command]], *, patient: bool = True
@@ -48,6 +50,8 @@ class Router:
                 node = await self._topology.node_for(runtime, requests[0][0])
                 replies = await node.exchange(runtime, [requests[0][1]])
                 if not isinstance(replies[0], Exception):
+                    if self._recovery.outages:
+                        await self._recovery.note_answer(runtime, node)
                     return replies
                 parcels = [_Parcel(*requests[0], patient)]
                 await self._receive(runtime, parcels[0], replies[0], node, deadline)
@@ -57,6 +61,7 @@ class Router:
                     for slot, command in requests
                 ]
         except StoreError as error:
+            self._recovery.outages[None] = 0
             return [error] * len(requests)
 
         while True:
@@ -85,6 +90,10 @@ class Router:
         if isinstance(reply, Exception):
             parcel.node = await self._next_stop(runtime, parcel, node, deadline)
             parcel.reply = reply if isinstance(reply, StoreError) else node.link.failure(reply)
+            if isinstance(reply, StoreError) and parcel.node is None:
+                self._recovery.outages[node] = parcel.slot
+        elif self._recovery.outages:
+            await self._recovery.note_answer(runtime, node)
 
     async def _next_stop(self, runtime: Runtime, parcel: _Parcel, node: Node, deadline: float) -> Node | None:
         """Where to send a refused command next, if anywhere."""

@@ -14,7 +14,7 @@ from ratelimit._charges import REQUIRED, Group, Outcome, admits
 from ratelimit._errors import StoreError
 from ratelimit._receipts import Stamp, Standing
 from ratelimit._result import Verdict
-from ratelimit.redis._keyspace import Keyspace
+from ratelimit.redis._keyspace import Keyspace, slot_of
 from ratelimit.redis._link import Command
 
 _SOURCES: Final[dict[bytes | int, bytes]] = {}
@@ -55,13 +55,20 @@ def _packed(rule: Rule, test_time: int) -> bytes:
 
 def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
     numbers: dict[int, int] = {}
-    rules, body, keys = [], bytearray(), []
+    rules, body, keys, strays = [], bytearray(), [], []
     for group in groups:
         if receipt := group.receipt:
             body += _RECEIPT.pack(
                 255, receipt.action, receipt.proof, receipt.secret, receipt.ttl, receipt.memory
             )
             keys.append(keyspace.receipt(receipt))
+            if (
+                receipt.home is None
+                and group.charges
+                and slot_of(receipt.name) == slot_of(group.charges[0].key)
+            ):
+                # A Redis not yet known to be sharded must refuse this, as its receipts have other names.
+                strays.append(keyspace.probe(f"{receipt.name}+"))
         body.append(len(group.charges))
         for charge in group.charges:
             rule = charge.limit.rule
@@ -70,6 +77,7 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
                 rules.append(_packed(rule, test_time))
             body += _CHARGE.pack(number, charge.mode, charge.vote, charge.spills, charge.n, charge.at)
             keys.append(keyspace.counter(charge.limit, charge.key))
+    keys += strays
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
     return b"EVALSHA", _DIGEST, len(keys), *keys, argument
 
@@ -79,8 +87,12 @@ def with_source(command: Command) -> Command:
     return b"EVAL", _SOURCES[command[1]], *command[2:]
 
 
-PROBE: Final = with_source((b"EVALSHA", _DIGEST, 0, _HEADER.pack(0, 0, 0)))
-"""Decides nothing. Unlike PING, it also waits while Redis pauses writes, and it loads the script."""
+def probe(key: bytes) -> Command:
+    """Decides nothing. Unlike PING, it also waits while Redis pauses writes, and it loads the script.
+
+    Proxies and some services refuse a script that declares no key.
+    """
+    return with_source((b"EVALSHA", _DIGEST, 1, key, _HEADER.pack(0, 0, 0)))
 
 
 def outcomes(

@@ -1,9 +1,9 @@
 """The store that counts in Redis."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Final
+from typing import Final
 
 import redis
 
@@ -20,8 +20,9 @@ from ratelimit._time import SECOND, Duration, positive_microseconds
 from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, Batcher
 from ratelimit.redis._client_link import Client, GivenClient
+from ratelimit.redis._compat import error_code
 from ratelimit.redis._cross_slot import decide_across_slots
-from ratelimit.redis._keyspace import Keyspace, key_of_stored, slot_of_group, slot_of_stored
+from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored, slot_of
 from ratelimit.redis._link import SocketLink
 from ratelimit.redis._node import Node
 from ratelimit.redis._overrides import SharedOverrides
@@ -30,7 +31,7 @@ from ratelimit.redis._topology import Cluster, Sentinel, Standalone, Topology
 from ratelimit.redis._url import parse_location
 
 _SCAN_STEP: Final = 500
-_NO_SUCH_COMMAND: Final = ("NOPERM", "ERR", None)
+_NO_SUCH_COMMAND: Final = ("NOPERM", None)
 
 
 class RedisStore(Store):
@@ -51,16 +52,9 @@ class RedisStore(Store):
         on_error: ErrorHandler | None = None,
         max_keys: int = 1_000_000,
     ) -> None:
-        self._target = redis
-        self._options: dict[str, Any] = {
-            "prefix": prefix,
-            "timeout": timeout,
-            "on_error": on_error,
-            "max_keys": max_keys,
-        }
         self._keyspace = Keyspace(prefix)
         seconds = positive_microseconds(timeout, "timeout") / SECOND
-        self._topology = _topology_of(redis, seconds)
+        self._topology = _topology_of(redis, self._keyspace, seconds)
         self._router = Router(self._topology, seconds)
         # Two batches of groups across slots would race each other.
         self._batches_in_flight = 1 if self._topology.sharded else 2
@@ -69,11 +63,15 @@ class RedisStore(Store):
         self._batcher = PerLoop(lambda: Batcher(partial(self._decide_together, ASYNCIO)))
         self._clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self._overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
+        # A closure, so that no repr shows the URL's password.
+        self._recipe: Callable[[], partial[RedisStore]] = lambda: partial(
+            RedisStore, redis, prefix=prefix, timeout=timeout, on_error=on_error, max_keys=max_keys
+        )
 
     def __reduce__(self) -> tuple[Callable[[], "RedisStore"], tuple[()]]:
-        if not isinstance(self._target, str):
+        if isinstance(self._topology, GivenClient):
             raise TypeError("ratelimit: a store with a redis-py client cannot be pickled; give it a URL")
-        return partial(RedisStore, self._target, **self._options), ()
+        return self._recipe(), ()
 
     def _test_time(self) -> int:
         return self._clock._now if self._clock else 0
@@ -89,8 +87,7 @@ class RedisStore(Store):
             nodes = await self._topology.primaries(runtime)
         except StoreError:
             return False
-        replies = await runtime.gather([node.exchange(runtime, [script.PROBE]) for node in nodes])
-        return not any(isinstance(reply, Exception) for (reply,) in replies)
+        return all(await runtime.gather([node.is_healthy(runtime) for node in nodes]))
 
     def _occupancy(self) -> tuple[int, int]:
         return self._local._occupancy()
@@ -118,24 +115,44 @@ class RedisStore(Store):
 
     def _decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if self._topology.sharded:
-            return decide_across_slots(groups, partial(self._decide_by_slot, runtime))
+            place_of = self._topology.place_of
+            return decide_across_slots(groups, place_of, partial(self._decide_by_slot, runtime))
         if len(groups) == 1 or sum([len(group.charges) for group in groups]) <= MAX_BATCH:
-            return self._run_scripts(runtime, [(0, groups)])
-        return self._run_scripts(runtime, [(0, load) for load in _loads(groups)])
+            return self._run_scripts(runtime, [(0, groups)], mixed=True)
+        return self._run_scripts(runtime, [(0, load) for load in _loads(groups)], mixed=True)
+
+    def _shows_shards(self, error: StoreError) -> bool:
+        """Whether Redis refused keys of several slots, and so ran nothing. From then on it gets none."""
+        if crossed := isinstance(error.__cause__, redis.exceptions.ClusterCrossSlotError):
+            self._topology.sharded, self._batches_in_flight = True, 1
+        return crossed
 
     async def _decide_by_slot(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Each group lies within one slot."""
-        by_slot: dict[int, list[int]] = {}
-        for index, group in enumerate(groups):
-            by_slot.setdefault(slot_of_group(group), []).append(index)
-        loads = [(slot, load) for slot, own in by_slot.items() for load in _loads(groups[i] for i in own)]
-        outcomes = dict(zip(chain(*by_slot.values()), await self._run_scripts(runtime, loads), strict=True))
+        places = self._by_place(map(key_of_group, groups))
+        loads = [(slot, load) for slot, own in places for load in _loads(groups[i] for i in own)]
+        order = chain.from_iterable(own for _, own in places)
+        outcomes = dict(zip(order, await self._run_scripts(runtime, loads), strict=True))
         return [outcomes[index] for index in range(len(groups))]
 
+    def _by_place(self, keys: Iterable[str]) -> list[tuple[int, list[int]]]:
+        """The slot and the indexes of each set of keys that one command may name."""
+        places: dict[Hashable, tuple[int, list[int]]] = {}
+        for index, key in enumerate(keys):
+            if (place := self._topology.place_of(key)) not in places:
+                places[place] = slot_of(key), []
+            places[place][1].append(index)
+        return list(places.values())
+
     async def _run_scripts(
-        self, runtime: Runtime, loads: Sequence[tuple[int, Sequence[Group]]], patient: bool = False
+        self,
+        runtime: Runtime,
+        loads: Sequence[tuple[int, Sequence[Group]]],
+        *,
+        patient: bool = False,
+        mixed: bool = False,
     ) -> list[Outcome]:
-        """One script call for each (slot, groups)."""
+        """One script call for each (slot, groups). If `mixed`, their keys may lie in any slots."""
         if len(self._local):  # Once Redis is back, no call reaches the keys that an outage has left.
             self._sweep()
         test_time = self._test_time()
@@ -145,6 +162,8 @@ class RedisStore(Store):
         for (slot, groups), reply in zip(loads, replies, strict=True):
             if not isinstance(reply, StoreError):
                 outcomes += script.outcomes(groups, reply, self._fall_back)
+            elif mixed and self._shows_shards(reply):
+                outcomes += await self._decide_together(runtime, groups)
             elif isinstance(reply.__cause__, redis.exceptions.TryAgainError) and not patient:
                 # A migration has parted the keys of this call, but seldom those of any one group.
                 outcomes += await self._run_scripts(runtime, [(slot, [one]) for one in groups], patient=True)
@@ -176,13 +195,14 @@ class RedisStore(Store):
                 if outcome.error:
                     raise outcome.error
             return
-        by_slot: dict[int, list[bytes]] = {}
-        for name in names:
-            by_slot.setdefault(slot_of_stored(name) if self._topology.sharded else 0, []).append(name)
-        commands = [(slot, (b"UNLINK", *own)) for slot, own in by_slot.items()]
+        mixed = not self._topology.sharded and len(names) > 1
+        places = [(0, range(len(names)))] if mixed else self._by_place(map(key_of_stored, names))
+        commands = [(slot, (b"UNLINK", *(names[index] for index in own))) for slot, own in places]
         for reply in await self._router.send(runtime, commands):
             if isinstance(reply, StoreError):
-                raise reply
+                if not (mixed and self._shows_shards(reply)):
+                    raise reply
+                await self._forget(runtime, limit, names)
 
     async def _forget_all(self, runtime: Runtime, limit: Limit) -> None:
         errors = []
@@ -200,10 +220,12 @@ class RedisStore(Store):
         while cursor != 0:
             command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
             (reply,) = await node.exchange(runtime, [command])
-            if isinstance(reply, redis.ResponseError) and reply.status_code in _NO_SUCH_COMMAND:
+            if isinstance(reply, redis.ResponseError) and error_code(reply) in _NO_SUCH_COMMAND:
                 raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply}") from reply
             if isinstance(reply, Exception):
                 raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
+            if len(reply) != 2:  # Envoy joins replies of several shards, and may miss one for another.
+                raise ResetAllUnsupportedError("reset_all needs a SCAN that walks every shard of the proxy")
             cursor = int(reply[0])
             await self._forget(runtime, limit, reply[1])
 
@@ -221,13 +243,18 @@ def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:
     yield load
 
 
-def _topology_of(target: str | Client, timeout: float) -> Topology:
+def _topology_of(target: str | Client, keyspace: Keyspace, timeout: float) -> Topology:
     if isinstance(target, Client):
-        return GivenClient(target, timeout)
+        return GivenClient(target, keyspace, timeout)
     if not isinstance(target, str):
         kind = type(target).__name__
         raise ValueError(f"ratelimit: RedisStore needs a URL or a redis-py client, not {kind}")
     location = parse_location(target)
+    topology: Topology
     if location.kind == "standalone":
-        return Standalone(SocketLink(location.addresses[0], location.settings, timeout))
-    return Cluster(location, timeout) if location.kind == "cluster" else Sentinel(location, timeout)
+        topology = Standalone(SocketLink(location.addresses[0], location.settings, timeout), keyspace)
+    else:
+        topology = (Cluster if location.kind == "cluster" else Sentinel)(location, keyspace, timeout)
+    if location.sharded:  # A proxy has a hash of its own, so two keys of one slot may lie apart.
+        topology.sharded, topology.place_of = True, str
+    return topology

@@ -6,6 +6,8 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from itertools import count
 from typing import Any, ClassVar, Final, NamedTuple
 
 import redis
@@ -14,8 +16,10 @@ from ratelimit._errors import StoreError
 from ratelimit._local import PerProcess
 from ratelimit._runtime import BLOCKING, Runtime
 from ratelimit.redis._breaker import Breaker
-from ratelimit.redis._link import LINK_ERRORS, Link, SocketLink
+from ratelimit.redis._keyspace import Keyspace, slot_of
+from ratelimit.redis._link import LINK_ERRORS, Command, Link, SocketLink
 from ratelimit.redis._node import Node
+from ratelimit.redis._script import probe
 from ratelimit.redis._url import Address, Location
 
 _MIN_REFRESH_INTERVAL: Final = 0.05
@@ -23,7 +27,18 @@ _MIN_REFRESH_INTERVAL: Final = 0.05
 
 class Topology(ABC):
     sharded = False
-    """Whether one command may name only keys of one slot."""
+    """Whether one command may name only keys of one place. Any Redis can turn out to be so."""
+
+    def __init__(self, keyspace: Keyspace) -> None:
+        self._keyspace = keyspace
+        self.place_of: Callable[[str], Hashable] = slot_of
+        """Equal for callers' keys that are sure to lie together."""
+
+    def _probe_for(self, node: Node) -> Command:
+        return probe(self._keyspace.probe(self._key_on(node)))
+
+    def _key_on(self, node: Node) -> str:
+        return "0"
 
     @abstractmethod
     async def node_for(self, runtime: Runtime, slot: int) -> Node:
@@ -52,8 +67,9 @@ class Topology(ABC):
 
 
 class Standalone(Topology):
-    def __init__(self, link: Link) -> None:
-        self._node = Node(link)
+    def __init__(self, link: Link, keyspace: Keyspace) -> None:
+        super().__init__(keyspace)
+        self._node = Node(link, self._probe_for)
 
     async def node_for(self, runtime: Runtime, slot: int) -> Node:
         return self._node
@@ -70,6 +86,10 @@ class _Route(NamedTuple):
     node: Node
 
 
+def _holder(routes: list[_Route], slot: int) -> Node:
+    return routes[bisect.bisect_right(routes, slot, key=lambda route: route.first_slot) - 1].node
+
+
 class _Discovered(Topology):
     """Learns its routes from informers. It asks them from a thread, so a silent one holds up no caller."""
 
@@ -77,7 +97,10 @@ class _Discovered(Topology):
     _too_old: ClassVar[float] = math.inf
     """The age at which a caller would rather wait for new routes."""
 
-    def __init__(self, location: Location, informer_settings: dict[str, Any], timeout: float) -> None:
+    def __init__(
+        self, location: Location, informer_settings: dict[str, Any], keyspace: Keyspace, timeout: float
+    ) -> None:
+        super().__init__(keyspace)
         self._location = location
         self._timeout = timeout
         self._informer_settings = informer_settings
@@ -96,8 +119,13 @@ class _Discovered(Topology):
         """The routes, sorted, as one informer sees them."""
 
     async def node_for(self, runtime: Runtime, slot: int) -> Node:
-        routes = await self._known_routes(runtime)
-        return routes[bisect.bisect_right(routes, slot, key=lambda route: route.first_slot) - 1].node
+        return _holder(await self._known_routes(runtime), slot)
+
+    def _key_on(self, node: Node) -> str:
+        routes = self._routes
+        if all(route.node is not node for route in routes):
+            return super()._key_on(node)
+        return next(key for key in map(str, count()) if _holder(routes, slot_of(key)) is node)
 
     async def primaries(self, runtime: Runtime) -> list[Node]:
         await self.refresh(runtime, self._timeout)
@@ -170,7 +198,8 @@ class _Discovered(Topology):
     def _node(self, address: Address) -> Node:
         if address not in self._nodes:
             link = SocketLink(address, self._location.settings, self._timeout)
-            self._nodes.setdefault(address, Node(link, lambda: self.doubt(BLOCKING, self._nodes[address], 0)))
+            node = Node(link, self._probe_for, lambda: self.doubt(BLOCKING, self._nodes[address], 0))
+            self._nodes.setdefault(address, node)
         return self._nodes[address]
 
 
@@ -185,8 +214,8 @@ class Sentinel(_Discovered):
     # A deposed primary that is still up takes writes until Sentinel tells it, so do not wait for an error.
     _max_age, _too_old = 0.5, 1.0
 
-    def __init__(self, location: Location, timeout: float) -> None:
-        super().__init__(location, location.sentinel_settings, timeout)
+    def __init__(self, location: Location, keyspace: Keyspace, timeout: float) -> None:
+        super().__init__(location, location.sentinel_settings, keyspace, timeout)
 
     async def _ask(self, informer: Link, host: str) -> list[_Route]:
         master = self._location.master
@@ -199,8 +228,8 @@ class Cluster(_Discovered):
     sharded = True
     _max_age = 10.0  # Redirections and failures announce changes sooner.
 
-    def __init__(self, location: Location, timeout: float) -> None:
-        super().__init__(location, location.settings, timeout)
+    def __init__(self, location: Location, keyspace: Keyspace, timeout: float) -> None:
+        super().__init__(location, location.settings, keyspace, timeout)
 
     def node_at(self, address: Address, sender: Node) -> Node:
         host, port = address

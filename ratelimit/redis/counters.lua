@@ -31,7 +31,7 @@ local function keep(key, state, expires, in_place)
     redis.call('DEL', key)
     state = false
   else
-    local deadline = string.format('%d', (expires + expiry_shift + 999) / 1000)
+    local deadline = string.format('%d', math.floor((expires + expiry_shift + 999) / 1000))
     if in_place then
       redis.call('LSET', key, '0', state)
       redis.call('PEXPIREAT', key, deadline)

@@ -16,7 +16,7 @@ _BUS_OFFSET = 10_000
 _PRIMARIES = 3
 
 
-def _port_with_a_free_bus():
+def port_with_a_free_bus():
     """Both ports lie below those that the system hands out, so no connection takes them meanwhile."""
     while True:
         port = random.SystemRandom().randrange(12_000, 22_000)
@@ -52,7 +52,7 @@ class Cluster:
             *("--cluster-replica-no-failover", "yes"),
         ]
         self.nodes = [
-            RedisServer(*arguments, port=_port_with_a_free_bus(), **options)
+            RedisServer(*arguments, port=port_with_a_free_bus(), **options)
             for _ in range(_PRIMARIES + replicas)
         ]
         self.primaries = self.nodes[:_PRIMARIES]
