@@ -2,14 +2,19 @@
 
 import asyncio
 import json
+import logging
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Final
 
 from ratelimit._errors import StoreError
+from ratelimit._keys import check_key
 from ratelimit._local import PerLoop
 from ratelimit._overrides import Override, Overrides
 from ratelimit._runtime import ASYNCIO
+from ratelimit._text import quoted
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
 from ratelimit.redis._link import Command
 from ratelimit.redis._router import Router
@@ -17,12 +22,26 @@ from ratelimit.redis._script import register
 
 _DIGEST: Final = register("redis/overrides")
 _SCAN_STEP: Final = 500
+_VALUE: Final = re.compile(rb"(\d{1,17}) (.+)", re.DOTALL)
+
+_log = logging.getLogger("ratelimit")
+
+
+def _owner(field: bytes) -> tuple[str, str]:
+    match json.loads(field):
+        case [str(limiter), str(key)] if limiter.isprintable():
+            return limiter, check_key(key) if key else key
+    raise ValueError("the field is not a limiter and a key")
 
 
 def _read(field: bytes, value: bytes) -> Override:
-    limiter, key = json.loads(field)
-    expires, _, terms = value.decode().partition(" ")
-    return Override(limiter, key, terms, int(expires or 0))
+    """An empty value is a removal. Raises ValueError for what no replica would have written."""
+    if not value:
+        return Override(*_owner(field), "", 0)
+    match (parts := _VALUE.fullmatch(value)) and json.loads(parts[2]):
+        case {"limit": str(), "burst": int() | None} if parts:
+            return Override(*_owner(field), parts[2].decode(), int(parts[1]))
+    raise ValueError("the value is not an expiry and a limit")
 
 
 class SharedOverrides(Overrides):
@@ -37,6 +56,8 @@ class SharedOverrides(Overrides):
         """By how many nanoseconds the clock of Redis is ahead."""
         self._cursor = b""
         """The last entry of the log that has been taken up."""
+        self._fields: dict[bytes, None] = {}
+        """Those that Redis is known to hold, the longest unchanged first."""
         self._turn = PerLoop(asyncio.Lock)
 
     async def put(self, limiter: str, key: str, terms: str, ttl: int) -> Override:
@@ -45,7 +66,9 @@ class SharedOverrides(Overrides):
 
     async def remove(self, limiter: str, key: str) -> bool:
         now, before = await self._follow(field := json.dumps([limiter, key]).encode(), b"", 0)
-        return bool(before) and not 0 < _read(field, before).expires <= now
+        with suppress(ValueError):
+            return bool(before) and not 0 < _read(field, before).expires <= now
+        return True  # It was malformed.
 
     async def refresh(self) -> None:
         await self._follow()
@@ -59,32 +82,57 @@ class SharedOverrides(Overrides):
         return now, before
 
     async def _step(self, change: Command) -> tuple[int, bytes, bool]:
-        call = b"EVALSHA", _DIGEST, len(self._keys), *self._keys, self._test_time(), self._cursor, *change
-        now, before, newest, changes = await self._send(call)
+        # Redis can evict the table and keep the log. The oldest field is then the one that is surely gone.
+        witness = next(iter(self._fields), b"")
+        now, before, newest, changes, witness_stands = await self._send(
+            (b"EVALSHA", _DIGEST, 3, *self._keys, self._test_time(), self._cursor, witness, *change)
+        )
         self._lead = now * 1000 - time.time_ns()
         if changes and changes[0][0] == self._cursor:
-            for _, (field, value) in changes[1:]:
-                self._note(_read(field, value))
+            for _, flat in changes[1:]:
+                _take_up(flat, self, self._fields)
             self._cursor = changes[-1][0]
-        elif (
-            newest != self._cursor
-        ):  # The log no longer holds our place: it was trimmed, flushed or rolled back.
-            await self._read_all()
-            self._cursor = newest
+        elif newest != self._cursor:  # Our place in the log is gone: it was trimmed, flushed or rolled back.
+            await self._read_all(newest)
+            return now, before, True
+        if newest == self._cursor and witness in self._fields and not witness_stands:
+            await self._read_all(newest)
             return now, before, True
         return now, before, newest != self._cursor
 
-    async def _read_all(self) -> None:
-        """What changes meanwhile is in the log, which is read next."""
+    async def _read_all(self, newest: bytes) -> None:
+        """What changes meanwhile is in the log after `newest`, which is read next."""
+        fields: dict[bytes, None] = {}
         fresh, cursor = Overrides(self._nanoseconds), None
         while cursor != b"0":
             cursor, flat = await self._send((b"HSCAN", self._keys[0], cursor or 0, b"COUNT", _SCAN_STEP))
-            for field, value in zip(flat[::2], flat[1::2], strict=True):
-                fresh._note(_read(field, value))
-        self.by_limiter = fresh.by_limiter
+            _take_up(flat, fresh, fields)
+        if lost := len(self._fields.keys() - fields.keys()):
+            _log.warning(
+                "Redis no longer holds %d of the known overrides, so they end here too; unless they were "
+                "cleared, it has evicted or lost them, and they must be set again",
+                lost,
+            )
+        self.by_limiter, self._fields, self._cursor = fresh.by_limiter, fields, newest
 
     async def _send(self, command: Command) -> Any:
         (reply,) = await self._router.send(ASYNCIO, [(slot_of_stored(self._keys[0]), command)])
         if isinstance(reply, StoreError):
             raise reply
         return reply
+
+
+def _take_up(flat: list[bytes], overrides: Overrides, fields: dict[bytes, None]) -> None:
+    """Apply fields and values, which alternate."""
+    for field, value in zip(flat[::2], flat[1::2], strict=True):
+        fields.pop(field, None)
+        try:
+            overrides._note(_read(field, value))
+        except (ValueError, RecursionError) as error:
+            name = quoted(field.decode(errors="replace"))
+            _log.warning("skipped the malformed override %s in Redis: %s", name, error)
+            with suppress(ValueError, RecursionError):  # A replica that starts now will know of none either.
+                overrides._note(_read(field, b""))
+        else:
+            if value:
+                fields[field] = None

@@ -1,7 +1,8 @@
 -- Changes at most one override, drops some that have expired, and says what has changed since the caller last asked.
 -- A value is the expiry in microseconds (0 for never), a space and the terms. An empty value is a removal.
 local entries, expiries, log = KEYS[1], KEYS[2], KEYS[3]
-local given_time, cursor, field, terms, ttl = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4], tonumber(ARGV[5])
+local given_time, cursor, witness = tonumber(ARGV[1]), ARGV[2], ARGV[3]
+local field, terms, ttl = ARGV[4], ARGV[5], tonumber(ARGV[6])
 local time = redis.call('TIME')
 local now = given_time > 0 and given_time or time[1] * 1000000 + time[2]
 
@@ -26,4 +27,4 @@ local newest = redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
 -- A table that has lost its log must not pass for an empty one.
 newest = newest and newest[1] or redis.call('EXISTS', entries) == 1 and '0-1' or ''
 local changes = cursor ~= '' and cursor ~= newest and redis.call('XRANGE', log, cursor, '+', 'COUNT', 500) or {}
-return { now, before or '', newest, changes }
+return { now, before or '', newest, changes, redis.call('HGET', entries, witness) and 1 or 0 }

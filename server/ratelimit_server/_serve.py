@@ -91,11 +91,10 @@ async def _serve_until(
     server = Server(settings, store, worker)
     await server.start()
     _calm_the_collector()
-    reloading = asyncio.create_task(_keep_reloading(server, settings, reloader, hung_up))
+    server.chores.start_after(0, "reload", partial(_reload, server, settings, reloader, hung_up))
     on_listening(settings.listening_on(server.addresses))
     await stopping.wait()
     ignore(STOP_SIGNALS | RELOAD_SIGNALS)  # A further signal could find the loop closed.
-    reloading.cancel()
     await server.begin_stop()
     await asyncio.sleep(settings.drain_delay)
     await server.stop()
@@ -115,20 +114,18 @@ def _set_on(numbers: Iterable[int], event: asyncio.Event) -> None:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
 
 
-async def _keep_reloading(
-    server: Server, settings: Settings, reloader: Reloader, hung_up: asyncio.Event
-) -> None:
-    while True:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_INTERVAL):
-                await hung_up.wait()
-        forced = hung_up.is_set()
-        hung_up.clear()
-        succeeded = await asyncio.to_thread(reloader.poll, forced)
-        if succeeded is not None:
-            server.count_reload(succeeded)
-        if succeeded:
-            server.apply(reloader.updated(settings))
+async def _reload(server: Server, settings: Settings, reloader: Reloader, hung_up: asyncio.Event) -> float:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(POLL_INTERVAL):
+            await hung_up.wait()
+    forced = hung_up.is_set()
+    hung_up.clear()
+    succeeded = await asyncio.to_thread(reloader.poll, forced)
+    if succeeded is not None:
+        server.count_reload(succeeded)
+    if succeeded:
+        server.apply(reloader.updated(settings))
+    return 0
 
 
 def _open_store(settings: Settings) -> Store:
@@ -136,7 +133,12 @@ def _open_store(settings: Settings) -> Store:
         return MemoryStore(max_keys=settings.max_keys)
     from ratelimit.redis import RedisStore
 
-    return RedisStore(settings.store, prefix=settings.store_prefix, timeout=settings.store_timeout)
+    return RedisStore(
+        settings.store,
+        prefix=settings.store_prefix,
+        timeout=settings.store_timeout,
+        max_keys=settings.max_keys,
+    )
 
 
 def _print_banner(settings: Settings) -> None:

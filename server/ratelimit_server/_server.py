@@ -6,9 +6,9 @@ from functools import partial
 from typing import Final, Protocol
 
 from ratelimit._errors import StoreError
-from ratelimit._memory import MemoryStore
 from ratelimit._runtime import ASYNCIO
 from ratelimit._store import Store
+from ratelimit_server._chores import Chores
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._exposition import Exposition
 from ratelimit_server._grpc_listener import GrpcListener
@@ -47,15 +47,17 @@ class Server:
         self._health = Health()
         self._overrides_are_fresh = True
         self._listeners: list[Listener] = []
-        self._chores: list[asyncio.Task[None]] = []
+        self.chores = Chores(self._dispatcher.metrics.task_crashes)
 
     @property
     def address(self) -> str:
         return self.addresses["listen"]
 
     async def start(self) -> None:
-        await self._check_health()
-        await self._refresh_overrides()
+        await self.chores.start("health", self._check_health)
+        await self.chores.start("overrides", self._refresh_overrides)
+        await self.chores.start("sweep", self._sweep)
+        await self.chores.start("metrics", self._publish)
         self.addresses = {}
         try:
             for key, address in self._settings.addresses.items():
@@ -65,8 +67,6 @@ class Server:
         except BaseException:
             await self.stop()
             raise
-        chores = self._sweep(), self._watch_health(), self._publish(), self._follow_overrides()
-        self._chores = [asyncio.create_task(chore) for chore in chores]
 
     def apply(self, settings: Settings) -> None:
         """Serve other limiters from the next call on. Usage is the store's, so it stays."""
@@ -78,8 +78,7 @@ class Server:
 
     async def begin_stop(self) -> None:
         """Tell probes that this server is not ready. Calls still work."""
-        for chore in self._chores:
-            chore.cancel()
+        self.chores.stop()
         await self._health.report(serving=False, ready=False)
 
     async def stop(self) -> None:
@@ -120,24 +119,19 @@ class Server:
     def _is_ready(self) -> bool:
         return self._health.is_ready
 
-    async def _check_health(self) -> None:
+    async def _check_health(self) -> float:
+        """Probes read the last result, so that no number of them adds load on the store."""
         settings = self._settings
         lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
         lacks_store = settings.health_needs_store and not await self._store._reachable(ASYNCIO)
         await self._health.report(serving=True, ready=not (lacks_domain or lacks_store))
+        return _HEALTH_INTERVAL
 
-    async def _watch_health(self) -> None:
-        """Probes read the last result, so that no number of them adds load on the store."""
-        while self._settings.health_needs_domain or self._settings.health_needs_store:
-            await asyncio.sleep(_HEALTH_INTERVAL)
-            await self._check_health()
+    async def _publish(self) -> float:
+        self._exposition.publish()
+        return _PUBLISH_INTERVAL
 
-    async def _publish(self) -> None:
-        while self._settings.metrics_dir:
-            self._exposition.publish()
-            await asyncio.sleep(_PUBLISH_INTERVAL)
-
-    async def _refresh_overrides(self) -> None:
+    async def _refresh_overrides(self) -> float:
         try:
             await self._store._overrides.refresh()
         except StoreError as error:
@@ -146,13 +140,8 @@ class Server:
             self._overrides_are_fresh = False
         else:
             self._overrides_are_fresh = True
+        return _OVERRIDE_INTERVAL
 
-    async def _follow_overrides(self) -> None:
-        while True:
-            await asyncio.sleep(_OVERRIDE_INTERVAL)
-            await self._refresh_overrides()
-
-    async def _sweep(self) -> None:
-        while isinstance(self._store, MemoryStore):
-            more_is_due = self._store._sweep()
-            await asyncio.sleep(_SWEEP_INTERVAL / 10 if more_is_due else _SWEEP_INTERVAL)
+    async def _sweep(self) -> float:
+        more_is_due = self._store._sweep()
+        return _SWEEP_INTERVAL / 10 if more_is_due else _SWEEP_INTERVAL
