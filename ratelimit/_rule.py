@@ -26,6 +26,8 @@ ALGORITHM_NAMES: Final = tuple(ALGORITHMS)
 
 MAX_LIMIT: Final = 10**12
 MAX_RECOVERY: Final = 36_525 * 86_400 * SECOND
+UNLIMITED: Final = MAX_USED - 1
+"""The capacity of a rule without a limit. A cost of MAX_USED stands for an invalid one, and must not fit."""
 _MAX_DIVISOR: Final = 2**52  # what `muldiv` in step.lua can take
 
 
@@ -66,10 +68,22 @@ def assemble(algorithm: str, capacity: int, count: int, period: int) -> Rule:
     return Rule(algorithm, kind, capacity, count, period, ceiling)
 
 
+def with_no_capacity(rule: Rule) -> Rule:
+    """The same counters, which no cost fits. A bucket keeps its rate, so that earlier usage still drains."""
+    return replace(rule, capacity=0, count=rule.count if rule.algorithm is BUCKET else 0)
+
+
+def with_no_limit(rule: Rule) -> Rule:
+    """The same counters and windows, with more room than a caller can use."""
+    if rule.algorithm is BUCKET:
+        return assemble(rule.name, UNLIMITED, UNLIMITED, SECOND)
+    return replace(rule, capacity=UNLIMITED, count=UNLIMITED)
+
+
 def scaled(rule: Rule, share: float) -> Rule:
-    """The same rule for one of several processes. It still admits one unit at a time."""
+    """The same rule for one of several processes. It admits one unit at a time if the whole does."""
     part = _amount(share, "local_share")
-    capacity = max(math.floor(rule.capacity * part), 1)
+    capacity = max(math.floor(rule.capacity * part), min(rule.capacity, 1))
     if rule.algorithm is not BUCKET:
         return replace(rule, capacity=capacity, count=capacity)
     slowest = Fraction(capacity * rule.period, MAX_RECOVERY)

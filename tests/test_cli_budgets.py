@@ -236,3 +236,15 @@ def test_tls_without_a_certificate_gets_a_hint_when_the_server_hangs_up(tmp_path
 def test_loading_the_command_loads_neither_grpc_nor_protobuf():
     code = "import sys, ratelimit_server._cli; print({'grpc', 'google.protobuf'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_an_override_without_a_key_says_so(ask):
+    _, hint, undo = ask("override set tpm 5000/month").stdout.splitlines()
+    assert "only to calls without a key" in hint
+    assert undo == "To undo it: ratelimit override clear tpm"
+
+
+def test_an_unlimited_override_reads_as_such(ask):
+    ask("override set tpm k unlimited")
+    assert said(ask("take tpm k -n 5")) == (0, "allowed: unlimited")
+    assert ask("inspect tpm k").stdout.splitlines()[2:] == ["used    5", "left    unlimited"]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ratelimit._rule import UNLIMITED
 from ratelimit_server._cli_arguments import DURATION_HELP, Json, Key, Limiter, Tier, seconds
 from ratelimit_server._cli_connection import Remote, with_remote
 from ratelimit_server._cli_exit import Status, exit_with
@@ -49,11 +50,12 @@ def inspect(
         found = client.inspect(limiter, key, tier=tier)
     sources = {"tier": f"tier {tier}", "override": f"override, {lasting(found.override_expires_at)}"}
     debt = f", {found.used - found.limit} over" if found.used > found.limit else ""
+    unlimited = found.limit == UNLIMITED
     rows = [
         ("rule", f"{found.algorithm}, {found.rule}"),
         ("source", sources.get(found.source, found.source)),
-        ("used", f"{found.used} of {found.limit}{debt}"),
-        ("left", str(found.remaining)),
+        ("used", str(found.used) if unlimited else f"{found.used} of {found.limit}{debt}"),
+        ("left", "unlimited" if unlimited and found.remaining else str(found.remaining)),
     ]
     if found.reset_at is not None:
         rows.append(("resets", f"at {moment(found.reset_at)}"))

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ratelimit._rule import UNLIMITED
+
 if TYPE_CHECKING:
     from ratelimit import Result
 
@@ -53,7 +55,8 @@ def explained(result: "Result", n: int) -> str:
         return "the cost must be at least 1"
     if n > result.limit and not result.allowed:
         return f"a cost of {n} can never fit the limit of {result.limit}"
-    parts = [DEGRADED if result.degraded else f"{result.remaining} of {result.limit} left"]
+    left = "unlimited" if result.limit == UNLIMITED else f"{result.remaining} of {result.limit} left"
+    parts = [DEGRADED if result.degraded else left]
     if result.retry_after:
         parts.append(f"retry in {span(result.retry_after)}")
     if result.reset_at is not None:

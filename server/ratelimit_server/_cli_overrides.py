@@ -1,5 +1,6 @@
 """`ratelimit override`: a limit of its own for one key."""
 
+import shlex
 from dataclasses import asdict
 from typing import Annotated
 
@@ -37,6 +38,11 @@ def set_override(
     with remote.connected() as client:
         made = client.set_override(limiter, keys[0] if keys else None, limit, burst=burst, ttl=seconds(ttl))
     text = f"overrode {limiter}: {whose(made.key)} has {made.rule}, {lasting(made.expires_at)}"
+    if made.key is None:
+        text += (
+            "\nNo KEY was given, so this applies only to calls without a key, and no key's limit has changed."
+            f"\nTo undo it: ratelimit override clear {shlex.quote(limiter)}"
+        )
     show(text, asdict(made), as_json)
 
 

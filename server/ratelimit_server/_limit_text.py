@@ -24,14 +24,36 @@ _UNIT_BY_SPELLING = {
     spelling: unit for unit, (_, short) in _UNITS.items() for spelling in (unit, f"{unit}s", *short)
 }
 
+_UNIT_BY_ADVERB = {"hourly": "hour", "daily": "day", "weekly": "week", "monthly": "month", "yearly": "year"}
+_SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "bn": 9, "billion": 9}
+
 _MAX_DIGITS = 24
-_NUMBER = re.compile(r"[0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+")
+_MAX_LIMIT_LENGTH = 256
+# A small m is left out, because it is a minute everywhere else.
+_NUMBER = re.compile(
+    r"(?P<digits>.*?)(?:e\+?(?P<exponent>[0-9]{1,2})| ?(?P<scale>k|thousand|(?-i:M)|million|bn|billion))?",
+    re.IGNORECASE | re.ASCII,
+)
+_DIGITS = re.compile(r"[0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+")
+_GROUPED_DIGITS = re.compile(
+    r"[1-9][0-9]{0,2}(?P<mark>[,.'\u2019 ])[0-9]{3}(?:(?P=mark)[0-9]{3})*(?:(?!(?P=mark))\.[0-9]+)?"
+)
 # One thousand in some countries, and one in others.
-_AMBIGUOUS_NUMBER = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_AMBIGUOUS_DIGITS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _DURATION = re.compile(r"(?P<multiple>[-0-9_.,]*) ?(?P<unit>[a-z]+)", re.IGNORECASE)
 _LIMIT = re.compile(
-    r"(?P<count>[-0-9_.,]+) ?(?:r|reqs?|requests?|calls?|tokens?)? ?(?:/|per ) ?(?P<period>.+)", re.IGNORECASE
+    rf"""
+    (?P<count> [-0-9_.,] (?:[0-9_.,'\u2019-]|[ ][0-9])* (?:e\+?[0-9]+|[ ]?(?:{"|".join(_SCALES)}))? ) [ ]?
+    (?:
+        [rqt]p(?P<initial>[smhd])  # rps, qps, tpm
+      | (?:r|(?:req|request|call|token|hit|op|message|attempt|unit|time)s?|query|queries)? [ ]?
+        (?: (?:/|(?:per|an?|each|every|in)[ ]) [ ]? (?P<period>.+) | (?P<adverb>{"|".join(_UNIT_BY_ADVERB)}) )
+    )
+    """,
+    re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
+# A comma parts two limits only after a unit, since it also groups digits.
+_BETWEEN_LIMITS = re.compile(r"[;|]| and |(?<=[a-z]) ?,", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,28 +82,38 @@ class Rate:
         return int(exact) if exact.denominator == 1 else exact
 
     def __str__(self) -> str:
+        """In the plainest spelling, which every release reads."""
         if self.period.multiple == 1:
-            return f"{self.amount:f}/{self.period.unit}"
-        return f"{self.amount:f} per {self.period.multiple:f} {self.period.unit}s"
+            return f"{_written(self.amount)}/{self.period.unit}"
+        return f"{_written(self.amount)} per {_written(self.period.multiple)} {self.period.unit}s"
 
 
-def parse_number(text: str) -> Decimal:
-    """Read a number above 0, such as `100`, `1_000` or `0.5`."""
-    if _AMBIGUOUS_NUMBER.fullmatch(text):
-        raise ValueError(
-            f"{quoted(text)} reads differently from country to country; write {text[:-4]}{text[-3:]} "
-            f"for thousands, or {text[:-4]}.{text[-3:]}0 for a fraction"
-        )
-    if len(text) > _MAX_DIGITS:
+def _written(number: Decimal) -> str:
+    text = f"{number:f}"
+    return f"{text}0" if _AMBIGUOUS_DIGITS.fullmatch(text) else text
+
+
+def parse_number(text: str, *, or_zero: bool = False) -> Decimal:
+    """Read a number above 0, such as `100`, `0.5`, `1_000`, `1,000,000`, `10k` or `1e6`."""
+    if len(text) > _MAX_DIGITS or not (match := _NUMBER.fullmatch(_single_spaced(text))):
         raise ValueError(f"{quoted(text)} is too long for a number; use at most {_MAX_DIGITS} characters")
-    if not _NUMBER.fullmatch(text) or not Decimal(text):
-        raise ValueError(f"{quoted(text)} is not a number above 0; write one such as 100, 1_000 or 0.5")
-    return Decimal(text).normalize()
+    digits = match["digits"]
+    if _AMBIGUOUS_DIGITS.fullmatch(digits):
+        raise ValueError(
+            f"{quoted(digits)} reads differently from country to country; write {digits[:-4]}{digits[-3:]} "
+            f"for thousands, or {digits[:-4]}.{digits[-3:]}0 for a fraction"
+        )
+    if grouped := _GROUPED_DIGITS.fullmatch(digits):
+        digits = digits.replace(grouped["mark"], "")
+    if not _DIGITS.fullmatch(digits) or not (Decimal(digits) or or_zero):
+        raise ValueError(f"{quoted(text)} is not a number above 0; write one such as 100, 1_000, 10k or 0.5")
+    exponent = _SCALES[match["scale"].lower()] if match["scale"] else int(match["exponent"] or 0)
+    return Decimal(digits).scaleb(exponent).normalize()
 
 
-def parse_whole_number(text: str) -> int:
+def parse_whole_number(text: str, *, or_zero: bool = False) -> int:
     """Read a whole number above 0."""
-    number = parse_number(text)
+    number = parse_number(text, or_zero=or_zero)
     if number != int(number):
         raise ValueError(f"{quoted(text)} is not a whole number; write one such as {int(number) + 1}")
     return int(number)
@@ -100,14 +132,35 @@ def parse_duration(text: str) -> Duration:
     return Duration(parse_number(match["multiple"] or "1"), unit)
 
 
-def parse_limit(text: str) -> Rate:
-    """Read `100/s`, `5/15m` or `5 per 15 minutes`."""
-    match = _LIMIT.fullmatch(_single_spaced(text))
-    if match is None:
+def parse_limit(text: str, *, or_zero: bool = False) -> Rate:
+    """Read `100/s`, `100 rps`, `5/15m` or `5 per 15 minutes`."""
+    first, *others = parse_limits(text, or_zero=or_zero)
+    if others:
+        raise ValueError(
+            f"{quoted(text)} is {len(others) + 1} limits, where one is expected; give each a limiter of "
+            f"its own, such as `a: {first}` and `b: {others[0]}`, and take from them together as a group"
+        )
+    return first
+
+
+def parse_limits(text: str, *, or_zero: bool = False) -> list[Rate]:
+    """Read one limit or several, such as `100/day;10/hour`."""
+    text = _single_spaced(text)
+    if len(text) > _MAX_LIMIT_LENGTH:
+        raise ValueError(
+            f"{quoted(text)} is too long for a limit; use at most {_MAX_LIMIT_LENGTH} characters"
+        )
+    parts = [part.strip() for part in _BETWEEN_LIMITS.split(text) if part.strip()]
+    return [_parse_rate(part, or_zero) for part in parts or [text]]
+
+
+def _parse_rate(text: str, or_zero: bool) -> Rate:
+    if (match := _LIMIT.fullmatch(text)) is None:
         raise ValueError(
             f"{quoted(text)} is not a limit; write a count and a period, such as 100/minute or 5/15m"
         )
-    return Rate(parse_number(match["count"]), parse_duration(match["period"]))
+    period = match["period"] or (match["initial"] or _UNIT_BY_ADVERB[match["adverb"].lower()]).lower()
+    return Rate(parse_number(match["count"], or_zero=or_zero), parse_duration(period))
 
 
 def _single_spaced(text: str) -> str:

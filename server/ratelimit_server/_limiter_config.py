@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
-from typing import Final
+from typing import Final, TypeVar
 
 from ratelimit._algorithms.bucket import BUCKET
 from ratelimit._algorithms.step import Rule
 from ratelimit._calendar import USUAL_DAYS, zone_named
 from ratelimit._charges import Limit
-from ratelimit._rule import ALGORITHM_NAMES, build_rule, calendar_rule, concurrency_rule
+from ratelimit._rule import (
+    ALGORITHM_NAMES,
+    build_rule,
+    calendar_rule,
+    concurrency_rule,
+    with_no_capacity,
+    with_no_limit,
+)
 from ratelimit._text import quoted
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._limit_text import SHORTEST_TIME, parse_limit, parse_number, parse_whole_number
 from ratelimit_server._yaml import Reader, Value, one_of, parsed_by, read_fields, read_switch
+
+_T = TypeVar("_T")
+
+_UNLIMITED: Final = "unlimited"
 
 
 @dataclass(frozen=True)
@@ -35,37 +47,63 @@ class LimiterConfig:
 
     def override_terms(self, text: str, burst: int | None) -> str:
         """What is stored of an override. Raises ValueError unless it suits this limiter."""
-        _in_place_of(self.limit, _rule_of(self.limit.rule.name, self.zone, text, burst)[0])
-        return json.dumps({"limit": " ".join(text.split()), "burst": burst})
+        # Replicas of an older release read it too, so it is stored in a spelling that they know.
+        text = _plainly(self.limit, text)
+        _in_place_of(self.limit, self.zone, text, burst)
+        return json.dumps({"limit": text, "burst": burst})
 
 
 @functools.lru_cache(maxsize=16_384)
 def _overridden(limit: Limit, zone: tzinfo | None, terms: str) -> LimiterConfig | None:
-    stored = json.loads(terms)
-    try:
-        rule, text = _rule_of(limit.rule.name, zone, stored["limit"], stored["burst"])
-        return LimiterConfig(_in_place_of(limit, rule), text)
-    except ValueError:
-        return None
+    with suppress(ValueError):
+        match json.loads(terms):
+            case {"limit": str(text), "burst": None | int() as burst}:
+                return _in_place_of(limit, zone, text, burst)
+    return None
 
 
-def _in_place_of(limit: Limit, rule: Rule) -> Limit:
+def _plainly(limit: Limit, text: str) -> str:
+    """The one spelling of a tier's or an override's limit. Every limit of 0 is `0`."""
+    if (word := text.strip().lower()) in (_UNLIMITED, "0"):
+        return word
+    if limit.holds:
+        return str(_parse_in_flight(text, or_zero=True))
+    rate = parse_limit(text, or_zero=True)
+    return str(rate) if rate.amount else "0"
+
+
+def _in_place_of(limit: Limit, zone: tzinfo | None, text: str, burst: int | None) -> LimiterConfig:
+    """A tier or an override: another rule for the counters of `limit`."""
+    text = _plainly(limit, text)
+    if text in (_UNLIMITED, "0") and burst is not None:
+        raise ValueError(f"a limit that is {text} has no burst; remove it")
+    if text == "0":
+        return LimiterConfig(limit.under(with_no_capacity(limit.rule)), "0 (denies all)")
+    if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
+        return LimiterConfig(Limit(limit.name, with_no_limit(limit.rule), "open", shadow=limit.shadow), text)
+    rule, text = _rule_of(limit.rule.name, zone, text, burst)
     if rule.algorithm is not BUCKET and rule.period < limit.rule.period:
         raise ValueError(
             "a shorter window than the limiter's own would forget what a key has used; "
             "use the same period, or a limiter of its own"
         )
-    return limit.under(rule)
+    return LimiterConfig(limit.under(rule), text)
+
+
+def _parse_in_flight(text: str, *, or_zero: bool = False) -> int:
+    if "/" in text or "per" in text.lower():
+        raise ValueError("a concurrency limit has no period; write the number in flight, such as 8")
+    return parse_whole_number(text.strip(), or_zero=or_zero)
 
 
 def _rule_of(algorithm: str, zone: tzinfo | None, text: str, burst: int | None = None) -> tuple[Rule, str]:
     """The rule, and how it reads."""
+    if text.lower() == _UNLIMITED:
+        raise ValueError("only a tier or an override can be unlimited; give the limiter a limit of its own")
     if algorithm == "concurrency":
         if burst is not None:
             raise ValueError("concurrency has no burst; only token_bucket and leaky_bucket do")
-        if "/" in text or "per" in text.lower():
-            raise ValueError("a concurrency limit has no period; write the number in flight, such as 8")
-        rule = concurrency_rule(parse_whole_number(text.strip()))
+        rule = concurrency_rule(_parse_in_flight(text))
         return rule, f"{rule.capacity} at once"
     rate = parse_limit(text)
     unit, single = rate.period.unit, rate.period.multiple == 1
@@ -91,16 +129,14 @@ def _limit_fields(value: Value, keys: Mapping[str, Reader]) -> dict[str, Value]:
     return fields
 
 
-def _read_rule(algorithm: str, zone: tzinfo | None, fields: Mapping[str, Value]) -> tuple[Rule, str]:
+def _read_limit(fields: Mapping[str, Value], build: Callable[[str, int | None], _T]) -> _T:
     limit, burst = fields["limit"], fields.get("burst")
     try:
         with (burst or limit).blamed():
-            return _rule_of(
-                algorithm, zone, limit.text(), burst.parsed(parse_whole_number) if burst else None
-            )
+            return build(limit.text(), burst.parsed(parse_whole_number) if burst else None)
     except ConfigError:
         with limit.blamed():  # The burst is at fault only if the limit is sound without it.
-            _rule_of(algorithm, zone, limit.text())
+            build(limit.text(), None)
         raise
 
 
@@ -123,15 +159,20 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
     if algorithm == "concurrency" and options.get("fail") == "local":
         raise fields["fail"].error("units held in one process could not be settled; use open or closed")
 
-    rule, text = _read_rule(algorithm, zone, fields)
+    rule, text = _read_limit(fields, functools.partial(_rule_of, algorithm, zone))
     with value.blamed():
         limit = Limit(name, rule, **{key: options[key] for key in _LIMIT_OPTIONS if key in options})
     tiers = {}
+    if own_tier := options.get("default_tier"):
+        _check_name(own_tier, fields["default_tier"])
+        tiers[own_tier] = LimiterConfig(limit, text)
     for tier, terms in options.get("tiers", {}).items():
         _check_name(tier, terms)
-        tier_rule, tier_text = _read_rule(algorithm, zone, _limit_fields(terms, _RULE_KEYS))
-        with terms.blamed():
-            tiers[tier] = LimiterConfig(_in_place_of(limit, tier_rule), tier_text)
+        if tier == own_tier:
+            raise terms.error("`default_tier` gives this name to the limiter's own `limit`; remove this tier")
+        tiers[tier] = _read_limit(
+            _limit_fields(terms, _RULE_KEYS), functools.partial(_in_place_of, limit, zone)
+        )
     if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
         raise fields["timezone"].error(
             "applies only to a fixed_window of a day, week, month or year; remove it"
@@ -156,5 +197,6 @@ _LIMITER_KEYS: Final[dict[str, Reader]] = {
     "shadow": read_switch,
     "reset_role": one_of("use", "admin"),
     "tiers": Value.entries,
+    "default_tier": Value.text,
     "timezone": parsed_by(zone_named),
 }

@@ -20,7 +20,7 @@ _PAGE: Final = 1000
 
 def _write_rule(message: admin.Rule, limiter: LimiterConfig) -> None:
     rule = limiter.limit.rule
-    message.text, message.capacity, message.count = limiter.text, rule.capacity, rule.count
+    message.text, message.capacity, message.count = limiter.text, rule.capacity, rule.capacity and rule.count
     write_time(message.period, rule.period)
 
 
