@@ -58,6 +58,21 @@ def summary(settings):
         ("0.1/s", Fraction(1, 10), 1, "0.1/second"),
         ("3/250MS", 3, 0.25, "3 per 250 milliseconds"),
         ("7/1.5h", 7, 5400, "7 per 1.5 hours"),
+        ("1,000,000/month", 10**6, 30 * 86_400, "1000000/month"),
+        ("1.000.000/d", 10**6, 86_400, "1000000/day"),
+        ("10\N{NARROW NO-BREAK SPACE}000/d", 10_000, 86_400, "10000/day"),
+        ("10'000/d", 10_000, 86_400, "10000/day"),
+        ("1,000.5/s", Fraction(2001, 2), 1, "1000.5/second"),
+        ("1.2340/s", Fraction(1234, 1000), 1, "1.2340/second"),
+        ("10k/day", 10_000, 86_400, "10000/day"),
+        ("1.5M tokens a day", 1_500_000, 86_400, "1500000/day"),
+        ("2 million daily", 2_000_000, 86_400, "2000000/day"),
+        ("1e6/h", 10**6, 3600, "1000000/hour"),
+        ("100 rps", 100, 1, "100/second"),
+        ("200K TPM", 200_000, 60, "200000/minute"),
+        ("500RPM", 500, 60, "500/minute"),
+        ("5 messages every 10 s", 5, 10, "5 per 10 seconds"),
+        ("5 attempts in 15 minutes", 5, 900, "5 per 15 minutes"),
         ("1/week", 1, 7 * 86_400, "1/week"),
         ("1/mo", 1, 30 * 86_400, "1/month"),
         ("1/Year", 1, 365 * 86_400, "1/year"),
@@ -78,7 +93,12 @@ def test_a_limit_reads_as_people_write_it(text, count, seconds, shown):
         ("5/15", "a number and a unit"),
         ("1,000/s", "write 1000 for thousands"),
         ("1.000/s", "write 1000 for thousands"),
-        ("1,000,000/s", "1_000"),
+        ("1,00,0/s", "1_000"),
+        ("1,5/s", "0.5"),
+        ("1.500k/s", "write 1500 for thousands"),
+        ("5m/s", "10k"),
+        ("100/day;10/hour", "is 2 limits.*`a: 100/day` and `b: 10/hour`"),
+        ("1,000,000/day, 10 per hour and 1 rps", "is 3 limits"),
         ("0/s", "above 0"),
         ("-1/s", "above 0"),
         ("1/0s", "above 0"),
@@ -266,3 +286,8 @@ def test_a_mistake_in_a_flag_or_a_variable_names_it(mistake):
 )
 def test_a_value_that_a_store_would_refuse_is_refused_with_its_line(mistake, line):
     assert mistake(line, "other=1/s").startswith("limits.yaml:1: ")
+
+
+def test_two_limits_for_one_name_in_the_variable_are_called_two():
+    with pytest.raises(ConfigError, match=r"'api'.* is 2 limits"):
+        load_settings(environ={"RATELIMIT_LIMIT": "api=100/day;10/hour;404=1/s"})

@@ -13,6 +13,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from ratelimit import KeyedTokenBucket
 from ratelimit._memory import MemoryStore
 from ratelimit.redis._url import parse_location
 from ratelimit_server._config import load_settings
@@ -24,6 +25,7 @@ from ratelimit_server._tls import bears_name
 from tests.support.backends import redis_store
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
+from tests.support.sentinel import MASTER, SentinelGroup
 from tests.support.server import COMMAND, InProcessServer
 from tests.support.tls import PrivateCA
 from tests.test_deploy import IMAGE_VARIABLES
@@ -296,3 +298,55 @@ def test_a_new_certificate_is_served_once_its_key_has_come_too(tls, tmp_path, ca
 def test_unsound_tls_stops_the_start(tls, tmp_path, name, file, problem):
     with pytest.raises(ConfigError, match=problem):
         load(tls | {name: str(tmp_path / file)})
+
+
+def test_a_log_format_other_than_json_is_text(istio):
+    settings = load(istio | {"LOG_FORMAT": "console"})
+    assert (settings.log_format, settings.warnings) == (
+        "text",
+        ("LOG_FORMAT is 'console', and not json; using text",),
+    )
+
+
+def test_a_rule_file_beside_the_directory_is_loaded_when_the_reference_would(istio, tmp_path):
+    (tmp_path / "app" / "config").mkdir(parents=True)
+    for name in "config.yaml", "config.yaml.bak", "other.yaml":
+        (tmp_path / "app" / name).write_text(RULES)
+    beside = istio | {"RUNTIME_SUBDIRECTORY": "app"}
+
+    settings = load(beside | {"RUNTIME_WATCH_ROOT": ""})
+    assert (list(settings.envoy.domains), settings.files) == (["edge"], (tmp_path / "app" / "config.yaml",))
+    settings = load(beside)
+    assert settings.envoy.domains == {}
+    assert "requests are not limited" in settings.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "password"),
+    [({}, "p,w/"), ({"REDIS_AUTH": "own", "REDIS_SENTINEL_AUTH": "own"}, "own")],
+)
+@pytest.mark.parametrize("second", ["redis://:p,w%2F@b:2", " b:2"])
+def test_cluster_and_sentinel_addresses_may_be_urls(istio, second, variables, password):
+    def location(kind, url):
+        return parse_location(load(istio | variables | {"REDIS_TYPE": kind, "REDIS_URL": url}).store)
+
+    nodes = f"redis://:p,w%2F@a:1,{second}"
+    cluster, sentinel = location("cluster", nodes), location("sentinel", f"main,{nodes}")
+    assert cluster.addresses == sentinel.addresses == [("a", 1), ("b", 2)]
+    assert cluster.settings["password"] == sentinel.sentinel_settings["password"] == password
+    assert (sentinel.master, sentinel.settings.get("password")) == ("main", variables.get("REDIS_AUTH"))
+
+
+def test_a_real_sentinel_takes_the_password_in_its_address(istio):
+    with SentinelGroup(password="data", sentinel_password="watch") as group:
+        url = f"{MASTER},redis://:watch@{group.sentinel.address}"
+        settings = load(istio | {"REDIS_TYPE": "sentinel", "REDIS_URL": url, "REDIS_AUTH": "data"})
+        with closing(redis_store(settings.store)) as store:
+            result = KeyedTokenBucket(3, 3, per=3600, store=store, name="api").take("ann")
+    assert (result.remaining, result.degraded) == (2, False)
+
+
+def test_addresses_with_different_passwords_are_refused_without_showing_them(istio):
+    with pytest.raises(ConfigError, match="differ in password") as raised:
+        load(istio | {"REDIS_TYPE": "cluster", "REDIS_URL": "redis://:s3cret@a:1,redis://:other@b:2"})
+    assert "s3cret" not in str(raised.value)

@@ -184,3 +184,29 @@ def test_exact_beats_the_first_wildcard_beats_any_value_without_backtracking(loa
     rules = "- {key: k, descriptors: [{key: j}]}\n"
     rules += "".join(f"- {{key: k, value: {value}}}\n" for value in ["a*a", "ab*", "aba"])
     assert [rule.value for rule in load(HEAD + rules).domains["edge"].match(entries)] == chosen
+
+
+def test_a_tag_outranks_quotes(load):
+    rule = only_rule(load(USER.replace("5}", "!!int '5'}, shadow_mode: !!bool 'true'")))
+    assert (rule.rate_limit.count, rule.shadow_mode) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("later", "count", "unit"),
+    [
+        ("rate_limit: {unit: hour}", 5, "hour"),
+        ("rate_limit: {requests_per_unit: 7}", 7, "day"),
+        ("rate_limit: ~, rate_limit: {unit: hour}", 0, "hour"),
+        ("rate_limit: {unlimited: true}", 0, None),
+    ],
+)
+@pytest.mark.parametrize("earlier", ["%s", "<<: {%s}"])
+def test_a_repeated_rate_limit_adds_to_the_earlier(load, earlier, later, count, unit):
+    first = earlier % "rate_limit: {unit: day, requests_per_unit: 5}"
+    limit = only_rule(load(f"{HEAD}- {{key: k, {first}, {later}}}")).rate_limit
+    assert (limit.count, limit.unit and limit.unit.name) == (count, unit)
+
+
+def test_repeated_metadata_adds_to_the_earlier(load):
+    rule = only_rule(load(HEAD + "- {key: k, metadata: {a: 1, b: 1}, metadata: {b: 2}}"))
+    assert rule.metadata == {"a": 1, "b": 2}

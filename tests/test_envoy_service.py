@@ -6,6 +6,7 @@ from google.protobuf.json_format import MessageToDict
 import ratelimit
 from ratelimit_client import Client
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
+from ratelimit_server._envoy.service import MAX_ENTRIES
 from tests.support.backends import STORES, redis_store
 from tests.support.envoy import CallFailedError, running_service
 from tests.support.network import refusing_address
@@ -387,3 +388,47 @@ def test_without_the_store_a_pass_tells_clients_of_no_limit(cut_off, files, key)
 def test_without_the_store_a_shadow_rule_leaves_the_local_budget_to_others(cut_off):
     assert decide(cut_off, hit("dry_nearby", cost=2))[0] == OK
     assert [decide(cut_off, hit("nearby"))[0] for _ in range(3)] == [OK, OK, OVER]
+
+
+def load_text(service, tmp_path, rules, **switches):
+    (tmp_path / "rules.yaml").write_text(f"domain: d\ndescriptors:\n{rules}")
+    service.load(tmp_path / "rules.yaml", **switches)
+
+
+def test_a_star_in_a_key_is_a_wildcard_in_the_order_of_the_file(service, tmp_path):
+    rules = [("pa", "x*", 10), ("p*", "", 20), ("pa", "y*", 30), ("pa", "z", 40), ("pa", "", 50)]
+    line = "- {{key: '{}', value: '{}', rate_limit: {{unit: day, requests_per_unit: {}}}}}\n"
+    shared = "- {key: 's*', share_threshold: true, rate_limit: {unit: day, requests_per_unit: 5}}"
+    load_text(service, tmp_path, "".join(line.format(*rule) for rule in rules) + shared)
+    entries = [("pa", "x1"), ("pa", "y1"), ("pa", "z"), ("pa", "v"), ("pb", "v"), ("q", "v")]
+    assert decide(service, *(hit(*entry) for entry in entries)) == (OK, 9, 19, 39, 19, 19, 0)
+    assert decide(service, hit("sa", "1"), hit("sa", "2"), hit("sb", "1")) == (OK, 4, 3, 4)
+
+
+@pytest.mark.parametrize("costs", [(2, 2), (1, 2), (3, 0)])
+def test_one_counter_twice_resets_at_the_windows_end_when_counting_stops(service, files, costs):
+    service.load(*files, stop_counting_when_over=True)
+    service.clock.advance(15)
+    response = ask(service, *(hit("two", cost=cost) for cost in costs))
+    assert response.statuses[1].code == OVER
+    assert [status.duration_until_reset.seconds for status in response.statuses] == [45, 45]
+
+
+@in_memory
+def test_an_unlimited_rule_is_not_replaced_and_adds_no_metadata(service, tmp_path):
+    rules = """
+    - {key: free, rate_limit: {name: free, unlimited: true}, metadata: {a: 1}}
+    - {key: other, rate_limit: {unit: day, requests_per_unit: 5, replaces: [{name: free}]}}
+    """
+    load_text(service, tmp_path, rules, dynamic_metadata=True)
+    assert decide(service, hit("free"), hit("other")) == (OK, 2**32 - 1, 4)
+    assert "metadata" not in ask(service, hit("free")).dynamic_metadata
+
+
+@in_memory
+def test_too_many_entries_are_over_the_limit_and_charge_nothing(service):
+    def long(count):
+        return {"entries": [{"key": "k"}] * count}
+
+    assert decide(service, hit("two"), long(MAX_ENTRIES)) == (OVER, "over", "over")
+    assert decide(service, hit("two"), long(MAX_ENTRIES - 1)) == (OK, 1, 0)

@@ -35,6 +35,8 @@ from ratelimit_server._yaml import Reader, Value, one_of, parsed_by, read_fields
 __all__ = ["LimiterConfig", "Settings", "load_settings"]
 
 _VARIABLE_PREFIX = "RATELIMIT_"
+# A limit without a name stays with the one before it, so that the error can say that they are two.
+_BETWEEN_LIMITERS = re.compile(r";(?!\s*[0-9][^;=]*(?:;|$))")
 _MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
 _MAX_DRAIN_DELAY = 300
@@ -70,7 +72,7 @@ def load_settings(
 
     limiters = from_file.pop("limiters").entries() if "limiters" in from_file else {}
     if listed := variables.get(f"{_VARIABLE_PREFIX}LIMIT"):
-        limiters |= _named_limits(listed.source, filter(str.strip, listed.text().split(";")))
+        limiters |= _named_limits(listed.source, filter(str.strip, _BETWEEN_LIMITERS.split(listed.text())))
     limiters |= _named_limits("--limit", sources.limits)
 
     tokens = from_file.pop("tokens", None)
@@ -102,8 +104,17 @@ def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | N
     # Envoy never says when a request has ended, so it cannot hold a unit of a concurrency limit.
     usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.holds]
     rules = load_rules(path, usable, **(inherited.rule_options() if inherited else {}))
-    warnings = (*(inherited.warnings if inherited else ()), *rules.warnings)
-    return replace(settings, envoy=replace(switches, domains=rules.domains), warnings=warnings)
+    warnings = [*(inherited.warnings if inherited else ()), *rules.warnings]
+    if not any(level.rules for level in rules.domains.values()):
+        warnings.append(
+            f"{path}: no rule was found, so Envoy's requests are not limited; put rule files there"
+        )
+    return replace(
+        settings,
+        envoy=replace(switches, domains=rules.domains),
+        warnings=tuple(warnings),
+        files=(*settings.files, *rules.neighbours),
+    )
 
 
 def _obstacle_to_workers(settings: Settings) -> str | None:

@@ -106,16 +106,41 @@ class Value:
             if not key.is_scalar:
                 raise key.error("a key must be text; put quotes around text with [ or {")
             if key_node.tag == _TAG + "merge":
-                for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                    merged = self._inner(base, self.path).entries(on_repeat) | merged
+                for base in self._bases(node):
+                    merged = base.entries(on_repeat) | merged
                 continue
             name: str = key_node.value
             if name in own:
                 on_repeat(key.error(f"{quoted(name)} is repeated (first on line {own[name].line}); keep one"))
-            step = name if re.fullmatch(r"[\w-]{1,60}", name) else quoted(name)
-            # A value is reported at its key: a nested mapping starts lower, and an alias's node elsewhere.
-            own[name] = Value(node, self.source, key.line, f"{self.path}.{step}" if self.path else step)
+            own[name] = self._entry(key_node, node)
         return merged | own
+
+    def occurrences(self, name: str) -> list[Value]:
+        """Every value that a mapping gives this key, weakest first. `entries` has only the last."""
+        merged: list[Value] = []
+        own = []
+        for key_node, node in self.node.value if isinstance(self.node, yaml.MappingNode) else ():
+            if key_node.tag == _TAG + "merge":
+                for base in self._bases(node):
+                    merged = base.occurrences(name) + merged
+            elif key_node.value == name:
+                own.append(self._entry(key_node, node))
+        return merged + own
+
+    def _bases(self, node: yaml.Node) -> list[Value]:
+        """What a `<<` merges in, strongest first."""
+        return [
+            self._inner(base, self.path)
+            for base in (node.value if isinstance(node, yaml.SequenceNode) else [node])
+        ]
+
+    def _entry(self, key_node: yaml.Node, node: yaml.Node) -> Value:
+        name: str = key_node.value
+        step = name if re.fullmatch(r"[\w-]{1,60}", name) else quoted(name)
+        # A value is reported at its key: a nested mapping starts lower, and an alias's node elsewhere.
+        return Value(
+            node, self.source, key_node.start_mark.line + 1, f"{self.path}.{step}" if self.path else step
+        )
 
     def path_on_disk(self) -> Path:
         """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
@@ -259,8 +284,8 @@ def _node(event: yaml.ScalarEvent | yaml.CollectionStartEvent) -> yaml.Node:
     mark: Any = event.start_mark  # The stubs leave the C parser's marks out of nodes.
     if isinstance(event, yaml.ScalarEvent):
         tag = event.tag or _RESOLVE(yaml.ScalarNode, event.value, event.implicit)
-        # Text tagged `!!str` is as good as quoted.
-        style = '"' if event.tag == _TAG + "str" else event.style
+        # A tag outranks quotes: `!!str 5` is as good as quoted, and `!!int '5'` as good as plain.
+        style = event.style if event.tag in (None, "!") else '"' if event.tag == _TAG + "str" else None
         return yaml.ScalarNode(tag, event.value, mark, style=style)
     if isinstance(event, yaml.MappingStartEvent):
         return yaml.MappingNode(_TAG + "map", [], mark)

@@ -81,7 +81,7 @@ def _drop_replaced(hits: Sequence[Hit]) -> None:
     }
     for hit, rule in zip(hits, rules, strict=True) if replacing else ():
         name = rule.rate_limit.name if rule.rate_limit else rule.limiter
-        if (name, False) in replacing or (name, rule.shadow_mode) in replacing:
+        if not hit.terms.unlimited and ((name, False) in replacing or (name, rule.shadow_mode) in replacing):
             hit.terms = NO_TERMS
 
 
@@ -103,6 +103,8 @@ def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_
         if hit.refunds:
             accepted = plain or rule.refunds
             charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.NONE)
+        elif not (plain or limit.rule.capacity):  # A limit of 0 denies a cost of 0 too, and runs up no debt.
+            charge = Charge(limit, key, cost or 1, TAKE, terms.vote)
         elif not envoy.stop_counting_when_over if plain else rule.debt and cost:
             charge = Charge(limit, key, cost, FORCE, terms.vote)
         else:
@@ -134,6 +136,6 @@ def _limiter_key(path: Sequence[Rule], entries: Sequence[tuple[str, str]]) -> st
     open_values = [
         value
         for rule, (_, value) in zip(path, entries, strict=True)
-        if not rule.value or ("*" in rule.value and not rule.share_threshold)
+        if not rule.share_threshold and (not rule.value or rule.is_wildcard)
     ]
     return build_key(*open_values) if open_values else WHOLE

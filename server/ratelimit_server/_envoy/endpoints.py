@@ -56,7 +56,7 @@ def debug_routes(dispatcher: Dispatcher, *, local: bool) -> list[Route]:
 
 def _limits(parent: str, level: Level) -> Iterator[str]:
     for rule in level.rules:
-        path = f"{parent}.{rule.key}_{rule.value}" if rule.value else f"{parent}.{rule.key}"
+        path = f"{parent}.{rule.name}"
         modes = f"shadow_mode: {rule.shadow_mode}, quota_mode: {rule.quota_mode}".lower()
         if limit := rule.rate_limit:
             unit = limit.unit.name.upper() if limit.unit else "UNKNOWN"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final
-from urllib.parse import quote, urlencode
+from typing import Any, Final, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from ratelimit._address import parse_address
 from ratelimit._text import quoted
@@ -44,6 +44,8 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = {name: text for name, text in environ.items() if text.strip()}
+        self._names_rules = False
+        """Whether the directory of rules comes from these variables."""
         self.warnings = [
             f"{name} is ignored: {reason}"
             for name, reason in _IGNORED.items()
@@ -62,7 +64,7 @@ class Environment:
             "max_connection_age": lambda: self._age("GRPC_MAX_CONNECTION_AGE", "24h"),
             "connection_age_grace": lambda: self._age("GRPC_MAX_CONNECTION_AGE_GRACE", "1h"),
             "log_level": self._log_level,
-            "log_format": lambda: self._value("LOG_FORMAT", "text").choice(FORMATS),
+            "log_format": self._log_format,
             "health_needs_domain": lambda: self._flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"),
             "health_needs_store": lambda: self._flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"),
         }
@@ -95,6 +97,8 @@ class Environment:
         return {
             "merge_domains": self._flag("MERGE_DOMAIN_CONFIG"),
             "ignore_dot_files": self._flag("RUNTIME_IGNOREDOTFILES"),
+            "with_neighbours": self._names_rules
+            and self._text("RUNTIME_WATCH_ROOT", "true").lower() in _TRUE,
         }
 
     def switches(self) -> EnvoySettings:
@@ -131,6 +135,12 @@ class Environment:
         level = self._value("LOG_LEVEL", "warn").choice([*LEVELS, *_LEVEL_ALIASES])
         return _LEVEL_ALIASES.get(level, level)
 
+    def _log_format(self) -> str:
+        if (form := self._text("LOG_FORMAT", "text").lower()) in FORMATS:
+            return form
+        self.warnings.append(f"LOG_FORMAT is {quoted(form)}, and not json; using text")
+        return "text"
+
     def _age(self, name: str, default: str) -> float:
         # There, 0 means for ever.
         seconds = self._value(name, default).parsed(_parse_duration) or float("inf")
@@ -158,6 +168,7 @@ class Environment:
 
     def _rule_directory(self) -> Path:
         self._require("CONFIG_TYPE", "FILE", "there is no xDS client, so put the rules in files")
+        self._names_rules = True
         below = (self._text("RUNTIME_SUBDIRECTORY"), self._text("RUNTIME_APPDIRECTORY", "config"))
         root = self._text("RUNTIME_ROOT", "/srv/runtime_data/current")
         return Path(root, *(part.lstrip("/") for part in below))
@@ -176,19 +187,26 @@ class Environment:
     def _redis_url(self) -> str:
         kind = self._value("REDIS_TYPE", "single").choice(("single", "cluster", "sentinel"))
         place = self._text("REDIS_URL")
-        tls = self._flag("REDIS_TLS") or place.startswith("rediss://")
+        tls = self._flag("REDIS_TLS") or re.search(r"(^|,)\s*rediss://", place) is not None
         scheme, options = ("rediss", self._redis_tls_options()) if tls else ("redis", {})
-        login = ""
+        login = own_query = ""
         if kind == "sentinel":
             master, comma, sentinels = place.partition(",")
             if not comma:
                 raise ConfigError("REDIS_URL: for Sentinel, write MASTER,HOST:PORT,HOST:PORT")
-            place = f"{sentinels}/{quote(master.strip(), safe='')}"
-            user, password = self._login("REDIS_SENTINEL_AUTH")
+            nodes = _parse_nodes(sentinels)
+            place = f"{nodes.hosts}/{quote(master.strip(), safe='')}"
+            # What a sentinel's address holds is for that sentinel. The master's password is REDIS_AUTH.
+            user, password = (
+                self._login("REDIS_SENTINEL_AUTH")
+                if "REDIS_SENTINEL_AUTH" in self._environ
+                else nodes.credentials()
+            )
             options |= {"sentinel_username": user, "sentinel_password": password}
-        elif place.startswith(("redis://", "rediss://")):
-            login, _, place = place.partition("://")[2].rpartition("@")
-        elif kind == "single" and self._value("REDIS_SOCKET_TYPE", "unix").choice(("unix", "tcp")) == "unix":
+        elif kind == "cluster" or place.startswith(("redis://", "rediss://")):
+            nodes = _parse_nodes(place)
+            login, place, own_query = nodes.login, nodes.hosts + nodes.path, nodes.query
+        elif self._value("REDIS_SOCKET_TYPE", "unix").choice(("unix", "tcp")) == "unix":
             if tls or not place.startswith("/"):
                 raise ConfigError(
                     "REDIS_SOCKET_TYPE is unix, which takes an absolute path as REDIS_URL and no REDIS_TLS; "
@@ -200,6 +218,7 @@ class Environment:
         if kind != "single":
             scheme += f"+{kind}"
         query = urlencode({name: text for name, text in options.items() if text}, quote_via=quote)
+        query = "&".join(filter(None, (own_query, query)))
         return f"{scheme}://{login and f'{login}@'}{place}{query and f'?{query}'}"
 
     def _login(self, name: str) -> tuple[str, str]:
@@ -220,6 +239,40 @@ class Environment:
         if self._flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION"):
             options["ssl_check_hostname"] = "false"
         return options
+
+
+class _Nodes(NamedTuple):
+    """The parts of a URL, still percent-encoded."""
+
+    login: str
+    hosts: str
+    path: str
+    query: str
+
+    def credentials(self) -> tuple[str, str]:
+        user, _, password = map(unquote, self.login.partition(":"))
+        options = dict(parse_qsl(self.query))
+        return user or options.get("username", ""), password or options.get("password", "")
+
+
+def _parse_nodes(text: str) -> _Nodes:
+    """Addresses with commas between them, each `HOST:PORT` or a URL, as the parts of one URL."""
+    urls = []
+    for url in re.split(r",(?=\s*rediss?://)", text):
+        login, _, rest = re.sub(r"^rediss?://", "", url.strip()).rpartition("@")
+        rest, _, query = rest.partition("?")
+        hosts, _, database = rest.partition("/")
+        urls.append(_Nodes(login, hosts, database and f"/{database}", query))
+
+    def shared(parts: Collection[str]) -> str:
+        if len(given := set(parts) - {""}) > 1:
+            raise ConfigError(
+                "REDIS_URL: the addresses differ in password, database or options; give all the same"
+            )
+        return next(iter(given), "")
+
+    logins, all_hosts, paths, queries = zip(*urls, strict=True)
+    return _Nodes(shared(logins), ",".join(all_hosts), shared(paths), shared(queries))
 
 
 def _parse_duration(text: str) -> float:

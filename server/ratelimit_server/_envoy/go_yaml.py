@@ -60,6 +60,14 @@ def uint32(value: Value | None) -> int:
     return typed
 
 
+def layers(mapping: Value, name: str) -> list[Value]:
+    """The mappings that make up one key's value. Each adds to those before it, and a null clears them."""
+    found: list[Value] = []
+    for value in mapping.occurrences(name):
+        found = [*found, value] if isinstance(value.node, yaml.MappingNode) else []
+    return found
+
+
 def plain_data(value: Value, on_repeat: Callable[[ConfigError], None]) -> Any:
     """As JSON would hold it."""
     if value.is_scalar:

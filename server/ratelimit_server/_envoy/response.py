@@ -34,6 +34,9 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
         status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
         wait = reset - now if reset and now else _recovery(terms.counter.limit.rule, left)
+    elif now and terms.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
+        period = terms.counter.limit.rule.period
+        wait = reset - now if reset else period - now % period
     # Envoy rounds down, and a client that comes back early is denied again.
     status.duration_until_reset.seconds = -(-wait // SECOND)
 
@@ -72,7 +75,7 @@ def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits:
         fields["hitsAddend"] = request.hits_addend
     merged: dict[str, Any] = {}
     for hit, status in zip(hits, response.statuses, strict=True):
-        if status.code == OK and (hit.terms.counter or hit.terms.unlimited):
+        if status.code == OK and hit.terms.counter:
             merged = _merged(merged, hit.terms.rule.metadata)
     if merged:
         fields["metadata"] = merged

@@ -1,5 +1,6 @@
 """Loads envoyproxy/ratelimit's rule files: what it accepts is accepted, with warnings for sure slips."""
 
+import glob
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -11,7 +12,7 @@ from typing import Final
 import yaml
 
 from ratelimit._text import quoted
-from ratelimit_server._envoy.go_yaml import flag, plain_data, text, uint32
+from ratelimit_server._envoy.go_yaml import flag, layers, plain_data, text, uint32
 from ratelimit_server._envoy.rules import UNITS, Level, RateLimit, Rule
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._yaml import MAX_FILE_BYTES, Value, read_yaml, suggestion
@@ -34,17 +35,25 @@ _DOMAIN_LINE: Final = re.compile(r"^domain:[ \t]*(\S*)", re.MULTILINE)
 class RuleFiles:
     domains: dict[str, Level]
     warnings: list[str]
+    neighbours: list[Path]
+    """The files beside the directory that were loaded."""
 
 
 def load_rules(
-    path: Path, limiters: Collection[str], *, merge_domains: bool = False, ignore_dot_files: bool = True
+    path: Path,
+    limiters: Collection[str],
+    *,
+    merge_domains: bool = False,
+    ignore_dot_files: bool = True,
+    with_neighbours: bool = False,
 ) -> RuleFiles:
     """Load a file or a directory, all or nothing. `limiters` are the names that a rule may use."""
     reader = _Reader(limiters)
     siblings: dict[str, list[Value]] = {}
     homes: dict[str, Path] = {}
     files = _rule_files(path, ignore_dot_files, merge_domains, reader.warnings) if path.is_dir() else [path]
-    for file in files:
+    neighbours = _neighbours(path, files, ignore_dot_files, reader.warnings) if with_neighbours else []
+    for file in files + neighbours:
         top = read_yaml(file, on_later_document=reader.warn)
         fields = reader.fields(top, _FILE_KEYS)
         if not (domain := text(fields.get("domain"))):
@@ -56,7 +65,7 @@ def load_rules(
     for domain, rules in siblings.items():
         domains[domain] = reader.level(rules)
         reader.end_domain()
-    return RuleFiles(domains, list(dict.fromkeys(reader.warnings)))
+    return RuleFiles(domains, list(dict.fromkeys(reader.warnings)), neighbours)
 
 
 def _rule_files(directory: Path, ignore_dot_files: bool, merging: bool, warnings: list[str]) -> list[Path]:
@@ -74,6 +83,26 @@ def _rule_files(directory: Path, ignore_dot_files: bool, merging: bool, warnings
             warnings.append(f"{file}:1: skipped, because it looks like a note or a backup")
             files.remove(file)
     return files
+
+
+def _neighbours(
+    directory: Path, files: list[Path], ignore_dot_files: bool, warnings: list[str]
+) -> list[Path]:
+    """That service picks files by the prefix `config.`, so it loads `config.yaml` beside `config/` too."""
+    found: list[Path] = []
+    for path in sorted(directory.parent.glob(f"{glob.escape(directory.name)}.*")):
+        found += _files(path, ignore_dot_files, warnings) if path.is_dir() else [path]
+    taken, loaded = set(map(_domain, files)) if found else set(), []
+    for file in found:
+        if not (domain := _domain(file)):
+            continue
+        if domain in taken:
+            warnings.append(f"{file}:1: skipped, because another file has its domain")
+        else:
+            taken.add(domain)
+            loaded.append(file)
+            warnings.append(f"{file}:1: loaded, though it lies beside {directory}; move it inside")
+    return loaded
 
 
 def _domain(file: Path) -> str:
@@ -160,19 +189,21 @@ class _Reader:
         if not key:
             raise value.error("the rule has no key; add `key: NAME`")
         flags = {name: flag(fields.get(name)) for name in (*_FLAGS, *_LIMITER_FLAGS)}
-        if flags["share_threshold"] and "*" not in pattern:
+        if flags["share_threshold"] and "*" not in key + pattern:
             raise fields["share_threshold"].error("needs a value with a * on the same rule")
-        limit = fields.get("rate_limit")
-        rate_limit = None if limit is None or limit.is_empty else self._rate_limit(limit)
-        metadata = fields.get("metadata")
-        if metadata:
-            metadata.entries(on_repeat=self.warn)  # Insists on a mapping.
+        for name in ("rate_limit", "metadata"):
+            if name in fields:
+                fields[name].entries(on_repeat=self.warn)  # Insists on a mapping.
+        rate_limit = self._rate_limit(limits) if (limits := layers(value, "rate_limit")) else None
+        metadata: dict[str, object] = {}
+        for layer in layers(value, "metadata"):
+            metadata |= plain_data(layer, self.warn)
         return Rule(
             key,
             pattern,
             rate_limit,
             self._limiter(fields, rate_limit),
-            metadata=(metadata and plain_data(metadata, self.warn)) or {},
+            metadata=metadata,
             children=self.level(_items(fields.get("descriptors"))),
             **flags,
         )
@@ -190,8 +221,15 @@ class _Reader:
         self._names.add(name)
         return name
 
-    def _rate_limit(self, value: Value) -> RateLimit:
-        fields = self.fields(value, _LIMIT_KEYS)
+    def _rate_limit(self, values: list[Value]) -> RateLimit:
+        fields: dict[str, Value] = {}
+        for value in values:
+            own = self.fields(value, _LIMIT_KEYS)
+            fields |= own
+            if (
+                flag(fields.get("unlimited")) and "unit" in fields
+            ):  # They contradict, so the later stands alone.
+                fields = own
         name, unit = text(fields.get("name")), _UNIT_BY_NAME.get(text(fields.get("unit")).lower())
         if (unlimited := flag(fields.get("unlimited"))) and unit:
             raise fields["unit"].error("an unlimited rule has no unit; remove one of the two")

@@ -1,5 +1,6 @@
 """A domain's tree of rules, and how a descriptor finds its way through it."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -36,7 +37,7 @@ class RateLimit:
 class Rule:
     key: str
     value: str = ""
-    """Empty for any value. With a `*`, a wildcard."""
+    """Empty for any value."""
     rate_limit: RateLimit | None = None
     limiter: str | None = None
     """A limiter of the main configuration, in place of `rate_limit`."""
@@ -50,14 +51,34 @@ class Rule:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     children: "Level" = field(default_factory=lambda: Level([]))
 
+    @property
+    def name(self) -> str:
+        """As the reference writes it, in patterns, metrics and listings."""
+        return f"{self.key}_{self.value}" if self.value else self.key
+
+    @property
+    def is_wildcard(self) -> bool:
+        return "*" in self.key or "*" in self.value
+
+
+class _Wildcard(NamedTuple):
+    position: int
+    """Among its siblings."""
+    pieces: list[str]
+    """What lies between the stars of `key_value`. So a star in a key can cover a value too."""
+    rule: Rule
+
 
 @dataclass(slots=True)
 class _Choices:
     """Sibling rules with one key."""
 
     exact: dict[str, Rule] = field(default_factory=dict)
-    wildcards: list[tuple[list[str], Rule]] = field(default_factory=list)
+    wildcards: list[_Wildcard] = field(default_factory=list)
     any_value: Rule | None = None
+
+
+_NO_CHOICES: Final = _Choices()
 
 
 class Level:
@@ -66,14 +87,16 @@ class Level:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self._by_key: dict[str, _Choices] = {}
-        for rule in rules:
+        self._key_wildcards: list[_Wildcard] = []
+        for position, rule in enumerate(rules):
             choices = self._by_key.setdefault(rule.key, _Choices())
             if rule.value:
                 choices.exact[rule.value] = rule
             else:
                 choices.any_value = rule
-            if "*" in rule.value:
-                choices.wildcards.append((rule.value.split("*"), rule))
+            if rule.is_wildcard:
+                wildcards = self._key_wildcards if "*" in rule.key else choices.wildcards
+                wildcards.append(_Wildcard(position, rule.name.split("*"), rule))
 
     def match(self, entries: Sequence[tuple[str, str]]) -> list[Rule]:
         """A rule for each entry, or none at all. A choice is final: there is no backtracking.
@@ -82,20 +105,19 @@ class Level:
         """
         path, level = [], self
         for key, value in entries:
-            if (choices := level._by_key.get(key)) is None:
-                return []
+            choices = level._by_key.get(key, _NO_CHOICES)
             rule = choices.exact.get(value)
-            if rule is None and choices.wildcards:
-                rule = _first_covering(choices.wildcards, value)
+            if rule is None and (choices.wildcards or level._key_wildcards):
+                rule = level._first_covering(choices.wildcards, f"{key}_{value}")
             if (rule := rule or choices.any_value) is None:
                 return []
             path.append(rule)
             level = rule.children
         return path
 
-
-def _first_covering(wildcards: Sequence[tuple[list[str], Rule]], value: str) -> Rule | None:
-    return next((rule for pieces, rule in wildcards if _covers(pieces, value)), None)
+    def _first_covering(self, of_key: Sequence[_Wildcard], entry: str) -> Rule | None:
+        wildcards = heapq.merge(of_key, self._key_wildcards) if self._key_wildcards else of_key
+        return next((rule for _, pieces, rule in wildcards if _covers(pieces, entry)), None)
 
 
 def _covers(pieces: Sequence[str], value: str) -> bool:

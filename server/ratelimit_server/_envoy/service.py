@@ -13,8 +13,15 @@ from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.statistics import count_hit
 from ratelimit_server._method import CallError, Decision, Scope, invalid, methods_of, unavailable
 
+MAX_ENTRIES: Final = 4096
+"""In all the descriptors of a request."""
+
 _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
+
+
+def _count_entries(descriptors: Sequence[RateLimitRequest.Descriptor]) -> int:
+    return sum([len(descriptor.entries) for descriptor in descriptors])
 
 
 def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Decision:
@@ -26,13 +33,14 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
     if not domain or not (size := len(descriptors)):
         raise invalid("a request needs a domain and at least one descriptor")
     denial = OK if envoy.shadow_mode else OVER_LIMIT
-    if size > MAX_CHARGES:  # Not an error, which Envoy would by default let through.
+    # Not an error, which Envoy would by default let through.
+    if size > MAX_CHARGES or _count_entries(listed := descriptors[:]) > MAX_ENTRIES:
         # A repeated field's encoding is that of its items, joined; building each would be slow.
         response.MergeFromString(_REFUSED * size)
         response.overall_code = denial
         return Decision([], lambda _: response)
 
-    hits = read_hits(scope, envoy, domain, descriptors[:])
+    hits = read_hits(scope, envoy, domain, listed)
     charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
 
     def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:

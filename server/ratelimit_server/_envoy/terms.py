@@ -66,8 +66,7 @@ def terms_of_override(domain: str, override: RateLimitRequest.Override) -> Terms
 
 
 def _label(rule: Rule) -> str:
-    name = f"{rule.key}_{rule.value}" if rule.value else rule.key
-    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), name)
+    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), rule.name)
 
 
 def _override(override: RateLimitRequest.Override) -> Counter:
@@ -99,7 +98,7 @@ def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
     period = math.lcm(limit.rule.period, SECOND)  # Envoy has no unit below a second.
     seconds = period // SECOND
     unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
-    count = limit.rule.count * period // limit.rule.period
+    count = limit.rule.count * period // limit.rule.period if limit.rule.capacity else 0
     shown = _shown(count, unit, seconds // unit.seconds, limit.name)
     counted = _shadow_of(limit) if shadow_mode else copy.copy(limit)
     counted.shadow = False  # This service excuses a denial itself, once it has counted it.
