@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer.main
@@ -16,9 +17,11 @@ from ratelimit_server._cli import app
 from ratelimit_server._config import load_settings
 from ratelimit_server._errors import ConfigError
 from ratelimit_server._server import STOP_GRACE
+from tests.support.listeners import listening
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE
 from tests.support.server import ServerProcess
+from tests.support.tls import PrivateCA
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
@@ -175,3 +178,21 @@ def test_the_probes_pass_without_a_token_or_a_redis(pod):
                 response.read()
         connection.close()
         server.process.kill()  # Spares the wait for drain_delay.
+
+
+def test_the_probes_pass_with_the_tls_patch(pod, tmp_path):
+    patched = read("kubernetes-tls/deployment.yaml")["spec"]["template"]["spec"]
+    ((container,), (volume,)) = patched["containers"], patched["volumes"]
+    (mount,) = container["volumeMounts"]
+    assert (container["name"], mount["name"]) == (CONTAINER["name"], volume["name"])
+    authority = PrivateCA(tmp_path)
+    secret = {"tls.crt": authority.cert_file, "tls.key": authority.key_file}
+    variables = {
+        one["name"]: secret[one["value"].removeprefix(mount["mountPath"] + "/")] for one in container["env"]
+    }
+
+    with listening(load_settings(pod.sources.config, environ=variables)) as server:
+        kubelet = server.using(SimpleNamespace(ca=authority.ca_file, cert=None))
+        for probe in "livenessProbe", "readinessProbe":
+            assert container[probe]["httpGet"] == {"scheme": "HTTPS"}
+            assert kubelet.http(CONTAINER[probe]["httpGet"]["path"])[0] == 200
