@@ -90,7 +90,7 @@ def await_connections(server, count):
 
 
 def samples_of(server):
-    return server.loop.call(server._server._dispatcher.metrics.samples, server.store)
+    return server.loop.call(dict, server._server._dispatcher.metrics.samples(server.store))
 
 
 def errors_of(server):

@@ -4,13 +4,17 @@ import json
 import socket
 
 import pytest
+from google.protobuf import json_format
 from typer.testing import CliRunner
 
+from ratelimit._charges import MAX_CHARGES
 from ratelimit._rule import ALGORITHM_NAMES
 from ratelimit.redis import RedisStore
 from ratelimit_server import _http_listener
 from ratelimit_server._cli import app
+from ratelimit_server._envoy.service import MAX_ENTRIES
 from ratelimit_server._http_listener import MAX_BODY_BYTES
+from ratelimit_server._method import Scope
 from ratelimit_server._services import METHODS
 from tests.support.listeners import ENVOY, JSON, RESET, TAKE, TAKE_ALL, configured, envoy_request, listening
 from tests.support.network import refusing_address
@@ -213,3 +217,45 @@ def test_a_request_whose_head_never_ends_loses_its_connection(server, monkeypatc
     with socket.create_connection((host, port), PATIENCE) as connection:
         connection.sendall(earlier + b"GET /healthz HT")
         assert connection.makefile("rb").read().count(b"200 OK") == bool(earlier)
+
+
+@pytest.mark.parametrize("body", ["null", "5", "true", "[]", '"text"', '{"charges": [5]}'])
+def test_what_is_not_an_object_is_refused_as_such(server, body):
+    status, text, _ = server.http(TAKE_ALL, body)
+    assert status == 400
+    assert "a JSON object" in json.loads(text)["message"]
+
+
+def test_a_body_of_too_many_objects_is_refused_before_protobuf_reads_it(server, monkeypatch):
+    monkeypatch.delattr(json_format, "Parse")
+    status, text, _ = server.http("/ratelimit.v1.BatchService/Batch", {"items": [{}] * 250_000})
+    assert status == 400
+    assert "at most 5,000 JSON objects" in text
+
+
+def test_brackets_in_keys_are_not_counted(server):
+    items = [{"limiter": "three", "key": '"{[' * 300, "check": True}] * 20
+    status, reply = server.call("http", "/ratelimit.v1.BatchService/Batch", {"items": items})
+    assert (status, [answer["result"]["allowed"] for answer in reply["answers"]]) == ("OK", [True] * 20)
+
+
+def test_the_largest_envoy_request_fits_in_a_body(server):
+    entries = [{"key": "k"}] * (MAX_ENTRIES // MAX_CHARGES)
+    descriptor = {"entries": entries, "limit": {"requests_per_unit": 999, "unit": "DAY"}}
+    status, reply = server.call("http", ENVOY, {"domain": "edge", "descriptors": [descriptor] * MAX_CHARGES})
+    assert (status, reply["overallCode"]) == ("OK", "OK")
+
+
+@pytest.mark.parametrize("way", ["grpc", "fast", "http"])
+def test_a_crash_is_internal_for_the_caller_and_in_the_metrics(settings, way, monkeypatch, caplog):
+    def crash(*_):
+        raise RuntimeError("private detail")
+
+    monkeypatch.setattr(Scope, "limit", crash)
+    with listening(settings) as server:
+        assert server.call(way, TAKE, ANN) == ("INTERNAL", "the server failed; its log says why")
+        errors = [line for line in server.http("/metrics")[1].splitlines() if "call_errors_total{" in line]
+    assert errors == [
+        'ratelimit_call_errors_total{code="INTERNAL",method="KeyedResultLimiterService/Take"} 1.0'
+    ]
+    assert "private detail" in caplog.text

@@ -1,5 +1,6 @@
 """What /metrics shows, read from real servers as Prometheus would read it."""
 
+import asyncio
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from ratelimit import ManualClock, MemoryStore
 from ratelimit.redis import RedisStore
 from ratelimit_server._config import load_settings
 from ratelimit_server._exposition import Exposition
+from ratelimit_server._metrics import Metrics
 from tests.support.listeners import ENVOY, RESET, TAKE, TAKE_ALL, Visitor, envoy_request, listening
 from tests.support.network import free_port
 from tests.support.polling import eventually
@@ -305,10 +307,10 @@ def test_workers_add_up_count_each_reload_and_never_fall(tmp_path, redis_server,
 
 def test_a_replacement_inherits_counters_but_not_gauges(tmp_path):
     def measure():
-        return {("ratelimit_keys",): 5, ("ratelimit_evictions_total",): 2}
+        return {("ratelimit_keys",): 5, ("ratelimit_evictions_total",): 2}.items()
 
     Exposition(measure, tmp_path, 0).publish()
-    lines = Exposition(measure, tmp_path, 0).page(for_envoy=False).decode().splitlines()
+    lines = asyncio.run(Exposition(measure, tmp_path, 0).page(for_envoy=False)).decode().splitlines()
     assert {"ratelimit_keys 5.0", "ratelimit_evictions_total 4.0"} <= set(lines)
 
 
@@ -351,3 +353,28 @@ def test_what_the_dashboard_the_alerts_and_the_manual_name_is_on_the_page(settin
     manual = (ROOT / "docs" / "metrics.md").read_text()
     families = re.findall(r"^# TYPE ratelimit_(?:service_)?(\w+)", page.text, re.MULTILINE)
     assert [name for name in families if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("workers", [False, True])
+def test_the_loop_runs_while_a_long_page_is_built(tmp_path, workers):
+    metrics = Metrics()
+    for number in range(1000):
+        metrics.decisions[f"l{number}"][0] = number
+    metrics.task_crashes["sweep"] += 1
+    exposition = Exposition(lambda: metrics.samples(MemoryStore()), tmp_path if workers else None, 0)
+
+    async def scrape():
+        page, turns = asyncio.create_task(exposition.page(for_envoy=True)), 0
+        while not page.done():
+            turns += 1
+            metrics.decisions[f"new{turns}"]  # As a reload would add one.
+            await asyncio.sleep(0)
+        return page.result().decode().splitlines(), turns
+
+    lines, turns = asyncio.run(scrape())
+    assert turns > 40
+    assert len(lines) == len(set(lines))
+    assert 'ratelimit_task_crashes_total{task="sweep"} 1.0' in lines
+    assert {
+        f'ratelimit_decisions_total{{limiter="l{n}",result="allowed"}} {n}.0' for n in range(1000)
+    } <= set(lines)

@@ -1,17 +1,23 @@
 """The page that Prometheus reads: every worker's counts, added up."""
 
+import asyncio
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeAlias
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from ratelimit_server._metrics import RULE_STATS, Samples
+from ratelimit_server._metrics import RULE_STATS, Sample, Samples
 
 CONTENT_TYPE: Final = CONTENT_TYPE_PLAIN_0_0_4
+
+_Steps: TypeAlias = Iterator[bytes]
+"""Work that pauses after each step, and yields what the step adds to the page."""
+_STEP_SAMPLES: Final = 200
 
 
 class _Family(NamedTuple):
@@ -22,6 +28,12 @@ class _Family(NamedTuple):
 
 _REFERENCE: Final = "As in envoyproxy/ratelimit"
 _ENVOY_METHOD: Final = "RateLimitService/ShouldRateLimit"
+_RENAMED: Final = (
+    "ratelimit_reloads_total",
+    "ratelimit_call_errors_total",
+    "ratelimit_call_duration_seconds",
+)
+"""The families that also appear under the reference's names."""
 
 _FAMILIES: Final = {
     "ratelimit_decisions_total": _Family("counter", "Verdicts of each limiter", ("limiter", "result")),
@@ -73,59 +85,108 @@ def _under_reference_names(samples: Samples) -> Samples:
 
 
 class _Collected(NamedTuple):
-    samples: Samples
+    """Some samples of one family, as prometheus_client wants them."""
+
+    name: str
+    samples: Iterable[Sample]
 
     def collect(self) -> Iterator[Metric]:
-        metrics: dict[str, Metric] = {}
-        for (sample, *values), value in self.samples.items():
-            family = _FAMILIES[name := _family_of(sample)]
-            if name not in metrics:
-                metrics[name] = Metric(name.removesuffix("_total"), family.text, family.kind)
+        family = _FAMILIES[self.name]
+        metric = Metric(self.name.removesuffix("_total"), family.text, family.kind)
+        for (sample, *values), value in self.samples:
             labels = {
                 label: text for label, text in zip((*family.labels, "le"), values, strict=False) if text
             }
-            metrics[name].add_sample(sample, labels, value)
-        return iter(metrics.values())
+            metric.add_sample(sample, labels, value)
+        yield metric
 
 
 class Exposition:
-    """With a `directory`, each worker leaves its counts there, and any of them can answer for all."""
+    """With a `directory`, each worker leaves its counts there, and any of them can answer for all.
 
-    def __init__(self, measure: Callable[[], Samples], directory: Path | None, worker: int) -> None:
+    The work grows with the number of limiters, so it is done in short steps, with calls served between them.
+    """
+
+    def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
         self._measure = measure
         self._file = directory / f"{worker}.json" if directory else None
         # A replacement counts on from its predecessor, or the sums would fall.
-        inherited = _read(self._file) if self._file and self._file.exists() else {}
-        self._inherited = {
-            key: n for key, n in inherited.items() if _FAMILIES[_family_of(key[0])].kind != "gauge"
-        }
+        inherited = _read(self._file) if self._file and self._file.exists() else ()
+        self._inherited: defaultdict[str, Samples] = defaultdict(dict)
+        _add(self._inherited, (one for one in inherited if _FAMILIES[_family_of(one[0][0])].kind != "gauge"))
+        self._turn = asyncio.Lock()
+        self._writes = 0
 
     def publish(self) -> None:
-        """A full disk must not stop the server. It fails the scrapes, which is how it gets noticed."""
-        with suppress(OSError):
-            self._write()
+        """All at once, for a server that stops.
 
-    def _write(self) -> None:
-        if self._file:
+        A full disk must not stop the server. It fails the scrapes, which is how it gets noticed.
+        """
+        with suppress(OSError):
+            list(self._writing())
+
+    async def publish_in_steps(self) -> None:
+        """`publish`, for a server that is serving."""
+        with suppress(OSError):
+            await self._run(self._writing())
+
+    async def page(self, *, for_envoy: bool) -> bytes:
+        return await self._run(self._rendering(for_envoy))
+
+    async def _run(self, steps: _Steps) -> bytes:
+        parts = []
+        async with self._turn:
+            for part in steps:
+                parts.append(part)
+                await asyncio.sleep(0)
+        return b"".join(parts)
+
+    def _writing(self) -> _Steps:
+        if not self._file:
+            return
+        self._writes = write = self._writes + 1
+        lines = []
+        for chunk in _chunks(
+            chain(self._measure(), *(family.items() for family in self._inherited.values()))
+        ):
+            lines.append(json.dumps(chunk))
+            yield b""
+        if write == self._writes:  # Otherwise `publish` has left later counts meanwhile.
             draft = self._file.with_suffix(".draft")
-            draft.write_text(json.dumps(list(_sum(self._measure(), self._inherited).items())))
+            draft.write_text("\n".join(lines))
             draft.replace(self._file)
 
-    def page(self, *, for_envoy: bool) -> bytes:
+    def _rendering(self, for_envoy: bool) -> _Steps:
         # Only published counts are shown, so that the next scrape cannot see fewer through another worker.
-        self._write()
-        samples = _sum(*map(_read, self._file.parent.glob("*.json"))) if self._file else self._measure()
-        return generate_latest(
-            _Collected(samples | _under_reference_names(samples) if for_envoy else samples)
-        )
+        yield from self._writing()
+        sources = map(_read, self._file.parent.glob("*.json")) if self._file else [self._measure()]
+        families: defaultdict[str, Samples] = defaultdict(dict)
+        for chunk in _chunks(chain.from_iterable(sources)):
+            _add(families, chunk)
+            yield b""
+        if for_envoy:
+            originals = {key: n for name in _RENAMED for key, n in families.get(name, {}).items()}
+            _add(families, _under_reference_names(originals).items())
+        while families:
+            name = next(iter(families))
+            for index, chunk in enumerate(_chunks(families.pop(name).items())):
+                text = generate_latest(_Collected(name, chunk))
+                yield text.split(b"\n", 2)[2] if index else text  # A family has its HELP and TYPE lines once.
 
 
-def _read(file: Path) -> Samples:
-    return {tuple(key): value for key, value in json.loads(file.read_text())}
+def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    rest = iter(samples)
+    while chunk := list(islice(rest, _STEP_SAMPLES)):
+        yield chunk
 
 
-def _sum(*parts: Samples) -> Samples:
-    total: Counter[tuple[str, ...]] = Counter()
-    for part in parts:
-        total.update(part)
-    return dict(total)
+def _read(file: Path) -> Iterator[Sample]:
+    """A file has a chunk on each line. Samples of one name and labels add up."""
+    for line in file.read_bytes().splitlines():
+        yield from ((tuple(key), value) for key, value in json.loads(line))
+
+
+def _add(families: defaultdict[str, Samples], samples: Iterable[Sample]) -> None:
+    for key, value in samples:
+        family = families[_family_of(key[0])]
+        family[key] = family.get(key, 0) + value

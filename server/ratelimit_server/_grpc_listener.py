@@ -13,7 +13,7 @@ from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, Dispatcher, decoded
 from ratelimit_server._errors import StartError
 from ratelimit_server._health import Health
-from ratelimit_server._method import CallError, Method, too_late
+from ratelimit_server._method import Method, refusal_of, too_late
 from ratelimit_server._services import METHODS, SERVICES
 from ratelimit_server._settings import Settings
 from ratelimit_server._sockets import check_free, is_local, with_port
@@ -103,11 +103,12 @@ class GrpcListener:
                 reply = await dispatcher.call(method, scope, decoded(method.request, payload))
                 code = grpc.StatusCode.OK
                 return reply.SerializeToString()
-            except CallError as error:
+            except Exception as error:
+                refusal = refusal_of(error)
                 # Not `abort`, whose exception ties each refused call into a reference cycle.
-                context.set_code(code := error.code)
-                context.set_details(str(error))
-                context.set_trailing_metadata(error.trailers)
+                context.set_code(code := refusal.code)
+                context.set_details(str(refusal))
+                context.set_trailing_metadata(refusal.trailers)
                 return b""
             finally:
                 headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}

@@ -1,6 +1,7 @@
 """Every unary method as JSON over HTTP, and the probes."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from time import perf_counter
@@ -18,11 +19,17 @@ from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher
 from ratelimit_server._exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._http_listener import read_body, while_connected
-from ratelimit_server._method import CallError, Method, Scope, invalid
+from ratelimit_server._method import CallError, Method, Scope, invalid, refusal_of
 from ratelimit_server._services import METHODS
 from ratelimit_server._sockets import is_loopback
 
 JSON: Final = "application/json"
+MAX_JSON_CONTAINERS: Final = 5000
+"""Objects and arrays in a body. The largest batch and the largest Envoy request both fit."""
+
+_JSON_STRING: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# How protobuf reports a number or a switch in the place of a message.
+_NOT_AN_OBJECT: Final = re.compile(r"'\w+' object is not iterable")
 
 _HTTP_STATUS: Final = {
     StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -60,11 +67,32 @@ def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
     return dispatcher.scope(Caller(request.headers.get("authorization"), local, request.state.certificate))
 
 
+def _check_outline(text: str) -> None:
+    """Protobuf reads JSON slowly, so a body that no method could accept is refused before it does."""
+    if not text.lstrip().startswith("{"):
+        raise ValueError("the body must be a JSON object")
+    # The second count, which leaves out the brackets in strings, is rarely needed.
+    if (
+        _count_brackets(text) > MAX_JSON_CONTAINERS
+        and _count_brackets(_JSON_STRING.sub("", text)) > MAX_JSON_CONTAINERS
+    ):
+        raise ValueError(
+            f"a body takes at most {MAX_JSON_CONTAINERS:,} JSON objects and arrays; send fewer items"
+        )
+
+
+def _count_brackets(text: str) -> int:
+    return text.count("{") + text.count("[")
+
+
 async def _parsed(request: Request, method: Method) -> Message:
+    body = await read_body(request)
     try:
-        return json_format.Parse((await read_body(request)).decode("utf-8-sig") or "{}", method.request())
-    except (json_format.ParseError, UnicodeError) as error:
-        raise invalid(f"not a valid request: {str(error)[:300]!r}") from None
+        _check_outline(text := body.decode("utf-8-sig") or "{}")
+        return json_format.Parse(text, method.request())
+    except (json_format.ParseError, ValueError) as error:
+        problem = _NOT_AN_OBJECT.sub("expected a JSON object", str(error)[:300])
+        raise invalid(f"not a valid request: {problem!r}") from None
 
 
 def _code_of(error: CallError | HTTPException) -> StatusCode:
@@ -75,14 +103,19 @@ def _code_of(error: CallError | HTTPException) -> StatusCode:
 
 
 async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
-    started, code = perf_counter(), StatusCode.OK
+    started, code = perf_counter(), StatusCode.CANCELLED
     try:
         scope = scope_of(request, dispatcher, local=local)
         message = await _parsed(request, method)
-        return await while_connected(request, dispatcher.call(method, scope, message))
+        reply = await while_connected(request, dispatcher.call(method, scope, message))
+        code = StatusCode.OK
+        return reply
     except (CallError, HTTPException) as error:
         code = _code_of(error)
         raise
+    except Exception as error:
+        code = StatusCode.INTERNAL
+        raise refusal_of(error) from None
     finally:
         dispatcher.observe(method, code, started, request.headers)
 
@@ -93,7 +126,7 @@ def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, 
             _refuse_web_pages(request, dispatcher, local=local)
         except CallError as error:
             return _refusal(error, http_status(error))
-        page = exposition.page(for_envoy=dispatcher.settings.envoy is not None)
+        page = await exposition.page(for_envoy=dispatcher.settings.envoy is not None)
         return Response(page, headers={"content-type": CONTENT_TYPE})
 
     return Route(path, metrics)

@@ -1,5 +1,6 @@
 """What a service is made of. A service does no I/O: it turns a request into a plan for the store."""
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -22,6 +23,8 @@ from ratelimit_server._metrics import Metrics
 T = TypeVar("T")
 U = TypeVar("U")
 
+_log = logging.getLogger("ratelimit")
+
 
 class CallError(Exception):
     """Ends a call with a gRPC status other than OK."""
@@ -30,6 +33,16 @@ class CallError(Exception):
         super().__init__(message)
         self.code = code
         self.trailers = tuple(trailers)
+
+
+def refusal_of(error: Exception) -> CallError:
+    """A fault of ours is logged, and ends the one call as INTERNAL."""
+    if isinstance(error, CallError):
+        # Their frames may hold the list that it is about to join.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        return error
+    _log.error("a call failed", exc_info=error)
+    return CallError(StatusCode.INTERNAL, "the server failed; its log says why")
 
 
 def unavailable(error: StoreError) -> CallError:

@@ -13,8 +13,9 @@ from grpc import StatusCode
 
 from ratelimit._store import Store
 
+Sample: TypeAlias = tuple[tuple[str, ...], float]
+"""A name followed by its labels' values, and a number."""
 Samples: TypeAlias = dict[tuple[str, ...], float]
-"""By the sample's name, followed by its labels' values."""
 
 ALLOWED, DENIED, SHADOW_DENIED, DEGRADED = range(4)
 RESULTS: Final = ("allowed", "denied", "shadow_denied")
@@ -36,7 +37,7 @@ class Histogram:
         self._counts[bisect_left(_BOUNDS, seconds)] += times
         self._seconds += seconds * times
 
-    def samples(self, name: str, *labels: str) -> Iterator[tuple[tuple[str, ...], float]]:
+    def samples(self, name: str, *labels: str) -> Iterator[Sample]:
         for bound, count in zip((*map(str, _BOUNDS), "+Inf"), accumulate(self._counts), strict=True):
             yield (f"{name}_bucket", *labels, bound), count
         yield (f"{name}_count", *labels), sum(self._counts)
@@ -56,7 +57,8 @@ class Metrics:
         self.task_crashes: Counter[str] = Counter()
         """By the name of the background task."""
 
-    def samples(self, store: Store) -> Samples:
+    def samples(self, store: Store) -> Iterator[Sample]:
+        """Calls may be counted between two samples. The parts of a histogram are read together."""
         keys, evictions = store._occupancy()
         samples: Samples = {
             ("ratelimit_store_errors_total",): self.store_errors,
@@ -74,11 +76,12 @@ class Metrics:
         samples.update(self.store_time.samples("ratelimit_store_duration_seconds"))
         for method, histogram in self.call_time.items():
             samples.update(histogram.samples("ratelimit_call_duration_seconds", method))
-        for limiter, counts in self.decisions.items():
-            samples["ratelimit_degraded_total", limiter] = counts[DEGRADED]
+        yield from samples.items()
+        for limiter in list(self.decisions):
+            counts = self.decisions[limiter]
+            yield ("ratelimit_degraded_total", limiter), counts[DEGRADED]
             for result, count in zip(RESULTS, counts, strict=False):
-                samples["ratelimit_decisions_total", limiter, result] = count
-        for labels, counts in self.rules.items():
-            for stat, count in zip(RULE_STATS, counts, strict=True):
-                samples[f"ratelimit_service_rate_limit_{stat}", *labels] = count
-        return samples
+                yield ("ratelimit_decisions_total", limiter, result), count
+        for labels in list(self.rules):
+            for stat, count in zip(RULE_STATS, self.rules[labels], strict=True):
+                yield (f"ratelimit_service_rate_limit_{stat}", *labels), count

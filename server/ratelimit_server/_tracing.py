@@ -41,7 +41,7 @@ class Tracing:
             {**attributes, "rpc.system": "grpc", "rpc.grpc.status_code": code.value[0]},
             start_time=now - round(seconds * 1e9),
         )
-        if code is StatusCode.UNAVAILABLE:
+        if code in (StatusCode.UNAVAILABLE, StatusCode.INTERNAL):
             span.set_status(trace.StatusCode.ERROR)
         span.end(now)
 

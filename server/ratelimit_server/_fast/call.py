@@ -1,20 +1,16 @@
 """One call on the fast listener."""
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
 from google.protobuf.message import Message
-from grpc import StatusCode
 
 from ratelimit_server._method import CallError, Method, Scope
 
 LEFT: Final = -math.inf
 """The deadline of a call whose caller has cancelled it or hung up."""
-
-_log = logging.getLogger("ratelimit")
 
 
 @dataclass(slots=True)
@@ -33,13 +29,3 @@ class Call:
 
 Answers: TypeAlias = list[tuple[Call, Message | CallError]]
 Send: TypeAlias = Callable[[Answers], None]
-
-
-def refusal_of(error: Exception) -> CallError:
-    """A fault of ours ends the one call, and not the others that came with it."""
-    if isinstance(error, CallError):
-        # Their frames hold the list that it is about to join.
-        error.__traceback__ = error.__context__ = error.__cause__ = None
-        return error
-    _log.error("a call failed", exc_info=error)
-    return CallError(StatusCode.INTERNAL, "the server failed; its log says why")

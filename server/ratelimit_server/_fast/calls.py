@@ -12,11 +12,11 @@ from ratelimit._runtime import ASYNCIO
 from ratelimit._text import quoted
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import Dispatcher, decoded
-from ratelimit_server._fast.call import LEFT, Answers, Call, Send, refusal_of
+from ratelimit_server._fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._fast.decisions import Decisions
 from ratelimit_server._fast.framing import CONTENT_TYPE, Headers, check_is_grpc, seconds_of, unframed
 from ratelimit_server._health import Health
-from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, too_late
+from ratelimit_server._method import CallError, Decision, Errand, Method, Scope, refusal_of, too_late
 from ratelimit_server._services import METHODS
 
 _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}

@@ -13,10 +13,10 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratelimit_server._access import Caller
 from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, Dispatcher
-from ratelimit_server._fast.call import LEFT, Answers, Call, Send, refusal_of
+from ratelimit_server._fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._fast.calls import Calls
 from ratelimit_server._fast.framing import OK_TRAILERS, REPLY_HEADERS, check_beginning, framed, refusal
-from ratelimit_server._method import CallError
+from ratelimit_server._method import CallError, refusal_of
 from ratelimit_server._tls import client_names
 
 MAX_HEADER_BYTES: Final = 16 * 1024

@@ -9,8 +9,8 @@ from typing import Final
 from ratelimit._charges import Group, Outcome
 from ratelimit._runtime import ASYNCIO, finish
 from ratelimit_server._dispatcher import Dispatcher
-from ratelimit_server._fast.call import Answers, Call, Send, refusal_of
-from ratelimit_server._method import Decision, too_late
+from ratelimit_server._fast.call import Answers, Call, Send
+from ratelimit_server._method import Decision, refusal_of, too_late
 
 Pending = tuple[Call, Decision, Send]
 
