@@ -27,6 +27,8 @@ class Signal(Protocol):
     """A flag that one sleeper waits for and any thread may raise."""
 
     raised: bool
+    loop: asyncio.AbstractEventLoop | None
+    """The sleeper's event loop, or None for a thread."""
 
     def set(self) -> None: ...
     def clear(self) -> None: ...
@@ -43,6 +45,8 @@ class Runtime(Protocol):
 
 
 class _ThreadSignal:
+    loop: asyncio.AbstractEventLoop | None = None
+
     def __init__(self) -> None:
         self.raised = False
         self._event = threading.Event()
@@ -64,6 +68,7 @@ class _TaskSignal:
         self.raised = False
         self._event = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+        self.loop: asyncio.AbstractEventLoop | None = self._loop
 
     def set(self) -> None:
         self.raised = True
@@ -83,6 +88,9 @@ class _TaskSignal:
 
 class _Blocking:
     blocking = True
+
+    def __reduce__(self) -> str:
+        return "BLOCKING"
 
     def signal(self) -> Signal:
         return _ThreadSignal()
@@ -106,6 +114,9 @@ class _Asyncio:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
+
+    def __reduce__(self) -> str:
+        return "ASYNCIO"
 
     def signal(self) -> Signal:
         return _TaskSignal()

@@ -2,14 +2,20 @@
 
 Waiters on one key stand in a line, and only the first one polls. That keeps them in order, keeps
 small costs from starving a large one, and makes a herd cost about two calls a waiter.
+
+An event loop can stop or close with tasks still in line, and tells nobody. So a task has its place
+only while its loop runs, and the foremost waiter of each other loop, and of the threads, keeps watch.
 """
 
+import heapq
 import itertools
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from asyncio import AbstractEventLoop
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Final, TypeVar
 
 from ratelimit._algorithms.step import LOOK, TAKE, Mode
@@ -23,7 +29,9 @@ from ratelimit._time import SECOND, Duration, microseconds
 R = TypeVar("R", bound=Result)
 
 _CANCEL_POLL: Final = 0.02  # A thread cannot sleep on two events at once.
+_WATCH_INTERVAL: Final = 0.1
 _MAX_RELEASED: Final = 64
+_ARRIVAL: Final = attrgetter("arrival")
 
 
 @dataclass(eq=False)
@@ -35,6 +43,7 @@ class _Waiter:
     released: bool = False
     """There was room for this waiter and all ahead of it, so it need not wait for its turn."""
     asleep: bool = False
+    arrival: int = 0
 
     def check_cancel(self) -> None:
         if self.cancel is not None and self.cancel.is_set():
@@ -65,9 +74,33 @@ class _Waiter:
 
 @dataclass
 class _Line:
-    waiters: dict[_Waiter, None] = field(default_factory=dict)
+    by_loop: dict[AbstractEventLoop | None, dict[_Waiter, None]] = field(default_factory=dict)
+    """The waiters of each event loop in order of arrival, with the threads under None."""
+    first: _Waiter | None = None
     closed_until: float = 0.0
     """When the first waiter will ask again; 0 while nobody in this line has been denied."""
+
+    def in_order(self, most: int | None = None) -> Iterator[_Waiter]:
+        """The waiters that can run now, from the front."""
+        fronts = [
+            list(itertools.islice(waiters, most))
+            for loop, waiters in list(self.by_loop.items())
+            if loop is None or loop.is_running()
+        ]
+        return itertools.islice(fronts[0] if len(fronts) == 1 else heapq.merge(*fronts, key=_ARRIVAL), most)
+
+    def everyone(self) -> list[_Waiter]:
+        return [waiter for waiters in list(self.by_loop.values()) for waiter in list(waiters)]
+
+    def drop_closed_loops(self) -> None:
+        for loop in list(self.by_loop):
+            if loop is not None and loop.is_closed():
+                self.by_loop.pop(loop, None)
+
+    def find_first(self) -> _Waiter | None:
+        if (first := next(self.in_order(1), None)) is not self.first:
+            self.first, self.closed_until = first, min(self.closed_until, time.monotonic())
+        return first
 
 
 class _Lines:
@@ -75,34 +108,46 @@ class _Lines:
         # Reentrant, because collecting an abandoned task runs its `leave` at any point.
         self._lock = threading.RLock()
         self._lines: dict[Hashable, _Line] = {}
+        self._arrivals = itertools.count()
 
     def join(self, place: Hashable, waiter: _Waiter) -> _Line:
         with self._lock:
+            waiter.arrival = next(self._arrivals)
             line = self._lines.setdefault(place, _Line())
-            line.waiters[waiter] = None
+            line.by_loop.setdefault(waiter.signal.loop, {})[waiter] = None
             return line
 
     def is_first(self, line: _Line, waiter: _Waiter) -> bool:
         with self._lock:
-            return next(iter(line.waiters)) is waiter
+            return line.find_first() is waiter
+
+    def keeps_watch(self, line: _Line, waiter: _Waiter) -> bool:
+        with self._lock:
+            return next(iter(line.by_loop[waiter.signal.loop])) is waiter
 
     def close(self, line: _Line, until: float) -> None:
         with self._lock:
             line.closed_until = until
-            for waiter in list(line.waiters):
+            for waiter in line.everyone():
                 if waiter.deadline < until:
                     waiter.signal.set()
 
     def leave(self, place: Hashable, line: _Line, waiter: _Waiter, room: int) -> None:
         with self._lock:
-            was_first = self.is_first(line, waiter)
-            del line.waiters[waiter]
-            if not line.waiters:
-                del self._lines[place]
-            elif was_first:
-                line.closed_until = min(line.closed_until, time.monotonic())
-                next(iter(line.waiters)).signal.set()
-                for behind in list(itertools.islice(line.waiters, _MAX_RELEASED)):
+            if (peers := line.by_loop.get(waiter.signal.loop)) is None:
+                return  # Its loop has closed, and it was dropped.
+            was_first, was_foremost = self.is_first(line, waiter), self.keeps_watch(line, waiter)
+            del peers[waiter]
+            if not peers:
+                del line.by_loop[waiter.signal.loop]
+            elif was_foremost:
+                next(iter(peers)).signal.set()
+            line.drop_closed_loops()
+            if not line.by_loop:
+                self._lines.pop(place, None)
+            elif was_first and (first := line.find_first()):
+                first.signal.set()
+                for behind in line.in_order(min(room, _MAX_RELEASED)):
                     if (room := room - behind.cost) < 0:
                         break
                     behind.released = True
@@ -110,7 +155,7 @@ class _Lines:
 
     def everyone(self) -> list[_Waiter]:
         with self._lock:
-            return [waiter for line in self._lines.values() for waiter in line.waiters]
+            return [waiter for line in list(self._lines.values()) for waiter in line.everyone()]
 
 
 _lines = PerProcess(_Lines)
@@ -151,7 +196,8 @@ async def wait(
                     await waiter.sleep(until)
             else:
                 waiter.check_deadline(max(now, line.closed_until))
-                await waiter.sleep(waiter.deadline)
+                next_look = now + _WATCH_INTERVAL if lines.keeps_watch(line, waiter) else math.inf
+                await waiter.sleep(min(waiter.deadline, next_look))
     finally:
         lines.leave(place, line, waiter, room)
 
