@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, TypedDict, Unpack
 from ratelimit._algorithms.step import Rule
 from ratelimit._calendar import zone_named
 from ratelimit._charges import Limit, Policy
-from ratelimit._gate import Member, StoreGate
+from ratelimit._gate import Member, StoreGate, check_counters
 from ratelimit._memory import MemoryStore
 from ratelimit._rule import build_rule, calendar_rule, whole
 from ratelimit._runtime import Runtime
@@ -102,6 +102,7 @@ class MultiRule(Local):
         members = [member for limiter in limiters for member in members_of(limiter, self._runtime)]
         if not self._keyed and any(member.keyed for member in members):
             raise ValueError("ratelimit: Multi has no key to give a keyed limiter; use KeyedMulti")
+        check_counters(members, ["any key"] * len(members))
         self._attach(StoreGate(members, keyed=self._keyed))
 
 

@@ -3,16 +3,18 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
-from ratelimit._algorithms.step import Mode
+from ratelimit._algorithms.step import Mode, Rule
 from ratelimit._charges import Charge, Group, Limit, check_group_size
 from ratelimit._keys import WHOLE, check_key, cost_of
 from ratelimit._memory import MemoryStore, decide_across
 from ratelimit._result import MultiResult, Result, Verdict, result_of, tightest
 from ratelimit._runtime import BLOCKING, Runtime, finish
 from ratelimit._store import Store
+from ratelimit._text import quoted
 from ratelimit._time import Duration
 from ratelimit._waiting import R, wait
 
@@ -79,6 +81,23 @@ class Member(NamedTuple):
 
     def key_for(self, key: str) -> str:
         return key if self.keyed else WHOLE
+
+
+def check_counters(members: Sequence[Member], keys: Sequence[str]) -> None:
+    """Refuse two rules on one counter, where each would expire or spend what the other had counted."""
+    rules: dict[Hashable, Rule] = {}
+    for member, key in zip(members, keys, strict=True):
+        limit = member.limit
+        other = rules.setdefault((member.store, limit.space, member.key_for(key)), limit.rule)
+        if other is not limit.rule and _terms(other) != _terms(limit.rule):
+            raise ValueError(
+                f"ratelimit: two different limits in this group are named {quoted(limit.name)} in one store, "
+                "so they would share one counter; give each its own name="
+            )
+
+
+def _terms(rule: Rule) -> object:
+    return rule.capacity, Fraction(rule.period, rule.count), rule.calendar
 
 
 class StoreGate(Gate):

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from ratelimit._algorithms.step import LOOK, TAKE
 from ratelimit._constructors import Local, members_of
-from ratelimit._gate import GroupCall, StoreGate
+from ratelimit._gate import GroupCall, StoreGate, check_counters
 from ratelimit._keys import read_charge
 from ratelimit._result import MultiResult
 from ratelimit._runtime import BLOCKING, Runtime, finish
@@ -23,7 +23,9 @@ def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
                 raise ValueError("ratelimit: a keyed limiter needs a key; only a single one takes None")
             members.append(member)
             costs.append((key, n))
-    return GroupCall(runtime, StoreGate(members, keyed=True), costs)
+    gate = StoreGate(members, keyed=True)
+    check_counters(members, [key for key, _ in costs])
+    return GroupCall(runtime, gate, costs)
 
 
 def take_all(charges: Charges) -> MultiResult:
