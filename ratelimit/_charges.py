@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Final, Literal, TypeAlias, get_args
+from typing import Any, Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
 from ratelimit._algorithms.concurrency import CONCURRENCY
 from ratelimit._algorithms.step import LATEST, Mode, Rule
+from ratelimit._calendar import Calendar
 from ratelimit._errors import StoreError
 from ratelimit._receipts import Receipt, Stamp
 from ratelimit._result import Verdict
-from ratelimit._rule import scaled
+from ratelimit._rule import assemble, scaled
 
 Policy: TypeAlias = Literal["open", "closed", "local"]
 
@@ -49,6 +50,12 @@ class Limit:
         self.space = f"{stem}:{rule.algorithm.tag}:"
         self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Algorithms are compared by identity, so the rule travels as its numbers.
+        rule = self.rule
+        numbers = rule.name, rule.capacity, rule.count, rule.period
+        return _unpickle_limit, (self.name, numbers, rule.calendar, self.fail, self.local_share)
+
     def under(self, rule: Rule) -> "Limit":
         """The same counters, judged by another rule of the same algorithm."""
         return Limit(self.name, rule, self.fail, self.local_share, self.shadow)
@@ -59,6 +66,12 @@ class Limit:
         limit = cls(f"{label}{variant}", rule)
         limit.name, limit.space = f"@{label}", f"@{limit.space}"
         return limit
+
+
+def _unpickle_limit(
+    name: str, numbers: tuple[str, int, int, int], calendar: Calendar | None, fail: str, local_share: float
+) -> Limit:
+    return Limit(name, replace(assemble(*numbers), calendar=calendar), fail, local_share)
 
 
 class Vote(IntEnum):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import chain
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, NoReturn
 
 from ratelimit._algorithms.sliding_log import SLIDING_LOG
 from ratelimit._algorithms.step import BLOCK, FORCE, LATEST, LOOK, TAKE, Mode
@@ -57,6 +57,12 @@ class MemoryStore(Store):
     @cached_property
     def _ledger(self) -> _Ledger:
         return _Ledger(Table(self._max_keys), Table(self._max_keys), Table(MAX_HELD + MAX_CHARGES + 1))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "ratelimit: a limiter or store in memory cannot be pickled, because each copy would count alone; "
+            "to share a limit between processes, use store=RedisStore(URL), or a server"
+        )
 
     def __len__(self) -> int:
         return self._table.size

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ratelimit._algorithms.step import BLOCK, LOOK, TAKE
 from ratelimit._charges import REQUIRED, Group, Outcome, admits
@@ -69,6 +69,9 @@ class Reporter:
         self._on_error = on_error
         self._logged_at = -math.inf
         self._unlogged = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reporter, (self._on_error,)
 
     def __call__(self, error: StoreError) -> None:
         if self._on_error is None:

@@ -1,7 +1,7 @@
 """The four faces of a gate: single or keyed, sync or async. `_interfaces.py` documents the methods."""
 
 import threading
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ratelimit._algorithms.step import LOOK, TAKE
 from ratelimit._gate import Gate
@@ -18,6 +18,13 @@ class Shell:
     def _attach(self, gate: Gate) -> None:
         self._gate = gate
         self._decide = gate.decider()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_decide"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach(self._gate)
 
 
 class Single(Shell):

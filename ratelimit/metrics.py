@@ -86,13 +86,27 @@ class _Meter:
 
 
 class _Instrumented:
-    def __init__(self, limiter: object, methods: dict[str, Callable[..., Any]]) -> None:
+    def __init__(
+        self, limiter: object, name: str, registry: CollectorRegistry, methods: dict[str, Callable[..., Any]]
+    ) -> None:
+        self._label, self._registry = name, registry
         # Real attributes, because from Python 3.12 `isinstance` on a Protocol ignores `__getattr__`.
-        resets = {name: getattr(limiter, name) for name in ("reset", "reset_all") if hasattr(limiter, name)}
+        resets = {verb: getattr(limiter, verb) for verb in ("reset", "reset_all") if hasattr(limiter, verb)}
         vars(self).update(resets, **methods, __wrapped__=limiter)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __copy__(self) -> object:
+        return instrument(self.__wrapped__, self._label, self._registry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._registry is not REGISTRY:
+            raise TypeError(
+                "ratelimit: a registry of your own cannot be pickled; "
+                "send the plain limiter, and instrument it in the worker"
+            )
+        return instrument, (self.__wrapped__, self._label)
 
     def __repr__(self) -> str:
         return f"instrument({self.__wrapped__!r})"
@@ -116,7 +130,8 @@ def instrument(limiter: _L, name: str, registry: CollectorRegistry = REGISTRY) -
         call = _Meter(families, name, verb).around(methods["take"] if by_take else method, as_bool=by_take)
         return functools.wraps(method)(call)
 
-    return cast("_L", _Instrumented(limiter, {verb: metered(verb, one) for verb, one in methods.items()}))
+    counted = {verb: metered(verb, one) for verb, one in methods.items()}
+    return cast("_L", _Instrumented(limiter, name, registry, counted))
 
 
 def _is_ours(method: object) -> bool:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from grpc import StatusCode
 
@@ -158,5 +158,9 @@ def _lost(connection: Connection) -> Answer:
 
 class Coalescer:
     def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self.threads = PerProcess(lambda: ThreadCoalescer(connection))
         self.tasks = PerLoop(lambda: TaskCoalescer(connection))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Coalescer, (self._connection,)

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import os
+from ipaddress import ip_address
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
@@ -12,6 +13,7 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from ratelimit._key_functions import host_of
 from ratelimit._local import PerLoop, PerProcess
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._wire import CAUSE_TRAILER
@@ -39,6 +41,8 @@ _OPTIONS: Final = [
     # Notices a server that vanished without closing its sockets.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
+    # Newer releases of gRPC time a keepalive's ping by this instead, which is a minute by default.
+    ("grpc.http2.ping_timeout_ms", 5_000),
     # The process-wide pool would hand a forked child its parent's connection.
     ("grpc.use_local_subchannel_pool", 1),
 ]
@@ -88,6 +92,16 @@ def _home_of_aio() -> int:
     return os.getpid()
 
 
+def _is_loopback(target: str) -> bool:
+    first = target.rpartition("/")[2].removeprefix("ipv4:").removeprefix("ipv6:").partition(",")[0]
+    try:
+        address = ip_address(host_of(first))
+    except ValueError:
+        return first.partition(":")[0].lower().rstrip(".").rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
 def _is_cancelled() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
@@ -109,18 +123,24 @@ class Connection:
     def __init__(self, target: str, timeout: float, token: str | None, tls: TLS | None) -> None:
         self.target = target
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._arguments = target, timeout, token, tls
         self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         credentials = credentials_of(tls) if tls else None
         # The authority is also the name that gRPC looks for in the server's certificate.
         naming = [("grpc.default_authority", tls.server_name)] if tls and tls.server_name else []
+        # gRPC would ask the environment's proxy even for this host, which to the proxy is its own.
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(target)))]
 
         def open_channel(api: ModuleType) -> _Channel:
             if credentials is None:
-                return _Channel(api.insecure_channel(target, _OPTIONS))
-            return _Channel(api.secure_channel(target, credentials, [*_OPTIONS, *naming]))
+                return _Channel(api.insecure_channel(target, options))
+            return _Channel(api.secure_channel(target, credentials, [*options, *naming]))
 
         self._blocking = PerProcess(lambda: open_channel(grpc))
         self._async = PerLoop(lambda: open_channel(grpc.aio))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, self._arguments
 
     async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
         """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
