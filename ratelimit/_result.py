@@ -132,6 +132,11 @@ class MultiResult(Result):
         self._verdict = tightest(verdicts)
 
     @property
+    def degraded(self) -> bool:
+        """Whether a failure policy answered for any charge."""
+        return any(verdict[5] for verdict in self._verdicts)
+
+    @property
     def results(self) -> tuple[Result, ...]:
         """A result for each charge, in order. On a denial, each is that limit's own, uncharged."""
         return tuple(map(result_of, self._verdicts))

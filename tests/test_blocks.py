@@ -1,5 +1,7 @@
 """A block denies a key to every caller."""
 
+from datetime import timedelta
+
 import pytest
 
 import ratelimit
@@ -95,3 +97,19 @@ def test_a_block_binds_the_library_too_and_one_that_failed_binds_nobody(stores):
             with pytest.raises(StoreError):
                 api.block("other", 30)
             assert api.take("other")
+
+
+def test_a_block_of_no_length_does_nothing(site, client):
+    keyed, whole = client.keyed("slots"), client.limiter("slots")
+    for nothing in (0, 0.0, timedelta(0)):
+        keyed.block(site.key, nothing)
+        whole.block(nothing)
+    assert keyed.check(site.key)
+    assert whole.check()
+    keyed.block(site.key, 30)
+    keyed.block(site.key, 0)
+    assert keyed.check(site.key).retry_after == 30
+    with pytest.raises(ValueError, match="must be positive"):
+        keyed.block(site.key, -1)
+    with pytest.raises(ValueError, match="must not be empty"):
+        keyed.block("", 0)

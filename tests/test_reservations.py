@@ -293,3 +293,12 @@ async def test_a_cancelled_reserve_gives_its_slot_back(clock):
             task.cancel()
             await asyncio.to_thread(eventually, lambda: "ReservationService/Cancel" in calls, "a cancel")
             assert (await client.inspect("slots", "acct")).used == 0
+
+
+@pytest.mark.parametrize("costs", [5, 0, [1, 5, 1], "5"])
+def test_costs_that_are_no_mapping_are_refused_and_the_reservation_stays_open(site, client, costs):
+    held = client.reserve(job(site.keys))
+    with pytest.raises(TypeError, match=r"as in settle\(\{'rpm': 5\}\)"):
+        held.settle(costs)
+    assert held.settle({"tpm": 5})
+    assert used(client, site.keys) == [1, 5, 0]

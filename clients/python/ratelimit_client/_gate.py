@@ -14,7 +14,7 @@ from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, check_n
 from ratelimit._policy import Reporter, blind_verdict
 from ratelimit._result import Result, Verdict, never, result_of
 from ratelimit._runtime import Runtime
-from ratelimit._time import Duration, positive_microseconds
+from ratelimit._time import Duration, microseconds, positive_microseconds
 from ratelimit._waiting import R
 from ratelimit._wire import MAX_REQUEST_ID_BYTES, read_result
 from ratelimit.v1 import (
@@ -145,7 +145,10 @@ class RemoteGate(Gate):
                 await self._connection.call(runtime, _KEYED_RESET, limiter=name, key=key)
 
     async def block(self, runtime: Runtime, key: str, seconds: Duration) -> None:
-        duration, named = wire_duration(seconds, "a block"), key_field(key)
+        named = key_field(key)
+        if microseconds(seconds, "a block") == 0:  # As from `Retry-After: 0`.
+            return
+        duration = wire_duration(seconds, "a block")
         for name in self.names:
             await self._connection.call(
                 runtime, _KEYED_BLOCK if named else _BLOCK, limiter=name, duration=duration, **named

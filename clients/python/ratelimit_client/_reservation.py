@@ -84,7 +84,7 @@ class _Reservation(MultiResult):
         return self
 
     async def _settle(self, costs: Costs | None) -> bool:
-        return await self._end(_SETTLE, {"costs": indexed_costs(self._names, costs or {})})
+        return await self._end(_SETTLE, {"costs": indexed_costs(self._names, {} if costs is None else costs)})
 
     async def _end(self, rpc: Rpc, fields: dict[str, Any]) -> bool:
         if self._ending is None:
@@ -118,6 +118,11 @@ async def _give_back(reserving: Awaitable[_Reservation]) -> None:
 
 def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:
     """For the wire, from costs by a limiter's name or a charge's index."""
+    if not isinstance(costs, Mapping):
+        raise TypeError(
+            "ratelimit: costs must map a limiter's name or a charge's index to its real cost, "
+            f"as in settle({{{names[0]!r}: 5}}), not be of type {type(costs).__name__}"
+        )
     indexed = {}
     for charge, cost in costs.items():
         places = [index for index, name in enumerate(names) if charge in (index, name)]
