@@ -9,7 +9,7 @@ from ratelimit._algorithms.step import LOOK, TAKE, Mode
 from ratelimit._errors import ExceedsLimitError, StoreError, WaitTimeoutError
 from ratelimit._foreign import Key, check_function, check_limiter, fit_key
 from ratelimit._key_functions import check_key_function
-from ratelimit._keys import check_n
+from ratelimit._keys import build_key, check_n
 from ratelimit._paths import PathTable
 from ratelimit._request import Request
 from ratelimit._result import Result
@@ -107,8 +107,8 @@ class Guard(Generic[R]):
     def covers(self, path: str) -> bool:
         return bool(self._paths.find(path))
 
-    async def decide(self, request: R) -> Result | None:
-        """None for a request that is not limited."""
+    async def decide(self, request: R, budget: str | None = None) -> Result | None:
+        """None for a request that is not limited. A named `budget` is counted apart from the key's own."""
         runtime, askers = self._runtime, self._paths.find(request.path)
         if not askers or (self._skip and await outcome(runtime, self._skip(request))):
             return None
@@ -116,6 +116,8 @@ class Guard(Generic[R]):
         if n == 0:
             return None
         key = fit_key(await outcome(runtime, self._key(request)))
+        if budget:
+            key = build_key(budget, key)
         tier = await outcome(runtime, self._tier(request)) if self._tier else None
         deadline, results = time.monotonic() + self.patience, []
         for asker in askers:

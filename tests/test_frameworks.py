@@ -12,6 +12,7 @@ import httpx
 import pytest
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 
 import ratelimit
@@ -172,3 +173,32 @@ async def test_websocket_and_lifespan_events_pass_through_an_exhausted_limit():
             incoming.put_nowait({"type": f"{kind}.{event}"})
         sent = await call_asgi(app, {"type": kind, "path": "/", "query_string": b"", "headers": []}, incoming)
         assert [message["type"] for message in sent] == [f"{kind}.{reply}" for reply in replies]
+
+
+@pytest.mark.parametrize("cors_is_outermost", [True, False])
+def test_two_cross_origin_posts_fit_a_limit_of_two_and_only_an_outer_cors_lets_a_page_read_the_429(
+    loop, cors_is_outermost
+):
+    app, origin = fastapi.FastAPI(), {"Origin": "https://app.example"}
+    app.post("/")(lambda: "ok")
+    layers = [
+        (ASGIMiddleware, {"limiter": aio.KeyedSlidingWindow(2, 3600)}),
+        (CORSMiddleware, {"allow_origins": [origin["Origin"]], "allow_methods": ["*"]}),
+    ]
+    for middleware, options in layers if cors_is_outermost else reversed(layers):
+        app.add_middleware(middleware, **options)
+
+    async def browse():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://api") as browser:
+            for _ in range(2):
+                preflight = await browser.options(
+                    "/", headers=origin | {"Access-Control-Request-Method": "POST"}
+                )
+                assert (preflight.status_code, (await browser.post("/", headers=origin)).status_code) == (
+                    200,
+                    200,
+                )
+            return await browser.post("/", headers=origin)
+
+    denied = loop.call(browse)
+    assert (denied.status_code, "access-control-allow-origin" in denied.headers) == (429, cors_is_outermost)

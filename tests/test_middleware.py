@@ -311,3 +311,46 @@ class TestWaitingInAsgi:
         await asyncio.to_thread(eventually, lambda: not waiting())
         clock.advance(60)
         assert await self.limiter.allow("unix")
+
+
+PREFLIGHT = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+
+
+@pytest.mark.parametrize("wait", [0, 5])
+def test_preflights_have_a_budget_of_their_own(site, wait):
+    site.protect(site.limiter(2), wait=wait)
+    for status in (200, 200, 429):
+        assert site.get(method="OPTIONS", headers=PREFLIGHT).status_code == status
+        assert site.get(method="POST", headers={"Origin": PREFLIGHT["Origin"]}).status_code == status
+
+
+def test_each_caller_has_its_own_budget_for_preflights_whatever_its_key(site):
+    site.protect(site.limiter(1), key=lambda request: request.path[1] * 1024)
+    assert site.statuses("/a", "/b", "/a", method="OPTIONS", headers=PREFLIGHT) == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("method", "headers"),
+    [("POST", PREFLIGHT), ("OPTIONS", {}), *(("OPTIONS", [line]) for line in PREFLIGHT.items())],
+)
+def test_what_is_not_quite_a_preflight_spends_the_usual_budget(site, method, headers):
+    site.protect(site.limiter(1))
+    assert [site.get(method=method, headers=headers).status_code, site.get().status_code] == [200, 429]
+
+
+@pytest.mark.parametrize("limits", [(100, 3), (3, 100), (100, 3, 50), (50, 100, 3)])
+def test_stacked_middlewares_report_the_tightest_limit(site, limits):
+    innermost, *others = map(site.limiter, limits)
+    site.protect(innermost)
+    for limiter in others:
+        site.app = type(site.app)(site.app, limiter)
+    responses = [site.get() for _ in range(4)]
+    assert [response.status_code for response in responses] == [200, 200, 200, 429]
+    assert [quota(response)[:2] for response in responses] == [("3", left) for left in "2100"]
+
+
+def test_of_stacked_limits_with_equal_room_the_last_to_reset_shows_and_the_apps_headers_still_stand(site):
+    site.protect(site.limiter(2, 1, "KeyedFixedWindow"))
+    site.app = type(site.app)(site.app, site.limiter(2, 60, "KeyedFixedWindow"))
+    assert quota(site.get()) == ("2", "1", str(int(START) // 60 * 60 + 60), None)
+    assert quota(site.get("/own")) == ("77", None, None, None)

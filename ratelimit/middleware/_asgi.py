@@ -9,7 +9,7 @@ from ratelimit._request import Request
 from ratelimit._result import Result
 from ratelimit._runtime import ASYNCIO
 from ratelimit.aio._interfaces import KeyedResultLimiter
-from ratelimit.middleware._core import Headers, Middleware, quota_headers
+from ratelimit.middleware._core import Headers, Middleware
 
 # Frameworks type these in ways that exclude each other, so only Any suits them all.
 _Message: TypeAlias = MutableMapping[str, Any]
@@ -72,9 +72,9 @@ class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
         request = _request(scope)
         # A read would answer `Expect` with 100 Continue, and invite a body that may yet be denied.
         if not self._guard.patience or request.header("expect"):
-            return await self._answer(request, await self._guard.decide(request), receive, send)
+            return await self._answer(request, await self._decide(request), receive, send)
 
-        client, decision = _ReadAhead(receive), asyncio.create_task(self._guard.decide(request))
+        client, decision = _ReadAhead(receive), asyncio.create_task(self._decide(request))
         try:
             if not await client.leaves_before(decision):
                 await self._answer(request, await decision, client.receive, send)
@@ -90,10 +90,12 @@ class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
             await send({"type": "http.response.start", "status": status, "headers": _encoded(headers)})
             return await send({"type": "http.response.body", "body": body})
 
+        quota_headers = self._admit(request, result)
+
         async def send_with_quota(message: _Message) -> None:
             if message["type"] == "http.response.start":
                 own = list(message.get("headers", ()))
-                added = quota_headers(result, (name.decode("latin-1") for name, _ in own))
+                added = quota_headers(name.decode("latin-1") for name, _ in own)
                 message = {**message, "headers": own + _encoded(added)}
             await send(message)
 

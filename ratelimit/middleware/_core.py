@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import ClassVar, Final, Generic, TypeAlias, TypeVar
 
 from ratelimit._foreign import Key, check_function
@@ -21,9 +22,11 @@ Denial: TypeAlias = tuple[int, Mapping[str, object], str | bytes]
 
 _QUOTA: Final = "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"
 _QUOTA_NAMES: Final = frozenset(map(str.lower, _QUOTA))
+_PREFLIGHTS: Final = "CORS preflight"  # No header has this name, so `by_header` cannot give the same key.
+_ADMISSIONS: Final = "ratelimit.admissions"
 
 
-def quota_headers(result: Result, present: Iterable[str]) -> Headers:
+def _quota_headers(result: Result, present: Iterable[str]) -> Headers:
     """Only what is known. If a response has any of the three, ours would describe another limit."""
     if result.degraded or not _QUOTA_NAMES.isdisjoint(map(str.lower, present)):
         return []
@@ -31,6 +34,12 @@ def quota_headers(result: Result, present: Iterable[str]) -> Headers:
     remaining = result.remaining if result or result.retry_after else None
     values = zip(_QUOTA, (result.limit, remaining, reset), strict=True)
     return [(name, str(math.ceil(value))) for name, value in values if value is not None]
+
+
+def _is_preflight(request: Request) -> bool:
+    return request.method == "OPTIONS" and all(
+        map(request.header, ("origin", "access-control-request-method"))
+    )
 
 
 def _header_text(value: object) -> str:
@@ -69,6 +78,22 @@ class Middleware(Generic[App, L]):
             self._runtime, user, limiter, paths or {}, key=key, cost=cost, tier=tier, skip=skip, wait=wait
         )
 
+    async def _decide(self, request: Request) -> Result | None:
+        # A browser sends preflights unasked. Anyone can imitate one, so they are not free either.
+        return await self._guard.decide(request, _PREFLIGHTS if _is_preflight(request) else None)
+
+    def _admit(self, request: Request, result: Result) -> Callable[[Iterable[str]], Headers]:
+        """Returns what gives the headers to add to the app's response, from the names that it has.
+
+        Stacked middlewares note their results in the scope or the environ. The innermost sees the response
+        first, and reports the tightest for them all.
+        """
+        admissions: dict[int, Result] = request.raw.setdefault(_ADMISSIONS, {})
+        admissions[id(self)] = result
+        known = (one for one in admissions.values() if not one.degraded)
+        tightest = min(known, key=lambda one: (one.remaining, -(one.reset_at or 0)), default=result)
+        return partial(_quota_headers, tightest)
+
     async def _refusal(self, request: Request, result: Result) -> tuple[int, Headers, bytes]:
         status, own, content = await outcome(self._runtime, self._denial(request, result))
         if not isinstance(content, str | bytes):
@@ -80,4 +105,4 @@ class Middleware(Generic[App, L]):
         taken = set(map(str.lower, own))
         headers = [(name, _header_text(value)) for name, value in own.items()]
         headers += [header for header in defaults if header[0].lower() not in taken]
-        return status, headers + quota_headers(result, own), b"" if request.method == "HEAD" else body
+        return status, headers + _quota_headers(result, own), b"" if request.method == "HEAD" else body

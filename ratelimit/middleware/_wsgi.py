@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from ratelimit._interfaces import KeyedResultLimiter
 from ratelimit._request import Request
 from ratelimit._runtime import BLOCKING, finish
-from ratelimit.middleware._core import Headers, Middleware, quota_headers
+from ratelimit.middleware._core import Headers, Middleware
 
 
 class _WSGIRequest(Request):
@@ -37,7 +37,7 @@ class WSGIMiddleware(Middleware[WSGIApplication, KeyedResultLimiter]):
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = _request(environ)
-        result = finish(self._guard.decide(request))
+        result = finish(self._decide(request))
         if result is None:
             return self.app(environ, start_response)
         if not result:
@@ -45,8 +45,10 @@ class WSGIMiddleware(Middleware[WSGIApplication, KeyedResultLimiter]):
             start_response(f"{status:d} {responses.get(status, 'Denied')}", headers)
             return [body]
 
+        quota_headers = self._admit(request, result)
+
         def start(status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], object]:
-            added = quota_headers(result, (name for name, _ in headers))
+            added = quota_headers(name for name, _ in headers)
             return start_response(status, [*headers, *added], exc_info)
 
         return self.app(environ, start)
