@@ -32,6 +32,10 @@ class Store(ABC):
         """Whether every part of the store answers now."""
         return True
 
+    async def _warning(self, runtime: Runtime) -> str | None:
+        """What an operator should change in how the store is set up."""
+        return None
+
     @abstractmethod
     def _occupancy(self) -> tuple[int, int]:
         """How many keys this process holds, and how many it has evicted."""

@@ -84,3 +84,13 @@ def test_a_malformed_entry_is_skipped_and_logged(redis_server, stores, prefix, c
             assert limits(running, *"abz") == limits(started, *"abz") == [5, 9, 8]
             started.clear_override("api", "a")
     assert caplog.text.count("skipped the malformed override") == 2
+
+
+@pytest.mark.parametrize(
+    ("policy", "warning"),
+    [("allkeys-lru", "reservations and overrides"), ("volatile-ttl", "and reservations"), ("noeviction", "")],
+)
+def test_a_server_warns_at_its_start_about_a_policy_that_evicts(redis, stores, caplog, policy, warning):
+    redis.client.config_set("maxmemory-policy", policy)
+    with serving(stores.open(redis.url), API):
+        assert [policy in line and warning in line for line in caplog.messages] == [True] * bool(warning)

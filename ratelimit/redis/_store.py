@@ -22,6 +22,7 @@ from ratelimit.redis._batcher import MAX_BATCH, Batcher
 from ratelimit.redis._client_link import Client, GivenClient
 from ratelimit.redis._compat import error_code
 from ratelimit.redis._cross_slot import decide_across_slots
+from ratelimit.redis._eviction import eviction_warning
 from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored, slot_of
 from ratelimit.redis._link import SocketLink
 from ratelimit.redis._node import Node
@@ -88,6 +89,9 @@ class RedisStore(Store):
         except StoreError:
             return False
         return all(await runtime.gather([node.is_healthy(runtime) for node in nodes]))
+
+    async def _warning(self, runtime: Runtime) -> str | None:
+        return await eviction_warning(runtime, self._topology)
 
     def _occupancy(self) -> tuple[int, int]:
         return self._local._occupancy()

@@ -46,7 +46,6 @@ class Dispatcher:
         self._store = store
         self.waiting = 0
         """Groups and errands on their way to the store. A listener adds those in a queue of its own."""
-        self.batches_in_flight = store._batches_in_flight
         self.metrics = Metrics()
         self.tracing: Tracing | None = None
         if settings.tracing:
@@ -59,6 +58,10 @@ class Dispatcher:
     @property
     def settings(self) -> Settings:
         return self._settings
+
+    @property
+    def batches_in_flight(self) -> int:
+        return self._store._batches_in_flight
 
     @property
     def is_overloaded(self) -> bool:

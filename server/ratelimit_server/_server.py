@@ -46,6 +46,7 @@ class Server:
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
         self._health = Health()
         self._overrides_are_fresh = True
+        self._store_was_examined = False
         self._listeners: list[Listener] = []
         self.chores = Chores(self._dispatcher.metrics.task_crashes)
 
@@ -128,7 +129,7 @@ class Server:
         return _HEALTH_INTERVAL
 
     async def _publish(self) -> float:
-        self._exposition.publish()
+        await self._exposition.publish_in_steps()
         return _PUBLISH_INTERVAL
 
     async def _refresh_overrides(self) -> float:
@@ -140,6 +141,10 @@ class Server:
             self._overrides_are_fresh = False
         else:
             self._overrides_are_fresh = True
+            if not self._store_was_examined:  # Here, because a server may start before its Redis does.
+                self._store_was_examined = True
+                if warning := await self._store._warning(ASYNCIO):
+                    _log.warning("%s", warning)
         return _OVERRIDE_INTERVAL
 
     async def _sweep(self) -> float:
