@@ -2,16 +2,25 @@
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL) --editable
+# The generator is as old as the oldest grpcio that we support, so it needs an environment of its own.
+GENERATOR := .venv/generator
+GENERATOR_TOOLS := grpcio-tools==1.66.2
+LOWEST := .venv/lowest
 STUBS_OUT ?= .
 ENVOY := server/ratelimit_server/_envoy
+
+REDIS_TESTS := $(patsubst %,tests/test_%.py,batching charges cross_slot discovery faults laws lost_overrides outages \
+	receipts redis_options redis_store shards sliding_log topologies)
+CORE_TESTS := $(REDIS_TESTS) $(patsubst %,tests/test_%.py,access cli envoy_service http reservations sdk server)
 
 has = $(shell command -v $(1))
 # The other languages whose toolchains are installed. The tests name the rest, and under CI fail for them.
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run test lint generate python-stubs check-stubs release-api bench soak redis-server
+.PHONY: run test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
@@ -22,6 +31,14 @@ test: .venv/.dev redis-server
 	@$(call in_clients,build)
 	@$(call in_clients,test)
 	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
+
+# The core tests again, with each dependency at the oldest version that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed redis-server
+	$(LOWEST)/bin/pytest -n 2 --dist loadgroup -ra $(CORE_TESTS) $(ARGS)
+
+test-valkey: .venv/.dev
+	valkey=$$(sh scripts/ensure-valkey.sh) && \
+	RATELIMIT_TEST_REDIS_SERVER=$$valkey $(BIN)/pytest -n 2 --dist loadgroup -ra $(REDIS_TESTS) $(ARGS)
 
 lint: .venv/.dev check-stubs
 	$(BIN)/ruff check
@@ -40,19 +57,19 @@ release-api: .venv/.dev
 	$(BIN)/buf breaking --against proto/released.binpb
 	$(BIN)/buf build --exclude-source-info --output proto/released.binpb
 
-python-stubs: .venv/.dev
+python-stubs: .venv/.dev $(GENERATOR)/.installed
 	rm -f $(STUBS_OUT)/ratelimit/v1/*_pb2*.py $(STUBS_OUT)/ratelimit/v1/*_pb2*.pyi
-	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
+	$(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=proto \
 		--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
 		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) \
 		--grpc_python_out=$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
 		proto/ratelimit/v1/*.proto
 	mkdir -p $(STUBS_OUT)/server
-	$(BIN)/python -m grpc_tools.protoc --proto_path=server --plugin=$(BIN)/protoc-gen-mypy \
+	$(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=server --plugin=$(BIN)/protoc-gen-mypy \
 		--python_out=$(STUBS_OUT)/server --mypy_out=quiet:$(STUBS_OUT)/server $(ENVOY)/rls.proto
 
 # Compares whole directories, so that a missing or left-over stub is stale too.
-check-stubs: .venv/.dev
+check-stubs: .venv/.dev $(GENERATOR)/.installed
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(MAKE) --silent python-stubs STUBS_OUT="$$fresh" && \
 	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" && \
@@ -80,3 +97,14 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.runtime
+
+$(GENERATOR)/.installed: Makefile | $(BIN)/pip
+	$(PYTHON) -m venv $(GENERATOR)
+	$(GENERATOR)/bin/python $(PIP_INSTALL) $(GENERATOR_TOOLS)
+	@touch $@
+
+$(LOWEST)/.installed: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt --editable '.[test]'
+	@touch $@

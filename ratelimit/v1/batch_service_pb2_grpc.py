@@ -5,7 +5,7 @@ import warnings
 
 from ratelimit.v1 import batch_service_pb2 as ratelimit_dot_v1_dot_batch__service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ratelimit/v1/batch_service_pb2_grpc.py depends on'
+        + f' but the generated code in ratelimit/v1/batch_service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class BatchServiceStub:
+class BatchServiceStub(object):
     """Many independent checks and takes for the price of one call.
     """
 
@@ -42,7 +42,7 @@ class BatchServiceStub:
                 _registered_method=True)
 
 
-class BatchServiceServicer:
+class BatchServiceServicer(object):
     """Many independent checks and takes for the price of one call.
     """
 
@@ -73,7 +73,7 @@ def add_BatchServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class BatchService:
+class BatchService(object):
     """Many independent checks and takes for the price of one call.
     """
 

@@ -5,7 +5,7 @@ import warnings
 
 from ratelimit.v1 import keyed_limiter_service_pb2 as ratelimit_dot_v1_dot_keyed__limiter__service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ratelimit/v1/keyed_limiter_service_pb2_grpc.py depends on'
+        + f' but the generated code in ratelimit/v1/keyed_limiter_service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class KeyedLimiterServiceStub:
+class KeyedLimiterServiceStub(object):
     """Yes-or-no decisions for each key of a limiter.
 
     Keys are independent, and each starts with its full allowance. This service
@@ -63,7 +63,7 @@ class KeyedLimiterServiceStub:
                 _registered_method=True)
 
 
-class KeyedLimiterServiceServicer:
+class KeyedLimiterServiceServicer(object):
     """Yes-or-no decisions for each key of a limiter.
 
     Keys are independent, and each starts with its full allowance. This service
@@ -138,7 +138,7 @@ def add_KeyedLimiterServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class KeyedLimiterService:
+class KeyedLimiterService(object):
     """Yes-or-no decisions for each key of a limiter.
 
     Keys are independent, and each starts with its full allowance. This service

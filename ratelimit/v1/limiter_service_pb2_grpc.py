@@ -5,7 +5,7 @@ import warnings
 
 from ratelimit.v1 import limiter_service_pb2 as ratelimit_dot_v1_dot_limiter__service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ratelimit/v1/limiter_service_pb2_grpc.py depends on'
+        + f' but the generated code in ratelimit/v1/limiter_service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class LimiterServiceStub:
+class LimiterServiceStub(object):
     """Yes-or-no decisions on a limiter as a whole.
 
     Every configured limiter has one shared state that no key can name. This
@@ -57,7 +57,7 @@ class LimiterServiceStub:
                 _registered_method=True)
 
 
-class LimiterServiceServicer:
+class LimiterServiceServicer(object):
     """Yes-or-no decisions on a limiter as a whole.
 
     Every configured limiter has one shared state that no key can name. This
@@ -117,7 +117,7 @@ def add_LimiterServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class LimiterService:
+class LimiterService(object):
     """Yes-or-no decisions on a limiter as a whole.
 
     Every configured limiter has one shared state that no key can name. This

@@ -5,7 +5,7 @@ import warnings
 
 from ratelimit.v1 import multi_service_pb2 as ratelimit_dot_v1_dot_multi__service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ratelimit/v1/multi_service_pb2_grpc.py depends on'
+        + f' but the generated code in ratelimit/v1/multi_service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class MultiServiceStub:
+class MultiServiceStub(object):
     """Several limits at once, all or nothing, each with its own key and cost.
 
     A group is atomic, except on Redis Cluster when its keys lie in different
@@ -54,7 +54,7 @@ class MultiServiceStub:
                 _registered_method=True)
 
 
-class MultiServiceServicer:
+class MultiServiceServicer(object):
     """Several limits at once, all or nothing, each with its own key and cost.
 
     A group is atomic, except on Redis Cluster when its keys lie in different
@@ -101,7 +101,7 @@ def add_MultiServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class MultiService:
+class MultiService(object):
     """Several limits at once, all or nothing, each with its own key and cost.
 
     A group is atomic, except on Redis Cluster when its keys lie in different

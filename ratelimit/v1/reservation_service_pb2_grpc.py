@@ -5,7 +5,7 @@ import warnings
 
 from ratelimit.v1 import reservation_service_pb2 as ratelimit_dot_v1_dot_reservation__service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ratelimit/v1/reservation_service_pb2_grpc.py depends on'
+        + f' but the generated code in ratelimit/v1/reservation_service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class ReservationServiceStub:
+class ReservationServiceStub(object):
     """For work whose cost is known only afterwards, and for concurrency limits.
 
     Reserve charges an estimate. The reservation is then open until it is settled
@@ -65,7 +65,7 @@ class ReservationServiceStub:
                 _registered_method=True)
 
 
-class ReservationServiceServicer:
+class ReservationServiceServicer(object):
     """For work whose cost is known only afterwards, and for concurrency limits.
 
     Reserve charges an estimate. The reservation is then open until it is settled
@@ -138,7 +138,7 @@ def add_ReservationServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class ReservationService:
+class ReservationService(object):
     """For work whose cost is known only afterwards, and for concurrency limits.
 
     Reserve charges an estimate. The reservation is then open until it is settled
