@@ -25,6 +25,7 @@ const (
 
 var (
 	hostName    = regexp.MustCompile(`^[\w.-]+$`)
+	localhost   = regexp.MustCompile(`(?i)(^|\.)localhost\.?$`)
 	headerValue = regexp.MustCompile(`^[ -~]+$`)
 )
 
@@ -58,6 +59,19 @@ func isHostAndPort(address string) bool {
 	}
 	_, err = netip.ParseAddr(host)
 	return err == nil || hostName.MatchString(host)
+}
+
+// isLoopback says whether gRPC's name for a server stands for this host.
+func isLoopback(target string) bool {
+	name, err := url.Parse(target)
+	if err != nil {
+		return false
+	}
+	host, _, _ := net.SplitHostPort(resolver.Target{URL: *name}.Endpoint())
+	if ip := net.ParseIP(host); ip != nil {
+		return ip.IsLoopback() || ip.IsUnspecified()
+	}
+	return localhost.MatchString(host)
 }
 
 // trimmedToken passes "", which is no token.

@@ -97,6 +97,10 @@ func NewClient(address string, config Config) (*Client, error) {
 		// Notices a server that vanished without closing its sockets.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
 	}
+	if isLoopback(target) {
+		// To a proxy, this would be its own host. gRPC knows only some of the spellings.
+		options = append(options, grpc.WithNoProxy())
+	}
 	if config.Token != "" {
 		options = append(options, grpc.WithPerRPCCredentials(bearer(config.Token)))
 	}

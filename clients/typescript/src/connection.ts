@@ -1,6 +1,6 @@
 // One channel, whose every call has the token and a deadline.
 
-import { isIPv6 } from "node:net";
+import { BlockList, isIPv6 } from "node:net";
 import { inspect } from "node:util";
 
 import * as grpc from "@grpc/grpc-js";
@@ -16,7 +16,8 @@ import {
 
 /** Node fires a longer timer at once. */
 const MAX_TIMER_MS = 2 ** 31 - 1;
-const HOST_AND_PORT = /^(?:dns:\/\/\/)?(?:[\w.-]+|\[(?<ipv6>.+)\]):(?<port>\d{1,5})$/;
+const HOST_AND_PORT = /^(?:dns:\/\/\/)?(?:(?<host>[\w.-]+)|\[(?<ipv6>.+)\]):(?<port>\d{1,5})$/;
+const LOCALHOST = /(?:^|\.)localhost\.?$/i;
 const UNIX_SOCKET = /^unix:\P{Cc}+$/u;
 /** A header that is too large, or is padded, is refused by the transport, which looks like an outage. */
 const TOKEN = /^ *(?<secret>[!-~](?:[ -~]{0,4094}[!-~])?) *$/;
@@ -73,6 +74,15 @@ function checkAddress(address: string): void {
   }
 }
 
+function isLoopback(address: string): boolean {
+  const { host = "", ipv6 } = HOST_AND_PORT.exec(address)?.groups ?? {};
+  const loopback = new BlockList();
+  loopback.addSubnet("127.0.0.0", 8);
+  loopback.addAddress("0.0.0.0");
+  loopback.addRange("::", "::1", "ipv6");
+  return ipv6 === undefined ? LOCALHOST.test(host) || loopback.check(host) : loopback.check(ipv6, "ipv6");
+}
+
 function interceptor(timeoutMs: number, token: string | undefined): grpc.Interceptor {
   if (!(Number.isFinite(timeoutMs) && timeoutMs > 0 && timeoutMs <= MAX_TIMER_MS)) {
     throw new TypeError(`ratelimit: timeoutMs must be above 0 and below 2^31, not ${inspect(timeoutMs)}`);
@@ -121,7 +131,12 @@ export class Connection {
     this.#address = address;
     this.#credentials = credentials ?? grpc.credentials.createInsecure();
     this.#interceptor = interceptor(timeoutMs, token);
-    this.#channel = new grpc.Channel(address, this.#credentials, { ...CHANNEL_OPTIONS, ...channelOptions });
+    this.#channel = new grpc.Channel(address, this.#credentials, {
+      ...CHANNEL_OPTIONS,
+      // gRPC would ask the environment's proxy even for this host, which to the proxy is its own.
+      "grpc.enable_http_proxy": isLoopback(address) ? 0 : 1,
+      ...channelOptions,
+    });
   }
 
   stub<Stub>(Service: StubClass<Stub>): Stub {

@@ -203,6 +203,10 @@ public final class RateLimitClient implements AutoCloseable {
     /** Makes the client, which connects on its first call. */
     public RateLimitClient build() {
       var channel = Grpc.newChannelBuilder(target, credentials);
+      if (Address.isLoopback(address)) {
+        // To a proxy, this would be its own host. The JVM knows only some of the spellings.
+        channel.proxyDetector(server -> null);
+      }
       if (serverName != null) {
         channel.overrideAuthority(serverName);
       }
