@@ -89,7 +89,8 @@ def block(
             client.limiter(limiter).block(length)
         else:
             client.keyed(limiter).block(key, length)
-    show(f"blocked {limiter}: {whose(key)}, for at least {span(length)}", {"blocked": True}, as_json)
+    text = f"blocked {limiter}: {whose(key)}, for at least {span(length)}"
+    show(text if length else "nothing changed: the block has no length", {"blocked": length > 0}, as_json)
 
 
 @commands.command()
