@@ -1,18 +1,21 @@
+import os
+
 import pytest
 
 import ratelimit
-from ratelimit_server import _server
 from tests.support.cluster import Cluster
+from tests.support.internals import server_module
 from tests.support.loop import LoopThread
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
+from tests.support.server import clean_environment
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_polling():
     """In-process servers would poll Redis for overrides, amid the commands that tests count, hold or lose."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_server, "_OVERRIDE_INTERVAL", 86_400)
+        patch.setattr(server_module, "_OVERRIDE_INTERVAL", 86_400)
         yield
 
 
@@ -72,3 +75,9 @@ def envoy_services():
 
     with shared_services() as get:
         yield get
+
+
+@pytest.fixture(autouse=True)
+def _without_a_developers_settings(monkeypatch):
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)

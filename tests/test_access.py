@@ -14,9 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer.testing import CliRunner
 
 from ratelimit_client import TLS, AccessDeniedError, AsyncClient, Client, UnreachableError
-from ratelimit_server._cli import app
-from ratelimit_server._errors import ConfigError
-from ratelimit_server._services import METHODS
+from tests.support.internals import METHODS, ConfigError, app
 from tests.support.listeners import (
     ENVOY,
     LIST,

@@ -7,7 +7,7 @@ import pytest
 
 import ratelimit.aio
 from ratelimit import Result
-from ratelimit.redis._batcher import MAX_BATCH
+from tests.support.internals import MAX_BATCH
 from tests.support.polling import eventually
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer

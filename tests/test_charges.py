@@ -6,12 +6,25 @@ from hypothesis import strategies as st
 
 import ratelimit
 from ratelimit import build_key
-from ratelimit._algorithms.step import FORCE, LATEST, LOOK, MAX_USED, REFUND, TAKE, UNDO, Mode
-from ratelimit._charges import Charge, Group, Limit, Vote
-from ratelimit._keys import check_key
-from ratelimit._rule import build_rule
-from ratelimit._runtime import BLOCKING, finish
 from tests.support.backends import STORES, redis_store
+from tests.support.internals import (
+    BLOCKING,
+    FORCE,
+    LATEST,
+    LOOK,
+    MAX_USED,
+    REFUND,
+    TAKE,
+    UNDO,
+    Charge,
+    Group,
+    Limit,
+    Mode,
+    Vote,
+    build_rule,
+    check_key,
+    finish,
+)
 from tests.support.rules import ALGORITHMS, START, unique_name
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -1,19 +1,17 @@
 """The `ratelimit` command, against real servers."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
-from typer.testing import CliRunner
 
-from ratelimit_server._cli import app
+from tests.support.cli import assert_fails, run, said
 from tests.support.network import refusing_address
 from tests.support.rules import unique_name
-from tests.support.server import COMMAND, ServerProcess, clean_environment
+from tests.support.server import COMMAND, ServerProcess
 
 CONFIG = """
 limiters:
@@ -24,12 +22,6 @@ limiters:
   daily: {limit: 5/day, algorithm: fixed_window}
   login: {limit: 5/15m, algorithm: sliding_window, fail: closed}
 """
-
-
-@pytest.fixture(autouse=True)
-def _without_a_developers_settings(monkeypatch):
-    for name in os.environ.keys() - clean_environment().keys():
-        monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="module")
@@ -53,19 +45,6 @@ def ask(server):
 @pytest.fixture
 def key():
     return unique_name()
-
-
-def run(*arguments, env=None):
-    return CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
-
-
-def said(outcome):
-    return outcome.exit_code, outcome.stdout.strip()
-
-
-def assert_fails(outcome, status, cause):
-    assert said(outcome) == (status, "")
-    assert cause in outcome.stderr
 
 
 @pytest.mark.parametrize("command", [[COMMAND], [sys.executable, "-m", "ratelimit_server"]])

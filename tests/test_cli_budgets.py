@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from ratelimit._memory import MemoryStore
 from ratelimit.redis import RedisStore
-from ratelimit_server._config import load_settings
+from tests.support.cli import assert_fails, run, said
+from tests.support.internals import MemoryStore, load_settings
 from tests.support.network import refusing_address
 from tests.support.server import InProcessServer
 from tests.support.tls import PrivateCA
-from tests.test_cli import _without_a_developers_settings, assert_fails, run, said  # noqa: F401
 
 CONFIG = """
 limiters:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from ratelimit import MemoryStore
-from ratelimit_client._connection import _is_loopback
 from tests.support import drivers
 from tests.support.backends import in_thread
+from tests.support.internals import _is_loopback
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import Rule

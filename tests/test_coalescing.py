@@ -50,7 +50,7 @@ class HeldServer(InProcessServer):
 
     def calls(self):
         """How often each method was called, by the server's metrics."""
-        samples = self.loop.call(dict, self._server._dispatcher.metrics.samples(self.store))
+        samples = self.samples()
         return {key[1]: n for key, n in samples.items() if key[0] == "ratelimit_call_duration_seconds_count"}
 
 

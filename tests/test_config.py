@@ -5,13 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from ratelimit._rule import ALGORITHM_NAMES
-from ratelimit_server._config import Settings, load_settings
-from ratelimit_server._errors import ConfigError
-from ratelimit_server._limit_text import parse_limit
-from ratelimit_server._yaml import MAX_DEPTH, MAX_FILE_BYTES
+from tests.support.files import ROOT
+from tests.support.internals import (
+    ALGORITHM_NAMES,
+    MAX_DEPTH,
+    MAX_FILE_BYTES,
+    ConfigError,
+    Settings,
+    load_settings,
+    parse_limit,
+)
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "limits.yaml"
+EXAMPLE = ROOT / "examples" / "limits.yaml"
 API = "limiters:\n  api: 1/s\n"
 
 

@@ -11,11 +11,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from ratelimit import MemoryStore
-from ratelimit._runtime import ASYNCIO
-from ratelimit_server._config import load_settings
-from ratelimit_server._metrics import DENIED
 from tests.support import drivers
 from tests.support.backends import in_thread, redis_store
+from tests.support.internals import ASYNCIO, DENIED, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import InProcessServer
@@ -60,7 +58,7 @@ def troubled(settings):
         yield {
             "unreachable": dict.fromkeys(LISTENERS, nowhere),
             "silent": dict.fromkeys(LISTENERS, f"127.0.0.1:{silent.getsockname()[1]}"),
-            "storeless": storeless._server.addresses,
+            "storeless": storeless.addresses,
         }
         storeless.stop()
 
@@ -95,7 +93,7 @@ def rounded(value):
 
 
 def denials(server):
-    return sum(counts[DENIED] for counts in server._server._dispatcher.metrics.decisions.values())
+    return sum(counts[DENIED] for counts in server.dispatcher.metrics.decisions.values())
 
 
 @each_language
@@ -104,7 +102,7 @@ def test_the_cases(language, listener, driver_of, server, troubled, clock):
     driver = driver_of(language)
     for case in FILE["cases"]:
         client = dict(case.get("client", {}))
-        address = troubled.get(client.pop("server", None), server._server.addresses)[listener]
+        address = troubled.get(client.pop("server", None), server.addresses)[listener]
         for number, step in enumerate(case["steps"]):
             sent = {name: value for name, value in step.items() if name not in ("expect", "then_advance")}
             before = denials(server)
@@ -126,7 +124,7 @@ def test_all_languages_drain_one_key_together_and_admit_exactly_the_limit(listen
     present = [
         driver_of(one) for one in drivers.TOOLCHAINS if os.environ.get("CI") or not drivers.lacking(one)
     ]
-    take = connection(server._server.addresses[listener], fail="closed") | {
+    take = connection(server.addresses[listener], fail="closed") | {
         "call": "take",
         "limiter": "crowd",
     }

@@ -7,7 +7,7 @@ import pytest
 
 import ratelimit
 from ratelimit import MemoryStore, RateLimitExceededError, WaitTimeoutError, aio, limited
-from ratelimit._waiting import waiting
+from tests.support.internals import waiting
 from tests.support.polling import eventually
 
 

@@ -13,17 +13,14 @@ import pytest
 import typer.main
 import yaml
 
-from ratelimit_server._cli import app
-from ratelimit_server._config import load_settings
-from ratelimit_server._errors import ConfigError
-from ratelimit_server._server import STOP_GRACE
+from tests.support.files import IMAGE_VARIABLES, ROOT, instructions
+from tests.support.internals import STOP_GRACE, ConfigError, app, load_settings
 from tests.support.listeners import listening
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE
 from tests.support.server import ServerProcess
 from tests.support.tls import PrivateCA
 
-ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
 
 
@@ -31,12 +28,7 @@ def read(name):
     return yaml.safe_load((DEPLOY / name).read_text())
 
 
-def instructions(name):
-    return re.findall(rf"^{name} (.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)
-
-
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-IMAGE_VARIABLES = dict(pair.split("=") for pair in " ".join(instructions("ENV")).split())
 SERVICES = read("compose.yaml")["services"]
 TEMPLATE = read("kubernetes/deployment.yaml")["spec"]["template"]
 POD = TEMPLATE["spec"]

@@ -10,7 +10,6 @@ import json
 import re
 import shlex
 import subprocess
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
@@ -18,16 +17,13 @@ import pytest
 from google.protobuf import json_format
 
 from benchmarks import chart
-from ratelimit._address import DEFAULT_ADDRESS
 from ratelimit_client import Client
-from ratelimit_server._config import load_settings
-from ratelimit_server._envoy.rule_files import load_rules
-from ratelimit_server._services import METHODS
+from tests.support.files import ROOT
+from tests.support.internals import DEFAULT_ADDRESS, METHODS, load_rules, load_settings
 from tests.support.listeners import listening
 from tests.support.polling import PATIENCE
 from tests.support.server import COMMAND, ServerProcess, clean_environment
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "limits.yaml"
 PROXY_EXAMPLE = ROOT / "examples" / "envoy" / "envoy.yaml"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

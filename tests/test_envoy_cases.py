@@ -6,11 +6,9 @@ import pytest
 import yaml
 from google.protobuf import json_format
 
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
-from ratelimit_server._envoy.rule_files import load_rules
-from ratelimit_server._errors import ConfigError
 from tests.support.backends import STORES
 from tests.support.envoy import LISTENERS, CallFailedError
+from tests.support.internals import ConfigError, RateLimitRequest, RateLimitResponse, Unit, load_rules
 
 CASES = yaml.safe_load((Path(__file__).parent / "envoy" / "cases.yaml").read_bytes())
 

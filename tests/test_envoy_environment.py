@@ -14,21 +14,24 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ratelimit import KeyedTokenBucket
-from ratelimit._memory import MemoryStore
-from ratelimit.redis._url import parse_location
-from ratelimit_server._config import load_settings
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
-from ratelimit_server._errors import ConfigError, StartError
-from ratelimit_server._http_listener import MAX_BODY_BYTES
-from ratelimit_server._logs import FORMATS
-from ratelimit_server._tls import bears_name
 from tests.support.backends import redis_store
+from tests.support.files import IMAGE_VARIABLES
+from tests.support.internals import (
+    FORMATS,
+    MAX_BODY_BYTES,
+    ConfigError,
+    MemoryStore,
+    RateLimitRequest,
+    StartError,
+    bears_name,
+    load_settings,
+    parse_location,
+)
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.sentinel import MASTER, SentinelGroup
 from tests.support.server import COMMAND, InProcessServer
 from tests.support.tls import PrivateCA
-from tests.test_deploy import IMAGE_VARIABLES
 
 RULES = "domain: edge\ndescriptors:\n  - {key: user, rate_limit: {unit: year, requests_per_unit: 2}}\n"
 REQUEST = json.dumps({"domain": "edge", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]})
@@ -79,7 +82,7 @@ def is_serving(address):
 def serving(settings, store=None):
     fields = {name: value for name, value in vars(settings).items() if name not in ("limiters", "store")}
     with InProcessServer(store or MemoryStore(), **fields) as server:
-        yield server._server.addresses.values()
+        yield server.addresses.values()
 
 
 def test_istios_sample_needs_no_change_and_earns_no_warning(istio):

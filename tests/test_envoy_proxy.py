@@ -4,8 +4,8 @@ import pytest
 
 import ratelimit
 from ratelimit_client import Client
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
 from tests.support.envoy import EXAMPLE, LISTENERS, Envoy, grpc_caller, running_service
+from tests.support.internals import RateLimitRequest
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START
 from tests.support.server import ServerProcess

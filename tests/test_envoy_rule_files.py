@@ -2,8 +2,7 @@
 
 import pytest
 
-from ratelimit_server._envoy.rule_files import load_rules
-from ratelimit_server._errors import ConfigError
+from tests.support.internals import ConfigError, load_rules
 
 HEAD = "domain: edge\ndescriptors:\n"
 USER = HEAD + "- {key: user, rate_limit: {unit: day, requests_per_unit: 5}}\n"

@@ -5,10 +5,9 @@ from google.protobuf.json_format import MessageToDict
 
 import ratelimit
 from ratelimit_client import Client
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
-from ratelimit_server._envoy.service import MAX_ENTRIES
 from tests.support.backends import STORES, redis_store
 from tests.support.envoy import CallFailedError, running_service
+from tests.support.internals import MAX_ENTRIES, RateLimitRequest, RateLimitResponse, Unit
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS

@@ -9,10 +9,9 @@ from collections import Counter
 import pytest
 
 from ratelimit import MemoryStore
-from ratelimit_server._dispatcher import MAX_MESSAGE_BYTES
-from ratelimit_server._fast import framing
 from tests.support.fast import fast_server, used
 from tests.support.http2 import Peer, framed, take_request
+from tests.support.internals import MAX_MESSAGE_BYTES, framing
 
 SMALL_LIMIT = 20_000
 """More than one HTTP/2 frame holds."""

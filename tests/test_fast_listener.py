@@ -12,13 +12,20 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ratelimit import MemoryStore
 from ratelimit_client import TLS, Client
-from ratelimit_server import _dispatcher, _extras
-from ratelimit_server._config import load_settings
-from ratelimit_server._errors import ConfigError, StartError
-from ratelimit_server._fast import connection, listener
 from tests.support.backends import in_thread, redis_store
 from tests.support.fast import FULL, fast_server, used
 from tests.support.http2 import Peer, framed, take_request
+from tests.support.internals import (
+    ConfigError,
+    StartError,
+    connection,
+    dispatcher_module,
+    extras_module,
+    listener,
+    load_settings,
+    method_module,
+    server_module,
+)
 from tests.support.listeners import RESET, TAKE, Visitor
 from tests.support.network import free_port, silent_address
 from tests.support.polling import PATIENCE, eventually
@@ -82,7 +89,7 @@ def used_of(server, key):
 
 
 def connections_of(server):
-    return server._server._listeners[1]._connections
+    return server.fast_connections
 
 
 def await_connections(server, count):
@@ -90,7 +97,7 @@ def await_connections(server, count):
 
 
 def samples_of(server):
-    return server.loop.call(dict, server._server._dispatcher.metrics.samples(server.store))
+    return server.samples()
 
 
 def errors_of(server):
@@ -156,13 +163,13 @@ def test_an_error_message_reads_as_on_the_default_listener(server, name):
 
 
 def test_a_very_long_error_message_is_cut_to_what_clients_accept(server, monkeypatch):
-    monkeypatch.setattr("ratelimit_server._method.quoted", str)
+    monkeypatch.setattr(method_module, "quoted", str)
     status, message = Visitor(server.addresses).call("fast", TAKE, {"limiter": "😀" * 5000, "key": "ann"})
     assert (status, message) == ("NOT_FOUND", "no limiter is named ".ljust(500, "😀"))
 
 
 def test_a_fault_in_one_call_spares_the_others_of_its_read(peer, monkeypatch, caplog):
-    monkeypatch.setattr("ratelimit_server._method.quoted", None)
+    monkeypatch.setattr(method_module, "quoted", None)
     streams = peer.take("ann"), peer.take("ann", "absent"), peer.take("ann")
     assert [peer.reply(stream).status for stream in streams] == ["OK", "INTERNAL", "OK"]
     assert "TypeError" in caplog.text
@@ -222,7 +229,7 @@ def test_a_queued_call_whose_connection_ends_is_not_charged(on_redis, end):
 
 
 def test_overload_sheds_by_each_limiters_policy(on_redis, monkeypatch):
-    monkeypatch.setattr(_dispatcher, "MAX_WAITING", 1)
+    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 1)
     with store_held(on_redis) as peer:
         streams = peer.take("ann"), peer.take("ann", "closed")
         results = [peer.reply(stream).result for stream in streams]
@@ -306,7 +313,7 @@ def test_a_peer_that_does_not_read_cannot_hold_an_ended_connection(server, monke
 
 
 def test_streams_past_the_bound_are_refused_uncharged(server, monkeypatch):
-    assert connection._SETTINGS[ngh2.Setting.MAX_CONCURRENT_STREAMS] == _dispatcher.MAX_STREAMS
+    assert connection._SETTINGS[ngh2.Setting.MAX_CONCURRENT_STREAMS] == dispatcher_module.MAX_STREAMS
     monkeypatch.setitem(connection._SETTINGS, ngh2.Setting.MAX_CONCURRENT_STREAMS, 3)
     with Peer(server.fast) as peer:  # It sends before it hears of the bound.
         replies = [peer.reply(stream) for stream in [peer.take("ann") for _ in range(5)]]
@@ -406,7 +413,7 @@ def test_health_checks_turn_to_not_serving_while_calls_still_work(server, peer):
     names = "", "ratelimit", TAKE.split("/")[1]
     assert {check(name) for name in names} == {HealthCheckResponse.SERVING}
     assert check("absent") == "NOT_FOUND"
-    server.loop.call(server._server.begin_stop)
+    server.begin_stop()
     assert {check(name) for name in names} == {HealthCheckResponse.NOT_SERVING}
     assert used(peer, "ann") == 0
 
@@ -442,7 +449,7 @@ def test_the_last_replies_survive_a_peer_that_is_still_talking(server):
 
 
 def test_a_stop_waits_no_longer_than_its_grace(server, peer, monkeypatch):
-    monkeypatch.setattr("ratelimit_server._server.STOP_GRACE", 0.01)
+    monkeypatch.setattr(server_module, "STOP_GRACE", 0.01)
     peer.begin()
     peer.settle()
     server.stop()
@@ -524,7 +531,7 @@ def test_a_real_client_reads_an_early_refusal_over_tls(clock, tmp_path):
         MemoryStore(clock=clock), tls_cert=Path(ca.cert_file), tls_key=Path(ca.key_file)
     ) as server:
         visitor = Visitor(server.addresses, TLS(ca=ca.ca_file))
-        keys = "ann", "k" * _dispatcher.MAX_MESSAGE_BYTES
+        keys = "ann", "k" * dispatcher_module.MAX_MESSAGE_BYTES
         statuses = [visitor.status("fast", TAKE, {"limiter": "api", "key": key}) for key in keys]
     assert statuses == ["OK", "RESOURCE_EXHAUSTED"]
 
@@ -535,6 +542,6 @@ def test_a_taken_port_stops_the_start():
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
-    monkeypatch.setitem(_extras._MODULES, "fast", "not_installed")
+    monkeypatch.setitem(extras_module._MODULES, "fast", "not_installed")
     with pytest.raises(ConfigError, match=r"--fast-listen.*needs the extra `fast`"):
         load_settings(None, ["api=1/s"], {"fast_listen": "127.0.0.1:0"}, environ={})

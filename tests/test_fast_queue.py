@@ -5,12 +5,10 @@ import threading
 
 import pytest
 
-from ratelimit_server import _dispatcher
-from ratelimit_server._fast import decisions
-from ratelimit_server._services import METHODS
 from tests.support.backends import redis_store
 from tests.support.fast import FULL, fast_server, used
 from tests.support.http2 import Peer, framed
+from tests.support.internals import METHODS, decisions, dispatcher_module
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 
@@ -20,7 +18,7 @@ BATCH = METHODS["/ratelimit.v1.BatchService/Batch"]
 @pytest.fixture
 def server(redis_server, clock):
     with Proxy(redis_server) as proxy, fast_server(redis_store(proxy.url, clock)) as server:
-        server.proxy, server.dispatcher = proxy, server._server._dispatcher
+        server.proxy = proxy
         yield server
         eventually(lambda: server.dispatcher.waiting == 0, "nothing to be waiting")
 
@@ -33,7 +31,7 @@ def peer(server):
         server.proxy.go_silent()
         peer.held = peer.take("held")
         peer.settle()
-        eventually(lambda: not server._server._listeners[1]._decisions._queue, "the take to leave")
+        eventually(lambda: not server.fast_queue, "the take to leave")
         yield peer
 
 
@@ -55,7 +53,7 @@ def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
 
 
 def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
-    queue = server._server._listeners[1]._decisions._queue
+    queue = server.fast_queue
     streams = takes(peer, decisions._CROWD - 1)
     peer.settle()
     assert len(queue) == len(streams)
@@ -66,7 +64,7 @@ def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
 
 
 def test_overload_sheds_the_latest_calls_even_within_one_read(server, peer, monkeypatch):
-    monkeypatch.setattr(_dispatcher, "MAX_WAITING", 4)
+    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 4)
     batch = framed(BATCH.request(items=[{"limiter": "api", "key": "ann"}] * 5).SerializeToString())
     early, large, late = peer.take("ann"), peer.send(batch, BATCH.path), peer.take("ann")
     assert peer.reply(late).result.degraded
@@ -76,7 +74,7 @@ def test_overload_sheds_the_latest_calls_even_within_one_read(server, peer, monk
 
 
 def test_nobody_is_shed_for_callers_who_have_left(server, peer, monkeypatch):
-    monkeypatch.setattr(_dispatcher, "MAX_WAITING", 4)
+    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 4)
     for stream in takes(peer, 3):
         peer.h2.reset_stream(stream)
     peer.settle()

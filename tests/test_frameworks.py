@@ -22,7 +22,7 @@ from ratelimit_client import AsyncClient, Client
 from tests.support.network import refusing_address
 from tests.support.rules import START
 from tests.support.server import InProcessServer, settings_of
-from tests.test_middleware import call_asgi, quota
+from tests.support.web import call_asgi, quota
 
 CHUNKS = [b"one ", b"two"]
 LIMITERS = {"api": {"algorithm": "fixed_window", "limit": "2/hour", "tiers": {"pro": {"limit": "9/hour"}}}}

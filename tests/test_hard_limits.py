@@ -5,7 +5,6 @@ import json
 import logging
 import threading
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import grpc
 import pytest
@@ -13,18 +12,23 @@ from google.protobuf import json_format
 from grpc._cython import cygrpc
 
 from benchmarks.soak import growth
-from ratelimit._charges import MAX_CHARGES
-from ratelimit._keys import MAX_KEY_BYTES
-from ratelimit._wire import MAX_BATCH_ITEMS
-from ratelimit_server import _dispatcher, _http_listener, _yaml
-from ratelimit_server._config import load_settings
-from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
-from ratelimit_server._errors import ConfigError
-from ratelimit_server._fast import connection as fast
-from ratelimit_server._fast import listener
-from ratelimit_server._services import METHODS
 from tests.support.backends import redis_store
 from tests.support.envoy import METHOD as ENVOY
+from tests.support.files import ROOT
+from tests.support.internals import (
+    MAX_BATCH_ITEMS,
+    MAX_CHARGES,
+    MAX_KEY_BYTES,
+    METHODS,
+    ConfigError,
+    RateLimitResponse,
+    dispatcher_module,
+    http_listener_module,
+    listener,
+    load_settings,
+    yaml_module,
+)
+from tests.support.internals import connection as fast
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 from tests.support.server import InProcessServer
@@ -71,7 +75,7 @@ class Rig:
 
     @contextmanager
     def posting(self, path, body):
-        address = self.server._server.addresses["http_listen"]
+        address = self.server.addresses["http_listen"]
         with closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
             connection.request("POST", path, body, {"content-type": "application/json"})
             yield connection
@@ -86,7 +90,7 @@ class Rig:
         return result.limit - result.remaining
 
     def await_waiting(self, count):
-        eventually(lambda: self.server._server._dispatcher.waiting == count, f"{count} waiting calls")
+        eventually(lambda: self.server.dispatcher.waiting == count, f"{count} waiting calls")
 
     @contextmanager
     def store_held(self):
@@ -126,7 +130,7 @@ def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
     def with_key(key):
         return {"charges": [ANN, ANN | {"key": key}]}
 
-    size, body_size = _dispatcher.MAX_MESSAGE_BYTES, _http_listener.MAX_BODY_BYTES
+    size, body_size = dispatcher_module.MAX_MESSAGE_BYTES, http_listener_module.MAX_BODY_BYTES
     refusal = rig.refusal(GROUP, with_key("k" * size))
     assert refusal.startswith("RESOURCE_EXHAUSTED")
     assert str(size) in refusal
@@ -152,13 +156,13 @@ def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
 
 def test_a_request_at_a_limit_is_served(rig):
     assert rig.ask(TAKE, ANN | {"key": "k" * MAX_KEY_BYTES}).result.allowed
-    assert rig.post(TAKE, json.dumps(ANN).ljust(_http_listener.MAX_BODY_BYTES))[0] == 200
+    assert rig.post(TAKE, json.dumps(ANN).ljust(http_listener_module.MAX_BODY_BYTES))[0] == 200
     assert rig.ask(GROUP, {"charges": [ANN] * MAX_CHARGES}).allowed
     assert rig.ask(ENVOY, descriptors(*["open"] * MAX_CHARGES)).overall_code == RateLimitResponse.OK
     assert rig.used() == 1 + 2 * MAX_CHARGES
 
 
-NESTED = "[" * (_yaml.MAX_DEPTH + 1) + "x" + "]" * (_yaml.MAX_DEPTH + 1)
+NESTED = "[" * (yaml_module.MAX_DEPTH + 1) + "x" + "]" * (yaml_module.MAX_DEPTH + 1)
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -166,9 +170,11 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        pytest.param("#" * (_yaml.MAX_FILE_BYTES + 1), f"within {_yaml.MAX_FILE_BYTES:,} bytes", id="size"),
-        pytest.param(NESTED, f"over {_yaml.MAX_DEPTH} levels", id="depth"),
-        pytest.param(ALIASES, f"over {_yaml.MAX_VALUES:,} values", id="aliases"),
+        pytest.param(
+            "#" * (yaml_module.MAX_FILE_BYTES + 1), f"within {yaml_module.MAX_FILE_BYTES:,} bytes", id="size"
+        ),
+        pytest.param(NESTED, f"over {yaml_module.MAX_DEPTH} levels", id="depth"),
+        pytest.param(ALIASES, f"over {yaml_module.MAX_VALUES:,} values", id="aliases"),
     ],
 )
 def test_a_file_past_a_limit_is_refused_by_name(kind, text, problem, tmp_path):
@@ -221,7 +227,7 @@ def test_overload_sheds_by_each_limiters_policy_and_charges_nothing(rig, monkeyp
         assert result.degraded
         return result.allowed
 
-    monkeypatch.setattr(_dispatcher, "MAX_WAITING", 1)
+    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 1)
     with rig.store_held():
         assert [take("open"), take("closed")] == [True, False]
         assert [take("local") for _ in range(3)] == [True, True, False]
@@ -236,17 +242,17 @@ def test_overload_sheds_by_each_limiters_policy_and_charges_nothing(rig, monkeyp
 
 
 def test_the_page_states_the_limits_of_the_code():
-    page = (Path(__file__).parent.parent / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "limits.md").read_text()
     for name, value in {
-        "gRPC message": f"{_dispatcher.MAX_MESSAGE_BYTES / 2**20:g} MiB",
-        "HTTP body": f"{_http_listener.MAX_BODY_BYTES / 2**20:g} MiB",
-        "Time for an HTTP body to arrive": f"{_http_listener._BODY_TIMEOUT:g} s",
+        "gRPC message": f"{dispatcher_module.MAX_MESSAGE_BYTES / 2**20:g} MiB",
+        "HTTP body": f"{http_listener_module.MAX_BODY_BYTES / 2**20:g} MiB",
+        "Time for an HTTP body to arrive": f"{http_listener_module._BODY_TIMEOUT:g} s",
         "Key": f"{MAX_KEY_BYTES:,} bytes of UTF-8",
         "Items in a batch": f"{MAX_BATCH_ITEMS:,}",
         "Charges in a group": MAX_CHARGES,
         "Descriptors in an Envoy request": MAX_CHARGES,
-        "Calls at once on a gRPC connection": f"{_dispatcher.MAX_STREAMS:,}",
-        "Connections to an HTTP listener": f"{_http_listener._MAX_CONNECTIONS:,}",
+        "Calls at once on a gRPC connection": f"{dispatcher_module.MAX_STREAMS:,}",
+        "Connections to an HTTP listener": f"{http_listener_module._MAX_CONNECTIONS:,}",
         "Connections to the [fast listener](fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
         "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
         "Unfinished requests on a fast connection": f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB",
@@ -257,10 +263,10 @@ def test_the_page_states_the_limits_of_the_code():
             f"{fast.GREETING_TIMEOUT:g} s"
         ),
         "Time without an answered call on a fast connection": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
-        "Calls waiting for the store": f"{_dispatcher.MAX_WAITING:,}",
-        "Size of a configuration or rule file": f"{_yaml.MAX_FILE_BYTES / 2**20:g} MiB",
-        "Nesting in a file": f"{_yaml.MAX_DEPTH} levels",
-        "Keys and values in a file, with aliases written out": f"{_yaml.MAX_VALUES:,}",
+        "Calls waiting for the store": f"{dispatcher_module.MAX_WAITING:,}",
+        "Size of a configuration or rule file": f"{yaml_module.MAX_FILE_BYTES / 2**20:g} MiB",
+        "Nesting in a file": f"{yaml_module.MAX_DEPTH} levels",
+        "Keys and values in a file, with aliases written out": f"{yaml_module.MAX_VALUES:,}",
     }.items():
         assert f"| {name} | {value} |" in page
 

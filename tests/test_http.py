@@ -7,15 +7,17 @@ import pytest
 from google.protobuf import json_format
 from typer.testing import CliRunner
 
-from ratelimit._charges import MAX_CHARGES
-from ratelimit._rule import ALGORITHM_NAMES
 from ratelimit.redis import RedisStore
-from ratelimit_server import _http_listener
-from ratelimit_server._cli import app
-from ratelimit_server._envoy.service import MAX_ENTRIES
-from ratelimit_server._http_listener import MAX_BODY_BYTES
-from ratelimit_server._method import Scope
-from ratelimit_server._services import METHODS
+from tests.support.internals import (
+    ALGORITHM_NAMES,
+    MAX_BODY_BYTES,
+    MAX_CHARGES,
+    MAX_ENTRIES,
+    METHODS,
+    Scope,
+    app,
+    http_listener_module,
+)
 from tests.support.listeners import ENVOY, JSON, RESET, TAKE, TAKE_ALL, configured, envoy_request, listening
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
@@ -212,7 +214,7 @@ def test_validate_marks_shadow_limiters(settings):
 
 @pytest.mark.parametrize("earlier", [b"", b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n"])
 def test_a_request_whose_head_never_ends_loses_its_connection(server, monkeypatch, earlier):
-    monkeypatch.setattr(_http_listener, "_BODY_TIMEOUT", 0.05)
+    monkeypatch.setattr(http_listener_module, "_BODY_TIMEOUT", 0.05)
     host, port = server.addresses["http_listen"].split(":")
     with socket.create_connection((host, port), PATIENCE) as connection:
         connection.sendall(earlier + b"GET /healthz HT")

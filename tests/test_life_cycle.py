@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import pytest
 
 from ratelimit_client import Client
-from ratelimit_server._logs import FORMATS
+from tests.support.internals import FORMATS
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.server import ServerProcess

@@ -3,12 +3,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from examples.llm.report import report
 from examples.llm.upstream import Account, Call
+from tests.support.files import ROOT
 
 
 def account_after(calls):
@@ -21,9 +21,7 @@ def account_after(calls):
 
 def test_the_job_survives_a_kill_with_no_refusal_and_serves_large_requests():
     command = [sys.executable, "-m", "examples.llm", "--minute", "1"]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert "upstream refusals: 0\n" in done.stdout, done.stderr
     assert "killed process 1 during a call" in done.stdout
     assert re.search(r"large requests served: [1-9]", done.stdout)

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-from pathlib import Path
 
 import pytest
 import yaml
@@ -13,19 +12,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ratelimit import ManualClock, MemoryStore
 from ratelimit.redis import RedisStore
-from ratelimit_server._config import load_settings
-from ratelimit_server._exposition import Exposition
-from ratelimit_server._metrics import Metrics
+from tests.support.files import ROOT, write
+from tests.support.internals import Exposition, Metrics, dispatcher_module, load_settings
 from tests.support.listeners import ENVOY, RESET, TAKE, TAKE_ALL, Visitor, envoy_request, listening
 from tests.support.network import free_port
 from tests.support.polling import eventually
+from tests.support.processes import workers_of
 from tests.support.redis import RedisServer
 from tests.support.rules import START
 from tests.support.server import ServerProcess
-from tests.test_reload import write
-from tests.test_workers import reach_every_worker, take, workers_of
+from tests.support.workers import reach_every_worker, take
 
-ROOT = Path(__file__).parent.parent
 CHECK = "/ratelimit.v1.KeyedResultLimiterService/Check"
 OVERRIDE = {"requests_per_unit": 5, "unit": "DAY"}
 
@@ -185,7 +182,7 @@ def test_an_outage_shows_as_degraded_verdicts_store_errors_and_an_open_breaker(s
 
 
 def test_a_shed_call_is_degraded_but_is_no_error_of_the_store(settings, redis_server, monkeypatch):
-    monkeypatch.setattr("ratelimit_server._dispatcher.MAX_WAITING", 0)
+    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 0)
     with serving(settings, store=RedisStore(redis_server.url)) as server:
         ask(server)
         page = Page(server)

@@ -11,11 +11,12 @@ from prometheus_client import CollectorRegistry
 
 import ratelimit
 from ratelimit import MemoryStore, aio
-from ratelimit._waiting import waiting
 from ratelimit.metrics import instrument
 from ratelimit.middleware import ASGIMiddleware, WSGIMiddleware, by_header
+from tests.support.internals import waiting
 from tests.support.polling import eventually
 from tests.support.rules import START
+from tests.support.web import call_asgi, quota
 
 HOUR = 3600
 
@@ -35,16 +36,6 @@ async def asgi_app(scope, receive, send):
 def scope_of(path="/", method="GET", headers=(), root=""):
     lines = [(name.encode(), value.encode("latin-1")) for name, value in dict(headers).items()]
     return {"type": "http", "method": method, "path": root + path, "root_path": root, "headers": lines}
-
-
-async def call_asgi(app, scope, incoming=None):
-    sent = []
-
-    async def send(message):
-        sent.append(message)
-
-    await app(scope, (incoming or asyncio.Queue()).get, send)
-    return sent
 
 
 class Site:
@@ -83,11 +74,6 @@ class Site:
 @pytest.fixture(params=["asgi", "wsgi"])
 def site(request, clock, loop):
     return Site(request.param, clock, loop)
-
-
-def quota(response):
-    names = "x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset", "retry-after"
-    return tuple(response.headers.get(name) for name in names)
 
 
 def priced(request):

@@ -7,11 +7,15 @@ import pytest
 import ratelimit
 from ratelimit import StoreError
 from ratelimit_client import Client, InvalidRequestError
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._errors import ConfigError
-from ratelimit_server._server import _OVERRIDE_INTERVAL
 from tests.support.backends import Driver, asleep, refusing_scripts, serving, site_fixture
 from tests.support.envoy import grpc_caller
+from tests.support.internals import (
+    _OVERRIDE_INTERVAL,
+    ConfigError,
+    RateLimitRequest,
+    RateLimitResponse,
+    server_module,
+)
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, unique_name
@@ -128,7 +132,7 @@ def test_a_full_store_evicts_no_override_and_lists_them_past_a_page(clock, loop)
 def test_replicas_follow_overrides_through_a_restart_a_lost_log_and_a_flush(
     redis, stores, prefix, monkeypatch
 ):
-    monkeypatch.setattr("ratelimit_server._server._OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
+    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
 
     def limits(client):
         return [client.keyed("api").check(key).limit for key in "abc"]

@@ -7,14 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from ratelimit_client import Client
+from tests.support.files import ROOT
 from tests.support.server import ServerProcess
 
-ROOT = Path(__file__).parent.parent
 # Each may import only those before it.
 PACKAGES = {
     "ratelimit": ROOT / "ratelimit",

@@ -10,10 +10,10 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 import ratelimit
 from ratelimit import KeyedFixedWindow, KeyedMulti, KeyedSlidingWindow, MemoryStore, TokenBucket
-from ratelimit._rule import ALGORITHM_NAMES
 from ratelimit.metrics import instrument
 from ratelimit_client import AsyncClient, Client
 from tests.support.backends import MODES, MODULES, redis_store
+from tests.support.internals import ALGORITHM_NAMES
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import Rule, unique_name

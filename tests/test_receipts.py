@@ -6,13 +6,28 @@ from dataclasses import replace
 import pytest
 
 import ratelimit
-from ratelimit._algorithms.step import BLOCK, FORCE, LOOK, REFUND, TAKE, UNBLOCK
-from ratelimit._calendar import zone_named
-from ratelimit._charges import Charge, Group, Limit, Vote
-from ratelimit._receipts import Action, Receipt, Standing
-from ratelimit._rule import build_rule, calendar_rule, concurrency_rule
-from ratelimit._runtime import BLOCKING, finish
-from ratelimit._time import SECOND
+from tests.support.internals import (
+    BLOCK,
+    BLOCKING,
+    FORCE,
+    LOOK,
+    REFUND,
+    SECOND,
+    TAKE,
+    UNBLOCK,
+    Action,
+    Charge,
+    Group,
+    Limit,
+    Receipt,
+    Standing,
+    Vote,
+    build_rule,
+    calendar_rule,
+    concurrency_rule,
+    finish,
+    zone_named,
+)
 from tests.support.rules import ALGORITHMS
 
 HOUR = 3600 * SECOND

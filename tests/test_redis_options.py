@@ -12,8 +12,8 @@ from redis.retry import Retry
 
 from ratelimit import KeyedTokenBucket, Result
 from ratelimit.redis import RedisStore, _script
-from ratelimit.redis._url import parse_location
 from tests.support.backends import MODES
+from tests.support.internals import parse_location
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, Rule

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from ratelimit_client import Client
-from ratelimit_server._access import find_token
-from ratelimit_server._config import load_settings
-from ratelimit_server._reload import _POLLS_PER_RETRY, Reloader
+from tests.support.files import write
+from tests.support.internals import _POLLS_PER_RETRY, Reloader, find_token, load_settings
 from tests.support.polling import PATIENCE, eventually
+from tests.support.processes import workers_of
 from tests.support.server import ServerProcess
-from tests.test_workers import reach_every_worker, take, workers_of
+from tests.support.workers import reach_every_worker, take
 
 
 def limits(burst, more=""):
@@ -21,14 +21,6 @@ def limits(burst, more=""):
 
 def rules(count):
     return f"domain: d\ndescriptors: [{{key: k, rate_limit: {{unit: day, requests_per_unit: {count}}}}}]"
-
-
-def write(file, text):
-    """In one step, so that no poll can see a part."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.with_name("..new").write_text(text)
-    file.with_name("..new").replace(file)
-    return file
 
 
 def point(link, target):

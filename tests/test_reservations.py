@@ -10,8 +10,8 @@ from ratelimit import RateLimitExceededError, WaitTimeoutError, _memory
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit.v1.reservation_service_pb2_grpc import ReservationServiceStub
 from ratelimit_client import AsyncClient, Client, InvalidRequestError
-from ratelimit_server._reservation_id import ReservationId
 from tests.support.backends import asleep, in_thread, refusing_scripts, serving, site_fixture
+from tests.support.internals import ReservationId
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
@@ -286,7 +286,7 @@ def test_a_repeat_that_waits_behind_others_still_gets_its_first_answer(clock):
 async def test_a_cancelled_reserve_gives_its_slot_back(clock):
     with InProcessServer(ratelimit.MemoryStore(clock=clock)) as server:
         server.serve(settings_of(LIMITERS).limiters)
-        calls = server._server._dispatcher.metrics.call_time
+        calls = server.dispatcher.metrics.call_time
         async with AsyncClient(server.address, timeout=PATIENCE) as client:
             task = asyncio.create_task(client.reserve([("slots", "acct", 2)]))
             await asyncio.sleep(0)

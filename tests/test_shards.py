@@ -10,17 +10,23 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ratelimit import ResetAllUnsupportedError, Result
-from ratelimit._algorithms.step import TAKE
-from ratelimit._charges import Charge, Group
-from ratelimit._receipts import Action, Receipt
-from ratelimit._runtime import ASYNCIO, BLOCKING, finish
-from ratelimit._time import SECOND
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit.v1.reservation_service_pb2_grpc import ReservationServiceStub
 from ratelimit_client import Client
-from ratelimit_server._config import load_settings
 from tests.support.backends import MODES, MODULES, in_thread
 from tests.support.cluster import slot_of
+from tests.support.internals import (
+    ASYNCIO,
+    BLOCKING,
+    SECOND,
+    TAKE,
+    Action,
+    Charge,
+    Group,
+    Receipt,
+    finish,
+    load_settings,
+)
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, Rule

@@ -4,8 +4,8 @@ import pytest
 
 import ratelimit
 from ratelimit import KeyedFixedWindow, KeyedMulti, MemoryStore, take_all
-from ratelimit._rule import ALGORITHM_NAMES
 from tests.support.backends import MODES, MODULES, redis_store
+from tests.support.internals import ALGORITHM_NAMES
 from tests.support.rules import Rule
 
 CURE = "named 'api' in one store.*give each its own name="

@@ -6,12 +6,20 @@ from fractions import Fraction
 import pytest
 
 from ratelimit import ManualClock, MemoryStore
-from ratelimit._algorithms.sliding_log import step
-from ratelimit._algorithms.step import LATEST, LOOK, REFUND, TAKE
-from ratelimit._charges import Charge, Group, Limit
-from ratelimit._rule import build_rule
-from ratelimit._runtime import BLOCKING, finish
 from tests.support.backends import redis_store
+from tests.support.internals import (
+    BLOCKING,
+    LATEST,
+    LOOK,
+    REFUND,
+    TAKE,
+    Charge,
+    Group,
+    Limit,
+    build_rule,
+    finish,
+    step,
+)
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
 

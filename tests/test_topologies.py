@@ -6,7 +6,6 @@ import tempfile
 import traceback
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -20,6 +19,7 @@ from ratelimit.redis import RedisStore
 from ratelimit_client import Client
 from tests.support.backends import MODES
 from tests.support.cluster import Cluster
+from tests.support.files import ROOT
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
@@ -35,7 +35,7 @@ PASSWORD = f"{SECRET}@:/?#,%é"
 LOGIN = f"app:{quote(PASSWORD, safe='')}@"
 ADMIN = f"admin-{SECRET}"
 
-PAGE = Path(__file__).parent.parent / "docs" / "redis.md"
+PAGE = ROOT / "docs" / "redis.md"
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 

@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from ratelimit_server._services import METHODS
+from tests.support.internals import METHODS
 from tests.support.listeners import JSON, TAKE, Visitor
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE

@@ -11,8 +11,8 @@ import pytest
 
 import ratelimit
 from ratelimit import WaitCancelledError, WaitTimeoutError
-from ratelimit._waiting import waiting
 from tests.support.backends import MODES, ROUTES, asleep
+from tests.support.internals import waiting
 from tests.support.polling import PATIENCE
 from tests.support.rules import Rule
 

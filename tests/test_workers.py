@@ -9,19 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import grpc
 import pytest
 
 from ratelimit import MemoryStore
-from ratelimit_server._config import load_settings
-from ratelimit_server._errors import ConfigError, StartError
-from ratelimit_server._services import METHODS
-from ratelimit_server._sockets import check_free, reserved
+from tests.support.internals import ConfigError, StartError, check_free, load_settings, reserved
 from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import connections_of, workers_of
 from tests.support.server import InProcessServer, ServerProcess
+from tests.support.workers import connect, reach_every_worker, take
 
-TAKE = METHODS["/ratelimit.v1.KeyedResultLimiterService/Take"]
 LIMIT = 200
 
 
@@ -35,33 +31,10 @@ def serve(redis_server, prefix, tmp_path):
     return lambda workers: ServerProcess("--config", str(config), "--workers", str(workers))
 
 
-def connect(address):
-    """A connection of its own, on which a failed call raises."""
-    return grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
-
-
-def take(channel):
-    request = TAKE.request(limiter="api", key="k").SerializeToString()
-    return TAKE.response.FromString(channel.unary_unary(TAKE.path)(request, timeout=PATIENCE)).result
-
-
 def is_running(pid):
     with suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     return False
-
-
-def reach_every_worker(server):
-    """Open connections until each worker holds one, and return them."""
-    channels = []
-
-    def reached():
-        channels.append(connect(server.address))
-        grpc.channel_ready_future(channels[-1]).result(PATIENCE)
-        return all(connections_of(pid, server.address) for pid in workers_of(server))
-
-    eventually(reached, "a connection to every worker")
-    return channels
 
 
 def test_servers_and_workers_on_one_redis_admit_exactly_the_limit(serve):

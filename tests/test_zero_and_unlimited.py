@@ -4,12 +4,10 @@ import json
 
 import pytest
 
-from ratelimit._rule import UNLIMITED
 from ratelimit_client import Client
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._errors import ConfigError
 from tests.support.backends import redis_store, site_fixture
 from tests.support.envoy import grpc_caller
+from tests.support.internals import UNLIMITED, ConfigError, RateLimitRequest, RateLimitResponse
 from tests.support.network import refusing_address
 from tests.support.rules import ALGORITHMS, BUCKETS, unique_name
 from tests.support.server import InProcessServer, settings_of

@@ -14,7 +14,6 @@ import pytest
 
 import ratelimit
 import ratelimit.aio
-from ratelimit._waiting import waiting
 from ratelimit.redis import RedisStore
 from ratelimit_client import (
     AsyncClient,
@@ -23,6 +22,7 @@ from ratelimit_client import (
     AsyncReservation,
     Client,
 )
+from tests.support.internals import waiting
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START, unique_name

@@ -12,11 +12,8 @@ from pathlib import Path
 import grpc
 
 import ratelimit
-from ratelimit_server._config import load_settings
-from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
-from ratelimit_server._envoy.rule_files import load_rules
-from ratelimit_server._envoy.rules import EnvoySettings
 from tests.support.backends import STORES
+from tests.support.internals import EnvoySettings, RateLimitResponse, load_rules, load_settings
 from tests.support.listeners import GRPC_LISTENERS
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import grpc
 import ngh2
 
-from ratelimit_server._services import METHODS
+from tests.support.internals import METHODS
 from tests.support.listeners import TAKE
 from tests.support.polling import PATIENCE
 

@@ -10,9 +10,7 @@ import grpc
 from google.protobuf import json_format
 
 from ratelimit import ManualClock
-from ratelimit._memory import MemoryStore
-from ratelimit_server._config import load_settings
-from ratelimit_server._services import METHODS
+from tests.support.internals import METHODS, MemoryStore, load_settings
 from tests.support.polling import PATIENCE
 from tests.support.rules import START
 from tests.support.server import InProcessServer

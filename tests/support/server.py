@@ -10,10 +10,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from ratelimit._charges import Limit
-from ratelimit._rule import build_rule
-from ratelimit_server._config import LimiterConfig, Settings, load_settings
-from ratelimit_server._server import Server
+from tests.support.internals import Limit, LimiterConfig, Server, Settings, build_rule, load_settings
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE
 
@@ -59,6 +56,26 @@ class InProcessServer:
         self.loop.call(self.store.aclose)
         self.loop.close()
         self._server = None
+
+    @property
+    def dispatcher(self):
+        return self._server._dispatcher
+
+    @property
+    def fast_connections(self):
+        return self._server._listeners[1]._connections
+
+    @property
+    def fast_queue(self):
+        """The decisions of the fast listener that wait to leave for the store."""
+        return self._server._listeners[1]._decisions._queue
+
+    def samples(self):
+        """The server's metrics, by name and labels."""
+        return self.loop.call(dict, self.dispatcher.metrics.samples(self.store))
+
+    def begin_stop(self):
+        self.loop.call(self._server.begin_stop)
 
     def define(self, name, rule, fail="open"):
         """Serve `rule` as `name`, in place of any rule of that name."""
