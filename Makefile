@@ -9,11 +9,10 @@ GENERATOR := .venv/generator
 GENERATOR_TOOLS := grpcio-tools==1.66.2
 LOWEST := .venv/lowest
 STUBS_OUT ?= .
-ENVOY := server/ratelimit_server/_envoy
+ENVOY := server/ratelimit_server/_services/envoy
 
-REDIS_TESTS := $(patsubst %,tests/test_%.py,batching charges cross_slot discovery faults laws lost_overrides outages \
-	receipts redis_options redis_store shards sliding_log topologies)
-CORE_TESTS := $(REDIS_TESTS) $(patsubst %,tests/test_%.py,access cli envoy_service http reservations sdk server)
+REDIS_TESTS := tests/core tests/stores
+CORE_TESTS := $(REDIS_TESTS) tests/cli tests/sdk/test_sdk.py tests/server/services tests/server/listeners/test_http.py
 
 has = $(shell command -v $(1))
 # The other languages whose toolchains are installed. The tests name the rest, and under CI fail for them.
@@ -44,6 +43,7 @@ lint: .venv/.dev check-stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/buf breaking --against proto/released.binpb

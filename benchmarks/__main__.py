@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from benchmarks import _cost, _envoy_rules, _footprint, _in_process, _listeners, _on_redis, _scale, _sdk
 from benchmarks._measure import BenchmarkError, Figure
-from ratelimit_server._sockets import is_loopback
+from ratelimit_server._listeners.sockets import is_loopback
 
 BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks._measure import Figure, Round, compare, expect
-from ratelimit_server._envoy.rules import Level, Rule
+from ratelimit_server._config.envoy.rules import Level, Rule
 
 
 def _round(rules: int, calls: int) -> Round:

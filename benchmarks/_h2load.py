@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from benchmarks._measure import BenchmarkError, expect
 from benchmarks._processes import pinned
-from ratelimit_server._fast.framing import framed
+from ratelimit_server._listeners.fast.framing import framed
 
 _CONNECTIONS: Final = 4
 _STREAMS_EACH: Final = 16

@@ -16,7 +16,7 @@ from typing import Final
 import ngh2
 
 from benchmarks._measure import BenchmarkError
-from ratelimit_server._fast.framing import OK_TRAILERS, framed
+from ratelimit_server._listeners.fast.framing import OK_TRAILERS, framed
 
 _CONNECTIONS: Final = 4
 _PATIENCE: Final = 5.0

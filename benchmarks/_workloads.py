@@ -17,8 +17,8 @@ from benchmarks._paced import delays_of
 from benchmarks._processes import Cores, Running, empty_server, on_core
 from ratelimit.v1.keyed_result_limiter_service_pb2 import KeyedResultLimiterServiceTakeRequest
 from ratelimit_client import Client
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._fast.framing import framed
+from ratelimit_server._listeners.fast.framing import framed
+from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
 _TAKE: Final = "/ratelimit.v1.KeyedResultLimiterService/Take"
 _ENVOY: Final = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"

@@ -1,10 +1,10 @@
 """Exact rate limiters, in memory or in Redis. `ratelimit.aio` has the same names for asyncio."""
 
-from ratelimit._clock import ManualClock
-from ratelimit._decorator import limited
-from ratelimit._errors import (
+from ratelimit._adapters import limited
+from ratelimit._base import (
     ExceedsLimitError,
     InvalidNError,
+    ManualClock,
     RateLimitError,
     RateLimitExceededError,
     ResetAllUnsupportedError,
@@ -12,25 +12,29 @@ from ratelimit._errors import (
     WaitCancelledError,
     WaitTimeoutError,
 )
-from ratelimit._groups import check_all, take_all, wait_all
-from ratelimit._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
-from ratelimit._keys import build_key
+from ratelimit._core import MultiResult, Result, build_key
 from ratelimit._limiters import (
     FixedWindow,
     KeyedFixedWindow,
     KeyedLeakyBucket,
+    KeyedLimiter,
     KeyedMulti,
+    KeyedResultLimiter,
     KeyedSlidingWindow,
     KeyedSlidingWindowCounter,
     KeyedTokenBucket,
     LeakyBucket,
+    Limiter,
     Multi,
+    ResultLimiter,
     SlidingWindow,
     SlidingWindowCounter,
     TokenBucket,
+    check_all,
+    take_all,
+    wait_all,
 )
-from ratelimit._memory import MemoryStore
-from ratelimit._result import MultiResult, Result
+from ratelimit._stores import MemoryStore
 
 __all__ = [
     "ExceedsLimitError",

@@ -5,9 +5,8 @@ from typing import Final
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from ratelimit._errors import StoreError
-from ratelimit._result import Failure, Verdict
-from ratelimit._time import SECOND
+from ratelimit._base import SECOND, StoreError
+from ratelimit._core import Failure, Verdict
 from ratelimit.v1 import result_pb2
 
 CAUSE_TRAILER: Final = "ratelimit-cause"

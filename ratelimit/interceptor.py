@@ -14,13 +14,10 @@ from google.rpc.code_pb2 import RESOURCE_EXHAUSTED
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from ratelimit import _interfaces, aio
-from ratelimit._foreign import Key
-from ratelimit._guard import Guard, Hook
-from ratelimit._key_functions import by_address, host_of
-from ratelimit._paths import resolved
-from ratelimit._request import Request
-from ratelimit._result import Result, exceeded
+from ratelimit import aio
+from ratelimit._adapters import Guard, Hook, Key, Request, by_address, host_of, resolved
+from ratelimit._core import Result, exceeded
+from ratelimit._limiters import protocols as _interfaces
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
 
 __all__ = ["AsyncRateLimitInterceptor", "Call", "RateLimitInterceptor"]

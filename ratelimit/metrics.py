@@ -10,8 +10,8 @@ from typing import Any, Final, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
-from ratelimit._errors import ExceedsLimitError, WaitCancelledError, WaitTimeoutError
-from ratelimit._foreign import is_async
+from ratelimit._adapters import is_async
+from ratelimit._base import ExceedsLimitError, WaitCancelledError, WaitTimeoutError
 
 __all__ = ["instrument"]
 

@@ -1,10 +1,10 @@
 """The same names as `ratelimit`, for asyncio: limiters' methods are coroutines."""
 
-from ratelimit._clock import ManualClock
-from ratelimit._decorator import limited
-from ratelimit._errors import (
+from ratelimit._adapters import limited
+from ratelimit._base import (
     ExceedsLimitError,
     InvalidNError,
+    ManualClock,
     RateLimitError,
     RateLimitExceededError,
     ResetAllUnsupportedError,
@@ -12,12 +12,8 @@ from ratelimit._errors import (
     WaitCancelledError,
     WaitTimeoutError,
 )
-from ratelimit._keys import build_key
-from ratelimit._memory import MemoryStore
-from ratelimit._result import MultiResult, Result
-from ratelimit.aio._groups import check_all, take_all, wait_all
-from ratelimit.aio._interfaces import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
-from ratelimit.aio._limiters import (
+from ratelimit._core import MultiResult, Result, build_key
+from ratelimit._limiters.aio import (
     FixedWindow,
     KeyedFixedWindow,
     KeyedLeakyBucket,
@@ -31,6 +27,9 @@ from ratelimit.aio._limiters import (
     SlidingWindowCounter,
     TokenBucket,
 )
+from ratelimit._limiters.aio_groups import check_all, take_all, wait_all
+from ratelimit._limiters.aio_protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit._stores import MemoryStore
 
 __all__ = [
     "ExceedsLimitError",

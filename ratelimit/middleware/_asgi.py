@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, Final, TypeAlias
 
-from ratelimit._request import Request
-from ratelimit._result import Result
+from ratelimit._adapters import Request
+from ratelimit._core import Result
+from ratelimit._limiters.aio_protocols import KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO
-from ratelimit.aio._interfaces import KeyedResultLimiter
 from ratelimit.middleware._core import Headers, Middleware
 
 # Frameworks type these in ways that exclude each other, so only Any suits them all.

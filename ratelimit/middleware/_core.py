@@ -6,13 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import ClassVar, Final, Generic, TypeAlias, TypeVar
 
-from ratelimit._foreign import Key, check_function
-from ratelimit._guard import Guard, Hook, outcome
-from ratelimit._key_functions import by_address
-from ratelimit._request import Request
-from ratelimit._result import Result
+from ratelimit._adapters import Guard, Hook, Key, Request, by_address, check_function, outcome
+from ratelimit._base import Duration
+from ratelimit._core import Result
 from ratelimit._runtime import Runtime
-from ratelimit._time import Duration
 
 App = TypeVar("App")
 L = TypeVar("L")

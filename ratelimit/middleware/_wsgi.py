@@ -5,8 +5,8 @@ from http.client import responses
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ratelimit._interfaces import KeyedResultLimiter
-from ratelimit._request import Request
+from ratelimit._adapters import Request
+from ratelimit._limiters import KeyedResultLimiter
 from ratelimit._runtime import BLOCKING, finish
 from ratelimit.middleware._core import Headers, Middleware
 

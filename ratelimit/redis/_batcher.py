@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
-from ratelimit._charges import Group, Outcome
+from ratelimit._core import Group, Outcome
 
 MAX_BATCH: Final = 256
 """Charges in one script call, which holds Redis for a millisecond or two."""

@@ -11,10 +11,22 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ratelimit._algorithms.step import FORCE, LOOK, TAKE, UNDO
-from ratelimit._charges import Charge, Group, Outcome, Vote, admits
-from ratelimit._receipts import Action, Receipt, Stamp, Standing
-from ratelimit._result import never
+from ratelimit._core import (
+    FORCE,
+    LOOK,
+    TAKE,
+    UNDO,
+    Action,
+    Charge,
+    Group,
+    Outcome,
+    Receipt,
+    Stamp,
+    Standing,
+    Vote,
+    admits,
+    never,
+)
 
 Decide: TypeAlias = Callable[[Sequence[Group]], Awaitable[list[Outcome]]]
 _PlaceOf: TypeAlias = Callable[[str], Hashable]

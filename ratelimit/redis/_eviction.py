@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from typing import Final
 
-from ratelimit._errors import StoreError
+from ratelimit._base import StoreError
 from ratelimit._runtime import Runtime
-from ratelimit.redis._topology import Topology
+from ratelimit.redis._transport import Topology
 
 _POLICY: Final = re.compile(rb"^maxmemory_policy:((allkeys|volatile)-[a-z]+)", re.MULTILINE)
 

@@ -5,29 +5,13 @@ are escaped everywhere else, and colons in the name, so a Redis key reads only o
 """
 
 import re
-from binascii import crc_hqx
 from typing import Final
 from urllib.parse import unquote
 
-from ratelimit._charges import Group, Limit
-from ratelimit._receipts import Receipt
+from ratelimit._core import Group, Limit, Receipt
+from ratelimit.redis._transport import escaped, hash_tag, slot_of
 
 _FORMAT_VERSION: Final = 1
-_SLOTS: Final = 16_384
-
-
-def _escaped(text: str) -> str:
-    return text.replace("%", "%25").replace("{", "%7B").replace("}", "%7D")
-
-
-def _hash_tag(key: str) -> str:
-    # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
-    return _escaped(key) or "%"
-
-
-def slot_of(key: str) -> int:
-    """The Cluster slot of all that is stored for a caller's key."""
-    return crc_hqx(_hash_tag(key).encode(), 0) % _SLOTS
 
 
 def _stored_tag(name: bytes) -> bytes:
@@ -35,7 +19,7 @@ def _stored_tag(name: bytes) -> bytes:
 
 
 def slot_of_stored(name: bytes) -> int:
-    return crc_hqx(_stored_tag(name), 0) % _SLOTS
+    return slot_of(key_of_stored(name))
 
 
 def key_of_group(group: Group) -> str:
@@ -52,21 +36,21 @@ class Keyspace:
     def __init__(self, prefix: str) -> None:
         if not isinstance(prefix, str) or not prefix:
             raise ValueError(f"ratelimit: prefix must be non-empty text, not {prefix!r}")
-        self._root = f"{_escaped(prefix)}:v{_FORMAT_VERSION}:"
+        self._root = f"{escaped(prefix)}:v{_FORMAT_VERSION}:"
 
     def counter(self, limit: Limit, key: str) -> bytes:
         plain = key and "%" not in key and "{" not in key and "}" not in key
-        return f"{self._root}{limit.space}{{{key if plain else _hash_tag(key)}}}".encode()
+        return f"{self._root}{limit.space}{{{key if plain else hash_tag(key)}}}".encode()
 
     def receipt(self, receipt: Receipt) -> bytes:
         place = (
-            f"{{{receipt.name}}}" if receipt.home is None else f"{receipt.name}:{{{_hash_tag(receipt.home)}}}"
+            f"{{{receipt.name}}}" if receipt.home is None else f"{receipt.name}:{{{hash_tag(receipt.home)}}}"
         )
         return f"{self._root}@receipt:{place}".encode()
 
     def probe(self, key: str) -> bytes:
         """A name in the slot of `key`, under which nothing is ever stored."""
-        return f"{self._root}@probe:{{{_hash_tag(key)}}}".encode()
+        return f"{self._root}@probe:{{{hash_tag(key)}}}".encode()
 
     def overrides(self) -> list[bytes]:
         """Their table, their expiries and the log of their changes, which share a slot."""

@@ -9,16 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final
 
-from ratelimit._errors import StoreError
-from ratelimit._keys import check_key
-from ratelimit._local import PerLoop
-from ratelimit._overrides import Override, Overrides
-from ratelimit._runtime import ASYNCIO
-from ratelimit._text import quoted
+from ratelimit._base import StoreError, quoted
+from ratelimit._core import check_key
+from ratelimit._runtime import ASYNCIO, PerLoop
+from ratelimit._stores import Override, Overrides
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
-from ratelimit.redis._link import Command
-from ratelimit.redis._router import Router
-from ratelimit.redis._script import register
+from ratelimit.redis._transport import Command, Router, register
 
 _DIGEST: Final = register("redis/overrides")
 _SCAN_STEP: Final = 500

@@ -1,36 +1,20 @@
 """The Lua script that decides, with the packing of its argument and the unpacking of its reply."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from importlib.resources import files
 from itertools import islice, repeat
 from operator import add
 from struct import Struct
 from typing import Any, Final
 
-from ratelimit._algorithms.step import Rule
-from ratelimit._charges import REQUIRED, Group, Outcome, admits
-from ratelimit._errors import StoreError
-from ratelimit._receipts import Stamp, Standing
-from ratelimit._result import Verdict
-from ratelimit.redis._keyspace import Keyspace, slot_of
-from ratelimit.redis._link import Command
-
-_SOURCES: Final[dict[bytes | int, bytes]] = {}
-
-
-def register(*parts: str) -> bytes:
-    """Returns the digest of a script that is made of these files."""
-    source = b"".join(files("ratelimit").joinpath(f"{part}.lua").read_bytes() for part in parts)
-    digest = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
-    _SOURCES[digest] = source
-    return digest
-
+from ratelimit._base import StoreError
+from ratelimit._core import REQUIRED, Group, Outcome, Rule, Stamp, Standing, Verdict, admits
+from ratelimit.redis._keyspace import Keyspace
+from ratelimit.redis._transport import Command, register, slot_of, with_source
 
 _ALGORITHMS: Final = ("step", "bucket", "fixed_window", "sliding_log", "sliding_counter", "concurrency")
 _DIGEST: Final = register(
-    *(f"_algorithms/{name}" for name in _ALGORITHMS), "redis/counters", "redis/groups", "redis/decide"
+    *(f"_core/algorithms/{name}" for name in _ALGORITHMS), "redis/counters", "redis/groups", "redis/decide"
 )
 
 _HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
@@ -80,11 +64,6 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
     keys += strays
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
     return b"EVALSHA", _DIGEST, len(keys), *keys, argument
-
-
-def with_source(command: Command) -> Command:
-    """The same call, for a Redis that does not have the script."""
-    return b"EVAL", _SOURCES[command[1]], *command[2:]
 
 
 def probe(key: bytes) -> Command:

@@ -7,29 +7,38 @@ from typing import Final
 
 import redis
 
-from ratelimit._algorithms.step import UNBLOCK
-from ratelimit._charges import Charge, Group, Limit, Outcome
-from ratelimit._clock import ManualClock
-from ratelimit._errors import ResetAllUnsupportedError, StoreError
-from ratelimit._local import PerLoop
-from ratelimit._memory import MemoryStore
-from ratelimit._policy import ErrorHandler, Reporter
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
-from ratelimit._store import Store
-from ratelimit._time import SECOND, Duration, positive_microseconds
+from ratelimit._base import (
+    SECOND,
+    Duration,
+    ManualClock,
+    ResetAllUnsupportedError,
+    StoreError,
+    positive_microseconds,
+)
+from ratelimit._core import UNBLOCK, Charge, Group, Limit, Outcome
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime, finish
+from ratelimit._stores import ErrorHandler, MemoryStore, Reporter, Store
 from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, Batcher
-from ratelimit.redis._client_link import Client, GivenClient
-from ratelimit.redis._compat import error_code
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
-from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored, slot_of
-from ratelimit.redis._link import SocketLink
-from ratelimit.redis._node import Node
+from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored
 from ratelimit.redis._overrides import SharedOverrides
-from ratelimit.redis._router import Router
-from ratelimit.redis._topology import Cluster, Sentinel, Standalone, Topology
-from ratelimit.redis._url import parse_location
+from ratelimit.redis._transport import (
+    Client,
+    Cluster,
+    Command,
+    GivenClient,
+    Node,
+    Router,
+    Sentinel,
+    SocketLink,
+    Standalone,
+    Topology,
+    error_code,
+    parse_location,
+    slot_of,
+)
 
 _SCAN_STEP: Final = 500
 _NO_SUCH_COMMAND: Final = ("NOPERM", None)
@@ -248,17 +257,20 @@ def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:
 
 
 def _topology_of(target: str | Client, keyspace: Keyspace, timeout: float) -> Topology:
+    def probe(key: str) -> Command:
+        return script.probe(keyspace.probe(key))
+
     if isinstance(target, Client):
-        return GivenClient(target, keyspace, timeout)
+        return GivenClient(target, probe, timeout)
     if not isinstance(target, str):
         kind = type(target).__name__
         raise ValueError(f"ratelimit: RedisStore needs a URL or a redis-py client, not {kind}")
     location = parse_location(target)
     topology: Topology
     if location.kind == "standalone":
-        topology = Standalone(SocketLink(location.addresses[0], location.settings, timeout), keyspace)
+        topology = Standalone(SocketLink(location.addresses[0], location.settings, timeout), probe)
     else:
-        topology = (Cluster if location.kind == "cluster" else Sentinel)(location, keyspace, timeout)
+        topology = (Cluster if location.kind == "cluster" else Sentinel)(location, probe, timeout)
     if location.sharded:  # A proxy has a hash of its own, so two keys of one slot may lie apart.
         topology.sharded, topology.place_of = True, str
     return topology

@@ -5,28 +5,26 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from ratelimit import MultiResult, RateLimitError, Result
-from ratelimit._address import DEFAULT_ADDRESS, parse_address
-from ratelimit._algorithms.step import LOOK, TAKE
-from ratelimit._gate import GroupCall
-from ratelimit._keys import WHOLE, read_charge
-from ratelimit._policy import ErrorHandler, Reporter
+from ratelimit._base import DEFAULT_ADDRESS, SECOND, Duration, parse_address, positive_microseconds
+from ratelimit._core import LOOK, TAKE, WHOLE, read_charge
+from ratelimit._engine import GroupCall
+from ratelimit._limiters import Shell
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
-from ratelimit._shells import Shell
-from ratelimit._time import SECOND, Duration, positive_microseconds
+from ratelimit._stores import ErrorHandler, Reporter
 from ratelimit._wire import MAX_BATCH_ITEMS
-from ratelimit_client._admin import Admin, Inspection, Override
-from ratelimit_client._batch import Check, Item, Take, send
-from ratelimit_client._coalescing import Coalescer
-from ratelimit_client._connection import Connection
-from ratelimit_client._gate import RemoteGate
-from ratelimit_client._limiters import (
+from ratelimit_client._remote import (
+    Admin,
     AsyncRemoteKeyedLimiter,
     AsyncRemoteLimiter,
+    AsyncReservation,
+    Inspection,
+    Override,
+    RemoteGate,
     RemoteKeyedLimiter,
     RemoteLimiter,
+    Reservation,
 )
-from ratelimit_client._reservation import AsyncReservation, Reservation
-from ratelimit_client._tls import TLS, checked_tls
+from ratelimit_client._transport import TLS, Check, Coalescer, Connection, Item, Take, checked_tls, send
 
 Policy: TypeAlias = Literal["open", "closed"]
 Charges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]

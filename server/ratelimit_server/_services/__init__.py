@@ -1,13 +1,7 @@
-"""The one table of methods, which feeds every listener."""
+"""Translates between protobuf messages and the engine, one file for each service."""
 
-from typing import Final
+from ratelimit_server._services.envoy.response import OVER_LIMIT
+from ratelimit_server._services.reservation_id import ReservationId
+from ratelimit_server._services.table import METHODS, SERVICES
 
-from ratelimit_server._envoy import service as envoy
-from ratelimit_server._services import admin, batch, limiters, multi, reservations
-
-METHODS: Final = {
-    method.path: method
-    for service in (limiters, multi, batch, reservations, admin, envoy)
-    for method in service.METHODS
-}
-SERVICES: Final = sorted({method.service for method in METHODS.values()})
+__all__ = ["METHODS", "OVER_LIMIT", "SERVICES", "ReservationId"]

@@ -5,14 +5,12 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Final
 
-from ratelimit._algorithms.step import BLOCK
-from ratelimit._charges import Charge, Group, Outcome
-from ratelimit._overrides import Override
-from ratelimit._store import Store
+from ratelimit._config import LimiterConfig
+from ratelimit._core import BLOCK, Charge, Group, Outcome
+from ratelimit._stores import Override, Store
 from ratelimit._wire import write_time
 from ratelimit.v1 import admin_service_pb2 as admin
-from ratelimit_server._limiter_config import LimiterConfig
-from ratelimit_server._method import Decision, Errand, Scope, checked, methods_of
+from ratelimit_server._calls import Decision, Errand, Scope, checked, methods_of
 from ratelimit_server._services.reading import carried_out, optional_key, valid_duration
 
 _PAGE: Final = 1000
@@ -138,7 +136,7 @@ def _inspect(
     return Decision([Group([Charge(in_force.limit, key, 0, BLOCK)])], respond)
 
 
-METHODS: Final = methods_of(
+RPCS: Final = methods_of(
     admin.DESCRIPTOR.services_by_name["AdminService"],
     ListLimiters=_list_limiters,
     SetOverride=_set_override,

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Final
 
-from ratelimit._algorithms.step import LOOK, TAKE
-from ratelimit._charges import Outcome
+from ratelimit._core import LOOK, TAKE, Outcome
 from ratelimit._wire import MAX_BATCH_ITEMS, write_result
 from ratelimit.v1 import batch_service_pb2 as api
-from ratelimit_server._method import CallError, Decision, Scope, invalid, methods_of
+from ratelimit_server._calls import CallError, Decision, Scope, invalid, methods_of
 from ratelimit_server._services.reading import answered, lone_group, optional_key
 
 
@@ -42,4 +41,4 @@ def _batch(
     return Decision(groups, respond)
 
 
-METHODS: Final = methods_of(api.DESCRIPTOR.services_by_name["BatchService"], Batch=_batch)
+RPCS: Final = methods_of(api.DESCRIPTOR.services_by_name["BatchService"], Batch=_batch)

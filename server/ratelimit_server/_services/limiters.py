@@ -5,12 +5,9 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._algorithms.step import BLOCK, LOOK, TAKE, Mode
-from ratelimit._charges import Charge, Group, Outcome
-from ratelimit._keys import WHOLE
-from ratelimit._result import Verdict
+from ratelimit._core import BLOCK, LOOK, TAKE, WHOLE, Charge, Group, Mode, Outcome, Verdict
 from ratelimit._runtime import ASYNCIO
-from ratelimit._store import Store
+from ratelimit._stores import Store
 from ratelimit._wire import write_result, write_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
@@ -18,14 +15,8 @@ from ratelimit.v1 import (
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._method import Decision, Errand, Planner, Scope, methods_of
-from ratelimit_server._services.reading import (
-    answered,
-    carried_out,
-    lone_group,
-    valid_duration,
-    valid_key,
-)
+from ratelimit_server._calls import Decision, Errand, Planner, Scope, methods_of
+from ratelimit_server._services.reading import answered, carried_out, lone_group, valid_duration, valid_key
 
 
 def _whole(_: Any) -> str:
@@ -88,7 +79,7 @@ def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
     return plan
 
 
-METHODS: Final = [
+RPCS: Final = [
     *methods_of(
         limiter_service_pb2.DESCRIPTOR.services_by_name["LimiterService"],
         Allow=_deciding(TAKE, _whole, _write_allowed),

@@ -5,12 +5,10 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._algorithms.step import LOOK, TAKE, Mode
-from ratelimit._charges import Outcome
-from ratelimit._result import tightest
+from ratelimit._core import LOOK, TAKE, Mode, Outcome, tightest
 from ratelimit._wire import write_result, write_time
 from ratelimit.v1 import multi_service_pb2
-from ratelimit_server._method import Decision, Planner, Scope, methods_of
+from ratelimit_server._calls import Decision, Planner, Scope, methods_of
 from ratelimit_server._services.reading import answered, plain_group, read_charges
 
 
@@ -33,6 +31,6 @@ def _deciding(mode: Mode) -> Planner:
     return plan
 
 
-METHODS: Final = methods_of(
+RPCS: Final = methods_of(
     multi_service_pb2.DESCRIPTOR.services_by_name["MultiService"], Check=_deciding(LOOK), Take=_deciding(TAKE)
 )

@@ -9,15 +9,28 @@ from typing import Any, Final
 from google.protobuf.duration_pb2 import Duration
 from grpc import StatusCode
 
-from ratelimit._algorithms.step import TAKE, Mode
-from ratelimit._charges import REQUIRED, Charge, Group, Limit, Outcome, Vote, check_group_size
-from ratelimit._keys import MAX_KEY_BYTES, WHOLE, check_key, cost_of
-from ratelimit._receipts import Action, Receipt, Standing
-from ratelimit._text import quoted
-from ratelimit._time import SECOND
+from ratelimit._base import SECOND, quoted
+from ratelimit._core import (
+    MAX_KEY_BYTES,
+    REQUIRED,
+    TAKE,
+    WHOLE,
+    Action,
+    Charge,
+    Group,
+    Limit,
+    Mode,
+    Outcome,
+    Receipt,
+    Standing,
+    Vote,
+    check_group_size,
+    check_key,
+    cost_of,
+)
 from ratelimit._wire import MAX_REQUEST_ID_BYTES, read_time
 from ratelimit.v1 import charge_pb2
-from ratelimit_server._method import CallError, Scope, checked, invalid, unavailable
+from ratelimit_server._calls import CallError, Scope, checked, invalid, unavailable
 
 DAY: Final = 86_400 * SECOND
 REPEAT_MEMORY: Final = 600 * SECOND

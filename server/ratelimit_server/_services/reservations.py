@@ -4,14 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
-from ratelimit._algorithms.step import FORCE, LOOK, MAX_USED, REFUND, TAKE
-from ratelimit._charges import Charge, Group, Outcome
-from ratelimit._receipts import Action, Receipt, Standing
-from ratelimit._time import SECOND
+from ratelimit._base import SECOND
+from ratelimit._core import (
+    FORCE,
+    LOOK,
+    MAX_USED,
+    REFUND,
+    TAKE,
+    Action,
+    Charge,
+    Group,
+    Outcome,
+    Receipt,
+    Standing,
+)
 from ratelimit._wire import write_time
 from ratelimit.v1 import reservation_service_pb2 as api
-from ratelimit_server._method import Decision, Scope, checked, invalid, methods_of
-from ratelimit_server._reservation_id import ReservationId
+from ratelimit_server._calls import Decision, Scope, checked, invalid, methods_of
 from ratelimit_server._services.multi import write_group
 from ratelimit_server._services.reading import (
     answered,
@@ -21,6 +30,7 @@ from ratelimit_server._services.reading import (
     read_charges,
     valid_duration,
 )
+from ratelimit_server._services.reservation_id import ReservationId
 
 _DEFAULT_TTL: Final = 60 * SECOND
 
@@ -100,7 +110,7 @@ def _renew(scope: Scope, request: api.ReservationServiceRenewRequest, response: 
     return _changing(_reserved(scope, request, Action.RENEW, _ttl(request)), response, "renewed")
 
 
-METHODS: Final = methods_of(
+RPCS: Final = methods_of(
     api.DESCRIPTOR.services_by_name["ReservationService"],
     Reserve=_reserve,
     Settle=_settle,

@@ -1,0 +1,69 @@
+"""Independent checks and takes in one call."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Final, TypeAlias
+
+from grpc import StatusCode
+
+from ratelimit import RateLimitError
+from ratelimit._core import Verdict
+from ratelimit._runtime import Runtime
+from ratelimit._wire import read_result
+from ratelimit.v1 import batch_service_pb2, keyed_result_limiter_service_pb2, result_limiter_service_pb2
+from ratelimit_client._transport.connection import Connection, Rpc
+from ratelimit_client._transport.errors import error_for
+
+Item: TypeAlias = dict[str, object]
+"""The fields of a BatchItem, already checked."""
+Answer: TypeAlias = Verdict | RateLimitError
+
+(_BATCH,) = Rpc.all_of(batch_service_pb2, "Batch")
+_SINGLE: Final = Rpc.all_of(result_limiter_service_pb2, "Take", "Check")
+_KEYED: Final = Rpc.all_of(keyed_result_limiter_service_pb2, "Take", "Check")
+_CODES: Final = {code.value[0]: code for code in StatusCode}
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """For `batch`. Without a key, it is about the limiter's shared state."""
+
+    limiter: str
+    key: str | None = None
+    n: int = 1
+    _: KW_ONLY
+    tier: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Take:
+    """For `batch`. Without a key, it is about the limiter's shared state."""
+
+    limiter: str
+    key: str | None = None
+    n: int = 1
+    _: KW_ONLY
+    tier: str | None = None
+    request_id: str | None = None
+
+
+async def send(
+    connection: Connection, runtime: Runtime, items: Sequence[Item], timeout: float | None = None
+) -> list[Answer]:
+    """An error of the whole call is each item's answer. One item alone goes as the plain call that it is."""
+    try:
+        if len(items) == 1:
+            fields = dict(items[0])
+            rpc = (_KEYED if "key" in fields else _SINGLE)[bool(fields.pop("check", False))]
+            return [read_result((await connection.send(runtime, rpc, rpc.request(**fields), timeout)).result)]
+        reply = await connection.send(runtime, _BATCH, _BATCH.request(items=items), timeout)
+    except RateLimitError as error:
+        return [type(error)(*error.args) for _ in items]  # Each caller adds its own traceback.
+    return [
+        read_result(answer.result)
+        if answer.HasField("result")
+        else error_for(
+            connection.target, _CODES.get(answer.error.code, StatusCode.UNKNOWN), answer.error.message, None
+        )
+        for answer in reply.answers
+    ]

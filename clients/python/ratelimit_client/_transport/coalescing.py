@@ -1,0 +1,165 @@
+"""Lets the concurrent checks and takes of one client travel together. Nothing waits for company."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, TypeAlias
+
+from grpc import StatusCode
+
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, finish
+from ratelimit_client._transport.batch import Answer, Item, send
+from ratelimit_client._transport.connection import Connection
+from ratelimit_client._transport.errors import error_for
+
+_MOST_TOGETHER: Final = 128
+"""A larger crowd leaves in several calls, so that the server works on one while the client reads another."""
+_THREAD_LANES: Final = 2
+_SHARE_FOR_QUEUE: Final = 0.1
+"""Of its timeout, after which a thread no longer waits for another's call to end."""
+
+_Call: TypeAlias = tuple[Item, asyncio.Future[Answer]]
+
+
+class TaskCoalescer:
+    """The calls of one turn of the event loop leave together, and so share their deadline."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self._turn: list[_Call] = []
+        self._senders: dict[asyncio.Task[None], Sequence[_Call]] = {}
+
+    def ask(self, item: Item) -> Awaitable[Answer]:
+        """The caller must await at once."""
+        answer = self._loop.create_future()
+        self._turn.append((item, answer))
+        return answer if len(self._turn) > 1 else self._lead(item, answer)
+
+    async def _lead(self, item: Item, answer: asyncio.Future[Answer]) -> Answer:
+        try:
+            await asyncio.sleep(0)
+        except BaseException:
+            answer.cancel()
+            raise
+        finally:
+            calls, self._turn = self._turn, []
+            # In tasks of their own, so that no caller's cancellation ends the others' call.
+            for start in range(0, len(calls), _MOST_TOGETHER) if len(calls) > 1 else ():
+                self._dispatch(calls[start : start + _MOST_TOGETHER])
+        return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, [item]))[0]
+
+    def _dispatch(self, calls: Sequence[_Call]) -> None:
+        sender = self._loop.create_task(self._send(calls))
+        self._senders[sender] = calls
+        sender.add_done_callback(self._release)
+
+    async def _send(self, calls: Sequence[_Call]) -> None:
+        if wanted := [call for call in calls if not call[1].done()]:
+            answers = await send(self._connection, ASYNCIO, [item for item, _ in wanted])
+            for (_, future), answer in zip(wanted, answers, strict=True):
+                if not future.done():
+                    future.set_result(answer)
+
+    def _release(self, sender: asyncio.Task[None]) -> None:
+        """Not a `finally` in the sender, which would not run if it were cancelled before it began."""
+        for _, future in self._senders.pop(sender):
+            if not future.done():
+                future.set_result(_lost(self._connection))
+
+
+@dataclass(eq=False, slots=True)
+class _Ticket:
+    item: Item
+    deadline: float
+    woken: threading.Event = field(default_factory=threading.Event)
+    answer: Answer | None = None
+    company: "list[_Ticket] | None" = None
+    """Set when this thread is to make the call, for all of these."""
+
+
+class ThreadCoalescer:
+    """A few calls are in flight at once. Threads that come meanwhile leave together when one ends."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._in_flight = 0
+        self._queue: list[_Ticket] = []
+        self._main_thread = threading.main_thread().ident
+
+    def ask(self, item: Item) -> Answer:
+        if threading.get_ident() == self._main_thread:
+            # Signal handlers run on it. One could end a call that it made for others, or ask while it
+            # holds the lock.
+            return self._ask_alone(item)
+        timeout = self._connection.timeout
+        with self._lock:
+            if alone := self._in_flight < _THREAD_LANES:
+                self._in_flight += 1
+            else:
+                self._queue.append(ticket := _Ticket(item, time.monotonic() + timeout))
+        if alone:
+            try:
+                return self._ask_alone(item)
+            finally:
+                self._end_call()
+        try:
+            return self._await_answer(ticket, timeout)
+        finally:
+            self._leave(ticket)
+
+    def _ask_alone(self, item: Item) -> Answer:
+        return finish(send(self._connection, BLOCKING, [item]))[0]
+
+    def _await_answer(self, ticket: _Ticket, timeout: float) -> Answer:
+        if not ticket.woken.wait(timeout * _SHARE_FOR_QUEUE):
+            with self._lock:
+                while ticket in self._queue:
+                    self._begin_call()
+            ticket.woken.wait(max(ticket.deadline - time.monotonic(), 0))
+        if company := ticket.company:
+            left = ticket.deadline - time.monotonic()
+            answers = finish(send(self._connection, BLOCKING, [one.item for one in company], left))
+            for one, answer in zip(company, answers, strict=True):
+                one.answer = answer
+        return ticket.answer or _lost(self._connection)
+
+    def _leave(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if ticket in self._queue:
+                self._queue.remove(ticket)
+        if company := ticket.company:
+            ticket.company = None
+            self._end_call()
+            for one in company:
+                one.woken.set()
+
+    def _begin_call(self) -> None:
+        """The latest thread makes the call, because the others can stop waiting before it does."""
+        company, self._queue = self._queue[:_MOST_TOGETHER], self._queue[_MOST_TOGETHER:]
+        self._in_flight += 1
+        company[-1].company = company
+        company[-1].woken.set()
+
+    def _end_call(self) -> None:
+        with self._lock:
+            self._in_flight -= 1
+            if self._queue:
+                self._begin_call()
+
+
+def _lost(connection: Connection) -> Answer:
+    return error_for(connection.target, StatusCode.DEADLINE_EXCEEDED, "no answer came", None)
+
+
+class Coalescer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.threads = PerProcess(lambda: ThreadCoalescer(connection))
+        self.tasks = PerLoop(lambda: TaskCoalescer(connection))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Coalescer, (self._connection,)

@@ -1,0 +1,172 @@
+"""Unary calls to one server, each with a deadline, from threads or from asyncio."""
+
+import asyncio
+import functools
+import json
+import math
+import os
+from ipaddress import ip_address
+from types import ModuleType
+from typing import Any, Final, NamedTuple
+
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from ratelimit._adapters import host_of
+from ratelimit._runtime import ASYNCIO, PerLoop, PerProcess, Runtime
+from ratelimit._wire import CAUSE_TRAILER
+from ratelimit_client._transport.errors import error_for
+from ratelimit_client._transport.tls import TLS, credentials_of
+
+# A stopping server answers CANCELLED to the calls that gRPC had read but not handed over (grpc/grpc#41785).
+# Those were not charged, which no other failure promises.
+_RETRY_POLICY: Final = {
+    "retryableStatusCodes": ["CANCELLED"],
+    "maxAttempts": 2,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.01s",
+    "backoffMultiplier": 1,
+}
+
+_OPTIONS: Final = [
+    ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY_POLICY}]})),
+    # gRPC would back off for up to two minutes, in which a client that fails open limits nothing.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 800),
+    # In spite of its name, this bounds one attempt to connect.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    # Notices a server that vanished without closing its sockets.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+    # Newer releases of gRPC time a keepalive's ping by this instead, which is a minute by default.
+    ("grpc.http2.ping_timeout_ms", 5_000),
+    # The process-wide pool would hand a forked child its parent's connection.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_LONGEST_TIMEOUT: Final = 1e8
+"""Three years. gRPC takes a deadline centuries away for one that has passed, so each call would fail open."""
+
+
+class Rpc(NamedTuple):
+    path: str
+    request: type[Any]
+    response: type[Message]
+
+    @classmethod
+    def all_of(cls, stubs: ModuleType, *names: str) -> list["Rpc"]:
+        """The named methods of the one service in a generated module."""
+        (service,) = stubs.DESCRIPTOR.services_by_name.values()
+        return [
+            cls(
+                f"/{service.full_name}/{name}", *map(GetMessageClass, (method.input_type, method.output_type))
+            )
+            for name in names
+            for method in [service.methods_by_name[name]]
+        ]
+
+
+class _Channel:
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self.closed = False
+        self._methods: dict[str, Any] = {}
+
+    def method(self, rpc: Rpc) -> Any:
+        if (method := self._methods.get(rpc.path)) is None:
+            codec = rpc.request.SerializeToString, rpc.response.FromString
+            method = self._methods[rpc.path] = self.channel.unary_unary(rpc.path, *codec)
+        return method
+
+    def close(self) -> Any:
+        self.closed = True
+        return self.channel.close()
+
+
+@functools.cache
+def _home_of_aio() -> int:
+    """The process that first used grpc.aio, which hangs or crashes in any process forked from it."""
+    return os.getpid()
+
+
+def _is_loopback(target: str) -> bool:
+    first = target.rpartition("/")[2].removeprefix("ipv4:").removeprefix("ipv6:").partition(",")[0]
+    try:
+        address = ip_address(host_of(first))
+    except ValueError:
+        return first.partition(":")[0].lower().rstrip(".").rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+async def _completion(future: "grpc.Future[Any]") -> Any:
+    done = ASYNCIO.signal()
+    future.add_done_callback(lambda _: done.set())
+    try:
+        await done.wait(math.inf)
+    finally:
+        future.cancel()
+    return future.result()
+
+
+class Connection:
+    """Opens its channel on first use: in each process, and for asyncio on each event loop."""
+
+    def __init__(self, target: str, timeout: float, token: str | None, tls: TLS | None) -> None:
+        self.target = target
+        self.timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._arguments = target, timeout, token, tls
+        self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
+        credentials = credentials_of(tls) if tls else None
+        # The authority is also the name that gRPC looks for in the server's certificate.
+        naming = [("grpc.default_authority", tls.server_name)] if tls and tls.server_name else []
+        # gRPC would ask the environment's proxy even for this host, which to the proxy is its own.
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(target)))]
+
+        def open_channel(api: ModuleType) -> _Channel:
+            if credentials is None:
+                return _Channel(api.insecure_channel(target, options))
+            return _Channel(api.secure_channel(target, credentials, [*options, *naming]))
+
+        self._blocking = PerProcess(lambda: open_channel(grpc))
+        self._async = PerLoop(lambda: open_channel(grpc.aio))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, self._arguments
+
+    async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
+        """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
+        return await self.send(runtime, rpc, rpc.request(**fields))
+
+    async def send(self, runtime: Runtime, rpc: Rpc, request: Message, timeout: float | None = None) -> Any:
+        options = {"timeout": self.timeout if timeout is None else timeout, "metadata": self._metadata}
+        on_aio = not runtime.blocking and _home_of_aio() == os.getpid()
+        channel = self._async.get() if on_aio else self._blocking.get()
+        try:
+            if runtime.blocking:
+                return channel.method(rpc)(request, **options)
+            if on_aio:
+                return await channel.method(rpc)(request, **options)
+            return await _completion(channel.method(rpc).future(request, **options))
+        except (ValueError, asyncio.CancelledError):
+            # How gRPC ends a call on a closed channel: for a thread, and for a task that nobody cancelled.
+            if not channel.closed or (not runtime.blocking and _is_cancelled()):
+                raise
+            raise error_for(self.target, grpc.StatusCode.CANCELLED, "the client was closed", None) from None
+        except grpc.RpcError as error:
+            trailers: Any = error.trailing_metadata() or ()
+            cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
+            raise error_for(self.target, error.code(), error.details() or "", cause) from None
+
+    async def close(self, runtime: Runtime) -> None:
+        if opened := self._blocking.pop():
+            opened.close()
+        if not runtime.blocking and (opened := self._async.pop()):
+            await opened.close()

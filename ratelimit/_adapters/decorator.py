@@ -1,0 +1,77 @@
+"""Limits the calls of a function."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+
+from ratelimit._adapters.request_limiter import outcome
+from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, is_async
+from ratelimit._base import Duration, microseconds
+from ratelimit._core import check_n, exceeded
+from ratelimit._limiters import protocols as sync
+from ratelimit._runtime import ASYNCIO, BLOCKING, finish
+
+if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
+    from ratelimit._limiters import aio_protocols as aio
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_Sync: TypeAlias = sync.Limiter | sync.ResultLimiter | sync.KeyedLimiter | sync.KeyedResultLimiter
+_Async: TypeAlias = "aio.Limiter | aio.ResultLimiter | aio.KeyedLimiter | aio.KeyedResultLimiter"
+
+
+def limited(
+    limiter: "_Sync | _Async",
+    *,
+    key: str | Callable[..., Key] | None = None,
+    cost: int | Callable[..., int] = 1,
+    wait: bool = True,
+    timeout: Duration | None = None,
+) -> Callable[[F], F]:
+    """Make each call wait for room, or with `wait=False` raise `RateLimitExceededError` when there is none.
+
+    `key`, which a keyed limiter needs, and `cost` are values, or functions of the call's arguments.
+    An async function needs an async limiter, and a plain one a sync limiter.
+    """
+    if not isinstance(wait, bool):
+        raise ValueError(f"ratelimit: wait must be True or False, not {wait!r}; seconds go in timeout")
+    if timeout is not None:
+        microseconds(timeout, "timeout")
+        if not wait:
+            raise ValueError("ratelimit: a timeout has no meaning with wait=False")
+    if not callable(cost) and check_n(cost) < 0:
+        raise ValueError(f"ratelimit: cost must not be negative, but is {cost}")
+    for what, option in (("key", key), ("cost", cost)):
+        if callable(option):
+            check_function(option, what, blocking=True)
+    method, terms = ("wait", {"timeout": timeout}) if wait else ("take", {})
+    keyed = key is not None
+    user = f"@limited {'with' if keyed else 'without'} a key"
+    # Checked here too, so that a bare `@limited` fails where it stands.
+    ask: Any = getattr(limiter, method, None)
+    check_limiter(limiter, method, user, blocking=not is_async(ask), keyed=keyed)
+
+    def decorate(function: F) -> F:
+        if inspect.isasyncgenfunction(function):
+            raise ValueError("ratelimit: @limited cannot wrap an async generator; call the limiter inside it")
+        runtime, kind = (ASYNCIO, "an async") if is_async(function) else (BLOCKING, "a plain")
+        check_limiter(limiter, method, f"{kind} function", blocking=runtime.blocking, keyed=keyed)
+
+        async def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if n := check_n(cost(*args, **kwargs) if callable(cost) else cost):
+                keys = [fit_key(key(*args, **kwargs) if callable(key) else key)] if keyed else []
+                if not (result := await outcome(runtime, ask(*keys, n, **terms))):
+                    raise exceeded(result)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            finish(admit(args, kwargs))
+            return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            await admit(args, kwargs)
+            return await function(*args, **kwargs)
+
+        return cast("F", functools.wraps(function)(call if runtime.blocking else call_async))
+
+    return decorate

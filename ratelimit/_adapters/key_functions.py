@@ -1,0 +1,117 @@
+"""Whose budget a request is charged to."""
+
+import re
+from collections.abc import Callable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import Final, TypeAlias
+
+from ratelimit._adapters.paths import resolved
+from ratelimit._adapters.request import Request
+from ratelimit._adapters.user_input import Key, check_function, fit_key
+from ratelimit._core import build_key
+
+_Address: TypeAlias = IPv4Address | IPv6Address
+
+_NO_ADDRESS: Final = "unix"
+_WRAPPED_HOST: Final = re.compile(r"\[([^]]+)\](?::\d+)?|([\d.]+):\d+")
+_HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def host_of(endpoint: str) -> str:
+    """Without a port and brackets."""
+    match = _WRAPPED_HOST.fullmatch(endpoint)
+    return (match[1] or match[2]) if match else endpoint
+
+
+def _address(text: str | None) -> _Address | None:
+    try:
+        address = ip_address(host_of((text or "").strip()))
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _key_of(address: _Address | None) -> str:
+    if isinstance(address, IPv6Address):
+        # One subscriber holds a whole /64, and can pick a new address in it for each request.
+        return str(IPv6Network((int(address), 64), strict=False))
+    return str(address or _NO_ADDRESS)
+
+
+def _network(cidr: str) -> IPv4Network | IPv6Network:
+    try:
+        network = ip_network(str(cidr))
+    except ValueError as error:
+        raise ValueError(f"ratelimit: a trusted proxy must be a CIDR or 'unix': {error}") from None
+    mapped = getattr(network.network_address, "ipv4_mapped", None)
+    return network if mapped is None else IPv4Network((mapped, network.prefixlen - 96))
+
+
+def by_address(request: Request) -> str:
+    """The peer's address, or its /64 for IPv6. Peers that have none share the key "unix"."""
+    return _key_of(_address(request.peer))
+
+
+def by_forwarded(*trusted: str) -> Callable[[Request], str]:
+    """The first hop of X-Forwarded-For, from the right, that is in none of the `trusted` CIDRs.
+
+    "unix" trusts a peer that has no address. From any other untrusted peer the header is ignored.
+    """
+    if not trusted:
+        raise ValueError("ratelimit: by_forwarded needs the CIDR of at least one trusted proxy")
+    networks = [_network(cidr) for cidr in trusted if cidr != _NO_ADDRESS]
+
+    def is_trusted(address: _Address | None) -> bool:
+        return _NO_ADDRESS in trusted if address is None else any(address in net for net in networks)
+
+    def key(request: Request) -> str:
+        client = _address(request.peer)
+        for hop in reversed(request.header("x-forwarded-for").split(",")):
+            # Nobody vouches for what is left of a garbled hop, so the proxy that wrote it pays.
+            if not is_trusted(client) or (address := _address(hop)) is None:
+                break
+            client = address
+        return _key_of(client)
+
+    return key
+
+
+def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> Callable[[Request], str]:
+    """`build_key(name.lower(), value)`, which equals no address; or `fallback` if it is absent or empty.
+
+    All requests whose lines of that header disagree share one key.
+    """
+    if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+        raise ValueError(f"ratelimit: by_header needs the name of a header, not {name!r}")
+    check_key_function(fallback, "fallback", blocking=True)
+    name = name.lower()
+
+    def key(request: Request) -> str:
+        value, *others = set(request._lines_of(name)) or {""}
+        if others:
+            # The app may accept any one of the lines, so nothing that the client can vary may pick the key.
+            return build_key(name, "")
+        return build_key(name, value) if value else fit_key(fallback(request))
+
+    return key
+
+
+def by_path(request: Request) -> str:
+    """The path, with `//`, `.`, `..` and a last slash resolved."""
+    return build_key("/" + "/".join(resolved(request.path)))
+
+
+def combine(*functions: Callable[[Request], Key]) -> Callable[[Request], str]:
+    """One budget for each combination of the functions' keys."""
+    if not functions:
+        raise ValueError("ratelimit: combine needs at least one key function")
+    for function in functions:
+        check_key_function(function, "each part of combine", blocking=True)
+    return lambda request: build_key(*(fit_key(function(request)) for function in functions))
+
+
+def check_key_function(function: object, what: str, *, blocking: bool) -> None:
+    check_function(function, what, blocking=blocking)
+    for maker in (by_forwarded, by_header, combine):
+        if function is maker:
+            raise ValueError(f"ratelimit: {what} must be {maker.__name__}(...), called with its arguments")

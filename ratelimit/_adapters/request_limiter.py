@@ -1,0 +1,124 @@
+"""Decides on a request, once for ASGI, WSGI and both kinds of gRPC server."""
+
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from ratelimit._adapters.key_functions import check_key_function
+from ratelimit._adapters.paths import PathTable
+from ratelimit._adapters.request import Request
+from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key
+from ratelimit._base import SECOND, Duration, ExceedsLimitError, StoreError, WaitTimeoutError, microseconds
+from ratelimit._core import LOOK, TAKE, Mode, Result, build_key, check_n
+from ratelimit._engine import wait
+from ratelimit._runtime import Runtime
+
+R = TypeVar("R", bound=Request)
+T = TypeVar("T")
+
+Hook: TypeAlias = Callable[[R], T | Awaitable[T]]
+"""A user's function of a request. It may be async where the server is."""
+
+
+async def outcome(runtime: Runtime, value: T | Awaitable[T]) -> T:
+    if not inspect.isawaitable(value):
+        return value
+    if runtime.blocking:
+        raise TypeError("ratelimit: a function returned an awaitable, but this server is not async")
+    return await value
+
+
+class _Asker:
+    """Needs only `check` and `take` of its limiter, so any `KeyedResultLimiter` can be waited for."""
+
+    def __init__(self, runtime: Runtime, limiter: Any, user: str) -> None:
+        check_limiter(limiter, "take", user, blocking=runtime.blocking, keyed=True)
+        self._runtime = runtime
+        self._limiter = limiter
+        self.has_tiers = any(
+            parameter.name == "tier" or parameter.kind is parameter.VAR_KEYWORD
+            for parameter in inspect.signature(limiter.take).parameters.values()
+        )
+
+    async def take(self, key: str, n: int, tier: str | None, deadline: float) -> Result:
+        terms = {"tier": tier} if tier and self.has_tiers else {}
+        denial, asked_at = None, 0.0
+
+        async def ask(mode: Mode) -> Result:
+            nonlocal denial, asked_at
+            method = self._limiter.check if mode is LOOK else self._limiter.take
+            answer: Result = await outcome(self._runtime, method(key, n, **terms))
+            denial, asked_at = None if answer else answer, time.monotonic()
+            return answer
+
+        if n < 0 or (patience := deadline - time.monotonic()) <= 0:
+            return await ask(TAKE)
+        try:
+            return await wait(self._runtime, (self, key, tier), ask, [n], patience)
+        except (ExceedsLimitError, StoreError):
+            if denial is None:
+                raise
+            return denial
+        except WaitTimeoutError:
+            if denial is not None and asked_at + denial.retry_after > deadline:
+                return denial
+            # Its time ran out behind other waiters, so it has no answer of its own, or only a stale one.
+            return await ask(TAKE)
+
+
+class Guard(Generic[R]):
+    def __init__(
+        self,
+        runtime: Runtime,
+        user: str,
+        limiter: object,
+        paths: Mapping[str, object],
+        *,
+        key: Hook[R, Key],
+        cost: Hook[R, int] | None,
+        tier: Hook[R, str | None] | None,
+        skip: Hook[R, bool] | None,
+        wait: Duration = 0,
+    ) -> None:
+        check_key_function(key, "key", blocking=runtime.blocking)
+        for what, function in {"cost": cost, "tier": tier, "skip": skip}.items():
+            if function is not None:
+                check_function(function, what, blocking=runtime.blocking)
+        self._runtime, self._key, self._cost, self._tier, self._skip = runtime, key, cost, tier, skip
+        self.patience = microseconds(wait, "wait") / SECOND
+        if self.patience < 0:
+            raise ValueError(f"ratelimit: wait must not be negative, but is {wait!r}")
+
+        # One for each limiter, so that a limiter of several paths is charged once and has one line.
+        askers = {
+            id(one): _Asker(runtime, one, user) for one in (limiter, *paths.values()) if one is not None
+        }
+        if not askers:
+            raise ValueError(f"ratelimit: {user} needs a limiter, as its default or in `paths`")
+        if tier is not None and not any(asker.has_tiers for asker in askers.values()):
+            raise ValueError("ratelimit: tier needs a server's limiter, because local ones have no tiers")
+        by_prefix = {prefix: askers.get(id(one)) for prefix, one in paths.items()}
+        self._paths = PathTable(askers.get(id(limiter)), by_prefix)
+
+    def covers(self, path: str) -> bool:
+        return bool(self._paths.find(path))
+
+    async def decide(self, request: R, budget: str | None = None) -> Result | None:
+        """None for a request that is not limited. A named `budget` is counted apart from the key's own."""
+        runtime, askers = self._runtime, self._paths.find(request.path)
+        if not askers or (self._skip and await outcome(runtime, self._skip(request))):
+            return None
+        n = check_n(await outcome(runtime, self._cost(request))) if self._cost else 1
+        if n == 0:
+            return None
+        key = fit_key(await outcome(runtime, self._key(request)))
+        if budget:
+            key = build_key(budget, key)
+        tier = await outcome(runtime, self._tier(request)) if self._tier else None
+        deadline, results = time.monotonic() + self.patience, []
+        for asker in askers:
+            if not (result := await asker.take(key, n, tier, deadline)):
+                return result
+            results.append(result)
+        return min(results, key=lambda result: result.remaining)

@@ -1,0 +1,45 @@
+"""Errors are for misuse and failure. A denial is never one."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ratelimit._core import Result
+
+
+class RateLimitError(Exception):
+    """The base of every error of this package and its SDK."""
+
+
+class InvalidNError(RateLimitError):
+    """A wait was asked for zero units or fewer."""
+
+
+class ExceedsLimitError(RateLimitError):
+    """A wait was asked for more units than the limit can ever hold."""
+
+
+class RateLimitExceededError(RateLimitError):
+    """A denial, for code that asks for one as an error. No limiter raises it."""
+
+    result: "Result | None" = None
+    """The denial, where this package raised the error."""
+
+
+class WaitTimeoutError(RateLimitError, TimeoutError):
+    """A wait could not end within its timeout. Nothing was charged."""
+
+
+class WaitCancelledError(RateLimitError):
+    """The `cancel` event of a wait was set. Nothing was charged."""
+
+
+class StoreError(RateLimitError):
+    """The store could not be asked, or could not do what it was asked."""
+
+
+class ResetAllUnsupportedError(StoreError):
+    """Redis offers this client no SCAN, so `reset_all` deleted nothing."""
+
+
+class ConfigError(Exception):
+    """A mistake in a file, a flag or a variable. The message says where it is and how to fix it."""

@@ -1,0 +1,58 @@
+"""The token bucket and the leaky bucket: one meter, read from opposite ends.
+
+The level is the units in use times the period, so a microsecond drains exactly `count` of it and
+nothing is ever rounded away.
+"""
+
+from struct import Struct
+from typing import Final
+
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule
+from ratelimit._core.result import Verdict
+
+# Expiry, last change, first charge, whole units used, and a fraction of one as numerator and denominator.
+_STATE = Struct(">6q")
+_pack, _unpack = _STATE.pack, _STATE.unpack
+
+
+def step(
+    rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
+) -> tuple[Verdict, bytes | None]:
+    capacity, count, period = rule.capacity, rule.count, rule.period
+    level = 0
+    stamp = since = expires = now
+    if state is not None and now < (stored := _unpack(state))[0]:
+        expires, then, since, used, part, scale = stored
+        if then > now:
+            stamp = then
+        if scale != period:
+            part = -(-part * period // scale)
+        level = used * period + part - (stamp - then) * count
+        if level < 0:
+            level = 0
+
+    changed = False
+    if mode is TAKE:
+        if level <= (capacity - n) * period:
+            level, n, changed = level + n * period, 0, True
+    elif mode is not LOOK:
+        if mode is FORCE:
+            level += n * period
+        elif at >= since:  # An older charge has drained away, and the level is other callers'.
+            drained = max(stamp - at, 0) * count if mode is UNDO else 0
+            level = max(level - max(n * period - drained, 0), 0)
+        level, n, changed = min(level, rule.ceiling * period), 0, True
+
+    used, part = level // period, level % period
+    state = None
+    if changed:
+        expires = stamp - -level // count
+        state = _pack(expires, stamp, since, used, part, period)
+    left = capacity - used - 1 if part else capacity - used
+    if n <= left:
+        return (True, capacity, left, 0, 0, None), state
+    fits = stamp - ((capacity - n) * period - level) // count
+    return (False, capacity, left, min(fits, expires) - now, 0, None), state
+
+
+BUCKET: Final[Algorithm] = Algorithm("tb", step)

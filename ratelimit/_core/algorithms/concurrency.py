@@ -1,0 +1,38 @@
+"""Concurrency: units that are held until they are given back, or until their time is up.
+
+Here `at` is when a hold ends. Holds that end together are interchangeable, so that time names one.
+"""
+
+from struct import Struct
+from typing import Final
+
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
+from ratelimit._core.result import Verdict
+
+# The expiry, and then for each hold its end and its units.
+_EXPIRY, _HOLD = Struct(">q"), Struct(">2q")
+
+_ASK_AGAIN: Final = 50_000
+"""A holder may finish at any moment, so a waiter is never told to sleep for longer."""
+
+
+def step(
+    rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
+) -> tuple[Verdict, bytes | None]:
+    holds = {end: units for end, units in _HOLD.iter_unpack((state or b"")[_EXPIRY.size :]) if end > now}
+    left = rule.capacity - sum(holds.values())
+
+    state = None
+    if n <= left if mode is TAKE else mode is not LOOK:
+        change = n if mode <= FORCE else -min(n, holds.get(at, 0))
+        if units := holds.pop(at, 0) + change:
+            holds[at] = units
+        left, n = left - change, 0
+        state = _EXPIRY.pack(max(holds, default=now)) + b"".join(_HOLD.pack(*hold) for hold in holds.items())
+
+    if n <= left:
+        return (True, rule.capacity, left, 0, 0, None), state
+    return (False, rule.capacity, left, min(min(holds) - now, _ASK_AGAIN), 0, None), state
+
+
+CONCURRENCY: Final[Algorithm] = Algorithm("cc", step)

@@ -1,0 +1,46 @@
+"""The fixed window: a count that starts again at each multiple of the period, or window of a calendar."""
+
+from struct import Struct
+from typing import Final
+
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
+from ratelimit._core.result import Verdict
+
+# Expiry, last change, first charge, units used.
+_STATE = Struct(">4q")
+_pack, _unpack = _STATE.pack, _STATE.unpack
+
+
+def step(
+    rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
+) -> tuple[Verdict, bytes | None]:
+    capacity, period = rule.capacity, rule.period
+    expires, then, since, used = (0, 0, 0, 0) if state is None else _unpack(state)
+    stamp = then if now < then else now
+    if rule.calendar is None:
+        start = stamp - stamp % period
+        end = start + period
+    else:
+        _, start, end, _ = rule.calendar.boundaries(stamp)
+    if now >= expires or then < start:
+        expires, since, used = end, now, 0
+
+    if mode is TAKE and (total := used + n) <= capacity:
+        return (True, capacity, capacity - total, 0, end, None), _pack(end, stamp, since, total)
+    state = None
+    if mode is not TAKE and mode is not LOOK:
+        if mode is FORCE:
+            used = min(used + n, rule.ceiling)
+        elif at >= since:
+            used = max(used - n, 0)
+        n, expires = 0, end if used else stamp
+        state = _pack(expires, stamp, since, used)
+
+    left = capacity - used
+    if n <= left:
+        return (True, capacity, left, 0, end, None), state
+    end = min(end, expires)
+    return (False, capacity, left, end - now, end, None), state
+
+
+FIXED_WINDOW: Final[Algorithm] = Algorithm("fw", step)

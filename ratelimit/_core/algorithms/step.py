@@ -1,0 +1,75 @@
+"""What every algorithm is given, and what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Final, TypeAlias
+
+from ratelimit._core.calendar import Calendar
+from ratelimit._core.result import Verdict
+
+
+class Mode(IntEnum):
+    """What to do with a cost. The numbers are shared with `step.lua`."""
+
+    LOOK = 0
+    """Say whether it fits."""
+    TAKE = 1
+    """Count it if it fits."""
+    FORCE = 2
+    """Count it even past the limit, then say whether the key is within the limit."""
+    REFUND = 3
+    """Return it to the time at which it was counted, then say whether the key is within the limit."""
+    UNDO = 4
+    """Refund only what cannot have come back by itself meanwhile, so that nothing is ever gained."""
+    BLOCK = 5
+    """Deny the key for at least n microseconds, and say for how long it is denied. No algorithm sees this."""
+    UNBLOCK = 6
+    """End a block. No algorithm sees this either."""
+
+
+LOOK: Final = Mode.LOOK
+TAKE: Final = Mode.TAKE
+FORCE: Final = Mode.FORCE
+REFUND: Final = Mode.REFUND
+UNDO: Final = Mode.UNDO
+BLOCK: Final = Mode.BLOCK
+UNBLOCK: Final = Mode.UNBLOCK
+
+LATEST: Final = 2**53
+"""As the time of a refund: return the units that were counted last, whenever that was."""
+
+MAX_USED: Final = 10**15
+"""Where debt saturates: far above any limit, and far enough below 2^53 for Lua to add exactly."""
+
+State: TypeAlias = bytes | bytearray
+"""Big-endian int64s, the first of which is the time at which the key has fully recovered.
+
+So states sort by expiry, and the garbage collector never has to visit one.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """`count` units every `period` microseconds, at most `capacity` of them at once."""
+
+    name: str
+    algorithm: "Algorithm"
+    capacity: int
+    count: int
+    period: int
+    ceiling: int
+    """The most that can be owed."""
+    calendar: Calendar | None = None
+    """For a fixed window that follows one. The period is then only its usual length."""
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    tag: str
+    """Names the layout of the state, in stored keys and in the script."""
+    step: Callable[[Rule, Any, int, int, Mode, int], tuple[Verdict, State | None]]
+    """(rule, state or None, now, n, mode, time of the refunded charge) -> (verdict, state if changed).
+
+    For a look or a take, n is at most the capacity. The state may come from another rule.
+    """

@@ -1,0 +1,90 @@
+"""What a caller may pass as a key and as a cost."""
+
+import hashlib
+import operator
+import re
+from typing import Final, TypeVar
+
+from ratelimit._core.algorithms.step import MAX_USED
+
+T = TypeVar("T")
+
+MAX_KEY_BYTES: Final = 1024
+
+_SEPARATOR: Final = "\x1f"
+_DIGEST: Final = "\x1e"
+_UNFIT: Final = re.compile("[\x1e\x1f\ud800-\udfff]")
+
+
+class _Whole(str):
+    __slots__ = ()
+
+
+WHOLE: Final[str] = _Whole()
+"""The key of a limiter's one shared state. It is empty, so no caller's key can name it."""
+
+
+def check_key(key: str) -> str:
+    if type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES:
+        return key
+    if not isinstance(key, str):
+        raise ValueError(f"ratelimit: a key must be text, not {type(key).__name__}")
+    if not key and key is not WHOLE:
+        raise ValueError("ratelimit: a key must not be empty")
+    try:
+        too_long = len(key) > MAX_KEY_BYTES or len(key.encode()) > MAX_KEY_BYTES
+    except UnicodeEncodeError:
+        raise ValueError("ratelimit: a key must be valid Unicode, but has a lone surrogate") from None
+    if too_long:
+        raise ValueError(f"ratelimit: a key must be at most {MAX_KEY_BYTES} bytes of UTF-8")
+    return key
+
+
+def build_key(*parts: str | bytes) -> str:
+    """A valid key from any parts, however empty, long or odd. Different parts give different keys.
+
+    One part that is a valid key already stays as it is. Several are joined by U+001F. A part that could
+    not be a key, or could be mistaken for several, is replaced by U+001E and its SHA-256.
+    """
+    try:
+        key = _SEPARATOR.join(parts)  # type: ignore[arg-type]
+        plain = key.isascii() and key.count(_SEPARATOR) == len(parts) - 1 and _DIGEST not in key
+    except TypeError:
+        plain = False
+    if plain and all(parts) and len(key) <= MAX_KEY_BYTES:
+        return key
+    key = _SEPARATOR.join(map(_key_part, parts))
+    encoded = key.encode()
+    return key if 0 < len(encoded) <= MAX_KEY_BYTES else _digest(encoded, whole=len(parts) != 1)
+
+
+def _key_part(part: str | bytes) -> str:
+    text = part if isinstance(part, str) else part.decode(errors="surrogateescape")
+    if text and len(text) <= MAX_KEY_BYTES and not _UNFIT.search(text):
+        return text
+    return _digest(text.encode(errors="surrogatepass"), whole=False)
+
+
+def _digest(data: bytes, *, whole: bool) -> str:
+    return _DIGEST * (1 + whole) + hashlib.sha256(data).hexdigest()
+
+
+def check_n(n: int) -> int:
+    try:
+        return operator.index(n)
+    except TypeError:
+        raise TypeError(f"ratelimit: n must be an integer, not {n!r}") from None
+
+
+def cost_of(n: int) -> int:
+    """The cost of a public verb's n. One below 1 gets the answer of one above every limit."""
+    n = n if type(n) is int else check_n(n)
+    return n if 0 < n < MAX_USED else MAX_USED
+
+
+def read_charge(charge: tuple[T, str | None] | tuple[T, str | None, int]) -> tuple[T, str, int]:
+    """A group's item, checked. Its n defaults to 1, and None names the unkeyed state."""
+    if not isinstance(charge, tuple | list) or len(charge) not in (2, 3):
+        raise ValueError("ratelimit: each charge of a group must be (limiter, key) or (limiter, key, n)")
+    key, n = charge[1], charge[2] if len(charge) == 3 else 1
+    return charge[0], WHOLE if key is None else check_key(key), check_n(n)

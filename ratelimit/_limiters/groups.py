@@ -1,0 +1,43 @@
+"""All-or-nothing groups with a key and a cost for each limiter: `take_all`, `check_all`, `wait_all`."""
+
+import threading
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from ratelimit._base import Duration
+from ratelimit._core import LOOK, TAKE, MultiResult, read_charge
+from ratelimit._engine import GroupCall, StoreGate, check_counters
+from ratelimit._limiters.constructors import Local, members_of
+from ratelimit._runtime import BLOCKING, Runtime, finish
+
+Charges: TypeAlias = Iterable[tuple[Local, str | None] | tuple[Local, str | None, int]]
+
+
+def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
+    members, costs = [], []
+    for limiter, key, n in map(read_charge, charges):
+        for member in members_of(limiter, runtime):
+            if member.keyed and not key:
+                raise ValueError("ratelimit: a keyed limiter needs a key; only a single one takes None")
+            members.append(member)
+            costs.append((key, n))
+    gate = StoreGate(members, keyed=True)
+    check_counters(members, [key for key, _ in costs])
+    return GroupCall(runtime, gate, costs)
+
+
+def take_all(charges: Charges) -> MultiResult:
+    """Charge every (limiter, key, n) if all fit, and none otherwise. A single limiter's key is None."""
+    return finish(group_call(BLOCKING, charges).decide(TAKE))
+
+
+def check_all(charges: Charges) -> MultiResult:
+    """Say whether `take_all` would succeed, and charge nothing."""
+    return finish(group_call(BLOCKING, charges).decide(LOOK))
+
+
+def wait_all(
+    charges: Charges, *, timeout: Duration | None = None, cancel: threading.Event | None = None
+) -> MultiResult:
+    """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
+    return finish(group_call(BLOCKING, charges).wait(timeout, cancel))

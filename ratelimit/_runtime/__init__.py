@@ -1,0 +1,6 @@
+"""Threads or asyncio, and what must not cross a fork."""
+
+from ratelimit._runtime.fork_safety import PerLoop, PerProcess, fork_safe_lock
+from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, Runtime, Signal, finish
+
+__all__ = ["ASYNCIO", "BLOCKING", "PerLoop", "PerProcess", "Runtime", "Signal", "finish", "fork_safe_lock"]

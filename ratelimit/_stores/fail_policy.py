@@ -1,0 +1,89 @@
+"""What answers, and who is told, when a store or a server cannot be asked."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Final, TypeAlias
+
+from ratelimit._base import SECOND, StoreError
+from ratelimit._core import BLOCK, LOOK, REQUIRED, TAKE, Failure, Group, Outcome, Verdict, admits, never
+
+ErrorHandler: TypeAlias = Callable[[StoreError], object]
+
+_RETRY_HINT: Final = SECOND
+_LOG_INTERVAL: Final = 10.0
+
+_log = logging.getLogger("ratelimit")
+
+
+def blind_verdict(fail: str, limit: int, error: StoreError) -> Verdict:
+    """The answer of `fail="open"` or `fail="closed"`, which know nothing of what is left."""
+    if fail == "closed":
+        return False, limit, 0, _RETRY_HINT, 0, Failure(error, closed=True)
+    return True, limit, 0, 0, 0, Failure(error, closed=False)
+
+
+def fall_back(
+    group: Group, error: StoreError, decide_locally: Callable[[list[Group]], list[Outcome]]
+) -> Outcome:
+    """Answer each charge by its limit's policy. Those that fail to `local` are still all or nothing."""
+    charges = group.charges
+    answers: dict[int, Verdict] = {}
+    # A settlement or a block is reported as failed and may be sent again, so no stand-in may apply it.
+    settles = group.receipt is not None and group.receipt.amends
+    for index, charge in enumerate(charges):
+        capacity = charge.limit.rule.capacity
+        if charge.n > capacity and charge.mode <= TAKE and not charge.spills:
+            answers[index] = never(capacity)
+        elif charge.limit.local is None or settles or charge.mode >= BLOCK:
+            answers[index] = blind_verdict(charge.limit.fail, capacity, error)
+
+    refused = any(charges[index].vote is REQUIRED and not answer[0] for index, answer in answers.items())
+    stand_ins = {
+        index: replace(charge, limit=limit, mode=LOOK if refused and charge.mode is TAKE else charge.mode)
+        for index, charge in enumerate(charges)
+        if index not in answers and (limit := charge.limit.local)
+    }
+    if stand_ins:
+        (outcome,) = decide_locally([Group(list(stand_ins.values()))])
+        for index, (allowed, capacity, left, wait, reset, _) in zip(stand_ins, outcome.verdicts, strict=True):
+            # A cost above this process's share will fit again when the store is back.
+            hint = 0 if allowed else wait or _RETRY_HINT
+            answers[index] = allowed, capacity, left, hint, reset, Failure(error, closed=False)
+
+    verdicts = [answers[index] for index in range(len(charges))]
+    return Outcome(admits(charges, verdicts), verdicts, error=error)
+
+
+class Reporter:
+    """Hands failures to the user's `on_error`, or else logs them without flooding."""
+
+    def __init__(self, on_error: ErrorHandler | None) -> None:
+        if on_error is not None and not callable(on_error):
+            raise ValueError(f"ratelimit: on_error must be callable, not {on_error!r}")
+        self._on_error = on_error
+        self._logged_at = -math.inf
+        self._unlogged = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reporter, (self._on_error,)
+
+    def __call__(self, error: StoreError) -> None:
+        if self._on_error is None:
+            self._log(str(error))
+            return
+        try:
+            self._on_error(error)
+        except Exception as fault:
+            self._log(f"on_error raised {fault!r} on: {error}")
+
+    def _log(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._logged_at < _LOG_INTERVAL:
+            self._unlogged += 1
+            return
+        more = f" (and {self._unlogged} more failures since the last report)" if self._unlogged else ""
+        self._logged_at, self._unlogged = now, 0
+        _log.warning("%s%s", message, more)

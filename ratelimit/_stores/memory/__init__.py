@@ -1,0 +1,1 @@
+"""The store that counts in this process."""

@@ -1,0 +1,129 @@
+"""How the memory store decides a group and keeps its receipt. The twin of `groups.lua`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from struct import Struct
+from typing import Final, NamedTuple, TypeAlias
+
+from ratelimit._core import (
+    FORCE,
+    LOOK,
+    REFUND,
+    TAKE,
+    Action,
+    Charge,
+    Mode,
+    Outcome,
+    Receipt,
+    Stamp,
+    Standing,
+    Verdict,
+    admits,
+    never,
+)
+
+Step: TypeAlias = Callable[[Charge, int, Mode], Verdict]
+"""Applies a charge with that n and mode."""
+
+_HEAD: Final = Struct(">4q16s16s")
+_VERDICT: Final = Struct("<?4q")
+
+
+def _slot(charge: Charge) -> Hashable:
+    return charge.limit.space, charge.key
+
+
+def decide_group(
+    charges: Sequence[Charge], step: Step, now: int, slot_of: Callable[[Charge], Hashable] = _slot
+) -> Outcome:
+    landed = {
+        i: step(charge, charge.n, charge.mode) for i, charge in enumerate(charges) if charge.mode > TAKE
+    }
+    claimed: dict[Hashable, int] = {}
+    verdicts = []
+    for index, charge in enumerate(charges):
+        if (verdict := landed.get(index)) is None:
+            slot = slot_of(charge)
+            claimed[slot] = claimed.get(slot, 0) + charge.n
+            verdict = step(charge, claimed[slot], LOOK)
+        verdicts.append(verdict)
+    admitted = admits(charges, verdicts)
+    for index, charge in enumerate(charges):
+        if charge.mode is TAKE and (admitted if (fits := verdicts[index][0]) else charge.spills):
+            # A spill alone may fit where the charges before it on its key would not have let it.
+            verdicts[index] = (fits, *step(charge, charge.n, TAKE if fits else FORCE)[1:])
+    return Outcome(admitted, verdicts, now)
+
+
+class Record(NamedTuple):
+    """What is remembered of an admitted group."""
+
+    remembered_until: int
+    open_until: int
+    at: int
+    proof: bytes
+    secret: bytes
+    verdicts: Sequence[Verdict]
+
+    @classmethod
+    def read(cls, state: bytes | bytearray | None, now: int) -> "Record | None":
+        if state is None or now >= (head := _HEAD.unpack_from(state))[0]:
+            return None
+        verdicts = [(*verdict, None) for verdict in _VERDICT.iter_unpack(state[_HEAD.size :])]
+        return cls._make((*head[1:], verdicts))
+
+    def packed(self) -> bytes:
+        head = _HEAD.pack(max(self.remembered_until, self.open_until), *self[:-1])
+        return head + b"".join(_VERDICT.pack(*verdict[:-1]) for verdict in self.verdicts)
+
+
+def decide_with_receipt(
+    charges: Sequence[Charge], receipt: Receipt, record: Record | None, step: Step, now: int
+) -> tuple[Outcome, Record | None]:
+    """Returns the record as it should be kept."""
+    if not receipt.amends:
+        if record is None:
+            return _decide_first(charges, receipt, step, now)
+        if record.proof != receipt.proof:
+            return _refusal(charges, Standing.CONFLICT, now), record
+        stamp = Stamp(Standing.REPLAYED, record.secret, record.open_until)
+        return Outcome(True, list(record.verdicts), now, stamp=stamp), record
+    if record is None or (record.proof, record.secret) != (receipt.proof, receipt.secret):
+        return _refusal(charges, Standing.VOID, now), record
+    if now >= record.open_until and receipt.action is not Action.REVOKE:
+        return _refusal(charges, Standing.VOID, now), record
+
+    open_until = max(record.open_until, now + receipt.ttl) if receipt.action is Action.RENEW else 0
+    verdicts = []
+    for charge, (counted, *_) in zip(charges, record.verdicts, strict=True):
+        own = replace(charge, at=record.open_until if charge.limit.holds else record.at)
+        if open_until and counted and charge.limit.holds:
+            step(own, charge.n, REFUND)
+            verdicts.append(step(replace(own, at=open_until), charge.n, FORCE))
+        else:
+            verdicts.append(
+                step(own, charge.n, charge.mode) if counted and not open_until else step(own, 0, LOOK)
+            )
+    stamp = Stamp(Standing.DONE, record.secret, open_until)
+    kept = None if receipt.action is Action.REVOKE else record._replace(open_until=open_until)
+    return Outcome(admits(charges, verdicts), verdicts, now, stamp=stamp), kept
+
+
+def _decide_first(
+    charges: Sequence[Charge], receipt: Receipt, step: Step, now: int
+) -> tuple[Outcome, Record | None]:
+    open_until = now + receipt.ttl if receipt.ttl else 0
+    outcome = decide_group(
+        [replace(one, at=open_until) if one.limit.holds else one for one in charges], step, now
+    )
+    outcome.stamp = Stamp(Standing.DONE, receipt.secret, open_until)
+    if not (outcome.admitted and receipt.action is Action.ISSUE):
+        return outcome, None
+    return outcome, Record(
+        now + receipt.memory, open_until, now, receipt.proof, receipt.secret, outcome.verdicts
+    )
+
+
+def _refusal(charges: Sequence[Charge], standing: Standing, now: int) -> Outcome:
+    verdicts = [never(0)] * len(charges)
+    return Outcome(admits(charges, verdicts), verdicts, now, stamp=Stamp(standing))

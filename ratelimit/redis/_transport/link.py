@@ -1,0 +1,176 @@
+"""Sends commands to one Redis and reads the replies. Nothing here ever sends a command twice."""
+
+import asyncio
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final, TypeAlias, cast
+
+import hiredis
+import redis
+import redis.asyncio
+from redis.exceptions import RedisClusterException
+
+from ratelimit._base import StoreError
+from ratelimit._runtime import BLOCKING, PerLoop, PerProcess, Runtime
+from ratelimit.redis._transport.compat import NO_GREETING, classified, error_code, has_unread
+from ratelimit.redis._transport.url import Address
+
+Command: TypeAlias = tuple[bytes | int, ...]
+
+LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
+
+UNGUARDED: Final = contextlib.nullcontext()
+
+MAX_THREADS: Final = 32
+_TIMEOUT_SLICES: Final = 10
+
+
+class NotSentError(redis.ConnectionError):
+    """No connection could be opened, so the commands surely did not run."""
+
+
+class _Patience:
+    """Like `asyncio.timeout`, but a blocked event loop uses up only one slice of it.
+
+    A reply that lies unread while this process is busy says nothing against Redis.
+    """
+
+    __slots__ = ("_cancelling", "_expired", "_slice", "_task", "_timer")
+
+    def __init__(self, seconds: float) -> None:
+        self._slice = seconds / _TIMEOUT_SLICES
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._cancelling = self._task.cancelling()
+        self._expired = False
+
+    def __enter__(self) -> None:
+        self._tick(_TIMEOUT_SLICES)
+
+    def _tick(self, slices_left: int) -> None:
+        if slices_left:
+            self._timer = self._task.get_loop().call_later(self._slice, self._tick, slices_left - 1)
+        else:
+            self._expired = self._task.cancel()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._timer.cancel()
+        if self._expired and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise redis.TimeoutError(f"no answer within {self._slice * _TIMEOUT_SLICES:g} s")
+
+
+class Link(ABC):
+    background: Runtime = BLOCKING
+    """What can use this link when no caller is about."""
+
+    def __init__(self, name: str, timeout: float, max_threads: int = MAX_THREADS) -> None:
+        self.name = name
+        self.timeout = timeout
+        self.turns = PerProcess(lambda: threading.Semaphore(min(max_threads, MAX_THREADS)))
+        """Threads take one for each exchange, so that a burst of them queues instead of failing."""
+        self._generation = 0
+
+    async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
+        """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
+        with UNGUARDED if runtime.blocking else _Patience(self.timeout):
+            return await self._exchange(runtime, commands)
+
+    @abstractmethod
+    async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]: ...
+
+    def failure(self, cause: Exception) -> StoreError:
+        code = f"{word} " if (word := error_code(cause)) else ""
+        error = StoreError(f"Redis at {self.name} failed: {code}{str(cause).removeprefix(code)}")
+        error.__cause__ = cause
+        return error
+
+    def retire_connections(self) -> None:
+        """Use none of the present connections again, on any event loop."""
+        self._generation += 1
+
+    async def disconnect(self, runtime: Runtime) -> None:  # noqa: B027
+        """Close the idle connections that `runtime` can reach. The next exchange opens a new one."""
+
+
+class SocketLink(Link):
+    """Uses redis-py's connections directly, without the client's retries and its cost for each call."""
+
+    def __init__(self, address: Address, settings: dict[str, Any], timeout: float) -> None:
+        """`settings` are redis-py's connection arguments, with `connection_class` as `parse_url` gives it."""
+        host, port = address
+        super().__init__(settings.get("path") or f"{host}:{port}", timeout)
+        place = {} if "path" in settings else {"host": host, "port": port}
+        self._settings = {"protocol": 2, **NO_GREETING, **settings, **place}
+        self._kind = self._settings.pop("connection_class", redis.Connection)
+        self._password_file = self._settings.pop("password_file", None)
+        self._idle: PerProcess[list[tuple[int, Any]]] = PerProcess(list)
+        self._idle_async: PerLoop[list[tuple[int, Any]]] = PerLoop(list)
+
+    async def _exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
+        blocking, generation = runtime.blocking, self._generation
+        idle = (self._idle if blocking else self._idle_async).get()
+        connection = await self._reusable(blocking, idle) or await self._connect(blocking)
+        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
+        # redis-py closes a connection on which anything goes wrong, a cancellation included.
+        sending = connection.send_packed_command([packed], check_health=False)
+        if not blocking:
+            await sending
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(connection.read_response() if blocking else await connection.read_response())
+            except redis.ResponseError as error:
+                replies.append(classified(error))
+        idle.append((generation, connection))
+        return replies
+
+    async def _reusable(self, blocking: bool, idle: list[tuple[int, Any]]) -> Any:
+        while True:
+            try:
+                generation, connection = idle.pop()
+            except IndexError:
+                return None
+            # This raises if Redis has closed the connection, while nothing has been sent yet.
+            with contextlib.suppress(redis.ConnectionError):
+                unread = connection.can_read() if blocking else await has_unread(connection)
+                if generation == self._generation and not unread:
+                    return connection
+            await _close(connection, blocking)
+
+    async def _connect(self, blocking: bool) -> Any:
+        kind = self._kind if blocking else getattr(redis.asyncio.connection, self._kind.__name__)
+        timeout = self.timeout if blocking else None
+        settings = self._settings | self._present_password()
+        connection = kind(**settings, socket_timeout=timeout, socket_connect_timeout=timeout)
+        try:
+            connecting = connection.connect()
+            if not blocking:
+                await connecting
+        except LINK_ERRORS as error:
+            await _close(connection, blocking)
+            raise NotSentError(str(error)) from error
+        return connection
+
+    def _present_password(self) -> dict[str, bytes]:
+        if not self._password_file:
+            return {}
+        try:
+            return {"password": Path(self._password_file).read_bytes().rstrip(b"\r\n")}
+        except OSError as error:
+            raise NotSentError(f"its password file cannot be read: {error.strerror}") from None
+
+    async def disconnect(self, runtime: Runtime) -> None:
+        for _, connection in self._idle.pop() or ():
+            await _close(connection, blocking=True)
+        for _, connection in (None if runtime.blocking else self._idle_async.pop()) or ():
+            await _close(connection, blocking=False)
+
+
+async def _close(connection: Any, blocking: bool) -> None:
+    with contextlib.suppress(*LINK_ERRORS):
+        if blocking:
+            connection.disconnect()
+        else:
+            await connection.disconnect(nowait=True)

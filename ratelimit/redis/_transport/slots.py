@@ -1,0 +1,20 @@
+"""Where a caller's key lies on Cluster."""
+
+from binascii import crc_hqx
+from typing import Final
+
+_SLOTS: Final = 16_384
+
+
+def escaped(text: str) -> str:
+    return text.replace("%", "%25").replace("{", "%7B").replace("}", "%7D")
+
+
+def hash_tag(key: str) -> str:
+    # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
+    return escaped(key) or "%"
+
+
+def slot_of(key: str) -> int:
+    """The Cluster slot of all that is stored for a caller's key."""
+    return crc_hqx(hash_tag(key).encode(), 0) % _SLOTS

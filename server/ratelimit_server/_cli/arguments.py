@@ -1,0 +1,32 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated, overload
+
+import typer
+
+Limiter = Annotated[str, typer.Argument(metavar="LIMITER", help="The limiter's name on the server.")]
+Key = Annotated[
+    str | None, typer.Argument(metavar="KEY", help="Whose units; without it, the limiter's shared state.")
+]
+Tier = Annotated[str | None, typer.Option(metavar="NAME", help="Judge by this tier's limit.")]
+RequestId = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A repeat gets the first answer, and is charged once.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
+
+DURATION_HELP = "seconds, or 500ms or 2m"
+
+
+@overload
+def seconds(text: str) -> float: ...
+@overload
+def seconds(text: None) -> None: ...
+def seconds(text: str | None) -> float | None:
+    from ratelimit._config import parse_duration
+
+    if text is None:
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        return parse_duration(text).seconds

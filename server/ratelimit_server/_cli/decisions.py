@@ -1,0 +1,76 @@
+"""The commands that ask for one decision: take, check and wait."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, RequestId, Tier, seconds
+from ratelimit_server._cli.connection import Remote, with_remote
+from ratelimit_server._cli.exit import Status
+from ratelimit_server._cli.output import explained, result_fields, show
+
+if TYPE_CHECKING:
+    from ratelimit import Result
+
+commands = typer.Typer()
+
+_Cost = Annotated[int, typer.Option("-n", metavar="N", help="The cost in units.")]
+
+
+@commands.command()
+@with_remote
+def take(
+    remote: Remote,
+    limiter: Limiter,
+    key: Key = None,
+    n: _Cost = 1,
+    tier: Tier = None,
+    request_id: RequestId = None,
+    as_json: Json = False,
+) -> None:
+    """Take units, if they all fit."""
+    with remote.connected() as client:
+        ask = client.limiter(limiter).take if key is None else partial(client.keyed(limiter).take, key)
+        result = ask(n, tier=tier, request_id=request_id)
+    _report(result, n, as_json)
+
+
+@commands.command()
+@with_remote
+def check(
+    remote: Remote, limiter: Limiter, key: Key = None, n: _Cost = 1, tier: Tier = None, as_json: Json = False
+) -> None:
+    """Say whether units would fit, and take none."""
+    with remote.connected() as client:
+        ask = client.limiter(limiter).check if key is None else partial(client.keyed(limiter).check, key)
+        result = ask(n, tier=tier)
+    _report(result, n, as_json)
+
+
+@commands.command()
+@with_remote
+def wait(
+    remote: Remote,
+    limiter: Limiter,
+    key: Key = None,
+    n: _Cost = 1,
+    timeout: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help=f"Give up if it would take longer: {DURATION_HELP}."),
+    ] = None,
+    tier: Tier = None,
+    request_id: RequestId = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until units fit, then take them."""
+    with remote.connected(waiting=True) as client:
+        ask = client.limiter(limiter).wait if key is None else partial(client.keyed(limiter).wait, key)
+        result = ask(n, timeout=seconds(timeout), tier=tier, request_id=request_id)
+    _report(result, n, as_json)
+
+
+def _report(result: "Result", n: int, as_json: bool) -> NoReturn:
+    verdict = "allowed" if result.allowed else "denied"
+    show(f"{verdict}: {explained(result, n)}", result_fields(result), as_json)
+    raise typer.Exit(Status.FINE if result.allowed else Status.DENIED)

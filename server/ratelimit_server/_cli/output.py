@@ -1,0 +1,64 @@
+"""How answers read, for people and as JSON."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import typer
+
+from ratelimit._core import UNLIMITED
+
+if TYPE_CHECKING:
+    from ratelimit import Result
+
+DEGRADED = "degraded, the server could not ask its store"
+
+_RESULT_FIELDS = ("allowed", "limit", "remaining", "retry_after", "reset_at", "degraded")
+
+
+def show(text: str, fields: Mapping[str, object], as_json: bool) -> None:
+    typer.echo(json.dumps(fields) if as_json else text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def whose(key: str | None) -> str:
+    """The key is whole, so that it can be copied, and escaped, so that it stays one line."""
+    return "the shared state" if key is None else f"key {key!r}"
+
+
+def moment(unix_seconds: float) -> str:
+    return f"{datetime.fromtimestamp(math.ceil(unix_seconds), UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def span(seconds: float) -> str:
+    """Rounded up, so that the time shown is enough to wait."""
+    return f"{math.ceil(seconds * 1000) / 1000:.3f}s"
+
+
+def lasting(expires_at: float | None) -> str:
+    return f"until {'cleared' if expires_at is None else moment(expires_at)}"
+
+
+def result_fields(result: "Result") -> dict[str, object]:
+    return {name: getattr(result, name) for name in _RESULT_FIELDS}
+
+
+def explained(result: "Result", n: int) -> str:
+    """What follows "allowed" or "denied", for a cost of `n`."""
+    if n <= 0:
+        return "the cost must be at least 1"
+    if n > result.limit and not result.allowed:
+        return f"a cost of {n} can never fit the limit of {result.limit}"
+    left = "unlimited" if result.limit == UNLIMITED else f"{result.remaining} of {result.limit} left"
+    parts = [DEGRADED if result.degraded else left]
+    if result.retry_after:
+        parts.append(f"retry in {span(result.retry_after)}")
+    if result.reset_at is not None:
+        parts.append(f"resets at {moment(result.reset_at)}")
+    return ", ".join(parts)

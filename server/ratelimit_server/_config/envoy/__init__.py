@@ -1,0 +1,1 @@
+"""The rule files and variables of envoyproxy/ratelimit."""

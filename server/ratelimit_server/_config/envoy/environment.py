@@ -1,0 +1,295 @@
+"""Reads the variables of envoyproxy/ratelimit. No message here repeats a Redis address or password."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+from ratelimit._base import ConfigError, parse_address, quoted
+from ratelimit._config import Value
+from ratelimit_server._config.envoy.rules import EnvoySettings
+from ratelimit_server._config.settings import (
+    LOG_FORMATS,
+    LOG_LEVELS,
+    LONGEST_CONNECTION_AGE,
+    SHORTEST_CONNECTION_AGE,
+)
+
+_TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
+_SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART: Final = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})")
+_LEVEL_ALIASES: Final = {"trace": "debug", "warn": "warning", "fatal": "error", "panic": "error"}
+_HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+# Each changes no decision. It earns its warning unless it is unset, false or 0.
+_IGNORED: Final = {
+    "USE_STATSD": "no statsd metrics are sent",
+    "USE_DOG_STATSD": "no statsd metrics are sent",
+    "PROMETHEUS_MAPPER_YAML": "metrics have the default names",
+    "TRACING_ENABLED": "set RATELIMIT_TRACING=true and the OTEL_* variables instead",
+    "REDIS_PERSECOND": "limits by the second are counted in the one Redis, with the others",
+    "REDIS_POOL_SIZE": "calls to Redis are batched",
+    "REDIS_PIPELINE_WINDOW": "calls to Redis are batched",
+    "REDIS_PIPELINE_LIMIT": "calls to Redis are batched",
+    "REDIS_TIMEOUT": "RATELIMIT_STORE_TIMEOUT bounds each call to Redis",
+    "LOCAL_CACHE_SIZE_IN_BYTES": "the store decides every request",
+    "EXPIRATION_JITTER_MAX_SECONDS": "counters expire without jitter",
+    "FORCE_START_WITHOUT_INITIAL_CONFIG": "the rules must load before the server starts",
+}
+
+
+class Environment:
+    """A variable that is empty counts as unset."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = {name: text for name, text in environ.items() if text.strip()}
+        self._names_rules = False
+        """Whether the directory of rules comes from these variables."""
+        self.warnings = [
+            f"{name} is ignored: {reason}"
+            for name, reason in _IGNORED.items()
+            if self._text(name, "0").lower() not in _FALSE
+        ]
+
+    def settings(self, given: Collection[str]) -> dict[str, Any]:
+        """Fields of Settings other than those `given`, whose variables are not even checked."""
+        readers: dict[str, Callable[[], object]] = {
+            "envoy_config": self._rule_directory,
+            "store": self._store,
+            "store_prefix": lambda: self._text("CACHE_KEY_PREFIX") + "ratelimit",
+            "listen": self._grpc_address,
+            "envoy_http_listen": lambda: self._address("HOST", "0.0.0.0", "PORT", "8080"),
+            "envoy_debug_listen": lambda: self._address("DEBUG_HOST", "127.0.0.1", "DEBUG_PORT", "6070"),
+            "max_connection_age": lambda: self._age("GRPC_MAX_CONNECTION_AGE", "24h"),
+            "connection_age_grace": lambda: self._age("GRPC_MAX_CONNECTION_AGE_GRACE", "1h"),
+            "log_level": self._log_level,
+            "log_format": self._log_format,
+            "health_needs_domain": lambda: self._flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"),
+            "health_needs_store": lambda: self._flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"),
+        }
+        if self._flag("USE_PROMETHEUS"):
+            readers |= {
+                "envoy_metrics_listen": lambda: self._value("PROMETHEUS_ADDR", ":9090").parsed(
+                    _parse_go_address
+                ),
+                "envoy_metrics_path": lambda: "/" + self._text("PROMETHEUS_PATH", "metrics").lstrip("/"),
+            }
+        if self._flag("GRPC_SERVER_USE_TLS"):
+            readers |= {
+                "tls_cert": lambda: Path(self._value("GRPC_SERVER_TLS_CERT").text()),
+                "tls_key": lambda: Path(self._value("GRPC_SERVER_TLS_KEY").text()),
+                "tls_client_ca": lambda: Path(ca) if (ca := self._text("GRPC_CLIENT_TLS_CACERT")) else None,
+                "tls_client_san": lambda: self._text("GRPC_CLIENT_TLS_SAN") or None,
+            }
+        elif "GRPC_SERVER_TLS_CERT" in self._environ or "GRPC_CLIENT_TLS_CACERT" in self._environ:
+            self.warnings.append("the gRPC TLS variables are ignored: GRPC_SERVER_USE_TLS is not true")
+        if "listen" in given:
+            self.warnings += [
+                f"{name} is ignored: --listen, RATELIMIT_LISTEN or the file's `listen` is set, and wins"
+                for name in ("GRPC_HOST", "GRPC_PORT", "GRPC_UDS")
+                if name in self._environ
+            ]
+        return {key: read() for key, read in readers.items() if key not in given}
+
+    def rule_options(self) -> dict[str, bool]:
+        """Keyword arguments of `load_rules`."""
+        return {
+            "merge_domains": self._flag("MERGE_DOMAIN_CONFIG"),
+            "ignore_dot_files": self._flag("RUNTIME_IGNOREDOTFILES"),
+            "with_neighbours": self._names_rules
+            and self._text("RUNTIME_WATCH_ROOT", "true").lower() in _TRUE,
+        }
+
+    def switches(self) -> EnvoySettings:
+        headers = (self._header("Limit"), self._header("Remaining"), self._header("Reset"))
+        return EnvoySettings(
+            shadow_mode=self._flag("SHADOW_MODE"),
+            quota_mode=self._flag("QUOTA_MODE"),
+            stop_counting_when_over=self._flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT"),
+            dynamic_metadata=self._flag("RESPONSE_DYNAMIC_METADATA"),
+            headers=headers if self._flag("LIMIT_RESPONSE_HEADERS_ENABLED") else None,
+            near_limit_ratio=self._near_limit_ratio(),
+        )
+
+    def _text(self, name: str, default: str = "") -> str:
+        return self._environ.get(name, default).strip()
+
+    def _value(self, name: str, default: str = "") -> Value:
+        return Value.from_text(name, self._text(name, default))
+
+    def _flag(self, name: str) -> bool:
+        return self._value(name, "false").choice(_TRUE + _FALSE) in _TRUE
+
+    def _require(self, name: str, only: str, instead: str) -> None:
+        if (text := self._text(name, only)).lower() != only.lower():
+            raise ConfigError(f"{name}: {quoted(text)} is not supported, only {only}; {instead}")
+
+    def _header(self, part: str) -> str:
+        value = self._value(f"LIMIT_{part.upper()}_HEADER", f"RateLimit-{part}")
+        if not _HEADER_NAME.fullmatch(value.text()):
+            raise value.error(f"{quoted(value.text())} is not a header name, such as RateLimit-{part}")
+        return value.text()
+
+    def _log_level(self) -> str:
+        level = self._value("LOG_LEVEL", "warn").choice([*LOG_LEVELS, *_LEVEL_ALIASES])
+        return _LEVEL_ALIASES.get(level, level)
+
+    def _log_format(self) -> str:
+        if (form := self._text("LOG_FORMAT", "text").lower()) in LOG_FORMATS:
+            return form
+        self.warnings.append(f"LOG_FORMAT is {quoted(form)}, and not json; using text")
+        return "text"
+
+    def _age(self, name: str, default: str) -> float:
+        # There, 0 means for ever.
+        seconds = self._value(name, default).parsed(_parse_duration) or float("inf")
+        bounded = min(max(seconds, SHORTEST_CONNECTION_AGE), LONGEST_CONNECTION_AGE)
+        if bounded != seconds:
+            self.warnings.append(f"{name} is outside 100ms to 24h; using {bounded:g}s")
+        return bounded
+
+    def _near_limit_ratio(self) -> float:
+        ratio = self._value("NEAR_LIMIT_RATIO", "0.8").parsed(_parse_ratio)
+        bounded = min(max(ratio, 0.0), 1.0)
+        if bounded != ratio:
+            self.warnings.append(f"NEAR_LIMIT_RATIO is outside 0 to 1; using {bounded:g}")
+        return bounded
+
+    def _grpc_address(self) -> str:
+        if path := self._text("GRPC_UDS"):
+            return Value.from_text("GRPC_UDS", f"unix:{path}").parsed(parse_address)
+        return self._address("GRPC_HOST", "0.0.0.0", "GRPC_PORT", "8081")
+
+    def _address(self, host_name: str, default_host: str, port_name: str, default_port: str) -> str:
+        host = self._text(host_name, default_host).strip("[]")
+        address = f"{f'[{host}]' if ':' in host else host}:{self._text(port_name, default_port)}"
+        return Value.from_text(f"{host_name} and {port_name}", address).parsed(parse_address)
+
+    def _rule_directory(self) -> Path:
+        self._require("CONFIG_TYPE", "FILE", "there is no xDS client, so put the rules in files")
+        self._names_rules = True
+        below = (self._text("RUNTIME_SUBDIRECTORY"), self._text("RUNTIME_APPDIRECTORY", "config"))
+        root = self._text("RUNTIME_ROOT", "/srv/runtime_data/current")
+        return Path(root, *(part.lstrip("/") for part in below))
+
+    def _store(self) -> str:
+        from ratelimit.redis import RedisStore
+
+        self._require("BACKEND_TYPE", "redis", "use Redis, or --store memory for a single server")
+        if "REDIS_URL" not in self._environ:
+            raise ConfigError("REDIS_URL is not set; set it, or use --store memory for a single server")
+        url = self._redis_url()
+        with self._value("REDIS_URL").blamed():
+            RedisStore(url)
+        return url
+
+    def _redis_url(self) -> str:
+        kind = self._value("REDIS_TYPE", "single").choice(("single", "cluster", "sentinel"))
+        place = self._text("REDIS_URL")
+        tls = self._flag("REDIS_TLS") or re.search(r"(^|,)\s*rediss://", place) is not None
+        scheme, options = ("rediss", self._redis_tls_options()) if tls else ("redis", {})
+        login = own_query = ""
+        if kind == "sentinel":
+            master, comma, sentinels = place.partition(",")
+            if not comma:
+                raise ConfigError("REDIS_URL: for Sentinel, write MASTER,HOST:PORT,HOST:PORT")
+            nodes = _parse_nodes(sentinels)
+            place = f"{nodes.hosts}/{quote(master.strip(), safe='')}"
+            # What a sentinel's address holds is for that sentinel. The master's password is REDIS_AUTH.
+            user, password = (
+                self._login("REDIS_SENTINEL_AUTH")
+                if "REDIS_SENTINEL_AUTH" in self._environ
+                else nodes.credentials()
+            )
+            options |= {"sentinel_username": user, "sentinel_password": password}
+        elif kind == "cluster" or place.startswith(("redis://", "rediss://")):
+            nodes = _parse_nodes(place)
+            login, place, own_query = nodes.login, nodes.hosts + nodes.path, nodes.query
+        elif self._value("REDIS_SOCKET_TYPE", "unix").choice(("unix", "tcp")) == "unix":
+            if tls or not place.startswith("/"):
+                raise ConfigError(
+                    "REDIS_SOCKET_TYPE is unix, which takes an absolute path as REDIS_URL and no REDIS_TLS; "
+                    "for HOST:PORT, set REDIS_SOCKET_TYPE=tcp"
+                )
+            scheme, place = "unix", quote(place)
+        if "REDIS_AUTH" in self._environ:
+            login = ":".join(quote(part, safe="") for part in self._login("REDIS_AUTH"))
+        if kind != "single":
+            scheme += f"+{kind}"
+        query = urlencode({name: text for name, text in options.items() if text}, quote_via=quote)
+        query = "&".join(filter(None, (own_query, query)))
+        return f"{scheme}://{login and f'{login}@'}{place}{query and f'?{query}'}"
+
+    def _login(self, name: str) -> tuple[str, str]:
+        # A secret made from a file often ends in a newline; a space may be part of the password.
+        user, colon, password = self._environ.get(name, "").rstrip("\r\n").partition(":")
+        return (user, password) if colon else ("", user)
+
+    def _redis_tls_options(self) -> dict[str, str]:
+        files = {
+            "ssl_ca_certs": "REDIS_TLS_CACERT",
+            "ssl_certfile": "REDIS_TLS_CLIENT_CERT",
+            "ssl_keyfile": "REDIS_TLS_CLIENT_KEY",
+        }
+        options = {option: self._text(name) for option, name in files.items()}
+        for option, path in options.items():
+            if path and not Path(path).is_file():
+                raise ConfigError(f"{files[option]}: there is no file {path!r}")
+        if self._flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION"):
+            options["ssl_check_hostname"] = "false"
+        return options
+
+
+class _Nodes(NamedTuple):
+    """The parts of a URL, still percent-encoded."""
+
+    login: str
+    hosts: str
+    path: str
+    query: str
+
+    def credentials(self) -> tuple[str, str]:
+        user, _, password = map(unquote, self.login.partition(":"))
+        options = dict(parse_qsl(self.query))
+        return user or options.get("username", ""), password or options.get("password", "")
+
+
+def _parse_nodes(text: str) -> _Nodes:
+    """Addresses with commas between them, each `HOST:PORT` or a URL, as the parts of one URL."""
+    urls = []
+    for url in re.split(r",(?=\s*rediss?://)", text):
+        login, _, rest = re.sub(r"^rediss?://", "", url.strip()).rpartition("@")
+        rest, _, query = rest.partition("?")
+        hosts, _, database = rest.partition("/")
+        urls.append(_Nodes(login, hosts, database and f"/{database}", query))
+
+    def shared(parts: Collection[str]) -> str:
+        if len(given := set(parts) - {""}) > 1:
+            raise ConfigError(
+                "REDIS_URL: the addresses differ in password, database or options; give all the same"
+            )
+        return next(iter(given), "")
+
+    logins, all_hosts, paths, queries = zip(*urls, strict=True)
+    return _Nodes(shared(logins), ",".join(all_hosts), shared(paths), shared(queries))
+
+
+def _parse_duration(text: str) -> float:
+    """Go's notation."""
+    if text != "0" and _DURATION_PART.sub("", text):
+        raise ValueError(f"{quoted(text)} is not a duration; write one such as 30s or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def _parse_go_address(text: str) -> str:
+    return parse_address(f"0.0.0.0{text}" if text.startswith(":") else text)
+
+
+def _parse_ratio(text: str) -> float:
+    with suppress(ValueError):
+        if not math.isnan(ratio := float(text)):
+            return ratio
+    raise ValueError(f"{quoted(text)} is not a ratio; write one from 0 to 1, such as 0.8")

@@ -1,0 +1,233 @@
+"""The server's settings, merged from flags, RATELIMIT_* variables and a file, in that order of strength."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ratelimit._base import ConfigError, parse_address, quoted
+from ratelimit._config import (
+    SHORTEST_TIME,
+    LimiterConfig,
+    Reader,
+    Value,
+    one_of,
+    parse_duration,
+    parse_whole_number,
+    parsed_by,
+    read_fields,
+    read_limiter,
+    read_switch,
+    read_yaml,
+)
+from ratelimit._core import whole
+from ratelimit_server._config.envoy.environment import Environment
+from ratelimit_server._config.envoy.rule_files import load_rules
+from ratelimit_server._config.envoy.rules import EnvoySettings
+from ratelimit_server._config.extras import is_installed
+from ratelimit_server._config.settings import (
+    LOG_FORMATS,
+    LOG_LEVELS,
+    LONGEST_CONNECTION_AGE,
+    SHORTEST_CONNECTION_AGE,
+    Settings,
+    Sources,
+)
+from ratelimit_server._config.tls import certificates_of
+from ratelimit_server._config.tokens import read_tokens, token_files
+
+__all__ = ["LimiterConfig", "Settings", "load_settings"]
+
+_VARIABLE_PREFIX = "RATELIMIT_"
+# A limit without a name stays with the one before it, so that the error can say that they are two.
+_BETWEEN_LIMITERS = re.compile(r";(?!\s*[0-9][^;=]*(?:;|$))")
+_MAX_STORE_TIMEOUT = 60
+_MAX_WORKERS = 256
+_MAX_DRAIN_DELAY = 300
+
+
+def load_settings(
+    config: Path | None = None,
+    limits: Iterable[str] = (),
+    flags: Mapping[str, str | None] | None = None,
+    environ: Mapping[str, str] = os.environ,
+    envoy_env: bool = False,
+) -> Settings:
+    """Merge and check everything, or raise ConfigError. The only I/O is reading files.
+
+    `limits` are NAME=LIMIT texts. `flags` maps a key of the file to its flag's text, or to None.
+    With `envoy_env`, the variables of envoyproxy/ratelimit settle what all of those leave open.
+    """
+    sources = Sources(config, tuple(limits), dict(flags or {}), dict(environ), envoy_env)
+    # An empty variable counts as unset, which is how container manifests leave one out.
+    variables = {name: Value.from_text(name, text) for name, text in environ.items() if text.strip()}
+    if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
+        config = Path(named.text())
+
+    from_file = read_yaml(config).fields(["limiters", "tokens", *_SETTING_KEYS]) if config else {}
+    from_variables = {
+        key: value for key in _SETTING_KEYS if (value := variables.get(_VARIABLE_PREFIX + key.upper()))
+    }
+    from_flags = {
+        key: Value.from_text("--" + key.replace("_", "-"), text)
+        for key, text in sources.flags.items()
+        if text is not None
+    }
+
+    limiters = from_file.pop("limiters").entries() if "limiters" in from_file else {}
+    if listed := variables.get(f"{_VARIABLE_PREFIX}LIMIT"):
+        limiters |= _named_limits(listed.source, filter(str.strip, _BETWEEN_LIMITERS.split(listed.text())))
+    limiters |= _named_limits("--limit", sources.limits)
+
+    tokens = from_file.pop("tokens", None)
+    values = from_file | from_variables | from_flags
+    inherited = Environment(environ) if envoy_env else None
+    settings = Settings(
+        limiters={name: read_limiter(name, value) for name, value in limiters.items()},
+        tokens=read_tokens(tokens, environ, limiters) if tokens else (),
+        files=(config, *(token_files(tokens) if tokens else ())) if config else (),
+        sources=sources,
+        **read_fields(values, _SETTING_KEYS),
+        **(inherited.settings(given=values) if inherited else {}),
+    )
+    certificates_of(settings)
+    if settings.envoy_config:
+        settings = _with_envoy_rules(settings, settings.envoy_config, inherited)
+    elif not settings.limiters:
+        raise ConfigError(
+            f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
+            "The shortest command that works is:\n\n    ratelimit serve --limit api=100/minute"
+        )
+    if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
+        raise values["workers"].error(obstacle)
+    return settings
+
+
+def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
+    switches = inherited.switches() if inherited else EnvoySettings()
+    # Envoy never says when a request has ended, so it cannot hold a unit of a concurrency limit.
+    usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.holds]
+    rules = load_rules(path, usable, **(inherited.rule_options() if inherited else {}))
+    warnings = [*(inherited.warnings if inherited else ()), *rules.warnings]
+    if not any(level.rules for level in rules.domains.values()):
+        warnings.append(
+            f"{path}: no rule was found, so Envoy's requests are not limited; put rule files there"
+        )
+    return replace(
+        settings,
+        envoy=replace(switches, domains=rules.domains),
+        warnings=tuple(warnings),
+        files=(*settings.files, *rules.neighbours),
+    )
+
+
+def _obstacle_to_workers(settings: Settings) -> str | None:
+    if settings.store == "memory":
+        return (
+            "with the memory store each worker would count alone, and together they would admit "
+            f"{settings.workers} times the limit; name a Redis with --store, or use one worker"
+        )
+    if any(address.startswith("unix:") for address in settings.addresses.values()):
+        return "workers cannot share a Unix socket; listen on HOST:PORT, or use one worker"
+    if sys.platform != "linux":
+        return "only Linux spreads a port's connections over processes; use one worker"
+    return None
+
+
+def _named_limits(source: str, texts: Iterable[str]) -> dict[str, Value]:
+    limits: dict[str, Value] = {}
+    for text in texts:
+        name, equals, limit = (part.strip() for part in text.rpartition("="))
+        if not (name and equals) or "=" in name:
+            raise ConfigError(f"{source}: {quoted(text)} is not one NAME=LIMIT, such as api=100/minute")
+        if name in limits:
+            raise ConfigError(f"{source}: {quoted(name)} is repeated; keep one")
+        limits[name] = Value.from_text(f"{source} {quoted(name)}", limit)
+    return limits
+
+
+def _parse_store(text: str) -> str:
+    if text.lower() == "memory":
+        return "memory"
+    if "://" not in text:
+        raise ValueError("not a store; write `memory`, or a URL such as redis://localhost:6379/0")
+    from ratelimit.redis import RedisStore  # Loads redis-py, which the memory store can do without.
+
+    RedisStore(text)
+    return text
+
+
+def _parse_store_timeout(text: str) -> float:
+    seconds = parse_duration(text).seconds
+    if seconds < SHORTEST_TIME:
+        raise ValueError(f"{quoted(text)} is too short; use at least 1ms, such as 250ms")
+    if seconds > _MAX_STORE_TIMEOUT:
+        raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
+    return seconds
+
+
+def _parse_workers(text: str) -> int:
+    count = parse_whole_number(text)
+    if count > _MAX_WORKERS:
+        raise ValueError(f"{quoted(text)} is too many; use at most {_MAX_WORKERS}, such as one for each core")
+    return count
+
+
+def _parse_connection_age(text: str) -> float:
+    seconds = parse_duration(text).seconds
+    if not SHORTEST_CONNECTION_AGE <= seconds <= LONGEST_CONNECTION_AGE:
+        raise ValueError(f"{quoted(text)} is out of range; use from 100ms to 24h, such as 5m")
+    return seconds
+
+
+def _parse_drain_delay(text: str) -> float:
+    seconds = 0.0 if re.fullmatch(r"0+ *(ms|s|m)?", text) else parse_duration(text).seconds
+    if seconds > _MAX_DRAIN_DELAY:
+        raise ValueError(f"{quoted(text)} is too long; use at most 5m, such as 5s")
+    return seconds
+
+
+def _read_tracing(value: Value) -> bool:
+    if (wanted := read_switch(value)) and not is_installed("otel"):
+        raise value.error("tracing needs the extra `otel`; install this package as `.[otel]`, or turn it off")
+    return wanted
+
+
+def _read_fast_address(value: Value) -> str:
+    if not is_installed("fast"):
+        raise value.error("the fast listener needs the extra `fast`; install this package as `.[fast]`")
+    return value.parsed(_parse_tcp_address)
+
+
+def _parse_tcp_address(text: str) -> str:
+    if text.startswith("unix:"):
+        raise ValueError("only `listen` can be a Unix socket; write HOST:PORT")
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise ValueError(str(error).removesuffix(", or write unix:PATH")) from None
+
+
+# Each is a field of Settings, a key of the file and a RATELIMIT_* variable.
+_SETTING_KEYS: dict[str, Reader] = {
+    "store": parsed_by(_parse_store),
+    "store_timeout": parsed_by(_parse_store_timeout),
+    "store_prefix": Value.text,
+    "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
+    "listen": parsed_by(parse_address),
+    "fast_listen": _read_fast_address,
+    "http_listen": parsed_by(_parse_tcp_address),
+    "workers": parsed_by(_parse_workers),
+    "max_connection_age": parsed_by(_parse_connection_age),
+    "drain_delay": parsed_by(_parse_drain_delay),
+    "envoy_config": Value.path_on_disk,
+    "tls_cert": Value.path_on_disk,
+    "tls_key": Value.path_on_disk,
+    "tls_client_ca": Value.path_on_disk,
+    "tls_client_san": Value.text,
+    "tracing": _read_tracing,
+    "log_level": one_of(*LOG_LEVELS),
+    "log_format": one_of(*LOG_FORMATS),
+}

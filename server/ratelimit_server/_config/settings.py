@@ -1,0 +1,87 @@
+"""What a server runs with, once everything is merged and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ratelimit._base import DEFAULT_ADDRESS
+from ratelimit._config import LimiterConfig
+from ratelimit_server._config.access import Token
+from ratelimit_server._config.envoy.rules import EnvoySettings
+
+LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
+SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
+
+_ADDRESS_KEYS = (
+    "listen",
+    "fast_listen",
+    "http_listen",
+    "envoy_http_listen",
+    "envoy_debug_listen",
+    "envoy_metrics_listen",
+)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The arguments of `load_settings`, with which it reads the same files again."""
+
+    config: Path | None
+    limits: tuple[str, ...]
+    flags: Mapping[str, str | None]
+    environ: Mapping[str, str]
+    envoy_env: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    limiters: Mapping[str, LimiterConfig]
+    store: str = field(default="memory", repr=False)  # A URL can hold a password.
+    store_timeout: float = 0.25
+    store_prefix: str = "ratelimit"
+    max_keys: int = 1_000_000
+    listen: str = DEFAULT_ADDRESS
+    fast_listen: str | None = None
+    http_listen: str | None = None
+    workers: int = 1
+    max_connection_age: float = 300.0
+    connection_age_grace: float = 30.0
+    """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+    drain_delay: float = 0.0
+    """Seconds for which a stopping server still serves, though it is no longer ready."""
+    metrics_dir: Path | None = field(default=None, compare=False)
+    """Where workers leave their counts for each other. The supervisor provides it."""
+    tokens: tuple[Token, ...] = ()
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    tls_client_san: str | None = None
+    tracing: bool = False
+    log_level: str = "info"
+    log_format: str = "text"
+    envoy_config: Path | None = None
+    envoy: EnvoySettings | None = None
+    envoy_http_listen: str | None = None
+    envoy_debug_listen: str | None = None
+    envoy_metrics_listen: str | None = None
+    envoy_metrics_path: str = "/metrics"
+    health_needs_domain: bool = False
+    health_needs_store: bool = False
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    files: tuple[Path, ...] = field(default=(), compare=False)
+    """The main file and the token files, which are watched for changes."""
+    sources: Sources | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """Where to listen, by the key that says so."""
+        return {key: address for key in _ADDRESS_KEYS if (address := getattr(self, key))}
+
+    @property
+    def shares_ports(self) -> bool:
+        """Whether a supervisor holds the addresses, so that listeners must bind with SO_REUSEPORT."""
+        return self.workers > 1
+
+    def listening_on(self, addresses: Mapping[str, Any]) -> "Settings":
+        return replace(self, **addresses)

@@ -1,1 +1,0 @@
-"""Stands in for envoyproxy/ratelimit: its service, its rule files and its environment."""

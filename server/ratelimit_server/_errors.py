@@ -1,9 +1,0 @@
-"""Why the server will not run. Each message is written to be shown to an operator as it is."""
-
-
-class ConfigError(Exception):
-    """A mistake in a file, a flag or a variable. The message says where it is and how to fix it."""
-
-
-class StartError(Exception):
-    """The settings are sound, but the server could not start with them, as on a taken port."""

@@ -1,1 +1,0 @@
-"""gRPC on the event loop itself, with libnghttp2 doing all of HTTP/2."""

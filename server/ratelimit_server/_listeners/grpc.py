@@ -1,0 +1,139 @@
+"""The default listener: grpc.aio, with standard health checking and reflection."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ratelimit_server._calls import (
+    MAX_MESSAGE_BYTES,
+    MAX_STREAMS,
+    MAX_WAITING,
+    Dispatcher,
+    Method,
+    decoded,
+    refusal_of,
+    too_late,
+)
+from ratelimit_server._config import Caller, Certificates, Settings, StartError, certificates_of
+from ratelimit_server._listeners.health import Health
+from ratelimit_server._listeners.sockets import check_free, is_local, with_port
+from ratelimit_server._services import METHODS, SERVICES
+
+
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    return [
+        # By default any second server would share the port, and silently split the counts.
+        ("grpc.so_reuseport", int(settings.shares_ports)),
+        # A connection stays with one process, so only a new one can reach a new worker or replica.
+        ("grpc.max_connection_age_ms", round(settings.max_connection_age * 1000)),
+        (
+            "grpc.max_connection_age_grace_ms",
+            round((settings.store_timeout + settings.connection_age_grace) * 1000),
+        ),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # A client queues its further calls itself. gRPC cancels calls past its own queue, which a client
+        # takes for an outage, so that queue is as long as the one that failure policies guard.
+        ("grpc.max_concurrent_streams", MAX_STREAMS),
+        ("grpc.server.max_pending_requests", 2 * MAX_WAITING),
+        ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WAITING),
+        # By default a client that pings more than once in five minutes is dropped.
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+    ]
+
+
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    def current() -> grpc.ServerCertificateConfiguration:
+        cert, key, client_ca = certificates.pems
+        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+
+    def before_handshake() -> Any:
+        return current() if certificates.refresh() else None
+
+    mutual = certificates.pems.client_ca is not None
+    return grpc.dynamic_ssl_server_credentials(current(), before_handshake, mutual)
+
+
+def _certificate(context: Any) -> list[str]:
+    names = context.auth_context().get("x509_subject_alternative_name", ())
+    return [name.decode(errors="replace") for name in names]
+
+
+def _authorization(context: Any) -> str | None:
+    return next((value for name, value in context.invocation_metadata() if name == "authorization"), None)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
+class GrpcListener:
+    def __init__(self, dispatcher: Dispatcher, settings: Settings, states: Health) -> None:
+        self._dispatcher = dispatcher
+        self._shares_port = settings.shares_ports
+        self._certificates = certificates_of(settings)
+        self._mutual_tls = settings.tls_client_ca is not None
+        self._local = is_local(settings.listen)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
+        self._server = grpc.aio.server(options=_options(settings))
+        for service in SERVICES:
+            handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+                method.name: grpc.unary_unary_rpc_method_handler(self._handler(method))
+                for method in METHODS.values()
+                if method.service == service
+            }
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+        health_pb2_grpc.add_HealthServicer_to_server(states.servicer, self._server)
+        reflection.enable_server_reflection(
+            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
+        dispatcher = self._dispatcher
+
+        async def handle(payload: bytes, context: Any) -> bytes:
+            started, code = perf_counter(), grpc.StatusCode.CANCELLED
+            try:
+                if context.time_remaining() == 0:  # It lay in gRPC's queue for longer than its caller did.
+                    raise too_late()
+                authorization = _authorization(context) if dispatcher.settings.tokens else None
+                certificate = _certificate(context) if self._mutual_tls else None
+                scope = dispatcher.scope(Caller(authorization, self._local, certificate))
+                reply = await dispatcher.call(method, scope, decoded(method.request, payload))
+                code = grpc.StatusCode.OK
+                return reply.SerializeToString()
+            except Exception as error:
+                refusal = refusal_of(error)
+                # Not `abort`, whose exception ties each refused call into a reference cycle.
+                context.set_code(code := refusal.code)
+                context.set_details(str(refusal))
+                context.set_trailing_metadata(refusal.trailers)
+                return b""
+            finally:
+                headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}
+                dispatcher.observe(method, code, started, headers)
+
+        return handle
+
+    async def start(self, address: str) -> str:
+        """Listen, and return the address with its real port."""
+        if not self._shares_port:
+            check_free(address)
+        try:
+            if self._certificates:
+                port = self._server.add_secure_port(address, _credentials(self._certificates))
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartError(f"cannot listen on {address}") from None
+        await self._server.start()
+        return with_port(address, port)
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)

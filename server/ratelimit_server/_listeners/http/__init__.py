@@ -1,0 +1,6 @@
+"""The API as JSON, probes and metrics, over HTTP."""
+
+from ratelimit_server._listeners.http.api import api_routes, metrics_route
+from ratelimit_server._listeners.http.listener import HttpListener
+
+__all__ = ["HttpListener", "api_routes", "metrics_route"]

@@ -1,0 +1,102 @@
+"""Claims the addresses to listen on, or says in words why one cannot be had."""
+
+import errno
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ratelimit_server._config import StartError
+
+
+def check_free(address: str) -> None:
+    """gRPC alone would settle for some of a name's addresses, and would take over a live Unix socket."""
+    with _explained(address), ExitStack() as probes:
+        if not address.startswith("unix:"):
+            _claim(address, probes)
+        elif probes.enter_context(socket.socket(socket.AF_UNIX)).connect_ex(address[len("unix:") :]) == 0:
+            raise OSError(errno.EADDRINUSE, "Address already in use")
+
+
+@contextmanager
+def reserved(address: str) -> Iterator[str]:
+    """Hold a TCP address for workers to listen on with SO_REUSEPORT, and yield it with its real port.
+
+    The holding sockets never listen, so they get no connection. They keep other servers out even
+    while no worker is alive.
+    """
+    with ExitStack() as holders:
+        with _explained(address), ExitStack() as claims:
+            for claim in _claim(address, claims):
+                # Shared only once it is ours: asking to share first would join another server's workers.
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                holder = holders.enter_context(socket.socket(claim.family))
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                _bind(holder, claim.getsockname())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+                port = holder.getsockname()[1]
+        yield with_port(address, port)
+
+
+def listening(address: str, *, shared: bool) -> list[socket.socket]:
+    """Sockets that listen on a TCP address, for the caller to close. `shared` joins a reserved one."""
+    with _explained(address), ExitStack() as stack:
+        claims = _claim(address, stack, shared=shared)
+        stack.pop_all()
+    return claims
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach a listener on this address."""
+    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def with_port(address: str, port: int) -> str:
+    return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+
+
+def _claim(address: str, stack: ExitStack, *, shared: bool = False) -> list[socket.socket]:
+    """Listen on one port of each address that the host stands for, until `stack` closes."""
+    host, _, wanted = address.rpartition(":")
+    port, named = int(wanted), not host[-1].isdigit() and host[-1] != "]"
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    claims: list[socket.socket] = []
+    for family, place in dict.fromkeys((family, place) for family, _, _, _, place in found):
+        try:
+            claim = stack.enter_context(socket.socket(family))
+            if shared:
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            _bind(claim, (place[0], port, *place[2:]))
+            claim.listen()
+        except OSError as error:
+            # A name such as localhost may also stand for ::1 on a machine without IPv6.
+            if not (named and family == socket.AF_INET6 and error.errno != errno.EADDRINUSE):
+                raise
+        else:
+            claims.append(claim)
+            port = claim.getsockname()[1]
+    if not claims:
+        raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+    return claims
+
+
+def _bind(unbound: socket.socket, place: tuple[object, ...]) -> None:
+    # The closed connections of a server that has just stopped must not count as holding the port.
+    unbound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    unbound.bind(place)
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "; stop what holds it, or choose another address" if error.errno == errno.EADDRINUSE else ""
+        raise StartError(f"cannot listen on {address}: {error.strerror}{hint}") from None

@@ -1,0 +1,148 @@
+"""One server: its listeners, over one dispatcher and one store."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import Final, Protocol
+
+from ratelimit._base import StoreError
+from ratelimit._runtime import ASYNCIO
+from ratelimit._stores import Store
+from ratelimit_server._calls import Dispatcher
+from ratelimit_server._config import Settings, certificates_of
+from ratelimit_server._listeners import GrpcListener, Health, is_local
+from ratelimit_server._process.chores import Chores
+from ratelimit_server._telemetry import Exposition
+
+STOP_GRACE: Final = 5.0
+_SWEEP_INTERVAL: Final = 0.05
+_HEALTH_INTERVAL: Final = 0.5
+_PUBLISH_INTERVAL: Final = 1.0
+_OVERRIDE_INTERVAL: Final = 0.25
+
+_log = logging.getLogger("ratelimit")
+
+
+class Listener(Protocol):
+    async def start(self, address: str) -> str:
+        """Listen, and return the address with its real port."""
+
+    async def stop(self, grace: float) -> None:
+        """Take no more calls, and give those in flight that many seconds."""
+
+
+class Server:
+    addresses: dict[str, str]
+    """Those of the settings, with their real ports."""
+
+    def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
+        self._settings = settings
+        self._store = store
+        self._dispatcher = Dispatcher(settings, store)
+        measure = partial(self._dispatcher.metrics.samples, store)
+        self._exposition = Exposition(measure, settings.metrics_dir, worker)
+        self._health = Health()
+        self._overrides_are_fresh = True
+        self._store_was_examined = False
+        self._listeners: list[Listener] = []
+        self.chores = Chores(self._dispatcher.metrics.task_crashes)
+
+    @property
+    def address(self) -> str:
+        return self.addresses["listen"]
+
+    async def start(self) -> None:
+        await self.chores.start("health", self._check_health)
+        await self.chores.start("overrides", self._refresh_overrides)
+        await self.chores.start("sweep", self._sweep)
+        await self.chores.start("metrics", self._publish)
+        self.addresses = {}
+        try:
+            for key, address in self._settings.addresses.items():
+                listener = self._listener(key)
+                self.addresses[key] = await listener.start(address)
+                self._listeners.append(listener)
+        except BaseException:
+            await self.stop()
+            raise
+
+    def apply(self, settings: Settings) -> None:
+        """Serve other limiters from the next call on. Usage is the store's, so it stays."""
+        self._settings = settings
+        self._dispatcher.apply(settings)
+
+    def count_reload(self, ok: bool) -> None:
+        self._dispatcher.metrics.reloads["success" if ok else "error"] += 1
+
+    async def begin_stop(self) -> None:
+        """Tell probes that this server is not ready. Calls still work."""
+        self.chores.stop()
+        await self._health.report(serving=False, ready=False)
+
+    async def stop(self) -> None:
+        await self.begin_stop()
+        await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
+        self._exposition.publish()
+        if tracing := self._dispatcher.tracing:
+            await asyncio.to_thread(tracing.close)
+
+    def _listener(self, key: str) -> Listener:
+        if key == "listen":
+            return GrpcListener(self._dispatcher, self._settings, self._health)
+        if key == "fast_listen":
+            from ratelimit_server._listeners.fast import FastListener  # It needs an extra.
+
+            return FastListener(self._dispatcher, self._settings, self._health)
+        return self._http_listener(key)
+
+    def _http_listener(self, key: str) -> Listener:
+        # A server without HTTP starts sooner without these.
+        from ratelimit_server._listeners.http import HttpListener, api_routes, metrics_route
+        from ratelimit_server._listeners.http import envoy as endpoints
+
+        settings, dispatcher = self._settings, self._dispatcher
+        local, tls = is_local(settings.addresses[key]), None
+        if key == "http_listen":
+            routes, tls = api_routes(dispatcher, self._is_ready, local=local), certificates_of(settings)
+            routes.append(metrics_route("/metrics", dispatcher, self._exposition, local=local))
+        elif key == "envoy_metrics_listen":
+            routes = [metrics_route(settings.envoy_metrics_path, dispatcher, self._exposition, local=local)]
+        elif key == "envoy_http_listen":
+            routes = endpoints.service_routes(dispatcher, self._is_ready, local=local)
+        else:
+            routes = endpoints.debug_routes(dispatcher, local=local)
+        return HttpListener(routes, shares_port=settings.shares_ports, tls=tls)
+
+    def _is_ready(self) -> bool:
+        return self._health.is_ready
+
+    async def _check_health(self) -> float:
+        """Probes read the last result, so that no number of them adds load on the store."""
+        settings = self._settings
+        lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
+        lacks_store = settings.health_needs_store and not await self._store._reachable(ASYNCIO)
+        await self._health.report(serving=True, ready=not (lacks_domain or lacks_store))
+        return _HEALTH_INTERVAL
+
+    async def _publish(self) -> float:
+        await self._exposition.publish_in_steps()
+        return _PUBLISH_INTERVAL
+
+    async def _refresh_overrides(self) -> float:
+        try:
+            await self._store._overrides.refresh()
+        except StoreError as error:
+            if self._overrides_are_fresh:
+                _log.warning("cannot follow changes to overrides, so the known ones stay: %s", error)
+            self._overrides_are_fresh = False
+        else:
+            self._overrides_are_fresh = True
+            if not self._store_was_examined:  # Here, because a server may start before its Redis does.
+                self._store_was_examined = True
+                if warning := await self._store._warning(ASYNCIO):
+                    _log.warning("%s", warning)
+        return _OVERRIDE_INTERVAL
+
+    async def _sweep(self) -> float:
+        more_is_due = self._store._sweep()
+        return _SWEEP_INTERVAL / 10 if more_is_due else _SWEEP_INTERVAL

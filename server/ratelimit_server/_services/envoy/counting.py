@@ -1,0 +1,151 @@
+"""Turns the descriptors of a request into charges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpc import StatusCode
+
+from ratelimit._base import quoted
+from ratelimit._core import (
+    FORCE,
+    LOOK,
+    MAX_USED,
+    REFUND,
+    REQUIRED,
+    TAKE,
+    WHOLE,
+    Charge,
+    Limit,
+    Vote,
+    build_key,
+)
+from ratelimit_server._calls import CallError, Scope
+from ratelimit_server._config import EnvoySettings, Rule
+from ratelimit_server._services.envoy.matching import NO_TERMS, Terms, terms_of, terms_of_override
+from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
+
+
+@dataclass(slots=True)
+class Hit:
+    """One descriptor, and what applies to it."""
+
+    descriptor: RateLimitRequest.Descriptor
+    entries: list[tuple[str, str]]
+    terms: Terms
+    refunds: bool
+    charge: Charge | None = None
+
+
+def text(value: str | bytes) -> str:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+
+
+def read_hits(
+    scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
+) -> list[Hit]:
+    level, hits = envoy.domains.get(domain), []
+    for descriptor in descriptors:
+        entries = []
+        for entry in descriptor.entries[:]:  # A slice is quicker to walk than protobuf's own container.
+            key, value = pair = entry.key, entry.value
+            entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
+        if level is None:
+            terms = NO_TERMS
+        elif descriptor.HasField("limit"):
+            terms = terms_of_override(domain, descriptor.limit)
+        elif path := level.match(entries):
+            name = path[-1].limiter
+            limit = None if name is None else _limit_in_force(scope, name, _limiter_key(path, entries))
+            terms = terms_of(domain, limit, *path)
+        else:
+            terms = NO_TERMS
+        hits.append(Hit(descriptor, entries, terms, descriptor.is_negative_hits))
+    if len(hits) > 1:
+        _drop_replaced(hits)
+    if scope.token.narrowed and not scope.token.reaches_domain(domain):
+        _check_reach(scope, domain, hits)
+    return hits
+
+
+def _limit_in_force(scope: Scope, name: str, key: str) -> Limit:
+    return scope.in_force(scope.settings.limiters[name], key).limit
+
+
+def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
+    """A token that is not for a domain can still use those of its rules that name the token's limiters."""
+    for hit in hits:
+        if hit.terms.rule.limiter is not None:
+            scope.limiter(hit.terms.rule.limiter)
+        elif hit.terms.counter:
+            raise CallError(
+                StatusCode.PERMISSION_DENIED, f"this token is not for the domain {quoted(domain)}"
+            )
+
+
+def _drop_replaced(hits: Sequence[Hit]) -> None:
+    """A shadow rule replaces only shadow rules: a dry run must not change what is enforced."""
+    rules = [hit.terms.rule for hit in hits]
+    replacing = {
+        (name, rule.shadow_mode) for rule in rules if rule.rate_limit for name in rule.rate_limit.replaces
+    }
+    for hit, rule in zip(hits, rules, strict=True) if replacing else ():
+        name = rule.rate_limit.name if rule.rate_limit else rule.limiter
+        if not hit.terms.unlimited and ((name, False) in replacing or (name, rule.shadow_mode) in replacing):
+            hit.terms = NO_TERMS
+
+
+def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_cost: int) -> list[Charge]:
+    """Give each hit that counts its charge, and return those."""
+    charges, quotas = [], []
+    for hit in hits:
+        terms, descriptor = hit.terms, hit.descriptor
+        if terms.counter is None:
+            continue
+        rule, limit = terms.rule, terms.counter.limit
+        cost = (
+            min(descriptor.hits_addend.value, MAX_USED)
+            if descriptor.HasField("hits_addend")
+            else default_cost
+        )
+        plain = rule.limiter is None
+        key = _plain_key(domain, hit) if plain else _limiter_key(terms.path, hit.entries)
+        if hit.refunds:
+            accepted = plain or rule.refunds
+            charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.NONE)
+        elif not (plain or limit.rule.capacity):  # A limit of 0 denies a cost of 0 too, and runs up no debt.
+            charge = Charge(limit, key, cost or 1, TAKE, terms.vote)
+        elif not envoy.stop_counting_when_over if plain else rule.debt and cost:
+            charge = Charge(limit, key, cost, FORCE, terms.vote)
+        else:
+            charge = Charge(limit, key, cost, TAKE if cost else LOOK, terms.vote, spills=plain)
+        hit.charge = charge
+        charges.append(charge)
+        if envoy.quota_mode or rule.quota_mode:
+            quotas.append(charge)
+    if quotas:
+        # A quota that cannot say no, such as a shadow one, keeps all of them from being spent.
+        vote = Vote.QUOTA if all(charge.vote is REQUIRED for charge in quotas) else Vote.NONE
+        for charge in quotas:
+            charge.vote = vote
+    return charges
+
+
+def _plain_key(domain: str, hit: Hit) -> str:
+    parts = [domain]
+    for entry in hit.entries:
+        parts += entry
+    if hit.terms.shares_threshold:
+        for index, rule in enumerate(hit.terms.path):
+            if rule.share_threshold:
+                parts[2 * index + 2] = rule.value
+    return build_key(*parts)
+
+
+def _limiter_key(path: Sequence[Rule], entries: Sequence[tuple[str, str]]) -> str:
+    open_values = [
+        value
+        for rule, (_, value) in zip(path, entries, strict=True)
+        if not rule.share_threshold and (not rule.value or rule.is_wildcard)
+    ]
+    return build_key(*open_values) if open_values else WHOLE

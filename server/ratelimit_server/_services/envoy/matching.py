@@ -1,0 +1,112 @@
+"""What applies to a descriptor. All that does not depend on its values is worked out once for each rule."""
+
+import copy
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from ratelimit._base import SECOND
+from ratelimit._core import MAX_RECOVERY, REQUIRED, Limit, Vote, assemble
+from ratelimit_server._calls import invalid
+from ratelimit_server._config import UNITS, Rule, Unit
+from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+
+MAX_UINT32: Final = 2**32 - 1
+
+_UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
+_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
+
+
+class Counter(NamedTuple):
+    limit: Limit
+    shown: bytes
+    """A status with only `current_limit`, encoded, which is the quickest form to copy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    rule: Rule
+    """The one whose limit and flags apply."""
+    path: Sequence[Rule] = ()
+    """The rule chosen for each entry. Empty without a match, and for an override."""
+    counter: Counter | None = None
+    labels: tuple[str, str, str] = ("", "", "")
+    """In metrics. They never hold a caller's text."""
+    vote: Vote = REQUIRED
+    """NONE for a shadow rule or limiter."""
+    shares_threshold: bool = False
+
+    @property
+    def unlimited(self) -> bool:
+        return self.rule.rate_limit is not None and self.rule.rate_limit.unit is None
+
+
+NO_TERMS: Final = Terms(Rule(""))
+
+
+@functools.lru_cache(maxsize=65_536)
+def terms_of(domain: str, limit: Limit | None, *path: Rule) -> Terms:
+    """`limit` is the one in force, if the last rule names a limiter."""
+    rule, counter = path[-1], None
+    if limit:
+        counter = _limiter_counter(limit, rule.shadow_mode)
+    elif (plain := rule.rate_limit) and plain.unit:
+        counter = _plain_counter(plain.count, plain.unit, 1, plain.name)
+    labels = domain, _label(path[0]), _label(path[1]) if len(path) > 1 else ""
+    vote = Vote.NONE if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
+    return Terms(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
+
+
+def terms_of_override(domain: str, override: RateLimitRequest.Override) -> Terms:
+    return Terms(NO_TERMS.rule, (), _override(override), (domain, "override", ""))
+
+
+def _label(rule: Rule) -> str:
+    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), rule.name)
+
+
+def _override(override: RateLimitRequest.Override) -> Counter:
+    unit = _UNIT_BY_NUMBER.get(override.unit)
+    multiplier = override.unit_multiplier.value if override.HasField("unit_multiplier") else 1
+    if unit is None or not multiplier:
+        problem = "a descriptor's limit needs a known unit, and a unit_multiplier above 0 if it has one"
+        raise invalid(problem)
+    return _plain_counter(override.requests_per_unit, unit, multiplier, "")
+
+
+def _shown(count: int, unit: Unit, multiplier: int, name: str) -> bytes:
+    shown = RateLimitResponse.Limit(requests_per_unit=min(count, MAX_UINT32), name=name)
+    shown.unit = unit.number  # type: ignore[assignment]
+    if multiplier > 1:
+        shown.unit_multiplier.value = min(multiplier, MAX_UINT32)
+    return RateLimitResponse.Status(current_limit=shown).SerializeToString()
+
+
+@functools.lru_cache(maxsize=16_384)
+def _plain_counter(count: int, unit: Unit, multiplier: int, name: str) -> Counter:
+    """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
+    seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
+    limit = Limit.reserved("envoy", seconds, assemble("fixed_window", count, count, seconds * SECOND))
+    return Counter(limit, _shown(count, unit, multiplier, name))
+
+
+def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
+    period = math.lcm(limit.rule.period, SECOND)  # Envoy has no unit below a second.
+    seconds = period // SECOND
+    unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
+    count = limit.rule.count * period // limit.rule.period if limit.rule.capacity else 0
+    shown = _shown(count, unit, seconds // unit.seconds, limit.name)
+    counted = _shadow_of(limit) if shadow_mode else copy.copy(limit)
+    counted.shadow = False  # This service excuses a denial itself, once it has counted it.
+    return Counter(counted, shown)
+
+
+def _shadow_of(limit: Limit) -> Limit:
+    """The same limit with budgets of its own, in a space that no name leads to, as in `Limit.reserved`."""
+    shadow = copy.copy(limit)
+    shadow.space = f"@shadow:{limit.space}"
+    shadow.local = limit.local and _shadow_of(limit.local)
+    return shadow

@@ -1,0 +1,101 @@
+"""Fills in Envoy's response from the verdicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from google.protobuf.text_format import MessageToString
+
+from ratelimit._base import SECOND
+from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict
+from ratelimit_server._config import EnvoySettings
+from ratelimit_server._services.envoy.counting import Hit, text
+from ratelimit_server._services.envoy.matching import MAX_UINT32
+from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+
+OK: Final = RateLimitResponse.OK
+OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
+
+
+def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
+    terms = hit.terms
+    if verdict is None or terms.counter is None:
+        status.code = OK
+        status.limit_remaining = MAX_UINT32 if terms.unlimited else 0
+        return
+    allowed, _, left, wait, reset, failure = verdict
+    excused = allowed or terms.vote is not REQUIRED or hit.refunds
+    status.code = OK if excused else OVER_LIMIT
+    if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
+        return
+    status.MergeFromString(terms.counter.shown)
+    if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
+        status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
+        wait = reset - now if reset and now else _recovery(terms.counter.limit.rule, left)
+    elif now and terms.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
+        period = terms.counter.limit.rule.period
+        wait = reset - now if reset else period - now % period
+    # Envoy rounds down, and a client that comes back early is denied again.
+    status.duration_until_reset.seconds = -(-wait // SECOND)
+
+
+def _recovery(rule: Rule, left: int) -> int:
+    """How long until all is back, at the most, for an algorithm that has no window's end."""
+    return -((left - rule.capacity) * rule.period // rule.count) if rule.algorithm is BUCKET else rule.period
+
+
+def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Sequence[Hit]) -> None:
+    pairs = zip(hits, response.statuses, strict=True)
+    limited = [(hit, status) for hit, status in pairs if status.HasField("current_limit")]
+    if not limited or envoy.headers is None:
+        return
+    denied = [
+        status
+        for hit, status in limited
+        if status.code == OVER_LIMIT and not (envoy.quota_mode or hit.terms.rule.quota_mode)
+    ]
+    chosen = denied[-1] if denied else min((one for _, one in limited), key=lambda one: one.limit_remaining)
+    values = (
+        chosen.current_limit.requests_per_unit,
+        chosen.limit_remaining,
+        chosen.duration_until_reset.seconds,
+    )
+    for name, value in zip(envoy.headers, values, strict=True):
+        response.response_headers_to_add.add(key=name, value=str(value))
+
+
+def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits: Sequence[Hit]) -> None:
+    fields: dict[str, Any] = {
+        "domain": _printable(text(request.domain)),
+        "descriptors": [_described(hit) for hit in hits],
+    }
+    if request.hits_addend:
+        fields["hitsAddend"] = request.hits_addend
+    merged: dict[str, Any] = {}
+    for hit, status in zip(hits, response.statuses, strict=True):
+        if status.code == OK and hit.terms.counter:
+            merged = _merged(merged, hit.terms.rule.metadata)
+    if merged:
+        fields["metadata"] = merged
+    response.dynamic_metadata.update(fields)
+
+
+def _described(hit: Hit) -> dict[str, Any]:
+    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in hit.entries]}
+    if hit.descriptor.HasField("limit"):
+        fields["limit"] = MessageToString(hit.descriptor.limit, as_one_line=True).replace(": ", ":")
+    if hit.descriptor.HasField("hits_addend"):
+        fields["hitsAddend"] = hit.descriptor.hits_addend.value
+    return fields
+
+
+def _printable(value: str) -> str:
+    """A Struct must be UTF-8, or Envoy could not read the response."""
+    return value.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**later, **earlier}
+    for name, value in later.items():
+        if isinstance(value, Mapping) and isinstance(earlier.get(name), Mapping):
+            merged[name] = _merged(earlier[name], value)
+    return merged

@@ -1,0 +1,75 @@
+"""Envoy's ShouldRateLimit: all descriptors of a request are one group for the store."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from grpc import StatusCode
+
+from ratelimit._core import MAX_CHARGES, Group, Outcome
+from ratelimit_server._calls import CallError, Decision, Scope, invalid, methods_of, unavailable
+from ratelimit_server._services.envoy import rls_pb2
+from ratelimit_server._services.envoy.counting import charge_hits, read_hits, text
+from ratelimit_server._services.envoy.response import (
+    OK,
+    OVER_LIMIT,
+    write_headers,
+    write_metadata,
+    write_status,
+)
+from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._services.envoy.statistics import count_hit
+
+MAX_ENTRIES: Final = 4096
+"""In all the descriptors of a request."""
+
+_REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
+_NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
+
+
+def _count_entries(descriptors: Sequence[RateLimitRequest.Descriptor]) -> int:
+    return sum([len(descriptor.entries) for descriptor in descriptors])
+
+
+def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Decision:
+    if (envoy := scope.settings.envoy) is None:
+        raise CallError(
+            StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
+        )
+    domain, descriptors = text(request.domain), request.descriptors
+    if not domain or not (size := len(descriptors)):
+        raise invalid("a request needs a domain and at least one descriptor")
+    denial = OK if envoy.shadow_mode else OVER_LIMIT
+    # Not an error, which Envoy would by default let through.
+    if size > MAX_CHARGES or _count_entries(listed := descriptors[:]) > MAX_ENTRIES:
+        # A repeated field's encoding is that of its items, joined; building each would be slow.
+        response.MergeFromString(_REFUSED * size)
+        response.overall_code = denial
+        return Decision([], lambda _: response)
+
+    hits = read_hits(scope, envoy, domain, listed)
+    charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
+
+    def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
+        outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
+        response.overall_code = OK if outcome.admitted else denial
+        verdicts = iter(outcome.verdicts)
+        for hit in hits:
+            verdict = next(verdicts) if hit.charge else None
+            # A plain rule has no failure policy of its own: Envoy's failure mode decides.
+            if verdict and verdict[5] and hit.terms.rule.limiter is None and outcome.admitted:
+                raise unavailable(verdict[5].error)
+            write_status(response.statuses.add(), hit, verdict, outcome.at)
+            if verdict and hit.charge and not hit.refunds:
+                count_hit(scope.metrics, envoy.near_limit_ratio, hit.terms, hit.charge.n, verdict)
+        if envoy.headers:
+            write_headers(response, envoy, hits)
+        if envoy.dynamic_metadata:
+            write_metadata(response, request, hits)
+        return response
+
+    return Decision([Group(charges)] if charges else [], respond)
+
+
+RPCS: Final = methods_of(
+    rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"], ShouldRateLimit=_should_rate_limit
+)

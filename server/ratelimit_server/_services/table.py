@@ -1,0 +1,13 @@
+"""The one table of methods, which feeds every listener."""
+
+from typing import Final
+
+from ratelimit_server._services import admin, batch, limiters, multi, reservations
+from ratelimit_server._services.envoy import service as envoy
+
+METHODS: Final = {
+    method.path: method
+    for service in (limiters, multi, batch, reservations, admin, envoy)
+    for method in service.RPCS
+}
+SERVICES: Final = sorted({method.service for method in METHODS.values()})

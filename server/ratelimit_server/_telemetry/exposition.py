@@ -1,0 +1,192 @@
+"""The page that Prometheus reads: every worker's counts, added up."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Final, NamedTuple, TypeAlias
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+
+from ratelimit_server._telemetry.metrics import RULE_STATS, Sample, Samples
+
+CONTENT_TYPE: Final = CONTENT_TYPE_PLAIN_0_0_4
+
+_Steps: TypeAlias = Iterator[bytes]
+"""Work that pauses after each step, and yields what the step adds to the page."""
+_STEP_SAMPLES: Final = 200
+
+
+class _Family(NamedTuple):
+    kind: str
+    text: str
+    labels: tuple[str, ...] = ()
+
+
+_REFERENCE: Final = "As in envoyproxy/ratelimit"
+_ENVOY_METHOD: Final = "RateLimitService/ShouldRateLimit"
+_RENAMED: Final = (
+    "ratelimit_reloads_total",
+    "ratelimit_call_errors_total",
+    "ratelimit_call_duration_seconds",
+)
+"""The families that also appear under the reference's names."""
+
+_FAMILIES: Final = {
+    "ratelimit_decisions_total": _Family("counter", "Verdicts of each limiter", ("limiter", "result")),
+    "ratelimit_degraded_total": _Family("counter", "Verdicts that a failure policy gave", ("limiter",)),
+    "ratelimit_call_duration_seconds": _Family("histogram", "Time to answer a call", ("method",)),
+    "ratelimit_call_errors_total": _Family("counter", "Calls that ended in an error", ("method", "code")),
+    "ratelimit_shed_total": _Family("counter", "Requests that found the queue for the store full"),
+    "ratelimit_store_duration_seconds": _Family("histogram", "Time that a decision waited for the store"),
+    "ratelimit_store_errors_total": _Family("counter", "Requests that the store could not carry out"),
+    "ratelimit_breaker_open": _Family("gauge", "Workers that take this Redis to be down", ("node",)),
+    "ratelimit_keys": _Family("gauge", "Keys held in the server's memory"),
+    "ratelimit_evictions_total": _Family("counter", "Keys forgotten at max_keys while they had usage"),
+    "ratelimit_reloads_total": _Family("counter", "Reloads of the configuration", ("result",)),
+    "ratelimit_task_crashes_total": _Family("counter", "Crashes of background tasks", ("task",)),
+    # These count, but a counter's name would get a `_total` that existing dashboards do not ask for.
+    **{
+        f"ratelimit_service_rate_limit_{stat}": _Family("unknown", _REFERENCE, ("domain", "key1", "key2"))
+        for stat in RULE_STATS
+    },
+    "ratelimit_service_total_requests": _Family("unknown", _REFERENCE, ("grpc_method",)),
+    "ratelimit_service_response_time_seconds": _Family("histogram", _REFERENCE, ("grpc_method",)),
+    "ratelimit_service_should_rate_limit_error": _Family("unknown", _REFERENCE, ("err_type",)),
+    "ratelimit_service_config_load_success": _Family("unknown", _REFERENCE),
+    "ratelimit_service_config_load_error": _Family("unknown", _REFERENCE),
+}
+
+
+def _family_of(sample: str) -> str:
+    return sample if sample in _FAMILIES else sample.rpartition("_")[0]
+
+
+def _under_reference_names(samples: Samples) -> Samples:
+    errors = "ratelimit_service_should_rate_limit_error"
+    renamed: Samples = {
+        ("ratelimit_service_config_load_success",): samples["ratelimit_reloads_total", "success"] + 1,
+        ("ratelimit_service_config_load_error",): samples["ratelimit_reloads_total", "error"],
+        (errors, "redis_error"): 0,
+        (errors, "service_error"): 0,
+    }
+    for (name, *labels), value in samples.items():
+        if name == "ratelimit_call_errors_total" and labels[0] == _ENVOY_METHOD:
+            renamed[errors, "redis_error" if labels[1] == "UNAVAILABLE" else "service_error"] += value
+        elif name.startswith("ratelimit_call_duration") and labels[0] == _ENVOY_METHOD:
+            part = name.rpartition("_")[2]
+            renamed[f"ratelimit_service_response_time_seconds_{part}", "ShouldRateLimit", *labels[1:]] = value
+            if part == "count":
+                renamed["ratelimit_service_total_requests", "ShouldRateLimit"] = value
+    return renamed
+
+
+class _Collected(NamedTuple):
+    """Some samples of one family, as prometheus_client wants them."""
+
+    name: str
+    samples: Iterable[Sample]
+
+    def collect(self) -> Iterator[Metric]:
+        family = _FAMILIES[self.name]
+        metric = Metric(self.name.removesuffix("_total"), family.text, family.kind)
+        for (sample, *values), value in self.samples:
+            labels = {
+                label: text for label, text in zip((*family.labels, "le"), values, strict=False) if text
+            }
+            metric.add_sample(sample, labels, value)
+        yield metric
+
+
+class Exposition:
+    """With a `directory`, each worker leaves its counts there, and any of them can answer for all.
+
+    The work grows with the number of limiters, so it is done in short steps, with calls served between them.
+    """
+
+    def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
+        self._measure = measure
+        self._file = directory / f"{worker}.json" if directory else None
+        # A replacement counts on from its predecessor, or the sums would fall.
+        inherited = _read(self._file) if self._file and self._file.exists() else ()
+        self._inherited: defaultdict[str, Samples] = defaultdict(dict)
+        _add(self._inherited, (one for one in inherited if _FAMILIES[_family_of(one[0][0])].kind != "gauge"))
+        self._turn = asyncio.Lock()
+        self._writes = 0
+
+    def publish(self) -> None:
+        """All at once, for a server that stops.
+
+        A full disk must not stop the server. It fails the scrapes, which is how it gets noticed.
+        """
+        with suppress(OSError):
+            list(self._writing())
+
+    async def publish_in_steps(self) -> None:
+        """`publish`, for a server that is serving."""
+        with suppress(OSError):
+            await self._run(self._writing())
+
+    async def page(self, *, for_envoy: bool) -> bytes:
+        return await self._run(self._rendering(for_envoy))
+
+    async def _run(self, steps: _Steps) -> bytes:
+        parts = []
+        async with self._turn:
+            for part in steps:
+                parts.append(part)
+                await asyncio.sleep(0)
+        return b"".join(parts)
+
+    def _writing(self) -> _Steps:
+        if not self._file:
+            return
+        self._writes = write = self._writes + 1
+        lines = []
+        for chunk in _chunks(
+            chain(self._measure(), *(family.items() for family in self._inherited.values()))
+        ):
+            lines.append(json.dumps(chunk))
+            yield b""
+        if write == self._writes:  # Otherwise `publish` has left later counts meanwhile.
+            draft = self._file.with_suffix(".draft")
+            draft.write_text("\n".join(lines))
+            draft.replace(self._file)
+
+    def _rendering(self, for_envoy: bool) -> _Steps:
+        # Only published counts are shown, so that the next scrape cannot see fewer through another worker.
+        yield from self._writing()
+        sources = map(_read, self._file.parent.glob("*.json")) if self._file else [self._measure()]
+        families: defaultdict[str, Samples] = defaultdict(dict)
+        for chunk in _chunks(chain.from_iterable(sources)):
+            _add(families, chunk)
+            yield b""
+        if for_envoy:
+            originals = {key: n for name in _RENAMED for key, n in families.get(name, {}).items()}
+            _add(families, _under_reference_names(originals).items())
+        while families:
+            name = next(iter(families))
+            for index, chunk in enumerate(_chunks(families.pop(name).items())):
+                text = generate_latest(_Collected(name, chunk))
+                yield text.split(b"\n", 2)[2] if index else text  # A family has its HELP and TYPE lines once.
+
+
+def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    rest = iter(samples)
+    while chunk := list(islice(rest, _STEP_SAMPLES)):
+        yield chunk
+
+
+def _read(file: Path) -> Iterator[Sample]:
+    """A file has a chunk on each line. Samples of one name and labels add up."""
+    for line in file.read_bytes().splitlines():
+        yield from ((tuple(key), value) for key, value in json.loads(line))
+
+
+def _add(families: defaultdict[str, Samples], samples: Iterable[Sample]) -> None:
+    for key, value in samples:
+        family = families[_family_of(key[0])]
+        family[key] = family.get(key, 0) + value

@@ -1,0 +1,87 @@
+"""What a server counts. Plain numbers, because a decision has no time for a lock or a label lookup.
+
+Every label is a name from the configuration or the code, so callers cannot add a series.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Final, TypeAlias
+
+from grpc import StatusCode
+
+from ratelimit._stores import Store
+
+Sample: TypeAlias = tuple[tuple[str, ...], float]
+"""A name followed by its labels' values, and a number."""
+Samples: TypeAlias = dict[tuple[str, ...], float]
+
+ALLOWED, DENIED, SHADOW_DENIED, DEGRADED = range(4)
+RESULTS: Final = ("allowed", "denied", "shadow_denied")
+
+RULE_STATS: Final = ("total_hits", "within_limit", "over_limit", "near_limit", "shadow_mode")
+"""What envoyproxy/ratelimit counts for each rule."""
+
+_BOUNDS: Final = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
+
+
+class Histogram:
+    __slots__ = ("_counts", "_seconds")
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._seconds = 0.0
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self._counts[bisect_left(_BOUNDS, seconds)] += times
+        self._seconds += seconds * times
+
+    def samples(self, name: str, *labels: str) -> Iterator[Sample]:
+        for bound, count in zip((*map(str, _BOUNDS), "+Inf"), accumulate(self._counts), strict=True):
+            yield (f"{name}_bucket", *labels, bound), count
+        yield (f"{name}_count", *labels), sum(self._counts)
+        yield (f"{name}_sum", *labels), self._seconds
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.decisions: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (DEGRADED + 1))
+        self.rules: defaultdict[tuple[str, str, str], list[int]] = defaultdict(lambda: [0] * len(RULE_STATS))
+        """By domain and the first two levels of the rule's path."""
+        self.call_time: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.refusals: Counter[tuple[str, StatusCode]] = Counter()
+        self.store_time = Histogram()
+        self.store_errors = self.shed = 0
+        self.reloads = {"success": 0, "error": 0}
+        self.task_crashes: Counter[str] = Counter()
+        """By the name of the background task."""
+
+    def samples(self, store: Store) -> Iterator[Sample]:
+        """Calls may be counted between two samples. The parts of a histogram are read together."""
+        keys, evictions = store._occupancy()
+        samples: Samples = {
+            ("ratelimit_store_errors_total",): self.store_errors,
+            ("ratelimit_shed_total",): self.shed,
+            ("ratelimit_keys",): keys,
+            ("ratelimit_evictions_total",): evictions,
+            **{("ratelimit_breaker_open", node): int(is_open) for node, is_open in store._breakers().items()},
+            **{("ratelimit_reloads_total", result): count for result, count in self.reloads.items()},
+            **{("ratelimit_task_crashes_total", task): count for task, count in self.task_crashes.items()},
+            **{
+                ("ratelimit_call_errors_total", name, code.name): n
+                for (name, code), n in self.refusals.items()
+            },
+        }
+        samples.update(self.store_time.samples("ratelimit_store_duration_seconds"))
+        for method, histogram in self.call_time.items():
+            samples.update(histogram.samples("ratelimit_call_duration_seconds", method))
+        yield from samples.items()
+        for limiter in list(self.decisions):
+            counts = self.decisions[limiter]
+            yield ("ratelimit_degraded_total", limiter), counts[DEGRADED]
+            for result, count in zip(RESULTS, counts, strict=False):
+                yield ("ratelimit_decisions_total", limiter, result), count
+        for labels in list(self.rules):
+            for stat, count in zip(RULE_STATS, self.rules[labels], strict=True):
+                yield (f"ratelimit_service_rate_limit_{stat}", *labels), count
