@@ -53,7 +53,7 @@ _LIMIT = re.compile(
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
 # A comma parts two limits only after a unit, since it also groups digits.
-_BETWEEN_LIMITS = re.compile(r"[;|]| and |(?<=[a-z]) ?,", re.IGNORECASE)
+_BETWEEN_LIMITS = re.compile(r"[;|&]| and |(?<=[a-z])(?: ?,| \+| (?=[0-9][0-9_.,]*k? ?/))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,13 @@ _VALUE: Final = re.compile(rb"(\d{1,17}) (.+)", re.DOTALL)
 _log = logging.getLogger("ratelimit")
 
 
+def _field(limiter: str, key: str) -> bytes:
+    return json.dumps([limiter, key]).encode()
+
+
 def _owner(field: bytes) -> tuple[str, str]:
     match json.loads(field):
-        case [str(limiter), str(key)] if limiter.isprintable():
+        case [str(limiter), str(key)] if limiter.isprintable() and field == _field(limiter, key):
             return limiter, check_key(key) if key else key
     raise ValueError("the field is not a limiter and a key")
 
@@ -57,11 +61,11 @@ class SharedOverrides(Overrides):
         self._turn = PerLoop(asyncio.Lock)
 
     async def put(self, limiter: str, key: str, terms: str, ttl: int) -> Override:
-        now, _ = await self._follow(json.dumps([limiter, key]).encode(), terms.encode(), ttl)
+        now, _ = await self._follow(_field(limiter, key), terms.encode(), ttl)
         return Override(limiter, key, terms, ttl and now + ttl)
 
     async def remove(self, limiter: str, key: str) -> bool:
-        now, before = await self._follow(field := json.dumps([limiter, key]).encode(), b"", 0)
+        now, before = await self._follow(field := _field(limiter, key), b"", 0)
         with suppress(ValueError):
             return bool(before) and not 0 < _read(field, before).expires <= now
         return True  # It was malformed.

@@ -12,11 +12,17 @@ local function change(name, value, expires)
   redis.call('XADD', log, 'MAXLEN', '~', 10000, '*', name, value)
 end
 
+-- Redis has lost the table, or part of it. Without the log, every replica of every release reads what is left.
+local witness_stands = witness == '' or redis.call('HGET', entries, witness)
+if not witness_stands and (redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1] or {})[1] == cursor then
+  redis.call('DEL', log)
+end
+
 local before = field and redis.call('HGET', entries, field)
 if field and terms ~= '' then
   local expires = ttl > 0 and string.format('%d', now + ttl)
   change(field, (expires or '0') .. ' ' .. terms, expires)
-elseif before then
+elseif field then -- Even if the table lacks it, since a replica may not have noticed its loss.
   change(field, '')
 end
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, string.format('%d', now), 'LIMIT', 0, 100)) do
@@ -27,4 +33,4 @@ local newest = redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
 -- A table that has lost its log must not pass for an empty one.
 newest = newest and newest[1] or redis.call('EXISTS', entries) == 1 and '0-1' or ''
 local changes = cursor ~= '' and cursor ~= newest and redis.call('XRANGE', log, cursor, '+', 'COUNT', 500) or {}
-return { now, before or '', newest, changes, redis.call('HGET', entries, witness) and 1 or 0 }
+return { now, before or '', newest, changes, witness_stands and 1 or 0 }

@@ -39,6 +39,15 @@ def test_replicas_converge_after_an_eviction(redis, stores, prefix, caplog, evic
     assert caplog.text.count("Redis no longer holds") == 1
 
 
+def test_clearing_an_override_that_was_deleted_by_hand_ends_it(redis, stores, prefix):
+    with serving(stores.open(redis.url), API) as client:
+        client.set_override("api", "a", "1000/day")
+        client.set_override("api", "b", "1000/day")
+        redis.client.hdel(key_of(prefix, "table"), '["api", "b"]')
+        client.clear_override("api", "b")
+        assert limits(client, "a", "b") == [1000, 5]
+
+
 def test_clearing_an_evicted_override_ends_it(redis, stores, prefix):
     with serving(stores.open(redis.url), API) as client:
         client.set_override("api", "a", "1000/day")
@@ -62,6 +71,7 @@ def test_overrides_that_are_cleared_or_expire_are_not_reported_as_lost(redis, st
     ("field", "value"),
     [
         ("not json", f"0 {LIMIT}"),
+        ('["api","a"]', f"0 {LIMIT}"),
         ('["api"]', f"0 {LIMIT}"),
         ('["api", 7]', f"0 {LIMIT}"),
         ('["api", "\\ud800"]', f"0 {LIMIT}"),

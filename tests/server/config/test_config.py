@@ -103,6 +103,8 @@ def test_a_limit_reads_as_people_write_it(text, count, seconds, shown):
         ("1.500k/s", "write 1500 for thousands"),
         ("5m/s", "10k"),
         ("100/day;10/hour", "is 2 limits.*`a: 100/day` and `b: 10/hour`"),
+        ("100/day 10/hour", "is 2 limits"),
+        ("100/day + 10/hour", "is 2 limits"),
         ("1,000,000/day, 10 per hour and 1 rps", "is 3 limits"),
         ("0/s", "above 0"),
         ("-1/s", "above 0"),

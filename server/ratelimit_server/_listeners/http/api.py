@@ -23,12 +23,12 @@ from ratelimit_server._services import METHODS
 from ratelimit_server._telemetry import CONTENT_TYPE, Exposition
 
 JSON: Final = "application/json"
-MAX_JSON_CONTAINERS: Final = 5000
+MAX_JSON_VALUES: Final = 15_000
 """Objects and arrays in a body. The largest batch and the largest Envoy request both fit."""
 
 _JSON_STRING: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # How protobuf reports a number or a switch in the place of a message.
-_NOT_AN_OBJECT: Final = re.compile(r"'\w+' object is not iterable")
+_NOT_AN_OBJECT: Final = re.compile(r"'\w+' object is not iterable|expected string or bytes-like object, got '\w+'")
 
 _HTTP_STATUS: Final = {
     StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -70,18 +70,14 @@ def _check_outline(text: str) -> None:
     """Protobuf reads JSON slowly, so a body that no method could accept is refused before it does."""
     if not text.lstrip().startswith("{"):
         raise ValueError("the body must be a JSON object")
-    # The second count, which leaves out the brackets in strings, is rarely needed.
-    if (
-        _count_brackets(text) > MAX_JSON_CONTAINERS
-        and _count_brackets(_JSON_STRING.sub("", text)) > MAX_JSON_CONTAINERS
-    ):
-        raise ValueError(
-            f"a body takes at most {MAX_JSON_CONTAINERS:,} JSON objects and arrays; send fewer items"
-        )
+    # The second count, which leaves out the marks in strings, is rarely needed.
+    if _count_values(text) > MAX_JSON_VALUES and _count_values(_JSON_STRING.sub("", text)) > MAX_JSON_VALUES:
+        raise ValueError(f"a body takes at most {MAX_JSON_VALUES:,} JSON values; send fewer items")
 
 
-def _count_brackets(text: str) -> int:
-    return text.count("{") + text.count("[")
+def _count_values(text: str) -> int:
+    """Each value follows one of these marks."""
+    return sum(map(text.count, "{[,"))
 
 
 async def _parsed(request: Request, method: Method) -> Message:
