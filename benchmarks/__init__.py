@@ -1,1 +1,1 @@
-"""Measures the speed and the size of the limiters. docs/performance.md explains the method."""
+"""Measures the speed and the size of the limiters. docs/operating/performance.md explains the method."""

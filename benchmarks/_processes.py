@@ -54,7 +54,7 @@ def on_core(core: int) -> Iterator[None]:
 def pinned(core: int, program: str, *arguments: str) -> list[str]:
     for needed in ("taskset", program):
         if shutil.which(needed) is None:
-            raise BenchmarkError(f"{needed} is not on PATH; docs/performance.md says what to install")
+            raise BenchmarkError(f"{needed} is not on PATH; see docs/operating/performance.md")
     return ["taskset", "--cpu-list", str(core), program, *arguments]
 
 

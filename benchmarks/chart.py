@@ -1,11 +1,11 @@
-"""`python -m benchmarks.chart` draws docs/performance.svg from the table in docs/performance.md."""
+"""`python -m benchmarks.chart` draws the chart of docs/operating/performance.md."""
 
 import re
 from pathlib import Path
 from typing import Final
 from xml.sax.saxutils import escape
 
-PAGE: Final = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE: Final = Path(__file__).parent.parent / "docs" / "operating" / "performance.md"
 CHART: Final = PAGE.with_suffix(".svg")
 
 _ROW: Final = re.compile(r"^\| (.+?) +\| .+ empty handler +\| ([\d.]+)x .+ >= ([\d.]+)x", re.MULTILINE)

@@ -1,4 +1,4 @@
-# Prometheus alert rules. List this file under `rule_files`; docs/metrics.md describes each series.
+# Prometheus alert rules. List this file under `rule_files`; docs/operating/metrics.md describes each series.
 groups:
   - name: ratelimit
     rules:

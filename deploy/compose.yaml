@@ -1,4 +1,4 @@
-# Envoy limits the requests to `app` by the rules of examples/envoy, counted in Redis. See docs/deploy.md.
+# Envoy limits the requests to `app` by the rules of examples/envoy, counted in Redis. See docs/operating/deploy.md.
 name: ratelimit
 
 services:

@@ -1,4 +1,4 @@
-# `make run` serves this file. docs/configuration.md describes every key.
+# `make run` serves this file. docs/reference/configuration.md describes every key.
 
 # Counts live in this process. To share them between servers, name a Redis: redis://localhost:6379/0
 store: memory
@@ -44,7 +44,7 @@ limiters:
       pro: 100_000/month
 
   # An LLM account of 500 requests and 200,000 tokens a minute, and 8 calls in flight, for `reserve`.
-  # docs/recipes.md says why these are lower, and examples/llm runs them.
+  # docs/guides/recipes.md says why these are lower, and examples/llm runs them.
   rpm: {limit: 480/minute, burst: 12, fail: closed}
   tpm: {limit: 185_000/minute, burst: 3_000, fail: closed}
   inflight: {algorithm: concurrency, limit: 8, fail: closed}

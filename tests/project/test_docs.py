@@ -27,6 +27,7 @@ from tests.support.server import COMMAND, ServerProcess, clean_environment
 EXAMPLE = ROOT / "examples" / "limits.yaml"
 PROXY_EXAMPLE = ROOT / "examples" / "envoy" / "envoy.yaml"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+CLIENT_PAGES = sorted(ROOT.glob("clients/*/README.md"))
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_REDIS = "redis://localhost:6379/0"
 
@@ -149,7 +150,7 @@ def test_the_examples_do_what_the_page_says(page, server, redis_server, tmp_path
             treat(reader, body, text.count("\n", 0, block.start(2)))
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, *CLIENT_PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_relative_links_lead_somewhere(page):
     for link in relative_links_of(page):
         path, _, anchor = link.partition("#")

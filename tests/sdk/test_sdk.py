@@ -284,7 +284,7 @@ os._exit(0)
 
 @pytest.mark.skipif(
     tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 81),
-    reason="an older grpcio cannot connect in a child whose parent has used grpc.aio, as docs/sdk.md says",
+    reason="an older grpcio cannot connect in a child whose parent used grpc.aio, as docs/guides/sdk.md says",
 )
 def test_an_async_client_works_on_both_sides_of_a_fork(server):
     command = [sys.executable, "-c", ASYNC_FORKING_PROGRAM, server.address]

@@ -1,4 +1,4 @@
-"""The table of docs/limits.md: past a limit, the refusal is clear and nothing is charged."""
+"""The table of docs/reference/limits.md: past a limit, the refusal is clear and nothing is charged."""
 
 import http.client
 import json
@@ -242,7 +242,7 @@ def test_overload_sheds_by_each_limiters_policy_and_charges_nothing(rig, monkeyp
 
 
 def test_the_page_states_the_limits_of_the_code():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "reference" / "limits.md").read_text()
     for name, value in {
         "gRPC message": f"{dispatcher_module.MAX_MESSAGE_BYTES / 2**20:g} MiB",
         "HTTP body": f"{http_listener_module.MAX_BODY_BYTES / 2**20:g} MiB",
@@ -253,7 +253,7 @@ def test_the_page_states_the_limits_of_the_code():
         "Descriptors in an Envoy request": MAX_CHARGES,
         "Calls at once on a gRPC connection": f"{dispatcher_module.MAX_STREAMS:,}",
         "Connections to an HTTP listener": f"{http_listener_module._MAX_CONNECTIONS:,}",
-        "Connections to the [fast listener](fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
+        "Connections to the [fast listener](../operating/fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
         "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
         "Unfinished requests on a fast connection": f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB",
         "Replies that flow control holds back on a fast connection": (

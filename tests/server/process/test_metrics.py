@@ -347,7 +347,7 @@ def test_what_the_dashboard_the_alerts_and_the_manual_name_is_on_the_page(settin
         for pair in re.findall(r'(\w+)="(.*?)"', query):
             assert any(series[0] in names and pair in series for series in page.series), query
 
-    manual = (ROOT / "docs" / "metrics.md").read_text()
+    manual = (ROOT / "docs" / "operating" / "metrics.md").read_text()
     families = re.findall(r"^# TYPE ratelimit_(?:service_)?(\w+)", page.text, re.MULTILINE)
     assert [name for name in families if f"`{name}`" not in manual] == []
 
