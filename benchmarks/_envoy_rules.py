@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 
 from benchmarks._measure import Figure, Round, compare, expect
-from ratelimit_server._config.envoy.rules import Level, Rule
+from ratelimit_server._config.envoy.rules import DescriptorRule, Level
 
 
 def _round(rules: int, calls: int) -> Round:
-    level = Level([Rule("tenant", f"tenant-{index}") for index in range(rules)])
+    level = Level([DescriptorRule("tenant", f"tenant-{index}") for index in range(rules)])
     # The same ten places in each list, first to last, so that only the number of rules differs.
     descriptors = [[("tenant", f"tenant-{(rules - 1) * (index % 10) // 9}")] for index in range(calls)]
 

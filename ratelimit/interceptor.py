@@ -15,10 +15,10 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from ratelimit import aio
-from ratelimit._adapters import Guard, Hook, Key, Request, by_address, host_of, resolved
+from ratelimit._adapters import Hook, Key, Request, RequestLimiter, by_address, host_of, resolved
 from ratelimit._core import Result, exceeded
 from ratelimit._limiters import protocols as _interfaces
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 __all__ = ["AsyncRateLimitInterceptor", "Call", "RateLimitInterceptor"]
 
@@ -84,16 +84,18 @@ class _Interceptor(Generic[_L]):
         if not any(resolved(str(prefix)) == [_HEALTH] for prefix in paths):
             paths[f"/{_HEALTH}"] = None
         user = type(self).__name__
-        self._guard = Guard(self._runtime, user, limiter, paths, key=key, cost=cost, tier=tier, skip=skip)
+        self._request_limiter = RequestLimiter(
+            self._runtime, user, limiter, paths, key=key, cost=cost, tier=tier, skip=skip
+        )
 
     def _guarded(self, handler: _Handler, path: str) -> _Handler:
         """The decision is made inside the handler: only there is the peer known, and blocking harmless."""
-        if handler is None or not self._guard.covers(path):
+        if handler is None or not self._request_limiter.covers(path):
             return handler
 
         async def decide(request: Any, context: Any) -> Result | None:
             call = _call(path, None if handler.request_streaming else request, context)
-            result = await self._guard.decide(call)
+            result = await self._request_limiter.decide(call)
             return None if result else result
 
         kind = _KINDS[handler.request_streaming, handler.response_streaming]
@@ -122,7 +124,7 @@ class RateLimitInterceptor(_Interceptor[_interfaces.KeyedResultLimiter], grpc.Se
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
         @functools.wraps(behavior)  # grpcio reads a handler's own thread pool from its attributes.
         def guarded(request: Any, context: Any, *more: Any) -> Any:
-            if (denial := finish(decide(request, context))) is not None:
+            if (denial := run_sync(decide(request, context))) is not None:
                 _abort(context, denial)
             return behavior(request, context, *more)
 

@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar, cast
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
 from ratelimit._adapters import is_async
-from ratelimit._base import ExceedsLimitError, WaitCancelledError, WaitTimeoutError
+from ratelimit._base import BadValueError, ExceedsLimitError, WaitCancelledError, WaitTimeoutError
 
 __all__ = ["instrument"]
 
@@ -115,12 +115,12 @@ class _Instrumented:
 def instrument(limiter: _L, name: str, registry: CollectorRegistry = REGISTRY) -> _L:
     """The same limiter, with the same methods, whose decisions count under the label `limiter=name`."""
     if not (isinstance(name, str) and name and name.isprintable()):
-        raise ValueError(f"ratelimit: an instrumented limiter's name must be one line of text, not {name!r}")
+        raise BadValueError(f"an instrumented limiter's name must be one line of text, not {name!r}")
     if not isinstance(registry, CollectorRegistry):
-        raise ValueError(f"ratelimit: registry must be a CollectorRegistry, not {type(registry).__name__}")
+        raise BadValueError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
     methods = {verb: getattr(limiter, verb) for verb in _DECIDING if hasattr(limiter, verb)}
     if not methods or isinstance(limiter, type):
-        raise ValueError(f"ratelimit: instrument needs a limiter, not {type(limiter).__name__}")
+        raise BadValueError(f"instrument needs a limiter, not {type(limiter).__name__}")
     with _families_lock:
         families = _families.get(registry) or _families.setdefault(registry, _Families(registry))
 

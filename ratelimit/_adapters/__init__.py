@@ -4,10 +4,10 @@ from ratelimit._adapters.decorator import limited
 from ratelimit._adapters.key_functions import by_address, by_forwarded, by_header, by_path, combine, host_of
 from ratelimit._adapters.paths import resolved
 from ratelimit._adapters.request import Request
-from ratelimit._adapters.request_limiter import Guard, Hook, outcome
+from ratelimit._adapters.request_limiter import Hook, RequestLimiter, outcome
 from ratelimit._adapters.user_input import Key, check_function, is_async
 
 __all__ = [
-    "Guard", "Hook", "Key", "Request", "by_address", "by_forwarded", "by_header", "by_path", "check_function",
-    "combine", "host_of", "is_async", "limited", "outcome", "resolved",
+    "Hook", "Key", "Request", "RequestLimiter", "by_address", "by_forwarded", "by_header", "by_path",
+    "check_function", "combine", "host_of", "is_async", "limited", "outcome", "resolved",
 ]  # fmt: skip

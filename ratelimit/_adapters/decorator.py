@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from ratelimit._adapters.request_limiter import outcome
 from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, is_async
-from ratelimit._base import Duration, microseconds
+from ratelimit._base import BadValueError, Duration, microseconds
 from ratelimit._core import check_n, exceeded
 from ratelimit._limiters import protocols as sync
-from ratelimit._runtime import ASYNCIO, BLOCKING, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, run_sync
 
 if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
     from ratelimit._limiters import aio_protocols as aio
@@ -35,13 +35,13 @@ def limited(
     An async function needs an async limiter, and a plain one a sync limiter.
     """
     if not isinstance(wait, bool):
-        raise ValueError(f"ratelimit: wait must be True or False, not {wait!r}; seconds go in timeout")
+        raise BadValueError(f"wait must be True or False, not {wait!r}; seconds go in timeout")
     if timeout is not None:
         microseconds(timeout, "timeout")
         if not wait:
-            raise ValueError("ratelimit: a timeout has no meaning with wait=False")
+            raise BadValueError("a timeout has no meaning with wait=False")
     if not callable(cost) and check_n(cost) < 0:
-        raise ValueError(f"ratelimit: cost must not be negative, but is {cost}")
+        raise BadValueError(f"cost must not be negative, but is {cost}")
     for what, option in (("key", key), ("cost", cost)):
         if callable(option):
             check_function(option, what, blocking=True)
@@ -54,7 +54,7 @@ def limited(
 
     def decorate(function: F) -> F:
         if inspect.isasyncgenfunction(function):
-            raise ValueError("ratelimit: @limited cannot wrap an async generator; call the limiter inside it")
+            raise BadValueError("@limited cannot wrap an async generator; call the limiter inside it")
         runtime, kind = (ASYNCIO, "an async") if is_async(function) else (BLOCKING, "a plain")
         check_limiter(limiter, method, f"{kind} function", blocking=runtime.blocking, keyed=keyed)
 
@@ -65,7 +65,7 @@ def limited(
                     raise exceeded(result)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            finish(admit(args, kwargs))
+            run_sync(admit(args, kwargs))
             return function(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Final, TypeAlias
 from ratelimit._adapters.paths import resolved
 from ratelimit._adapters.request import Request
 from ratelimit._adapters.user_input import Key, check_function, fit_key
+from ratelimit._base import BadValueError
 from ratelimit._core import build_key
 
 _Address: TypeAlias = IPv4Address | IPv6Address
@@ -42,7 +43,7 @@ def _network(cidr: str) -> IPv4Network | IPv6Network:
     try:
         network = ip_network(str(cidr))
     except ValueError as error:
-        raise ValueError(f"ratelimit: a trusted proxy must be a CIDR or 'unix': {error}") from None
+        raise BadValueError(f"a trusted proxy must be a CIDR or 'unix': {error}") from None
     mapped = getattr(network.network_address, "ipv4_mapped", None)
     return network if mapped is None else IPv4Network((mapped, network.prefixlen - 96))
 
@@ -58,7 +59,7 @@ def by_forwarded(*trusted: str) -> Callable[[Request], str]:
     "unix" trusts a peer that has no address. From any other untrusted peer the header is ignored.
     """
     if not trusted:
-        raise ValueError("ratelimit: by_forwarded needs the CIDR of at least one trusted proxy")
+        raise BadValueError("by_forwarded needs the CIDR of at least one trusted proxy")
     networks = [_network(cidr) for cidr in trusted if cidr != _NO_ADDRESS]
 
     def is_trusted(address: _Address | None) -> bool:
@@ -82,7 +83,7 @@ def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> 
     All requests whose lines of that header disagree share one key.
     """
     if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
-        raise ValueError(f"ratelimit: by_header needs the name of a header, not {name!r}")
+        raise BadValueError(f"by_header needs the name of a header, not {name!r}")
     check_key_function(fallback, "fallback", blocking=True)
     name = name.lower()
 
@@ -104,7 +105,7 @@ def by_path(request: Request) -> str:
 def combine(*functions: Callable[[Request], Key]) -> Callable[[Request], str]:
     """One budget for each combination of the functions' keys."""
     if not functions:
-        raise ValueError("ratelimit: combine needs at least one key function")
+        raise BadValueError("combine needs at least one key function")
     for function in functions:
         check_key_function(function, "each part of combine", blocking=True)
     return lambda request: build_key(*(fit_key(function(request)) for function in functions))
@@ -114,4 +115,4 @@ def check_key_function(function: object, what: str, *, blocking: bool) -> None:
     check_function(function, what, blocking=blocking)
     for maker in (by_forwarded, by_header, combine):
         if function is maker:
-            raise ValueError(f"ratelimit: {what} must be {maker.__name__}(...), called with its arguments")
+            raise BadValueError(f"{what} must be {maker.__name__}(...), called with its arguments")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
+from ratelimit._base import BadValueError
+
 T = TypeVar("T")
 
 
@@ -24,9 +26,9 @@ class PathTable(Generic[T]):
         table: dict[tuple[str, ...], T | None] = {}
         for prefix, entry in prefixes.items():
             if not (isinstance(prefix, str) and prefix.startswith("/")) or set(prefix) & set("*?{<"):
-                raise ValueError(f"ratelimit: a path must be a plain prefix such as '/api', not {prefix!r}")
+                raise BadValueError(f"a path must be a plain prefix such as '/api', not {prefix!r}")
             if (segments := tuple(resolved(prefix))) in table:
-                raise ValueError(f"ratelimit: the path {prefix!r} is given twice")
+                raise BadValueError(f"the path {prefix!r} is given twice")
             table[segments] = entry
         self._table = {(): default} | table
         self._depth = max(map(len, self._table))

@@ -9,7 +9,15 @@ from ratelimit._adapters.key_functions import check_key_function
 from ratelimit._adapters.paths import PathTable
 from ratelimit._adapters.request import Request
 from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key
-from ratelimit._base import SECOND, Duration, ExceedsLimitError, StoreError, WaitTimeoutError, microseconds
+from ratelimit._base import (
+    SECOND,
+    BadValueError,
+    Duration,
+    ExceedsLimitError,
+    StoreError,
+    WaitTimeoutError,
+    microseconds,
+)
 from ratelimit._core import LOOK, TAKE, Mode, Result, build_key, check_n
 from ratelimit._engine import wait
 from ratelimit._runtime import Runtime
@@ -29,7 +37,7 @@ async def outcome(runtime: Runtime, value: T | Awaitable[T]) -> T:
     return await value
 
 
-class _Asker:
+class _LimiterCaller:
     """Needs only `check` and `take` of its limiter, so any `KeyedResultLimiter` can be waited for."""
 
     def __init__(self, runtime: Runtime, limiter: Any, user: str) -> None:
@@ -67,7 +75,7 @@ class _Asker:
             return await ask(TAKE)
 
 
-class Guard(Generic[R]):
+class RequestLimiter(Generic[R]):
     def __init__(
         self,
         runtime: Runtime,
@@ -88,26 +96,28 @@ class Guard(Generic[R]):
         self._runtime, self._key, self._cost, self._tier, self._skip = runtime, key, cost, tier, skip
         self.patience = microseconds(wait, "wait") / SECOND
         if self.patience < 0:
-            raise ValueError(f"ratelimit: wait must not be negative, but is {wait!r}")
+            raise BadValueError(f"wait must not be negative, but is {wait!r}")
 
         # One for each limiter, so that a limiter of several paths is charged once and has one line.
-        askers = {
-            id(one): _Asker(runtime, one, user) for one in (limiter, *paths.values()) if one is not None
+        callers = {
+            id(one): _LimiterCaller(runtime, one, user)
+            for one in (limiter, *paths.values())
+            if one is not None
         }
-        if not askers:
-            raise ValueError(f"ratelimit: {user} needs a limiter, as its default or in `paths`")
-        if tier is not None and not any(asker.has_tiers for asker in askers.values()):
-            raise ValueError("ratelimit: tier needs a server's limiter, because local ones have no tiers")
-        by_prefix = {prefix: askers.get(id(one)) for prefix, one in paths.items()}
-        self._paths = PathTable(askers.get(id(limiter)), by_prefix)
+        if not callers:
+            raise BadValueError(f"{user} needs a limiter, as its default or in `paths`")
+        if tier is not None and not any(caller.has_tiers for caller in callers.values()):
+            raise BadValueError("tier needs a server's limiter, because local ones have no tiers")
+        by_prefix = {prefix: callers.get(id(one)) for prefix, one in paths.items()}
+        self._paths = PathTable(callers.get(id(limiter)), by_prefix)
 
     def covers(self, path: str) -> bool:
         return bool(self._paths.find(path))
 
     async def decide(self, request: R, budget: str | None = None) -> Result | None:
         """None for a request that is not limited. A named `budget` is counted apart from the key's own."""
-        runtime, askers = self._runtime, self._paths.find(request.path)
-        if not askers or (self._skip and await outcome(runtime, self._skip(request))):
+        runtime, callers = self._runtime, self._paths.find(request.path)
+        if not callers or (self._skip and await outcome(runtime, self._skip(request))):
             return None
         n = check_n(await outcome(runtime, self._cost(request))) if self._cost else 1
         if n == 0:
@@ -117,8 +127,8 @@ class Guard(Generic[R]):
             key = build_key(budget, key)
         tier = await outcome(runtime, self._tier(request)) if self._tier else None
         deadline, results = time.monotonic() + self.patience, []
-        for asker in askers:
-            if not (result := await asker.take(key, n, tier, deadline)):
+        for caller in callers:
+            if not (result := await caller.take(key, n, tier, deadline)):
                 return result
             results.append(result)
         return min(results, key=lambda result: result.remaining)

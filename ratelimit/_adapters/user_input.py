@@ -4,6 +4,7 @@ import inspect
 from typing import TypeAlias
 from uuid import UUID
 
+from ratelimit._base import BadValueError
 from ratelimit._core import build_key, check_key
 
 Key: TypeAlias = str | bytes | int | UUID | None
@@ -17,21 +18,21 @@ def check_limiter(limiter: object, method: str, user: str, *, blocking: bool, ke
     """`isinstance` on a Protocol sees only names, and cannot tell sync from async or single from keyed."""
     call = getattr(limiter, method, None)
     if isinstance(limiter, type) or not callable(call):
-        raise ValueError(f"ratelimit: {user} needs a limiter with `{method}`, not {type(limiter).__name__}")
+        raise BadValueError(f"{user} needs a limiter with `{method}`, not {type(limiter).__name__}")
     if is_async(call) == blocking:
         kind = "a sync limiter, from ratelimit or Client"
         if not blocking:
             kind = "an async limiter, from ratelimit.aio or AsyncClient, so that the loop never blocks"
-        raise ValueError(f"ratelimit: {user} needs {kind}")
+        raise BadValueError(f"{user} needs {kind}")
     if getattr(limiter, "_keyed", keyed) != keyed:
-        raise ValueError(f"ratelimit: {user} needs a {'keyed' if keyed else 'single'} limiter")
+        raise BadValueError(f"{user} needs a {'keyed' if keyed else 'single'} limiter")
 
 
 def check_function(function: object, what: str, *, blocking: bool) -> None:
     if not callable(function):
-        raise ValueError(f"ratelimit: {what} must be a function, not {type(function).__name__}")
+        raise BadValueError(f"{what} must be a function, not {type(function).__name__}")
     if blocking and is_async(function):
-        raise ValueError(f"ratelimit: {what} must not be async here, because nothing would await it")
+        raise BadValueError(f"{what} must not be async here, because nothing would await it")
 
 
 def fit_key(key: Key) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
+from ratelimit._base.errors import BadValueError
 from ratelimit._base.time import SECOND, Duration, microseconds
 
 ON_ADVANCE: Final[list[Callable[[], None]]] = []
@@ -28,7 +29,7 @@ class ManualClock:
 
     def _move(self, step: int) -> None:
         if self._now + step < 0:
-            raise ValueError("ratelimit: a clock cannot show a time before 1970")
+            raise BadValueError("a clock cannot show a time before 1970")
         self._now += step
 
     def _nanoseconds(self) -> int:

@@ -6,6 +6,17 @@ if TYPE_CHECKING:
     from ratelimit._core import Result
 
 
+class BadValueError(ValueError):
+    """An argument that cannot be used. A server or a command shows the problem without the package's name."""
+
+    def __str__(self) -> str:
+        return f"ratelimit: {super().__str__()}"
+
+
+def problem_of(error: object) -> str:
+    return str(error.args[0] if isinstance(error, BadValueError) else error)
+
+
 class RateLimitError(Exception):
     """The base of every error of this package and its SDK."""
 

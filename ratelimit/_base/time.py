@@ -5,6 +5,8 @@ from datetime import timedelta
 from fractions import Fraction
 from typing import Final, TypeAlias
 
+from ratelimit._base.errors import BadValueError
+
 Duration: TypeAlias = float | Fraction | timedelta
 
 SECOND: Final = 1_000_000
@@ -14,14 +16,14 @@ def microseconds(duration: Duration, what: str) -> int:
     if isinstance(duration, timedelta):
         return duration // timedelta.resolution
     if isinstance(duration, bool) or not isinstance(duration, int | float | Fraction):
-        raise ValueError(f"ratelimit: {what} must be seconds or a timedelta, not {duration!r}")
+        raise BadValueError(f"{what} must be seconds or a timedelta, not {duration!r}")
     if isinstance(duration, float) and not math.isfinite(duration):
-        raise ValueError(f"ratelimit: {what} must be finite, not {duration!r}")
+        raise BadValueError(f"{what} must be finite, not {duration!r}")
     return round(Fraction(duration) * SECOND)
 
 
 def positive_microseconds(duration: Duration, what: str) -> int:
     length = microseconds(duration, what)
     if length <= 0:
-        raise ValueError(f"ratelimit: {what} must be positive (a microsecond or more), not {duration!r}")
+        raise BadValueError(f"{what} must be positive (a microsecond or more), not {duration!r}")
     return length

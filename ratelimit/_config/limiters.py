@@ -66,7 +66,7 @@ def _plainly(limit: Limit, text: str) -> str:
     """The one spelling of a tier's or an override's limit. Every limit of 0 is `0`."""
     if (word := text.strip().lower()) in (_UNLIMITED, "0"):
         return word
-    if limit.holds:
+    if limit.is_concurrency:
         return str(_parse_in_flight(text, or_zero=True))
     rate = parse_limit(text, or_zero=True)
     return str(rate) if rate.amount else "0"

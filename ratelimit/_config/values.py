@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ratelimit._base import ConfigError, quoted
+from ratelimit._base import ConfigError, problem_of, quoted
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 64
@@ -70,7 +70,7 @@ class Value:
         try:
             yield
         except ValueError as error:
-            raise self.error(str(error).removeprefix("ratelimit: ")) from None
+            raise self.error(problem_of(error)) from None
 
     def text(self) -> str:
         if not self.is_scalar:

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from ratelimit._base import SECOND, quoted
+from ratelimit._base import SECOND, BadValueError, quoted
 
 USUAL_DAYS: Final = {"day": 1, "week": 7, "month": 30, "year": 365}
 
@@ -13,13 +13,13 @@ USUAL_DAYS: Final = {"day": 1, "week": 7, "month": 30, "year": 365}
 def zone_named(name: str) -> tzinfo:
     """Reads an IANA name in any letter case."""
     if not isinstance(name, str):
-        raise ValueError(f"ratelimit: timezone must be a name such as 'Europe/Berlin', not {name!r}")
+        raise BadValueError(f"timezone must be a name such as 'Europe/Berlin', not {name!r}")
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         if known := [zone for zone in available_timezones() if zone.lower() == name.lower()]:
             return ZoneInfo(known[0])
-    raise ValueError(f"ratelimit: {quoted(name)} is not a time zone; write one such as Europe/Berlin or UTC")
+    raise BadValueError(f"{quoted(name)} is not a time zone; write one such as Europe/Berlin or UTC")
 
 
 @dataclass(slots=True, unsafe_hash=True)

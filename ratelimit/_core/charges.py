@@ -7,11 +7,11 @@ from enum import IntEnum
 from typing import Any, Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
-from ratelimit._base import StoreError
+from ratelimit._base import BadValueError, StoreError
 from ratelimit._core.algorithms.concurrency import CONCURRENCY
 from ratelimit._core.algorithms.step import LATEST, Mode, Rule
 from ratelimit._core.calendar import Calendar
-from ratelimit._core.records import Receipt, Stamp
+from ratelimit._core.records import RecordReply, RecordRequest
 from ratelimit._core.result import Verdict
 from ratelimit._core.rules import assemble, scaled
 
@@ -26,20 +26,20 @@ _unnamed = itertools.count()
 class Limit:
     """A rule, the name under which a store counts it, and what answers when the store cannot."""
 
-    __slots__ = ("fail", "holds", "local", "local_share", "name", "rule", "shadow", "space")
+    __slots__ = ("fail", "fallback", "is_concurrency", "key_prefix", "local_share", "name", "rule", "shadow")
 
     def __init__(
         self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0, shadow: bool = False
     ) -> None:
         if name is not None and not (isinstance(name, str) and name):
-            raise ValueError(f"ratelimit: a name must be non-empty text, not {name!r}")
+            raise BadValueError(f"a name must be non-empty text, not {name!r}")
         if fail not in get_args(Policy):
-            raise ValueError(f"ratelimit: fail must be 'open', 'closed' or 'local', not {fail!r}")
+            raise BadValueError(f"fail must be 'open', 'closed' or 'local', not {fail!r}")
         if not (isinstance(local_share, int | float) and 0 < local_share <= 1):
-            raise ValueError(f"ratelimit: local_share must be above 0 and at most 1, not {local_share!r}")
+            raise BadValueError(f"local_share must be above 0 and at most 1, not {local_share!r}")
         self.name = name or ""
         self.rule = rule
-        self.holds = rule.algorithm is CONCURRENCY
+        self.is_concurrency = rule.algorithm is CONCURRENCY
         """Whether its units are held by reservations, and not spent."""
         self.fail = fail
         self.shadow = shadow
@@ -47,8 +47,8 @@ class Limit:
         # Quoting leaves no separator, brace or wildcard in a name. The tag keeps a changed algorithm
         # from reading another's state.
         stem = quote(name, safe="") if name else f"#{next(_unnamed)}"
-        self.space = f"{stem}:{rule.algorithm.tag}:"
-        self.local = Limit(name, scaled(rule, local_share)) if fail == "local" else None
+        self.key_prefix = f"{stem}:{rule.algorithm.tag}:"
+        self.fallback = Limit(name, scaled(rule, local_share)) if fail == "local" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Algorithms are compared by identity, so the rule travels as its numbers.
@@ -64,7 +64,7 @@ class Limit:
     def reserved(cls, label: str, variant: int, rule: Rule) -> "Limit":
         """A limit of the server's own, in a space that no name leads to, because quoting escapes "@"."""
         limit = cls(f"{label}{variant}", rule)
-        limit.name, limit.space = f"@{label}", f"@{limit.space}"
+        limit.name, limit.key_prefix = f"@{label}", f"@{limit.key_prefix}"
         return limit
 
 
@@ -79,7 +79,7 @@ class Vote(IntEnum):
 
     REQUIRED = 0
     """Its denial denies the group."""
-    NONE = 1
+    ADVISORY = 1
     """It is only reported."""
     QUOTA = 2
     """The group is denied when all such charges are."""
@@ -97,7 +97,7 @@ class Charge:
     vote: Vote = REQUIRED
     at: int = LATEST
     """When the units that this charge refunds were counted. On a concurrency limit, when the hold ends."""
-    spills: bool = False
+    count_if_denied: bool = False
     """If this take does not fit, force it, whether or not its group is admitted."""
 
 
@@ -110,7 +110,7 @@ class Group:
     """
 
     charges: Sequence[Charge]
-    receipt: Receipt | None = None
+    record: RecordRequest | None = None
 
 
 @dataclass(slots=True)
@@ -122,8 +122,8 @@ class Outcome:
     """The store's time."""
     error: StoreError | None = None
     """Set when failure policies answered."""
-    stamp: Stamp | None = None
-    """What became of the group's receipt."""
+    record: RecordReply | None = None
+    """What became of the group's record."""
 
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:
@@ -138,4 +138,4 @@ def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:
 
 def check_group_size(size: int) -> None:
     if not 0 < size <= MAX_CHARGES:
-        raise ValueError(f"ratelimit: a group takes 1 to {MAX_CHARGES} limits, not {size}")
+        raise BadValueError(f"a group takes 1 to {MAX_CHARGES} limits, not {size}")

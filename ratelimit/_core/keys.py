@@ -5,6 +5,7 @@ import operator
 import re
 from typing import Final, TypeVar
 
+from ratelimit._base import BadValueError
 from ratelimit._core.algorithms.step import MAX_USED
 
 T = TypeVar("T")
@@ -16,11 +17,11 @@ _DIGEST: Final = "\x1e"
 _UNFIT: Final = re.compile("[\x1e\x1f\ud800-\udfff]")
 
 
-class _Whole(str):
+class _SharedKey(str):
     __slots__ = ()
 
 
-WHOLE: Final[str] = _Whole()
+SHARED_KEY: Final[str] = _SharedKey()
 """The key of a limiter's one shared state. It is empty, so no caller's key can name it."""
 
 
@@ -28,15 +29,15 @@ def check_key(key: str) -> str:
     if type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES:
         return key
     if not isinstance(key, str):
-        raise ValueError(f"ratelimit: a key must be text, not {type(key).__name__}")
-    if not key and key is not WHOLE:
-        raise ValueError("ratelimit: a key must not be empty")
+        raise BadValueError(f"a key must be text, not {type(key).__name__}")
+    if not key and key is not SHARED_KEY:
+        raise BadValueError("a key must not be empty")
     try:
         too_long = len(key) > MAX_KEY_BYTES or len(key.encode()) > MAX_KEY_BYTES
     except UnicodeEncodeError:
-        raise ValueError("ratelimit: a key must be valid Unicode, but has a lone surrogate") from None
+        raise BadValueError("a key must be valid Unicode, but has a lone surrogate") from None
     if too_long:
-        raise ValueError(f"ratelimit: a key must be at most {MAX_KEY_BYTES} bytes of UTF-8")
+        raise BadValueError(f"a key must be at most {MAX_KEY_BYTES} bytes of UTF-8")
     return key
 
 
@@ -85,6 +86,6 @@ def cost_of(n: int) -> int:
 def read_charge(charge: tuple[T, str | None] | tuple[T, str | None, int]) -> tuple[T, str, int]:
     """A group's item, checked. Its n defaults to 1, and None names the unkeyed state."""
     if not isinstance(charge, tuple | list) or len(charge) not in (2, 3):
-        raise ValueError("ratelimit: each charge of a group must be (limiter, key) or (limiter, key, n)")
+        raise BadValueError("each charge of a group must be (limiter, key) or (limiter, key, n)")
     key, n = charge[1], charge[2] if len(charge) == 3 else 1
-    return charge[0], WHOLE if key is None else check_key(key), check_n(n)
+    return charge[0], SHARED_KEY if key is None else check_key(key), check_n(n)

@@ -1,11 +1,11 @@
-"""A receipt makes the store remember an admitted group: to answer a repeat, or to settle a reservation."""
+"""A record is what a store remembers of an admitted group, to answer a repeat or to settle a reservation."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 
-class Action(IntEnum):
+class RecordOp(IntEnum):
     """The numbers are shared with `groups.lua`."""
 
     PEEK = 0
@@ -21,8 +21,8 @@ class Action(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
-    action: Action
+class RecordRequest:
+    op: RecordOp
     name: str
     proof: bytes
     """16 bytes that stand for what was asked."""
@@ -38,10 +38,10 @@ class Receipt:
     @property
     def amends(self) -> bool:
         """Whether it acts on a group that was decided before, and so asks for no decision."""
-        return self.action > Action.ISSUE
+        return self.op > RecordOp.ISSUE
 
 
-class Standing(IntEnum):
+class RecordStatus(IntEnum):
     """The numbers are shared with `groups.lua`."""
 
     DONE = 0
@@ -52,8 +52,8 @@ class Standing(IntEnum):
     """No such reservation is open. Nothing was done."""
 
 
-class Stamp(NamedTuple):
-    standing: Standing
+class RecordReply(NamedTuple):
+    status: RecordStatus
     secret: bytes = bytes(16)
     """That of the first request."""
     open_until: int = 0

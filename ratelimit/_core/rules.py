@@ -6,7 +6,7 @@ from datetime import UTC, tzinfo
 from fractions import Fraction
 from typing import Final
 
-from ratelimit._base import SECOND, Duration, positive_microseconds
+from ratelimit._base import SECOND, BadValueError, Duration, positive_microseconds
 from ratelimit._core.algorithms.bucket import BUCKET
 from ratelimit._core.algorithms.concurrency import CONCURRENCY
 from ratelimit._core.algorithms.fixed_window import FIXED_WINDOW
@@ -34,14 +34,14 @@ _MAX_DIVISOR: Final = 2**52  # what `muldiv` in step.lua can take
 def build_rule(algorithm: str, count: float | Fraction, period: Duration, burst: int | None = None) -> Rule:
     """`count` units each `period`. Only a bucket has a burst, which defaults to the count."""
     if algorithm not in ALGORITHMS:
-        raise ValueError(f"ratelimit: unknown algorithm {algorithm!r}; use one of {', '.join(ALGORITHMS)}")
+        raise BadValueError(f"unknown algorithm {algorithm!r}; use one of {', '.join(ALGORITHMS)}")
     if ALGORITHMS[algorithm] is BUCKET:
         rate = _amount(count, "rate")
         size = "burst" if algorithm == "token_bucket" else "capacity"
         capacity = math.ceil(rate) if burst is None else whole(burst, size)
         return _recoverable(algorithm, capacity, *_integer_rate(rate, positive_microseconds(period, "per")))
     if burst is not None:
-        raise ValueError(f"ratelimit: {algorithm} has no burst; only token_bucket and leaky_bucket do")
+        raise BadValueError(f"{algorithm} has no burst; only token_bucket and leaky_bucket do")
     limit = whole(count, "limit")
     return _recoverable(algorithm, limit, limit, positive_microseconds(period, "window"))
 
@@ -49,9 +49,7 @@ def build_rule(algorithm: str, count: float | Fraction, period: Duration, burst:
 def calendar_rule(count: float | Fraction, unit: str, zone: tzinfo = UTC) -> Rule:
     """A fixed window of one day, week, month or year."""
     if unit not in USUAL_DAYS:
-        raise ValueError(
-            f"ratelimit: a window must be a duration or one of {', '.join(USUAL_DAYS)}, not {unit!r}"
-        )
+        raise BadValueError(f"a window must be a duration or one of {', '.join(USUAL_DAYS)}, not {unit!r}")
     rule = build_rule("fixed_window", count, USUAL_DAYS[unit] * 86_400)
     return replace(rule, calendar=Calendar(unit, zone))
 
@@ -93,15 +91,15 @@ def scaled(rule: Rule, share: float) -> Rule:
 def whole(value: float | Fraction, what: str) -> int:
     amount = _amount(value, what)
     if amount.denominator != 1:
-        raise ValueError(f"ratelimit: {what} must be a whole number, not {float(value)}")
+        raise BadValueError(f"{what} must be a whole number, not {float(value)}")
     return amount.numerator
 
 
 def _amount(value: float | Fraction, what: str) -> Fraction:
     if isinstance(value, bool) or not isinstance(value, int | float | Fraction):
-        raise ValueError(f"ratelimit: {what} must be a number, not {value!r}")
+        raise BadValueError(f"{what} must be a number, not {value!r}")
     if not 0 < value <= MAX_LIMIT:
-        raise ValueError(f"ratelimit: {what} must be positive and at most 10^12, not {value}")
+        raise BadValueError(f"{what} must be positive and at most 10^12, not {value}")
     exact = Fraction(value)
     if not isinstance(value, float):
         return exact
@@ -127,5 +125,5 @@ def _integer_rate(rate: Fraction, period: int) -> tuple[int, int]:
 def _recoverable(algorithm: str, capacity: int, count: int, period: int) -> Rule:
     windows = 2 if ALGORITHMS[algorithm] is SLIDING_COUNTER else 1
     if capacity * period * windows > MAX_RECOVERY * count:
-        raise ValueError("ratelimit: this limit would need more than 100 years to recover")
+        raise BadValueError("this limit would need more than 100 years to recover")
     return assemble(algorithm, capacity, count, period)

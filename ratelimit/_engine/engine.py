@@ -7,9 +7,9 @@ from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
-from ratelimit._base import Duration, quoted
+from ratelimit._base import BadValueError, Duration, quoted
 from ratelimit._core import (
-    WHOLE,
+    SHARED_KEY,
     Charge,
     Group,
     Limit,
@@ -25,7 +25,7 @@ from ratelimit._core import (
     tightest,
 )
 from ratelimit._engine.waiting import R, wait
-from ratelimit._runtime import BLOCKING, Runtime, finish
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
 from ratelimit._stores import MemoryStore, Store, decide_across
 
 
@@ -50,7 +50,7 @@ class Gate(ABC):
 
     def decider(self) -> Callable[[str, int, Mode], Result]:
         """`decide` for threads."""
-        return lambda key, n, mode: finish(self.decide(BLOCKING, key, n, mode))
+        return lambda key, n, mode: run_sync(self.decide(BLOCKING, key, n, mode))
 
     async def wait(
         self, runtime: Runtime, key: str, n: int, timeout: Duration | None, cancel: threading.Event | None
@@ -90,7 +90,7 @@ class Member(NamedTuple):
     keyed: bool
 
     def key_for(self, key: str) -> str:
-        return key if self.keyed else WHOLE
+        return key if self.keyed else SHARED_KEY
 
 
 def check_counters(members: Sequence[Member], keys: Sequence[str]) -> None:
@@ -98,10 +98,10 @@ def check_counters(members: Sequence[Member], keys: Sequence[str]) -> None:
     rules: dict[Hashable, Rule] = {}
     for member, key in zip(members, keys, strict=True):
         limit = member.limit
-        other = rules.setdefault((member.store, limit.space, member.key_for(key)), limit.rule)
+        other = rules.setdefault((member.store, limit.key_prefix, member.key_for(key)), limit.rule)
         if other is not limit.rule and _terms(other) != _terms(limit.rule):
-            raise ValueError(
-                f"ratelimit: two different limits in this group are named {quoted(limit.name)} in one store, "
+            raise BadValueError(
+                f"two different limits in this group are named {quoted(limit.name)} in one store, "
                 "so they would share one counter; give each its own name="
             )
 
@@ -121,7 +121,7 @@ class StoreGate(Gate):
         self._in_memory = [store for store in stores if isinstance(store, MemoryStore)]
         self._one_store = all(store is stores[0] for store in stores)
         if not self._one_store and len(self._in_memory) < len(stores):
-            raise ValueError("ratelimit: limiters in a group must all be in memory, or share one RedisStore")
+            raise BadValueError("limiters in a group must all be in memory, or share one RedisStore")
         alone = len(members) == 1 and self._in_memory and members[0].keyed == keyed
         self._shortcut = self._in_memory[0]._decider(members[0].limit) if alone else None
 
@@ -140,7 +140,7 @@ class StoreGate(Gate):
         if len(self.members) > 1:
             return await super().decide(runtime, key, n, mode)
         store, limit, keyed = self.members[0]
-        charge = Charge(limit, check_key(key) if keyed else WHOLE, cost_of(n), mode)
+        charge = Charge(limit, check_key(key) if keyed else SHARED_KEY, cost_of(n), mode)
         return result_of((await store._decide(runtime, [Group([charge])]))[0].verdicts[0])
 
     def decider(self) -> Callable[[str, int, Mode], Result]:
@@ -149,9 +149,11 @@ class StoreGate(Gate):
     async def reset(self, runtime: Runtime, key: str | None) -> None:
         for store, limit, keyed in self.members:
             # One key's reset spares a limit that all keys share.
-            if keyed or key is None or key is WHOLE:
-                await store._reset(runtime, limit, key if keyed else WHOLE)
+            if keyed or key is None or key is SHARED_KEY:
+                await store._reset(runtime, limit, key if keyed else SHARED_KEY)
 
     def place(self, keys: Sequence[str]) -> Hashable:
         pairs = zip(self.members, keys, strict=True)
-        return frozenset((member.store, member.limit.space, member.key_for(key)) for member, key in pairs)
+        return frozenset(
+            (member.store, member.limit.key_prefix, member.key_for(key)) for member, key in pairs
+        )

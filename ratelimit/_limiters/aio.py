@@ -4,49 +4,49 @@ from ratelimit._limiters import constructors as build
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
 
 
-class TokenBucket(build.TokenBucketRule, AsyncSingle):
+class TokenBucket(build.TokenBucketInit, AsyncSingle):
     """`ratelimit.TokenBucket` with coroutines."""
 
 
-class KeyedTokenBucket(build.TokenBucketRule, AsyncKeyed):
+class KeyedTokenBucket(build.TokenBucketInit, AsyncKeyed):
     """`ratelimit.KeyedTokenBucket` with coroutines."""
 
 
-class LeakyBucket(build.LeakyBucketRule, AsyncSingle):
+class LeakyBucket(build.LeakyBucketInit, AsyncSingle):
     """`ratelimit.LeakyBucket` with coroutines."""
 
 
-class KeyedLeakyBucket(build.LeakyBucketRule, AsyncKeyed):
+class KeyedLeakyBucket(build.LeakyBucketInit, AsyncKeyed):
     """`ratelimit.KeyedLeakyBucket` with coroutines."""
 
 
-class FixedWindow(build.FixedWindowRule, AsyncSingle):
+class FixedWindow(build.FixedWindowInit, AsyncSingle):
     """`ratelimit.FixedWindow` with coroutines."""
 
 
-class KeyedFixedWindow(build.FixedWindowRule, AsyncKeyed):
+class KeyedFixedWindow(build.FixedWindowInit, AsyncKeyed):
     """`ratelimit.KeyedFixedWindow` with coroutines."""
 
 
-class SlidingWindow(build.SlidingWindowRule, AsyncSingle):
+class SlidingWindow(build.SlidingWindowInit, AsyncSingle):
     """`ratelimit.SlidingWindow` with coroutines."""
 
 
-class KeyedSlidingWindow(build.SlidingWindowRule, AsyncKeyed):
+class KeyedSlidingWindow(build.SlidingWindowInit, AsyncKeyed):
     """`ratelimit.KeyedSlidingWindow` with coroutines."""
 
 
-class SlidingWindowCounter(build.SlidingWindowCounterRule, AsyncSingle):
+class SlidingWindowCounter(build.SlidingWindowCounterInit, AsyncSingle):
     """`ratelimit.SlidingWindowCounter` with coroutines."""
 
 
-class KeyedSlidingWindowCounter(build.SlidingWindowCounterRule, AsyncKeyed):
+class KeyedSlidingWindowCounter(build.SlidingWindowCounterInit, AsyncKeyed):
     """`ratelimit.KeyedSlidingWindowCounter` with coroutines."""
 
 
-class Multi(build.MultiRule, AsyncSingle):
+class Multi(build.MultiInit, AsyncSingle):
     """`ratelimit.Multi` with coroutines."""
 
 
-class KeyedMulti(build.MultiRule, AsyncKeyed):
+class KeyedMulti(build.MultiInit, AsyncKeyed):
     """`ratelimit.KeyedMulti` with coroutines."""

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from ratelimit._base import Duration
+from ratelimit._base import BadValueError, Duration
 from ratelimit._core import LOOK, TAKE, MultiResult, read_charge
 from ratelimit._engine import GroupCall, StoreGate, check_counters
-from ratelimit._limiters.constructors import Local, members_of
-from ratelimit._runtime import BLOCKING, Runtime, finish
+from ratelimit._limiters.constructors import LocalLimiter, members_of
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
 
-Charges: TypeAlias = Iterable[tuple[Local, str | None] | tuple[Local, str | None, int]]
+Charges: TypeAlias = Iterable[tuple[LocalLimiter, str | None] | tuple[LocalLimiter, str | None, int]]
 
 
 def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
@@ -18,7 +18,7 @@ def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
     for limiter, key, n in map(read_charge, charges):
         for member in members_of(limiter, runtime):
             if member.keyed and not key:
-                raise ValueError("ratelimit: a keyed limiter needs a key; only a single one takes None")
+                raise BadValueError("a keyed limiter needs a key; only a single one takes None")
             members.append(member)
             costs.append((key, n))
     gate = StoreGate(members, keyed=True)
@@ -28,16 +28,16 @@ def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
 
 def take_all(charges: Charges) -> MultiResult:
     """Charge every (limiter, key, n) if all fit, and none otherwise. A single limiter's key is None."""
-    return finish(group_call(BLOCKING, charges).decide(TAKE))
+    return run_sync(group_call(BLOCKING, charges).decide(TAKE))
 
 
 def check_all(charges: Charges) -> MultiResult:
     """Say whether `take_all` would succeed, and charge nothing."""
-    return finish(group_call(BLOCKING, charges).decide(LOOK))
+    return run_sync(group_call(BLOCKING, charges).decide(LOOK))
 
 
 def wait_all(
     charges: Charges, *, timeout: Duration | None = None, cancel: threading.Event | None = None
 ) -> MultiResult:
     """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
-    return finish(group_call(BLOCKING, charges).wait(timeout, cancel))
+    return run_sync(group_call(BLOCKING, charges).wait(timeout, cancel))

@@ -4,12 +4,12 @@ import threading
 from typing import Any, ClassVar
 
 from ratelimit._base import Duration
-from ratelimit._core import LOOK, TAKE, WHOLE, Result, check_key
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Result, check_key
 from ratelimit._engine import Gate
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 
-class Shell:
+class LimiterMethods:
     _runtime: ClassVar[Runtime]
     _keyed: ClassVar[bool]
 
@@ -25,28 +25,28 @@ class Shell:
         self._attach(self._gate)
 
 
-class Single(Shell):
+class Single(LimiterMethods):
     _runtime, _keyed = BLOCKING, False
 
     def allow(self, n: int = 1) -> bool:
-        return self._decide(WHOLE, n, TAKE)._verdict[0]
+        return self._decide(SHARED_KEY, n, TAKE)._verdict[0]
 
     def check(self, n: int = 1) -> Result:
-        return self._decide(WHOLE, n, LOOK)
+        return self._decide(SHARED_KEY, n, LOOK)
 
     def take(self, n: int = 1) -> Result:
-        return self._decide(WHOLE, n, TAKE)
+        return self._decide(SHARED_KEY, n, TAKE)
 
     def wait(
         self, n: int = 1, *, timeout: Duration | None = None, cancel: threading.Event | None = None
     ) -> Result:
-        return finish(self._gate.wait(BLOCKING, WHOLE, n, timeout, cancel))
+        return run_sync(self._gate.wait(BLOCKING, SHARED_KEY, n, timeout, cancel))
 
     def reset(self) -> None:
-        finish(self._gate.reset(BLOCKING, WHOLE))
+        run_sync(self._gate.reset(BLOCKING, SHARED_KEY))
 
 
-class Keyed(Shell):
+class Keyed(LimiterMethods):
     _runtime, _keyed = BLOCKING, True
 
     def allow(self, key: str, n: int = 1) -> bool:
@@ -61,35 +61,35 @@ class Keyed(Shell):
     def wait(
         self, key: str, n: int = 1, *, timeout: Duration | None = None, cancel: threading.Event | None = None
     ) -> Result:
-        return finish(self._gate.wait(BLOCKING, key, n, timeout, cancel))
+        return run_sync(self._gate.wait(BLOCKING, key, n, timeout, cancel))
 
     def reset(self, key: str) -> None:
-        finish(self._gate.reset(BLOCKING, check_key(key)))
+        run_sync(self._gate.reset(BLOCKING, check_key(key)))
 
     def reset_all(self) -> None:
-        finish(self._gate.reset(BLOCKING, None))
+        run_sync(self._gate.reset(BLOCKING, None))
 
 
-class AsyncSingle(Shell):
+class AsyncSingle(LimiterMethods):
     _runtime, _keyed = ASYNCIO, False
 
     async def allow(self, n: int = 1) -> bool:
         return (await self.take(n)).allowed
 
     async def check(self, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, WHOLE, n, LOOK)
+        return await self._gate.decide(ASYNCIO, SHARED_KEY, n, LOOK)
 
     async def take(self, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, WHOLE, n, TAKE)
+        return await self._gate.decide(ASYNCIO, SHARED_KEY, n, TAKE)
 
     async def wait(self, n: int = 1, *, timeout: Duration | None = None) -> Result:
-        return await self._gate.wait(ASYNCIO, WHOLE, n, timeout, None)
+        return await self._gate.wait(ASYNCIO, SHARED_KEY, n, timeout, None)
 
     async def reset(self) -> None:
-        await self._gate.reset(ASYNCIO, WHOLE)
+        await self._gate.reset(ASYNCIO, SHARED_KEY)
 
 
-class AsyncKeyed(Shell):
+class AsyncKeyed(LimiterMethods):
     _runtime, _keyed = ASYNCIO, True
 
     async def allow(self, key: str, n: int = 1) -> bool:

@@ -1,6 +1,6 @@
 """Lets logic that waits be written once, as a coroutine, for both threads and asyncio.
 
-Such a coroutine waits only through its `Runtime`. The blocking one never suspends, so `finish` can
+Such a coroutine waits only through its `Runtime`. The blocking one never suspends, so `run_sync` can
 run the coroutine to its end in the calling thread, with no event loop.
 """
 
@@ -15,7 +15,7 @@ from typing import Any, Final, Protocol, TypeVar, cast
 T = TypeVar("T")
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -99,13 +99,13 @@ class _Blocking:
         time.sleep(seconds)  # noqa: ASYNC251
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=finish, args=(coroutine,), name="ratelimit", daemon=True).start()
+        threading.Thread(target=run_sync, args=(coroutine,), name="ratelimit", daemon=True).start()
 
     async def gather(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         if len(coroutines) < 2:
             return [await coroutine for coroutine in coroutines]
         with ThreadPoolExecutor(len(coroutines) - 1) as threads:
-            others = threads.map(finish, coroutines[1:])
+            others = threads.map(run_sync, coroutines[1:])
             return [await coroutines[0], *others]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final, TypeAlias
 
-from ratelimit._base import SECOND, StoreError
+from ratelimit._base import SECOND, BadValueError, StoreError
 from ratelimit._core import BLOCK, LOOK, REQUIRED, TAKE, Failure, Group, Outcome, Verdict, admits, never
 
 ErrorHandler: TypeAlias = Callable[[StoreError], object]
@@ -32,19 +32,19 @@ def fall_back(
     charges = group.charges
     answers: dict[int, Verdict] = {}
     # A settlement or a block is reported as failed and may be sent again, so no stand-in may apply it.
-    settles = group.receipt is not None and group.receipt.amends
+    settles = group.record is not None and group.record.amends
     for index, charge in enumerate(charges):
         capacity = charge.limit.rule.capacity
-        if charge.n > capacity and charge.mode <= TAKE and not charge.spills:
+        if charge.n > capacity and charge.mode <= TAKE and not charge.count_if_denied:
             answers[index] = never(capacity)
-        elif charge.limit.local is None or settles or charge.mode >= BLOCK:
+        elif charge.limit.fallback is None or settles or charge.mode >= BLOCK:
             answers[index] = blind_verdict(charge.limit.fail, capacity, error)
 
     refused = any(charges[index].vote is REQUIRED and not answer[0] for index, answer in answers.items())
     stand_ins = {
         index: replace(charge, limit=limit, mode=LOOK if refused and charge.mode is TAKE else charge.mode)
         for index, charge in enumerate(charges)
-        if index not in answers and (limit := charge.limit.local)
+        if index not in answers and (limit := charge.limit.fallback)
     }
     if stand_ins:
         (outcome,) = decide_locally([Group(list(stand_ins.values()))])
@@ -62,7 +62,7 @@ class Reporter:
 
     def __init__(self, on_error: ErrorHandler | None) -> None:
         if on_error is not None and not callable(on_error):
-            raise ValueError(f"ratelimit: on_error must be callable, not {on_error!r}")
+            raise BadValueError(f"on_error must be callable, not {on_error!r}")
         self._on_error = on_error
         self._logged_at = -math.inf
         self._unlogged = 0

@@ -71,7 +71,7 @@ class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
             return await self.app(scope, receive, send)
         request = _request(scope)
         # A read would answer `Expect` with 100 Continue, and invite a body that may yet be denied.
-        if not self._guard.patience or request.header("expect"):
+        if not self._request_limiter.patience or request.header("expect"):
             return await self._answer(request, await self._decide(request), receive, send)
 
         client, decision = _ReadAhead(receive), asyncio.create_task(self._decide(request))

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import ClassVar, Final, Generic, TypeAlias, TypeVar
 
-from ratelimit._adapters import Guard, Hook, Key, Request, by_address, check_function, outcome
+from ratelimit._adapters import Hook, Key, Request, RequestLimiter, by_address, check_function, outcome
 from ratelimit._base import Duration
 from ratelimit._core import Result
 from ratelimit._runtime import Runtime
@@ -71,13 +71,13 @@ class Middleware(Generic[App, L]):
         self.app = app
         self._denial = denial
         user = type(self).__name__
-        self._guard = Guard(
+        self._request_limiter = RequestLimiter(
             self._runtime, user, limiter, paths or {}, key=key, cost=cost, tier=tier, skip=skip, wait=wait
         )
 
     async def _decide(self, request: Request) -> Result | None:
         # A browser sends preflights unasked. Anyone can imitate one, so they are not free either.
-        return await self._guard.decide(request, _PREFLIGHTS if _is_preflight(request) else None)
+        return await self._request_limiter.decide(request, _PREFLIGHTS if _is_preflight(request) else None)
 
     def _admit(self, request: Request, result: Result) -> Callable[[Iterable[str]], Headers]:
         """Returns what gives the headers to add to the app's response, from the names that it has.

@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ratelimit._adapters import Request
 from ratelimit._limiters import KeyedResultLimiter
-from ratelimit._runtime import BLOCKING, finish
+from ratelimit._runtime import BLOCKING, run_sync
 from ratelimit.middleware._core import Headers, Middleware
 
 
@@ -37,11 +37,11 @@ class WSGIMiddleware(Middleware[WSGIApplication, KeyedResultLimiter]):
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = _request(environ)
-        result = finish(self._decide(request))
+        result = run_sync(self._decide(request))
         if result is None:
             return self.app(environ, start_response)
         if not result:
-            status, headers, body = finish(self._refusal(request, result))
+            status, headers, body = run_sync(self._refusal(request, result))
             start_response(f"{status:d} {responses.get(status, 'Denied')}", headers)
             return [body]
 

@@ -4,7 +4,7 @@ Such a group is split into a part for each slot. First every part is only looked
 is plainly denied takes nothing. Then each part is taken, atomically. If one of them has lost a race
 in between, the others are given back. Each limit is only ever taken from when it has room.
 
-Each part keeps its own receipt, so it is charged once and settled once, whatever fails in between.
+Each part keeps its own record, so it is charged once and settled once, whatever fails in between.
 """
 
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
@@ -16,13 +16,13 @@ from ratelimit._core import (
     LOOK,
     TAKE,
     UNDO,
-    Action,
     Charge,
     Group,
     Outcome,
-    Receipt,
-    Stamp,
-    Standing,
+    RecordOp,
+    RecordReply,
+    RecordRequest,
+    RecordStatus,
     Vote,
     admits,
     never,
@@ -40,27 +40,27 @@ def _parts(charges: dict[int, Charge], place_of: _PlaceOf) -> list[_Part]:
     by_slot: dict[Hashable, _Part] = {}
     for index, charge in charges.items():
         # Only the whole group can tell whether all of its quotas are spent.
-        own = replace(charge, vote=Vote.NONE) if charge.vote is Vote.QUOTA else charge
+        own = replace(charge, vote=Vote.ADVISORY) if charge.vote is Vote.QUOTA else charge
         by_slot.setdefault(place_of(charge.key), {})[index] = own
     return list(by_slot.values())
 
 
-def _groups(parts: Sequence[_Part], receipt: Receipt | None, action: Action | None = None) -> list[Group]:
-    if receipt and action is not None:
-        receipt = replace(receipt, action=action)
+def _groups(parts: Sequence[_Part], request: RecordRequest | None, op: RecordOp | None = None) -> list[Group]:
+    if request and op is not None:
+        request = replace(request, op=op)
     listed = (list(part.values()) for part in parts)
-    return [Group(charges, receipt and replace(receipt, home=charges[0].key)) for charges in listed]
+    return [Group(charges, request and replace(request, home=charges[0].key)) for charges in listed]
 
 
-def _joined_stamp(receipt: Receipt | None, outcomes: Sequence[Outcome]) -> Stamp | None:
-    stamps = [outcome.stamp for outcome in outcomes if outcome.stamp]
-    if receipt and receipt.action is Action.REDEEM:
+def _joined_reply(request: RecordRequest | None, outcomes: Sequence[Outcome]) -> RecordReply | None:
+    replies = [outcome.record for outcome in outcomes if outcome.record]
+    if request and request.op is RecordOp.REDEEM:
         # A settlement that finishes what an earlier one began has done something.
-        return min(stamps, default=None)
-    if not stamps:
+        return min(replies, default=None)
+    if not replies:
         return None
     # A reservation is open only while all of its parts are.
-    return max(stamps)._replace(open_until=min(stamp.open_until for stamp in stamps))
+    return max(replies)._replace(open_until=min(reply.open_until for reply in replies))
 
 
 def _joined(
@@ -73,42 +73,44 @@ def _joined(
         [verdicts[index] for index in range(len(group.charges))],
         [*outcomes, *filter(None, [earlier])],
     )
-    stamp = _joined_stamp(group.receipt, outcomes)
+    reply = _joined_reply(group.record, outcomes)
     error = next((outcome.error for outcome in every if outcome.error), None)
     return Outcome(
-        admits(group.charges, ordered), ordered, max(outcome.at for outcome in every), error, stamp
+        admits(group.charges, ordered), ordered, max(outcome.at for outcome in every), error, reply
     )
 
 
 def _is_new(outcome: Outcome) -> bool:
-    return outcome.admitted and not outcome.error and not (outcome.stamp and outcome.stamp.standing)
+    return outcome.admitted and not outcome.error and not (outcome.record and outcome.record.status)
 
 
 def _keeps(charge: Charge, whole: Outcome) -> bool:
     """A degraded reservation gets no id, so nobody could give back what it holds."""
-    return whole.admitted and not (whole.error and charge.limit.holds)
+    return whole.admitted and not (whole.error and charge.limit.is_concurrency)
 
 
 def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
-    charges, receipt = dict(enumerate(group.charges)), group.receipt
+    charges, request = dict(enumerate(group.charges)), group.record
     parts = _parts(charges, place_of)
-    if len(parts) == 1 or (receipt and receipt.amends):
-        return _joined(group, None, parts, (yield _groups(parts, receipt)))
+    if len(parts) == 1 or (request and request.amends):
+        return _joined(group, None, parts, (yield _groups(parts, request)))
 
     harmless = {i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()}
     looks = _parts(harmless, place_of)
-    looked = _joined(group, None, looks, (yield _groups(looks, receipt, Action.PEEK)))
-    if receipt and looked.stamp and looked.stamp.standing is Standing.REPLAYED:
+    looked = _joined(group, None, looks, (yield _groups(looks, request, RecordOp.PEEK)))
+    if request and looked.record and looked.record.status is RecordStatus.REPLAYED:
         # An earlier attempt may have reached only some slots, and one secret must settle them all.
-        receipt = replace(receipt, secret=looked.stamp.secret)
+        request = replace(request, secret=looked.record.secret)
     takes = {index: charge for index, charge in charges.items() if charge.mode is TAKE}
     if not looked.admitted:
-        spilt = (index for index, take in takes.items() if take.spills and not looked.verdicts[index][0])
+        spilt = (
+            index for index, take in takes.items() if take.count_if_denied and not looked.verdicts[index][0]
+        )
         takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
     if not (parts := _parts(takes, place_of)):
         return looked
 
-    outcomes = yield _groups(parts, receipt)
+    outcomes = yield _groups(parts, request)
     taken = _joined(group, looked, parts, outcomes)
     undos = [
         {
@@ -126,28 +128,28 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     if undos:
         for index in (index for part in undos for index, undo in part.items() if undo.n):
             taken.verdicts[index] = looked.verdicts[index]
-        yield _groups(undos, receipt, Action.REVOKE)
+        yield _groups(undos, request, RecordOp.REVOKE)
     return taken
 
 
-def _under_one_id(group: Group, receipt: Receipt, place_of: _PlaceOf) -> _Rounds:
+def _under_one_id(group: Group, request: RecordRequest, place_of: _PlaceOf) -> _Rounds:
     """The same id with other keys would lead to other slots, so it is first claimed in a slot of its own."""
-    claim = replace(receipt, ttl=0)
+    claim = replace(request, ttl=0)
     (claimed,) = yield [Group([], claim)]
-    if stamp := claimed.stamp:
-        if stamp.standing is Standing.CONFLICT:
-            return Outcome(False, [never(0)] * len(group.charges), claimed.at, stamp=stamp)
-        receipt = replace(receipt, secret=stamp.secret)
-    outcome = yield from _in_parts(Group(group.charges, receipt), place_of)
+    if reply := claimed.record:
+        if reply.status is RecordStatus.CONFLICT:
+            return Outcome(False, [never(0)] * len(group.charges), claimed.at, record=reply)
+        request = replace(request, secret=reply.secret)
+    outcome = yield from _in_parts(Group(group.charges, request), place_of)
     if _is_new(claimed) and (outcome.error or not outcome.admitted):
-        yield [Group([], replace(claim, action=Action.REVOKE))]
+        yield [Group([], replace(claim, op=RecordOp.REVOKE))]
     return outcome
 
 
 def _rounds(group: Group, place_of: _PlaceOf) -> _Rounds | None:
     """None for a group that can go as it is."""
-    if receipt := group.receipt:
-        return _under_one_id(group, receipt, place_of) if receipt.memory else _in_parts(group, place_of)
+    if request := group.record:
+        return _under_one_id(group, request, place_of) if request.memory else _in_parts(group, place_of)
     spans = len(group.charges) > 1 and len({place_of(charge.key) for charge in group.charges}) > 1
     return _in_parts(group, place_of) if spans else None
 

@@ -8,7 +8,8 @@ import re
 from typing import Final
 from urllib.parse import unquote
 
-from ratelimit._core import Group, Limit, Receipt
+from ratelimit._base import BadValueError
+from ratelimit._core import Group, Limit, RecordRequest
 from ratelimit.redis._transport import escaped, hash_tag, slot_of
 
 _FORMAT_VERSION: Final = 1
@@ -24,7 +25,7 @@ def slot_of_stored(name: bytes) -> int:
 
 def key_of_group(group: Group) -> str:
     """The key that leads to a group which lies within one slot."""
-    return group.receipt.name if group.receipt and not group.charges else group.charges[0].key
+    return group.record.name if group.record and not group.charges else group.charges[0].key
 
 
 def key_of_stored(name: bytes) -> str:
@@ -35,16 +36,16 @@ def key_of_stored(name: bytes) -> str:
 class Keyspace:
     def __init__(self, prefix: str) -> None:
         if not isinstance(prefix, str) or not prefix:
-            raise ValueError(f"ratelimit: prefix must be non-empty text, not {prefix!r}")
+            raise BadValueError(f"prefix must be non-empty text, not {prefix!r}")
         self._root = f"{escaped(prefix)}:v{_FORMAT_VERSION}:"
 
     def counter(self, limit: Limit, key: str) -> bytes:
         plain = key and "%" not in key and "{" not in key and "}" not in key
-        return f"{self._root}{limit.space}{{{key if plain else hash_tag(key)}}}".encode()
+        return f"{self._root}{limit.key_prefix}{{{key if plain else hash_tag(key)}}}".encode()
 
-    def receipt(self, receipt: Receipt) -> bytes:
+    def record(self, request: RecordRequest) -> bytes:
         place = (
-            f"{{{receipt.name}}}" if receipt.home is None else f"{receipt.name}:{{{hash_tag(receipt.home)}}}"
+            f"{{{request.name}}}" if request.home is None else f"{request.name}:{{{hash_tag(request.home)}}}"
         )
         return f"{self._root}@receipt:{place}".encode()
 
@@ -60,4 +61,4 @@ class Keyspace:
 
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""
-        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.space).encode() + b"{*"
+        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.key_prefix).encode() + b"{*"

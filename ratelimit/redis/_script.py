@@ -8,7 +8,7 @@ from struct import Struct
 from typing import Any, Final
 
 from ratelimit._base import StoreError
-from ratelimit._core import REQUIRED, Group, Outcome, Rule, Stamp, Standing, Verdict, admits
+from ratelimit._core import REQUIRED, Group, Outcome, RecordReply, RecordStatus, Rule, Verdict, admits
 from ratelimit.redis._keyspace import Keyspace
 from ratelimit.redis._transport import Command, register, slot_of, with_source
 
@@ -20,9 +20,9 @@ _DIGEST: Final = register(
 _HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
 _RULE: Final = Struct("<2s4q?")  # algorithm, capacity, count, period, ceiling, whether boundaries follow
 _BOUNDARIES: Final = Struct("<4q")
-_RECEIPT: Final = Struct("<BB16s16sqq")  # 255, action, proof, secret, ttl, memory
-_STAMP: Final = Struct("<B16sq")
-_CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, spills, n, at; before a group's, their number
+_RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, memory
+_RECORD_REPLY: Final = Struct("<B16sq")
+_CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, count_if_denied, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
 _VERDICT: Final = Struct("<?4q")
 
@@ -41,25 +41,27 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
     numbers: dict[int, int] = {}
     rules, body, keys, strays = [], bytearray(), [], []
     for group in groups:
-        if receipt := group.receipt:
-            body += _RECEIPT.pack(
-                255, receipt.action, receipt.proof, receipt.secret, receipt.ttl, receipt.memory
+        if request := group.record:
+            body += _RECORD_REQUEST.pack(
+                255, request.op, request.proof, request.secret, request.ttl, request.memory
             )
-            keys.append(keyspace.receipt(receipt))
+            keys.append(keyspace.record(request))
             if (
-                receipt.home is None
+                request.home is None
                 and group.charges
-                and slot_of(receipt.name) == slot_of(group.charges[0].key)
+                and slot_of(request.name) == slot_of(group.charges[0].key)
             ):
                 # A Redis not yet known to be sharded must refuse this, as its receipts have other names.
-                strays.append(keyspace.probe(f"{receipt.name}+"))
+                strays.append(keyspace.probe(f"{request.name}+"))
         body.append(len(group.charges))
         for charge in group.charges:
             rule = charge.limit.rule
             if (number := numbers.get(id(rule))) is None:
                 number = numbers[id(rule)] = len(numbers) + 1
                 rules.append(_packed(rule, test_time))
-            body += _CHARGE.pack(number, charge.mode, charge.vote, charge.spills, charge.n, charge.at)
+            body += _CHARGE.pack(
+                number, charge.mode, charge.vote, charge.count_if_denied, charge.n, charge.at
+            )
             keys.append(keyspace.counter(charge.limit, charge.key))
     keys += strays
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
@@ -77,7 +79,7 @@ def probe(key: bytes) -> Command:
 def outcomes(
     groups: Sequence[Group], reply: Any, fall_back: Callable[[Group, StoreError], Outcome]
 ) -> list[Outcome]:
-    packed, errors, stamps = reply
+    packed, errors, record_replies = reply
     (now,) = _TIME.unpack_from(packed)
     verdicts: Iterator[Verdict] = map(add, _VERDICT.iter_unpack(packed[_TIME.size :]), repeat((None,)))
     answers = []
@@ -88,9 +90,9 @@ def outcomes(
         else:
             own = list(islice(verdicts, len(charges)))
             answers.append(Outcome(admits(charges, own), own, now))
-    for index, stamp in stamps:
-        standing, secret, open_until = _STAMP.unpack(stamp)
-        answers[index].stamp = Stamp(Standing(standing), secret, open_until)
+    for index, record_reply in record_replies:
+        status, secret, open_until = _RECORD_REPLY.unpack(record_reply)
+        answers[index].record = RecordReply(RecordStatus(status), secret, open_until)
     for index, message in errors:
         error = StoreError(f"Redis could not decide: {message.decode(errors='replace')}")
         answers[index] = fall_back(groups[index], error)

@@ -9,6 +9,7 @@ import redis
 
 from ratelimit._base import (
     SECOND,
+    BadValueError,
     Duration,
     ManualClock,
     ResetAllUnsupportedError,
@@ -16,7 +17,7 @@ from ratelimit._base import (
     positive_microseconds,
 )
 from ratelimit._core import UNBLOCK, Charge, Group, Limit, Outcome
-from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime, run_sync
 from ratelimit._stores import ErrorHandler, MemoryStore, Reporter, Store
 from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, Batcher
@@ -87,7 +88,7 @@ class RedisStore(Store):
         return self._clock._now if self._clock else 0
 
     def close(self) -> None:
-        finish(self._topology.close(BLOCKING))
+        run_sync(self._topology.close(BLOCKING))
 
     async def aclose(self) -> None:
         await self._topology.close(ASYNCIO)
@@ -113,12 +114,12 @@ class RedisStore(Store):
 
     def _check(self, limit: Limit, runtime: Runtime) -> None:
         if not limit.name:
-            raise ValueError("ratelimit: a limiter on Redis needs a name=, under which processes share it")
+            raise BadValueError("a limiter on Redis needs a name=, under which processes share it")
         if limit.rule.algorithm.tag != "tb" and limit.rule.period < SECOND // 1000:
-            raise ValueError("ratelimit: a window on Redis must be at least 1 ms long")
+            raise BadValueError("a window on Redis must be at least 1 ms long")
         if isinstance(self._topology, GivenClient) and self._topology.blocking != runtime.blocking:
             kind = "sync" if self._topology.blocking else "async"
-            raise ValueError(f"ratelimit: a store with a {kind} client serves only {kind} limiters")
+            raise BadValueError(f"a store with a {kind} client serves only {kind} limiters")
 
     def _decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if runtime.blocking:
@@ -189,8 +190,8 @@ class RedisStore(Store):
         return self._local._fall_back(group, error)
 
     async def _reset(self, runtime: Runtime, limit: Limit, key: str | None) -> StoreError | None:
-        if limit.local:
-            await self._local._reset(runtime, limit.local, key)
+        if limit.fallback:
+            await self._local._reset(runtime, limit.fallback, key)
         try:
             if key is None:
                 await self._forget_all(runtime, limit)
@@ -202,7 +203,7 @@ class RedisStore(Store):
         return None
 
     async def _forget(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
-        if limit.holds:  # What reservations hold stays theirs.
+        if limit.is_concurrency:  # What reservations hold stays theirs.
             groups = [Group([Charge(limit, key_of_stored(name), 0, UNBLOCK)]) for name in names]
             for outcome in await self._decide_together(runtime, groups) if groups else ():
                 if outcome.error:
@@ -264,7 +265,7 @@ def _topology_of(target: str | Client, keyspace: Keyspace, timeout: float) -> To
         return GivenClient(target, probe, timeout)
     if not isinstance(target, str):
         kind = type(target).__name__
-        raise ValueError(f"ratelimit: RedisStore needs a URL or a redis-py client, not {kind}")
+        raise BadValueError(f"RedisStore needs a URL or a redis-py client, not {kind}")
     location = parse_location(target)
     topology: Topology
     if location.kind == "standalone":

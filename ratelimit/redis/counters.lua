@@ -1,6 +1,6 @@
 -- Reads the head of the request, and applies single charges. The twin of `_step` in _memory.py.
-local request = ARGV[1]
-local given_time, rule_count, group_count, offset = unpack_state('<i8HH', request)
+local input = ARGV[1]
+local given_time, rule_count, group_count, offset = unpack_state('<i8HH', input)
 local time = redis.call('TIME')
 local real_time = time[1] * 1000000 + time[2]
 local now = given_time > 0 and given_time or real_time
@@ -10,13 +10,13 @@ local expiry_shift = given_time > 0 and real_time - now + 3600000000 or 0
 local rules = {}
 for index = 1, rule_count do
   local tag, capacity, count, period, ceiling, has_calendar
-  tag, capacity, count, period, ceiling, has_calendar, offset = unpack_state('<c2i8i8i8i8B', request, offset)
+  tag, capacity, count, period, ceiling, has_calendar, offset = unpack_state('<c2i8i8i8i8B', input, offset)
   rules[index] = {
-    step = steps[tag], in_place = tag == 'sl', holds = tag == 'cc',
+    step = steps[tag], in_place = tag == 'sl', is_concurrency = tag == 'cc',
     capacity = capacity, count = count, period = period, ceiling = ceiling,
   }
   if has_calendar == 1 then
-    rules[index].boundaries = { unpack_state('<i8i8i8i8', request, offset) }
+    rules[index].boundaries = { unpack_state('<i8i8i8i8', input, offset) }
     offset = table.remove(rules[index].boundaries)
   end
 end

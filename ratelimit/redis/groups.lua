@@ -1,8 +1,8 @@
--- Decides a group and keeps its receipt. The twin of _memory_groups.py.
+-- Decides a group and keeps its record. The twin of _memory_groups.py.
 local REQUIRED, QUOTA = 0, 2
 local ISSUE, RENEW, REVOKE = 1, 3, 4
 local DONE, REPLAYED, CONFLICT, VOID = 0, 1, 2, 3
-local RECORD, STAMP = '>i8i8i8i8c16c16', '<Bc16i8'
+local RECORD, RECORD_REPLY = '>i8i8i8i8c16c16', '<Bc16i8'
 
 -- Returns the packed verdicts, and whether the group is admitted.
 local function decide_group(charges)
@@ -25,7 +25,7 @@ local function decide_group(charges)
 
   local admitted = not refused and quota ~= false
   for index, charge in ipairs(charges) do
-    if charge.mode == TAKE and (fits[index] and admitted or not fits[index] and charge.spills) then
+    if charge.mode == TAKE and (fits[index] and admitted or not fits[index] and charge.count_if_denied) then
       local _, verdict = apply(charge.rule, charge.key, charge.n, fits[index] and TAKE or FORCE, charge.at)
       verdicts[index] = verdicts[index]:sub(1, 1) .. verdict:sub(2)
     end
@@ -48,42 +48,42 @@ local function keep_record(key, record)
   keep(key, head .. record.verdicts, expires)
 end
 
-local function decide_first(charges, receipt)
-  local open_until = receipt.ttl > 0 and now + receipt.ttl or 0
+local function decide_first(charges, request)
+  local open_until = request.ttl > 0 and now + request.ttl or 0
   for _, charge in ipairs(charges) do
-    if charge.rule.holds then charge.at = open_until end
+    if charge.rule.is_concurrency then charge.at = open_until end
   end
   local verdicts, admitted = decide_group(charges)
-  if admitted and receipt.action == ISSUE then
-    keep_record(receipt.key, {
-      remembered_until = now + receipt.memory, open_until = open_until, at = now,
-      proof = receipt.proof, secret = receipt.secret, verdicts = verdicts,
+  if admitted and request.op == ISSUE then
+    keep_record(request.key, {
+      remembered_until = now + request.memory, open_until = open_until, at = now,
+      proof = request.proof, secret = request.secret, verdicts = verdicts,
     })
   end
-  return verdicts, pack(STAMP, DONE, receipt.secret, open_until)
+  return verdicts, pack(RECORD_REPLY, DONE, request.secret, open_until)
 end
 
-local function refusal(charges, standing)
-  return string.rep('\0', #charges * VERDICT_SIZE), pack(STAMP, standing, string.rep('\0', 16), 0)
+local function refusal(charges, status)
+  return string.rep('\0', #charges * VERDICT_SIZE), pack(RECORD_REPLY, status, string.rep('\0', 16), 0)
 end
 
--- Returns the packed verdicts and the packed stamp.
-local function decide_with_receipt(charges, receipt)
-  local record = read_record(receipt.key)
-  if receipt.action <= ISSUE then
-    if not record then return decide_first(charges, receipt) end
-    if record.proof ~= receipt.proof then return refusal(charges, CONFLICT) end
-    return record.verdicts, pack(STAMP, REPLAYED, record.secret, record.open_until)
+-- Returns the packed verdicts and the packed reply.
+local function decide_with_record(charges, request)
+  local record = read_record(request.key)
+  if request.op <= ISSUE then
+    if not record then return decide_first(charges, request) end
+    if record.proof ~= request.proof then return refusal(charges, CONFLICT) end
+    return record.verdicts, pack(RECORD_REPLY, REPLAYED, record.secret, record.open_until)
   end
-  if not record or record.proof ~= receipt.proof or record.secret ~= receipt.secret then return refusal(charges, VOID) end
-  if now >= record.open_until and receipt.action ~= REVOKE then return refusal(charges, VOID) end
+  if not record or record.proof ~= request.proof or record.secret ~= request.secret then return refusal(charges, VOID) end
+  if now >= record.open_until and request.op ~= REVOKE then return refusal(charges, VOID) end
 
-  local open_until = receipt.action == RENEW and max(record.open_until, now + receipt.ttl) or 0
+  local open_until = request.op == RENEW and max(record.open_until, now + request.ttl) or 0
   local verdicts = {}
   for index, charge in ipairs(charges) do
     local counted = record.verdicts:byte((index - 1) * VERDICT_SIZE + 1) == 1
-    local n, mode, at = charge.n, charge.mode, charge.rule.holds and record.open_until or record.at
-    if open_until > 0 and counted and charge.rule.holds then
+    local n, mode, at = charge.n, charge.mode, charge.rule.is_concurrency and record.open_until or record.at
+    if open_until > 0 and counted and charge.rule.is_concurrency then
       apply(charge.rule, charge.key, n, REFUND, at)
       mode, at = FORCE, open_until
     elseif open_until > 0 or not counted then
@@ -92,7 +92,7 @@ local function decide_with_receipt(charges, receipt)
     verdicts[index] = select(2, apply(charge.rule, charge.key, n, mode, at))
   end
   record.open_until = open_until
-  if receipt.action == REVOKE then record.remembered_until = 0 end
-  keep_record(receipt.key, record)
-  return table.concat(verdicts), pack(STAMP, DONE, record.secret, open_until)
+  if request.op == REVOKE then record.remembered_until = 0 end
+  keep_record(request.key, record)
+  return table.concat(verdicts), pack(RECORD_REPLY, DONE, record.secret, open_until)
 end

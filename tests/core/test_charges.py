@@ -23,7 +23,7 @@ from tests.support.internals import (
     Vote,
     build_rule,
     check_key,
-    finish,
+    run_sync,
 )
 from tests.support.rules import ALGORITHMS, START, unique_name
 
@@ -31,7 +31,7 @@ each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
 def decide(store, *charges):
-    (outcome,) = finish(store._decide(BLOCKING, [Group(charges)]))
+    (outcome,) = run_sync(store._decide(BLOCKING, [Group(charges)]))
     assert outcome.error is None
     return outcome
 
@@ -85,7 +85,7 @@ def test_a_refund_of_units_that_have_come_back_gives_nothing(backend, algorithm)
 def test_votes_decide_the_group_and_only_what_fits_is_taken(backend, keys):
     store = backend.store
     limits = [limit_of(count=1), limit_of(count=2), limit_of(count=1)]
-    votes = Vote.QUOTA, Vote.QUOTA, Vote.NONE
+    votes = Vote.QUOTA, Vote.QUOTA, Vote.ADVISORY
     charges = [Charge(*each, 1, TAKE, vote) for *each, vote in zip(limits, keys, votes, strict=True)]
     assert [decide(store, *charges).admitted for _ in range(3)] == [True, True, False]
     assert [left(store, limit, key) for limit, key in zip(limits, keys, strict=True)] == [0, 0, 0]
@@ -96,9 +96,9 @@ def test_a_denied_group_keeps_only_its_forced_and_spilt_charges(backend, other_k
     store, (taken, forced, spilt) = backend.store, (limit_of() for _ in range(3))
     outcome = decide(
         store,
-        Charge(taken, other_key, 4, TAKE, spills=True),
+        Charge(taken, other_key, 4, TAKE, count_if_denied=True),
         Charge(forced, "key", 4, FORCE),
-        Charge(spilt, "key", 12, TAKE, spills=True),
+        Charge(spilt, "key", 12, TAKE, count_if_denied=True),
     )
     assert not outcome.admitted
     assert [left(store, taken, other_key), left(store, forced), left(store, spilt)] == [10, 6, -2]
@@ -126,8 +126,10 @@ def test_python_and_lua_agree_on_any_groups(redis_server, algorithm, count, peri
         clock.advance(period * percent / 100)
         at = times[-1 - back] if back < len(times) else LATEST
         group = [
-            Charge(limits[which], "key", n, mode, vote, at if mode in (REFUND, UNDO) else LATEST, spills)
-            for which, n, mode, vote, spills in charges
+            Charge(
+                limits[which], "key", n, mode, vote, at if mode in (REFUND, UNDO) else LATEST, count_if_denied
+            )
+            for which, n, mode, vote, count_if_denied in charges
         ]
         python, lua = (decide(store, *group) for store in stores)
         assert python == lua

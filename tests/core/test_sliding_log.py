@@ -17,7 +17,7 @@ from tests.support.internals import (
     Group,
     Limit,
     build_rule,
-    finish,
+    run_sync,
     step,
 )
 from tests.support.redis import RedisServer
@@ -35,7 +35,9 @@ class Log:
         self.now, self.units = START * 1_000_000, {}
 
     def ask(self, n, mode, at=LATEST):
-        (outcome,) = finish(self.store._decide(BLOCKING, [Group([Charge(self.limit, "k", n, mode, at=at)])]))
+        (outcome,) = run_sync(
+            self.store._decide(BLOCKING, [Group([Charge(self.limit, "k", n, mode, at=at)])])
+        )
         assert outcome.error is None
         allowed, _, left, wait, *_ = outcome.verdicts[0]
         return allowed, left, wait

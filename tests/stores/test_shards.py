@@ -20,12 +20,12 @@ from tests.support.internals import (
     BLOCKING,
     SECOND,
     TAKE,
-    Action,
     Charge,
     Group,
-    Receipt,
-    finish,
+    RecordOp,
+    RecordRequest,
     load_settings,
+    run_sync,
 )
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
@@ -196,8 +196,8 @@ def test_each_primary_of_a_cluster_runs_its_probe(stores, redis_cluster):
 
 def test_a_receipt_that_chances_on_its_keys_slot_still_shows_the_shards(stores, node, prefix):
     store = stores.open(node.url)
-    receipt = Receipt(Action.ISSUE, next(keys_in_the_slot_of("x")), bytes(16), bytes(16), ttl=SECOND)
+    receipt = RecordRequest(RecordOp.ISSUE, next(keys_in_the_slot_of("x")), bytes(16), bytes(16), ttl=SECOND)
     limit = settings_of({"api": "10/day"}).limiters["api"].limit
-    (outcome,) = finish(store._decide(BLOCKING, [Group([Charge(limit, "x", 1, TAKE)], receipt)]))
+    (outcome,) = run_sync(store._decide(BLOCKING, [Group([Charge(limit, "x", 1, TAKE)], receipt)]))
     assert outcome.admitted
     assert f"{prefix}:v1:@receipt:{receipt.name}:{{x}}".encode() in node.keys(prefix)

@@ -25,10 +25,10 @@ from ratelimit._core.algorithms.step import (
 from ratelimit._core.calendar import zone_named
 from ratelimit._core.charges import MAX_CHARGES, Charge, Group, Limit, Vote
 from ratelimit._core.keys import MAX_KEY_BYTES, check_key
-from ratelimit._core.records import Action, Receipt, Standing
+from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
 from ratelimit._engine.waiting import waiting
-from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, finish
+from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._wire import MAX_BATCH_ITEMS
 from ratelimit.redis import _script as script_module

@@ -5,11 +5,18 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, Final, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from ratelimit import MultiResult, RateLimitError, Result
-from ratelimit._base import DEFAULT_ADDRESS, SECOND, Duration, parse_address, positive_microseconds
-from ratelimit._core import LOOK, TAKE, WHOLE, read_charge
+from ratelimit._base import (
+    DEFAULT_ADDRESS,
+    SECOND,
+    BadValueError,
+    Duration,
+    parse_address,
+    positive_microseconds,
+)
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, read_charge
 from ratelimit._engine import GroupCall
-from ratelimit._limiters import Shell
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
+from ratelimit._limiters import LimiterMethods
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 from ratelimit._stores import ErrorHandler, Reporter
 from ratelimit._wire import MAX_BATCH_ITEMS
 from ratelimit_client._remote import (
@@ -28,7 +35,7 @@ from ratelimit_client._transport import TLS, Check, Coalescer, Connection, Item,
 
 Policy: TypeAlias = Literal["open", "closed"]
 Charges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]
-S = TypeVar("S", bound=Shell)
+S = TypeVar("S", bound=LimiterMethods)
 
 _RESOLVERS: Final = "dns:/", "ipv4:", "ipv6:", "xds:/", "unix-abstract:"
 
@@ -36,13 +43,13 @@ _RESOLVERS: Final = "dns:/", "ipv4:", "ipv6:", "xds:/", "unix-abstract:"
 def _checked_target(target: str) -> str:
     """A mistyped address would otherwise pass for an outage, and fail open for ever."""
     if not isinstance(target, str):
-        raise ValueError(f"ratelimit: the server's address must be text, not {type(target).__name__}")
+        raise BadValueError(f"the server's address must be text, not {type(target).__name__}")
     try:
         if target.startswith("dns:/"):
             parse_address(target.rpartition("/")[2])
         return target if target.startswith(_RESOLVERS) else parse_address(target.strip())
     except ValueError as error:
-        raise ValueError(f"ratelimit: {error}") from None
+        raise BadValueError(f"{error}") from None
 
 
 def _checked_token(token: str) -> str:
@@ -50,13 +57,13 @@ def _checked_token(token: str) -> str:
     if not (
         isinstance(token, str) and token.isascii() and token.isprintable() and 0 < len(token.strip()) <= 4096
     ):
-        raise ValueError("ratelimit: a token must be one line of ASCII text, of 1 to 4,096 characters")
+        raise BadValueError("a token must be one line of ASCII text, of 1 to 4,096 characters")
     return token.strip()
 
 
 def _checked_policy(fail: str) -> str:
     if fail not in ("open", "closed"):
-        raise ValueError(f"ratelimit: a client's fail must be 'open' or 'closed', not {fail!r}")
+        raise BadValueError(f"a client's fail must be 'open' or 'closed', not {fail!r}")
     return fail
 
 
@@ -120,14 +127,12 @@ class _Client:
         items: list[Item] = []
         for call in calls:
             if not isinstance(call, Check | Take):
-                raise ValueError(
-                    f"ratelimit: a batch holds Check and Take objects, not a {type(call).__name__}"
-                )
+                raise BadValueError(f"a batch holds Check and Take objects, not a {type(call).__name__}")
             if len(items) == MAX_BATCH_ITEMS:
-                raise ValueError(f"ratelimit: a batch takes at most {MAX_BATCH_ITEMS:,} items")
+                raise BadValueError(f"a batch takes at most {MAX_BATCH_ITEMS:,} items")
             request_id, mode = (call.request_id, TAKE) if isinstance(call, Take) else (None, LOOK)
             gates.append(gate := self._gate([call.limiter], fail).asking(call.tier, request_id))
-            items.append(gate.item(WHOLE if call.key is None else call.key, call.n, mode))
+            items.append(gate.item(SHARED_KEY if call.key is None else call.key, call.n, mode))
         answers = await send(self._connection, self._runtime, items) if items else []
         results = list(map(RemoteGate.result_of, gates, items, answers))
         for result in () if return_errors else results:
@@ -154,11 +159,11 @@ class Client(_Client):
 
     def take_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
         """Charge every (limiter, key, n) if all fit, and none otherwise. None names the shared state."""
-        return finish(self._group(charges, terms).decide(TAKE))
+        return run_sync(self._group(charges, terms).decide(TAKE))
 
     def check_all(self, charges: Charges, **terms: Unpack[Terms]) -> MultiResult:
         """Say whether `take_all` would succeed, and charge nothing."""
-        return finish(self._group(charges, terms).decide(LOOK))
+        return run_sync(self._group(charges, terms).decide(LOOK))
 
     def wait_all(
         self,
@@ -169,7 +174,7 @@ class Client(_Client):
         **terms: Unpack[Terms],
     ) -> MultiResult:
         """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
-        return finish(self._group(charges, terms).wait(timeout, cancel))
+        return run_sync(self._group(charges, terms).wait(timeout, cancel))
 
     @overload
     def batch(
@@ -191,7 +196,7 @@ class Client(_Client):
         An item's error is raised, though the other items have been decided. With `return_errors`,
         each error stands in its item's place instead.
         """
-        return finish(self._batch(calls, fail, return_errors))
+        return run_sync(self._batch(calls, fail, return_errors))
 
     def reserve(
         self,
@@ -203,7 +208,7 @@ class Client(_Client):
         **terms: Unpack[Terms],
     ) -> Reservation:
         """`take_all`, to be corrected within `ttl`. With `wait`, it waits that long, as `wait_all` does."""
-        return finish(Reservation._make(*self._charges(charges, terms), ttl, wait, cancel))
+        return run_sync(Reservation._make(*self._charges(charges, terms), ttl, wait, cancel))
 
     def set_override(
         self,
@@ -215,22 +220,22 @@ class Client(_Client):
         ttl: Duration | None = None,
     ) -> Override:
         """Give one key its own limit, such as "1000/minute", and keep its usage. This needs `admin`."""
-        return finish(self._admin.set(limiter, key, limit, burst, ttl))
+        return run_sync(self._admin.set(limiter, key, limit, burst, ttl))
 
     def clear_override(self, limiter: str, key: str | None) -> bool:
         """End an override, and say whether there was one."""
-        return finish(self._admin.clear(limiter, key))
+        return run_sync(self._admin.clear(limiter, key))
 
     def list_overrides(self, limiter: str | None = None) -> list[Override]:
         """The overrides in force, on one limiter or on all."""
-        return finish(self._admin.list(limiter))
+        return run_sync(self._admin.list(limiter))
 
     def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
         """The rule in force for a key, where it comes from, and what is used and left."""
-        return finish(self._admin.inspect(limiter, key, tier))
+        return run_sync(self._admin.inspect(limiter, key, tier))
 
     def close(self) -> None:
-        finish(self._connection.close(BLOCKING))
+        run_sync(self._connection.close(BLOCKING))
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""How the memory store decides a group and keeps its receipt. The twin of `groups.lua`."""
+"""How the memory store decides a group and keeps its record. The twin of `groups.lua`."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -10,13 +10,13 @@ from ratelimit._core import (
     LOOK,
     REFUND,
     TAKE,
-    Action,
     Charge,
     Mode,
     Outcome,
-    Receipt,
-    Stamp,
-    Standing,
+    RecordOp,
+    RecordReply,
+    RecordRequest,
+    RecordStatus,
     Verdict,
     admits,
     never,
@@ -30,7 +30,7 @@ _VERDICT: Final = Struct("<?4q")
 
 
 def _slot(charge: Charge) -> Hashable:
-    return charge.limit.space, charge.key
+    return charge.limit.key_prefix, charge.key
 
 
 def decide_group(
@@ -49,7 +49,7 @@ def decide_group(
         verdicts.append(verdict)
     admitted = admits(charges, verdicts)
     for index, charge in enumerate(charges):
-        if charge.mode is TAKE and (admitted if (fits := verdicts[index][0]) else charge.spills):
+        if charge.mode is TAKE and (admitted if (fits := verdicts[index][0]) else charge.count_if_denied):
             # A spill alone may fit where the charges before it on its key would not have let it.
             verdicts[index] = (fits, *step(charge, charge.n, TAKE if fits else FORCE)[1:])
     return Outcome(admitted, verdicts, now)
@@ -77,53 +77,53 @@ class Record(NamedTuple):
         return head + b"".join(_VERDICT.pack(*verdict[:-1]) for verdict in self.verdicts)
 
 
-def decide_with_receipt(
-    charges: Sequence[Charge], receipt: Receipt, record: Record | None, step: Step, now: int
+def decide_with_record(
+    charges: Sequence[Charge], request: RecordRequest, record: Record | None, step: Step, now: int
 ) -> tuple[Outcome, Record | None]:
     """Returns the record as it should be kept."""
-    if not receipt.amends:
+    if not request.amends:
         if record is None:
-            return _decide_first(charges, receipt, step, now)
-        if record.proof != receipt.proof:
-            return _refusal(charges, Standing.CONFLICT, now), record
-        stamp = Stamp(Standing.REPLAYED, record.secret, record.open_until)
-        return Outcome(True, list(record.verdicts), now, stamp=stamp), record
-    if record is None or (record.proof, record.secret) != (receipt.proof, receipt.secret):
-        return _refusal(charges, Standing.VOID, now), record
-    if now >= record.open_until and receipt.action is not Action.REVOKE:
-        return _refusal(charges, Standing.VOID, now), record
+            return _decide_first(charges, request, step, now)
+        if record.proof != request.proof:
+            return _refusal(charges, RecordStatus.CONFLICT, now), record
+        reply = RecordReply(RecordStatus.REPLAYED, record.secret, record.open_until)
+        return Outcome(True, list(record.verdicts), now, record=reply), record
+    if record is None or (record.proof, record.secret) != (request.proof, request.secret):
+        return _refusal(charges, RecordStatus.VOID, now), record
+    if now >= record.open_until and request.op is not RecordOp.REVOKE:
+        return _refusal(charges, RecordStatus.VOID, now), record
 
-    open_until = max(record.open_until, now + receipt.ttl) if receipt.action is Action.RENEW else 0
+    open_until = max(record.open_until, now + request.ttl) if request.op is RecordOp.RENEW else 0
     verdicts = []
     for charge, (counted, *_) in zip(charges, record.verdicts, strict=True):
-        own = replace(charge, at=record.open_until if charge.limit.holds else record.at)
-        if open_until and counted and charge.limit.holds:
+        own = replace(charge, at=record.open_until if charge.limit.is_concurrency else record.at)
+        if open_until and counted and charge.limit.is_concurrency:
             step(own, charge.n, REFUND)
             verdicts.append(step(replace(own, at=open_until), charge.n, FORCE))
         else:
             verdicts.append(
                 step(own, charge.n, charge.mode) if counted and not open_until else step(own, 0, LOOK)
             )
-    stamp = Stamp(Standing.DONE, record.secret, open_until)
-    kept = None if receipt.action is Action.REVOKE else record._replace(open_until=open_until)
-    return Outcome(admits(charges, verdicts), verdicts, now, stamp=stamp), kept
+    reply = RecordReply(RecordStatus.DONE, record.secret, open_until)
+    kept = None if request.op is RecordOp.REVOKE else record._replace(open_until=open_until)
+    return Outcome(admits(charges, verdicts), verdicts, now, record=reply), kept
 
 
 def _decide_first(
-    charges: Sequence[Charge], receipt: Receipt, step: Step, now: int
+    charges: Sequence[Charge], request: RecordRequest, step: Step, now: int
 ) -> tuple[Outcome, Record | None]:
-    open_until = now + receipt.ttl if receipt.ttl else 0
+    open_until = now + request.ttl if request.ttl else 0
     outcome = decide_group(
-        [replace(one, at=open_until) if one.limit.holds else one for one in charges], step, now
+        [replace(one, at=open_until) if one.limit.is_concurrency else one for one in charges], step, now
     )
-    outcome.stamp = Stamp(Standing.DONE, receipt.secret, open_until)
-    if not (outcome.admitted and receipt.action is Action.ISSUE):
+    outcome.record = RecordReply(RecordStatus.DONE, request.secret, open_until)
+    if not (outcome.admitted and request.op is RecordOp.ISSUE):
         return outcome, None
     return outcome, Record(
-        now + receipt.memory, open_until, now, receipt.proof, receipt.secret, outcome.verdicts
+        now + request.memory, open_until, now, request.proof, request.secret, outcome.verdicts
     )
 
 
-def _refusal(charges: Sequence[Charge], standing: Standing, now: int) -> Outcome:
+def _refusal(charges: Sequence[Charge], status: RecordStatus, now: int) -> Outcome:
     verdicts = [never(0)] * len(charges)
-    return Outcome(admits(charges, verdicts), verdicts, now, stamp=Stamp(standing))
+    return Outcome(admits(charges, verdicts), verdicts, now, record=RecordReply(status))

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Final, NamedTuple, NoReturn
 
-from ratelimit._base import ManualClock, StoreError
+from ratelimit._base import BadValueError, ManualClock, StoreError
 from ratelimit._core import (
     BLOCK,
     FORCE,
@@ -17,13 +17,13 @@ from ratelimit._core import (
     REQUIRED,
     SLIDING_LOG,
     TAKE,
-    Action,
     Charge,
     Group,
     Limit,
     Mode,
     Outcome,
-    Receipt,
+    RecordOp,
+    RecordRequest,
     Result,
     Verdict,
     admits,
@@ -34,7 +34,7 @@ from ratelimit._core import (
 )
 from ratelimit._runtime import Runtime, fork_safe_lock
 from ratelimit._stores.fail_policy import fall_back
-from ratelimit._stores.memory.groups import Record, decide_group, decide_with_receipt
+from ratelimit._stores.memory.groups import Record, decide_group, decide_with_record
 from ratelimit._stores.memory.table import Table
 from ratelimit._stores.overrides import Overrides
 from ratelimit._stores.store import Store
@@ -60,7 +60,7 @@ class MemoryStore(Store):
 
     def __init__(self, *, max_keys: int = 1_000_000, clock: ManualClock | None = None) -> None:
         if clock is not None and not isinstance(clock, ManualClock):
-            raise ValueError(f"ratelimit: clock must be a ManualClock, not {clock!r}")
+            raise BadValueError(f"clock must be a ManualClock, not {clock!r}")
         self._max_keys = whole(max_keys, "max_keys")
         self._table = Table(self._max_keys)
         self._nanoseconds: Callable[[], int] = time.time_ns if clock is None else clock._nanoseconds
@@ -90,7 +90,7 @@ class MemoryStore(Store):
         if mode < BLOCK and now >= self._blocked_until:
             return self._count(charge.limit, charge.key, n, mode, charge.at, now)
         limit, blocks = charge.limit, self._ledger.blocks
-        slot = limit.space + charge.key
+        slot = limit.key_prefix + charge.key
         until = int.from_bytes(blocks.pop(slot) or b"")
         if mode >= BLOCK:
             until = max(until, now + n) if mode is BLOCK else 0
@@ -117,10 +117,10 @@ class MemoryStore(Store):
         )
 
     def _count(self, limit: Limit, key: str, n: int, mode: Mode, at: int, now: int) -> Verdict:
-        table, rule = self._ledger.held if limit.holds else self._table, limit.rule
+        table, rule = self._ledger.held if limit.is_concurrency else self._table, limit.rule
         if now >= table.sweep_due:
             table.sweep(now)
-        slot = limit.space + key
+        slot = limit.key_prefix + key
         shard = table.shards[hash(slot) & table.mask]
         old = shard.pop(slot, None)
         possible = n <= rule.capacity or mode > TAKE
@@ -141,7 +141,7 @@ class MemoryStore(Store):
         """
         table, nanoseconds, new_object = self._table, self._nanoseconds, object.__new__
         acquire, release = self._lock.acquire, self._lock.release
-        space, rule, shards, mask = limit.space, limit.rule, table.shards, table.mask
+        space, rule, shards, mask = limit.key_prefix, limit.rule, table.shards, table.mask
         capacity, step = rule.capacity, rule.algorithm.step
 
         def decide(key: str, n: int, mode: Mode) -> Result:
@@ -169,9 +169,9 @@ class MemoryStore(Store):
         with self._lock:
             now = self._nanoseconds() // 1000
             for group in groups:
-                if group.receipt:
-                    outcomes.append(self._decide_with_receipt(group, group.receipt, now))
-                elif len(charges := group.charges) == 1 and not (charge := charges[0]).spills:
+                if group.record:
+                    outcomes.append(self._decide_with_record(group, group.record, now))
+                elif len(charges := group.charges) == 1 and not (charge := charges[0]).count_if_denied:
                     if (mode := charge.mode) < BLOCK and now >= self._blocked_until:
                         verdict = self._count(charge.limit, charge.key, charge.n, mode, charge.at, now)
                     else:
@@ -182,14 +182,14 @@ class MemoryStore(Store):
                     outcomes.append(decide_group(charges, partial(self._step, now), now))
         return outcomes
 
-    def _decide_with_receipt(self, group: Group, receipt: Receipt, now: int) -> Outcome:
+    def _decide_with_record(self, group: Group, request: RecordRequest, now: int) -> Outcome:
         _, answers, held = self._ledger
-        record = Record.read(held.pop(receipt.name) or answers.pop(receipt.name), now)
-        if record is None and receipt.ttl and receipt.action is Action.ISSUE and held.size >= MAX_HELD:
+        record = Record.read(held.pop(request.name) or answers.pop(request.name), now)
+        if record is None and request.ttl and request.op is RecordOp.ISSUE and held.size >= MAX_HELD:
             return self._fall_back(group, StoreError("too many reservations are open"))
-        outcome, record = decide_with_receipt(group.charges, receipt, record, partial(self._step, now), now)
+        outcome, record = decide_with_record(group.charges, request, record, partial(self._step, now), now)
         if record and max(record.open_until, record.remembered_until) > now:
-            (held if record.open_until > now else answers).put(receipt.name, record.packed(), now)
+            (held if record.open_until > now else answers).put(request.name, record.packed(), now)
         return outcome
 
     def _fall_back(self, group: Group, error: StoreError) -> Outcome:
@@ -207,9 +207,9 @@ class MemoryStore(Store):
         if key is not None:
             with self._lock:
                 for table in tables:
-                    table.pop(limit.space + key)
+                    table.pop(limit.key_prefix + key)
             return
-        shards = chain.from_iterable(table.discard_under(limit.space) for table in tables)
+        shards = chain.from_iterable(table.discard_under(limit.key_prefix) for table in tables)
         while True:
             with self._lock:
                 seen = next(shards, None)
@@ -245,5 +245,5 @@ def decide_across(stores: Sequence[MemoryStore], charges: Sequence[Charge]) -> O
             locks.enter_context(store._lock)
             times[store] = store._nanoseconds() // 1000
         return decide_group(
-            charges, step, times[stores[0]], lambda one: (store_of[id(one)], one.limit.space, one.key)
+            charges, step, times[stores[0]], lambda one: (store_of[id(one)], one.limit.key_prefix, one.key)
         )

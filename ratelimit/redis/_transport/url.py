@@ -10,6 +10,8 @@ from urllib.parse import parse_qsl, unquote
 
 import redis.connection
 
+from ratelimit._base import BadValueError
+
 Address: TypeAlias = tuple[str, int]
 
 _URL: Final = re.compile(
@@ -86,38 +88,36 @@ class Location:
 
 def parse_location(url: str) -> Location:
     if not (parts := _URL.fullmatch(url.strip())):
-        raise ValueError(f"ratelimit: a Redis URL must start with {_SCHEMES}; {_ESCAPE}")
+        raise BadValueError(f"a Redis URL must start with {_SCHEMES}; {_ESCAPE}")
     scheme, kind, path = parts["scheme"].lower(), (parts["kind"] or "standalone").lower(), parts["path"] or ""
     hosts = parts["hosts"].split(",")
     if kind != "standalone" and not all(map(str.strip, hosts)):
-        raise ValueError("ratelimit: an address in the Redis URL is empty; write HOST:PORT,HOST:PORT")
+        raise BadValueError("an address in the Redis URL is empty; write HOST:PORT,HOST:PORT")
     addresses = [_address(text, 26379 if kind == "sentinel" else 6379) for text in hosts]
     if len(addresses) > 1 and kind == "standalone":
-        raise ValueError("ratelimit: several Redis addresses need redis+cluster:// or redis+sentinel://")
+        raise BadValueError("several Redis addresses need redis+cluster:// or redis+sentinel://")
 
     master = ""
     if kind == "sentinel":
         master, _, path = path.removeprefix("/").partition("/")
         path = f"/{path}"
         if not master:
-            raise ValueError(
-                "ratelimit: a Sentinel URL must name the master: redis+sentinel://HOST:PORT/NAME"
-            )
+            raise BadValueError("a Sentinel URL must name the master: redis+sentinel://HOST:PORT/NAME")
     if scheme == "unix" and (kind != "standalone" or parts["hosts"] or len(path) < 2):
-        raise ValueError("ratelimit: write a Redis socket as unix:///ABSOLUTE/PATH")
+        raise BadValueError("write a Redis socket as unix:///ABSOLUTE/PATH")
     if scheme != "unix" and not re.fullmatch(r"/?\d*/?", path):
-        raise ValueError(f"ratelimit: the database in a Redis URL must be a number; {_ESCAPE}")
+        raise BadValueError(f"the database in a Redis URL must be a number; {_ESCAPE}")
 
     options = _options((parts["query"] or "")[1:], tls=scheme == "rediss")
     settings = _settings(f"{scheme}://{parts['user'] or ''}{path}", options)
     sharded = settings.pop("sharded", False)
     if kind == "cluster" and sharded:
-        raise ValueError("ratelimit: sharded in a Redis URL is for a proxy; a Cluster URL needs none")
+        raise BadValueError("sharded in a Redis URL is for a proxy; a Cluster URL needs none")
     if kind == "cluster" and settings.get("db"):
-        raise ValueError("ratelimit: Redis Cluster has only database 0; take the number out of the URL")
+        raise BadValueError("Redis Cluster has only database 0; take the number out of the URL")
     for name in "password", "sentinel_password":
         if name in settings and f"{name}_file" in settings:
-            raise ValueError(f"ratelimit: a Redis URL takes a {name} or a {name}_file, not both")
+            raise BadValueError(f"a Redis URL takes a {name} or a {name}_file, not both")
     own = {name: settings.pop(f"sentinel_{name}", None) for name in _LOGIN}
     return Location(kind, addresses, settings, unquote(master), {**settings, **own, "db": 0}, sharded)
 
@@ -125,7 +125,7 @@ def parse_location(url: str) -> Location:
 def _address(text: str, default_port: int) -> Address:
     match = _ADDRESS.fullmatch(text.strip())
     if not match or not 0 < (port := int(match["port"] or default_port)) <= 65_535:
-        raise ValueError(f"ratelimit: an address in the Redis URL is not HOST:PORT; {_ESCAPE}")
+        raise BadValueError(f"an address in the Redis URL is not HOST:PORT; {_ESCAPE}")
     return match["six"] or match["host"] or "localhost", port
 
 
@@ -134,7 +134,7 @@ def _settings(url: str, options: dict[str, Any]) -> dict[str, Any]:
     try:
         settings = options | redis.connection.parse_url(url)  # type: ignore[no-untyped-call]
     except ValueError:
-        raise ValueError(f"ratelimit: the login in the Redis URL cannot be read; {_ESCAPE}") from None
+        raise BadValueError(f"the login in the Redis URL cannot be read; {_ESCAPE}") from None
     if "db" in options:
         settings["db"] = options["db"]
     # These defaults differ between versions of redis-py.
@@ -150,23 +150,21 @@ def _settings(url: str, options: dict[str, Any]) -> dict[str, Any]:
 def _options(query: str, *, tls: bool) -> dict[str, Any]:
     """Not left to redis-py, of which some versions decode a value twice."""
     if any(option and "=" not in option for option in query.split("&")):
-        raise ValueError(f"ratelimit: an option in the Redis URL is not NAME=VALUE; {_ESCAPE}")
+        raise BadValueError(f"an option in the Redis URL is not NAME=VALUE; {_ESCAPE}")
     options: dict[str, Any] = {}
     for position, (name, text) in enumerate(parse_qsl(query), 1):
         if not (reader := _OPTIONS.get(name) or _IGNORED.get(name)):
             # A password with a bare ? or & in it reads as options.
             secret = "@" in query or any(earlier.endswith("password") for earlier in options)
             offender = f"number {position}" if secret else repr(name)
-            raise ValueError(
-                f"ratelimit: option {offender} in the Redis URL is unknown; use {', '.join(_OPTIONS)}"
-            )
+            raise BadValueError(f"option {offender} in the Redis URL is unknown; use {', '.join(_OPTIONS)}")
         if name.startswith("ssl_") and not tls:
-            raise ValueError(f"ratelimit: {name} needs a rediss:// URL")
+            raise BadValueError(f"{name} needs a rediss:// URL")
         read, wanted = reader
         try:
             options.setdefault(name, read(text))
         except ValueError:
-            raise ValueError(f"ratelimit: {name} in the Redis URL must be {wanted}") from None
+            raise BadValueError(f"{name} in the Redis URL must be {wanted}") from None
     if "ssl_keyfile" in options and "ssl_certfile" not in options:
-        raise ValueError("ratelimit: ssl_keyfile in the Redis URL needs ssl_certfile too")
+        raise BadValueError("ssl_keyfile in the Redis URL needs ssl_certfile too")
     return {name: value for name, value in options.items() if name not in _IGNORED}

@@ -9,11 +9,11 @@ from ratelimit_server._calls.dispatcher import (
 )
 from ratelimit_server._calls.method import (
     CallError,
-    Decision,
-    Errand,
+    DecisionPlan,
     Method,
     Planner,
     Scope,
+    StoreTask,
     checked,
     invalid,
     methods_of,
@@ -23,7 +23,7 @@ from ratelimit_server._calls.method import (
 )
 
 __all__ = [
-    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "Decision", "Dispatcher", "Errand",
-    "Method", "Planner", "Scope", "checked", "decoded", "invalid", "methods_of", "refusal_of", "too_late",
+    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "DecisionPlan", "Dispatcher", "Method",
+    "Planner", "Scope", "StoreTask", "checked", "decoded", "invalid", "methods_of", "refusal_of", "too_late",
     "unavailable",
 ]  # fmt: skip

@@ -11,7 +11,15 @@ from ratelimit._base import StoreError
 from ratelimit._core import FORCE, Group, Outcome, Vote
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores import Store
-from ratelimit_server._calls.method import CallError, Decision, Errand, Method, Scope, invalid, unavailable
+from ratelimit_server._calls.method import (
+    CallError,
+    DecisionPlan,
+    Method,
+    Scope,
+    StoreTask,
+    invalid,
+    unavailable,
+)
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
 from ratelimit_server._telemetry import ALLOWED, DEGRADED, DENIED, SHADOW_DENIED, Metrics
 
@@ -42,7 +50,7 @@ class Dispatcher:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._store = store
         self.waiting = 0
-        """Groups and errands on their way to the store. A listener adds those in a queue of its own."""
+        """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
         self.tracing: Tracing | None = None
         if settings.tracing:
@@ -66,7 +74,9 @@ class Dispatcher:
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
-        self._tokenless = {local: self._scope_of(Token(b"", admin=local)) for local in (False, True)}
+        self._tokenless = {
+            on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
+        }
         for name in settings.limiters:
             # This creates the series. A rate misses the first events of one that did not start at 0.
             self.metrics.decisions[name]
@@ -79,7 +89,7 @@ class Dispatcher:
         if self._mutual_tls:
             self._check_certificate(caller.certificate)
         if not (tokens := self._settings.tokens):
-            return self._tokenless[caller.local]
+            return self._tokenless[caller.on_loopback]
         if token := find_token(tokens, caller.authorization):
             return self._scope_of(token)
         problem = "the token is not known" if caller.authorization else "send `authorization: Bearer TOKEN`"
@@ -93,7 +103,7 @@ class Dispatcher:
 
     async def call(self, method: Method, scope: Scope, request: Message) -> Message:
         plan = method.plan(scope, request, method.response())
-        if isinstance(plan, Decision):
+        if isinstance(plan, DecisionPlan):
             return plan.respond(await self.decide(plan.groups) if plan.groups else ())
         return await self.run(plan)
 
@@ -138,13 +148,13 @@ class Dispatcher:
         self._account(groups, outcomes)
         return outcomes
 
-    async def run(self, errand: Errand) -> Message:
+    async def run(self, task: StoreTask) -> Message:
         if self.is_overloaded:
             self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1
         try:
-            return await errand(self._store)
+            return await task(self._store)
         except StoreError as error:
             self.metrics.store_errors += 1
             raise unavailable(error) from error
@@ -155,7 +165,7 @@ class Dispatcher:
         """Count each verdict, and excuse the denials of shadow limiters."""
         decisions = self.metrics.decisions
         for group, outcome in zip(groups, outcomes, strict=True):
-            if group.receipt and group.receipt.amends:
+            if group.record and group.record.amends:
                 continue
             for index, verdict in enumerate(outcome.verdicts):
                 if (charge := group.charges[index]).mode > FORCE:
@@ -166,7 +176,7 @@ class Dispatcher:
                 if verdict[0]:
                     counts[ALLOWED] += 1
                     continue
-                counts[SHADOW_DENIED if charge.vote is Vote.NONE else DENIED] += 1
+                counts[SHADOW_DENIED if charge.vote is Vote.ADVISORY else DENIED] += 1
                 if charge.limit.shadow:
                     _, limit, left, _, reset, failure = verdict
                     outcome.verdicts[index] = (

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from ratelimit._base import ResetAllUnsupportedError, StoreError, quoted
+from ratelimit._base import ResetAllUnsupportedError, StoreError, problem_of, quoted
 from ratelimit._config import LimiterConfig
 from ratelimit._core import Group, Limit, Outcome
 from ratelimit._stores import Overrides, Store
@@ -49,17 +49,17 @@ def unavailable(error: StoreError) -> CallError:
 
 
 @dataclass(slots=True)
-class Decision:
+class DecisionPlan:
     """Groups for the store to decide, perhaps along with other calls', and the way to a response."""
 
     groups: Sequence[Group]
     respond: Callable[[Sequence[Outcome]], Message]
 
 
-Errand: TypeAlias = Callable[[Store], Awaitable[Message]]
+StoreTask: TypeAlias = Callable[[Store], Awaitable[Message]]
 """Any other work for the store. Its StoreError becomes UNAVAILABLE."""
 
-Plan: TypeAlias = Decision | Errand
+Plan: TypeAlias = DecisionPlan | StoreTask
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ def checked(check: Callable[[T], U], value: T) -> U:
     try:
         return check(value)
     except ValueError as error:
-        raise invalid(str(error).removeprefix("ratelimit: ")) from None
+        raise invalid(problem_of(error)) from None
 
 
 Planner: TypeAlias = Callable[[Scope, Any, Any], Plan]

@@ -76,12 +76,12 @@ class Remote:
 
     def call(self, stubs: ModuleType, method: str, **fields: object) -> Any:
         """One call that the SDK has no method for."""
-        from ratelimit._runtime import BLOCKING, finish
+        from ratelimit._runtime import BLOCKING, run_sync
         from ratelimit_client._transport import Rpc
 
         (rpc,) = Rpc.all_of(stubs, method)
         with self.connected() as client:
-            return finish(client._connection.call(BLOCKING, rpc, **fields))
+            return run_sync(client._connection.call(BLOCKING, rpc, **fields))
 
     def _with_hint(self, error: Exception) -> str:
         from ratelimit_client import UnreachableError

@@ -7,6 +7,8 @@ from typing import NoReturn
 
 import typer
 
+from ratelimit._base import problem_of
+
 
 class Status(IntEnum):
     FINE = 0
@@ -24,5 +26,5 @@ def exiting(status: Status, *errors: type[Exception]) -> Iterator[None]:
 
 
 def exit_with(status: Status, problem: object) -> NoReturn:
-    typer.echo(f"ratelimit: {str(problem).removeprefix('ratelimit: ')}", err=True)
+    typer.echo(f"ratelimit: {problem_of(problem)}", err=True)
     raise typer.Exit(status)

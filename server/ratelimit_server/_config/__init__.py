@@ -1,7 +1,7 @@
 """Files, flags and variables, merged into settings and read again when they change."""
 
 from ratelimit_server._config.access import Caller, Token, find_token
-from ratelimit_server._config.envoy.rules import UNITS, EnvoySettings, Level, Rule, Unit
+from ratelimit_server._config.envoy.rules import UNITS, DescriptorRule, EnvoySettings, Level, Unit
 from ratelimit_server._config.errors import StartError
 from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.reload import POLL_INTERVAL, Reloader
@@ -9,7 +9,7 @@ from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import Certificates, bears_name, certificates_of, client_names
 
 __all__ = [
-    "POLL_INTERVAL", "UNITS", "Caller", "Certificates", "EnvoySettings", "Level", "Reloader", "Rule",
-    "Settings", "StartError", "Token", "Unit", "bears_name", "certificates_of", "client_names", "find_token",
-    "load_settings",
+    "POLL_INTERVAL", "UNITS", "Caller", "Certificates", "DescriptorRule", "EnvoySettings", "Level",
+    "Reloader", "Settings", "StartError", "Token", "Unit", "bears_name", "certificates_of", "client_names",
+    "find_token", "load_settings",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ class Caller(NamedTuple):
 
     authorization: str | None
     """The header of that name."""
-    local: bool
+    on_loopback: bool
     """Whether the listener is bound to loopback or a Unix socket. The peer's own address proves nothing."""
     certificate: Sequence[str] | None = None
     """The alternative names in the client's verified certificate, if it showed one."""

@@ -108,7 +108,7 @@ def load_settings(
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
     switches = inherited.switches() if inherited else EnvoySettings()
     # Envoy never says when a request has ended, so it cannot hold a unit of a concurrency limit.
-    usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.holds]
+    usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.is_concurrency]
     rules = load_rules(path, usable, **(inherited.rule_options() if inherited else {}))
     warnings = [*(inherited.warnings if inherited else ()), *rules.warnings]
     if not any(level.rules for level in rules.domains.values()):

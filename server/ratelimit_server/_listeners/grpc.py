@@ -79,7 +79,7 @@ class GrpcListener:
         self._shares_port = settings.shares_ports
         self._certificates = certificates_of(settings)
         self._mutual_tls = settings.tls_client_ca is not None
-        self._local = is_local(settings.listen)
+        self._on_loopback = is_local(settings.listen)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(options=_options(settings))
         for service in SERVICES:
@@ -104,7 +104,7 @@ class GrpcListener:
                     raise too_late()
                 authorization = _authorization(context) if dispatcher.settings.tokens else None
                 certificate = _certificate(context) if self._mutual_tls else None
-                scope = dispatcher.scope(Caller(authorization, self._local, certificate))
+                scope = dispatcher.scope(Caller(authorization, self._on_loopback, certificate))
                 reply = await dispatcher.call(method, scope, decoded(method.request, payload))
                 code = grpc.StatusCode.OK
                 return reply.SerializeToString()

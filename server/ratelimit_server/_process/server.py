@@ -101,16 +101,23 @@ class Server:
         from ratelimit_server._listeners.http import envoy as endpoints
 
         settings, dispatcher = self._settings, self._dispatcher
-        local, tls = is_local(settings.addresses[key]), None
+        on_loopback, tls = is_local(settings.addresses[key]), None
         if key == "http_listen":
-            routes, tls = api_routes(dispatcher, self._is_ready, local=local), certificates_of(settings)
-            routes.append(metrics_route("/metrics", dispatcher, self._exposition, local=local))
+            routes, tls = (
+                api_routes(dispatcher, self._is_ready, on_loopback=on_loopback),
+                certificates_of(settings),
+            )
+            routes.append(metrics_route("/metrics", dispatcher, self._exposition, on_loopback=on_loopback))
         elif key == "envoy_metrics_listen":
-            routes = [metrics_route(settings.envoy_metrics_path, dispatcher, self._exposition, local=local)]
+            routes = [
+                metrics_route(
+                    settings.envoy_metrics_path, dispatcher, self._exposition, on_loopback=on_loopback
+                )
+            ]
         elif key == "envoy_http_listen":
-            routes = endpoints.service_routes(dispatcher, self._is_ready, local=local)
+            routes = endpoints.service_routes(dispatcher, self._is_ready, on_loopback=on_loopback)
         else:
-            routes = endpoints.debug_routes(dispatcher, local=local)
+            routes = endpoints.debug_routes(dispatcher, on_loopback=on_loopback)
         return HttpListener(routes, shares_port=settings.shares_ports, tls=tls)
 
     def _is_ready(self) -> bool:

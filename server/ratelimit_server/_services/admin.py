@@ -10,7 +10,7 @@ from ratelimit._core import BLOCK, Charge, Group, Outcome
 from ratelimit._stores import Override, Store
 from ratelimit._wire import write_time
 from ratelimit.v1 import admin_service_pb2 as admin
-from ratelimit_server._calls import Decision, Errand, Scope, checked, methods_of
+from ratelimit_server._calls import DecisionPlan, Scope, StoreTask, checked, methods_of
 from ratelimit_server._services.reading import carried_out, optional_key, valid_duration
 
 _PAGE: Final = 1000
@@ -22,7 +22,7 @@ def _write_rule(message: admin.Rule, limiter: LimiterConfig) -> None:
     write_time(message.period, rule.period)
 
 
-def _list_limiters(scope: Scope, _: object, response: admin.AdminServiceListLimitersResponse) -> Decision:
+def _list_limiters(scope: Scope, _: object, response: admin.AdminServiceListLimitersResponse) -> DecisionPlan:
     scope.require_admin()
     for name, limiter in scope.settings.limiters.items():
         if scope.token.reaches(name):
@@ -33,7 +33,7 @@ def _list_limiters(scope: Scope, _: object, response: admin.AdminServiceListLimi
             _write_rule(info.rule, limiter)
             for tier, terms in limiter.tiers.items():
                 _write_rule(info.tiers[tier], terms)
-    return Decision([], lambda _: response)
+    return DecisionPlan([], lambda _: response)
 
 
 def _subject(scope: Scope, request: Any) -> tuple[LimiterConfig, str]:
@@ -60,7 +60,7 @@ def _write_override(message: admin.Override, limiter: LimiterConfig | None, over
     write_time(message.expires_at, override.expires)
 
 
-def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, response: Any) -> Errand:
+def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, response: Any) -> StoreTask:
     limiter, key = _subject(scope, request)
     burst = request.burst if request.HasField("burst") else None
     terms = checked(partial(limiter.override_terms, burst=burst), request.limit)
@@ -75,7 +75,9 @@ def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, r
     return put
 
 
-def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideRequest, response: Any) -> Errand:
+def _clear_override(
+    scope: Scope, request: admin.AdminServiceClearOverrideRequest, response: Any
+) -> StoreTask:
     scope.require_admin()
     _owner(scope, request.limiter)
     key = optional_key(request)
@@ -87,7 +89,9 @@ def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideReques
     return remove
 
 
-def _list_overrides(scope: Scope, request: admin.AdminServiceListOverridesRequest, response: Any) -> Errand:
+def _list_overrides(
+    scope: Scope, request: admin.AdminServiceListOverridesRequest, response: Any
+) -> StoreTask:
     scope.require_admin()
     names = (
         [request.limiter]
@@ -115,7 +119,7 @@ def _list_overrides(scope: Scope, request: admin.AdminServiceListOverridesReques
 
 def _inspect(
     scope: Scope, request: admin.AdminServiceInspectRequest, response: admin.AdminServiceInspectResponse
-) -> Decision:
+) -> DecisionPlan:
     limiter, key = _subject(scope, request)
     in_force = scope.in_force(limiter, key, request.tier)
     response.algorithm = in_force.limit.rule.name
@@ -133,7 +137,7 @@ def _inspect(
         return response
 
     # A block of no length changes nothing, and its verdict tells a block from a spent allowance.
-    return Decision([Group([Charge(in_force.limit, key, 0, BLOCK)])], respond)
+    return DecisionPlan([Group([Charge(in_force.limit, key, 0, BLOCK)])], respond)
 
 
 RPCS: Final = methods_of(

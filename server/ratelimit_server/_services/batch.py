@@ -6,7 +6,7 @@ from typing import Final
 from ratelimit._core import LOOK, TAKE, Outcome
 from ratelimit._wire import MAX_BATCH_ITEMS, write_result
 from ratelimit.v1 import batch_service_pb2 as api
-from ratelimit_server._calls import CallError, Decision, Scope, invalid, methods_of
+from ratelimit_server._calls import CallError, DecisionPlan, Scope, invalid, methods_of
 from ratelimit_server._services.reading import answered, lone_group, optional_key
 
 
@@ -17,7 +17,7 @@ def _refuse(scope: Scope, answer: api.BatchAnswer, error: CallError) -> None:
 
 def _batch(
     scope: Scope, request: api.BatchServiceBatchRequest, response: api.BatchServiceBatchResponse
-) -> Decision:
+) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
     groups, answers, add = [], [], response.answers.add
@@ -38,7 +38,7 @@ def _batch(
                 write_result(answer.result, verdict)
         return response
 
-    return Decision(groups, respond)
+    return DecisionPlan(groups, respond)
 
 
 RPCS: Final = methods_of(api.DESCRIPTOR.services_by_name["BatchService"], Batch=_batch)

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._core import BLOCK, LOOK, TAKE, WHOLE, Charge, Group, Mode, Outcome, Verdict
+from ratelimit._core import BLOCK, LOOK, SHARED_KEY, TAKE, Charge, Group, Mode, Outcome, Verdict
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Store
 from ratelimit._wire import write_result, write_time
@@ -15,12 +15,12 @@ from ratelimit.v1 import (
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._calls import Decision, Errand, Planner, Scope, methods_of
+from ratelimit_server._calls import DecisionPlan, Planner, Scope, StoreTask, methods_of
 from ratelimit_server._services.reading import answered, carried_out, lone_group, valid_duration, valid_key
 
 
 def _whole(_: Any) -> str:
-    return WHOLE
+    return SHARED_KEY
 
 
 def _named(request: Any) -> str:
@@ -40,31 +40,31 @@ def _write_result(response: Any, verdict: Verdict) -> None:
 
 
 def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict], None]) -> Planner:
-    def plan(scope: Scope, request: Any, response: Message) -> Decision:
+    def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
             write(response, answered(outcomes[0]).verdicts[0])
             return response
 
-        return Decision((lone_group(scope, request, key_of(request), mode),), respond)
+        return DecisionPlan((lone_group(scope, request, key_of(request), mode),), respond)
 
     return plan
 
 
 def _blocking(key_of: Callable[[Any], str]) -> Planner:
-    def plan(scope: Scope, request: Any, response: Any) -> Decision:
+    def plan(scope: Scope, request: Any, response: Any) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Any:
             write_time(response.remaining, carried_out(outcomes[0]).verdicts[0][3])
             return response
 
         key, length = key_of(request), valid_duration(request.duration, "a block", 366)
         limit = scope.limit(request.limiter, key)
-        return Decision([Group([Charge(limit, key, length, BLOCK)])], respond)
+        return DecisionPlan([Group([Charge(limit, key, length, BLOCK)])], respond)
 
     return plan
 
 
 def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
-    def plan(scope: Scope, request: Any, response: Message) -> Errand:
+    def plan(scope: Scope, request: Any, response: Message) -> StoreTask:
         limiter, key = scope.limiter(request.limiter), key_of(request)
         if not (key and limiter.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
             scope.require_admin()

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from ratelimit._core import LOOK, TAKE, Mode, Outcome, tightest
 from ratelimit._wire import write_result, write_time
 from ratelimit.v1 import multi_service_pb2
-from ratelimit_server._calls import Decision, Planner, Scope, methods_of
+from ratelimit_server._calls import DecisionPlan, Planner, Scope, methods_of
 from ratelimit_server._services.reading import answered, plain_group, read_charges
 
 
@@ -20,13 +20,13 @@ def write_group(response: Any, outcome: Outcome) -> None:
 
 
 def _deciding(mode: Mode) -> Planner:
-    def plan(scope: Scope, request: Any, response: Message) -> Decision:
+    def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
             write_group(response, answered(outcomes[0]))
             return response
 
         charges = read_charges(scope, request.charges, request.tier, mode)
-        return Decision([plain_group(scope, request, charges, mode)], respond)
+        return DecisionPlan([plain_group(scope, request, charges, mode)], respond)
 
     return plan
 

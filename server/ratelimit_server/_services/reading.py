@@ -13,16 +13,16 @@ from ratelimit._base import SECOND, quoted
 from ratelimit._core import (
     MAX_KEY_BYTES,
     REQUIRED,
+    SHARED_KEY,
     TAKE,
-    WHOLE,
-    Action,
     Charge,
     Group,
     Limit,
     Mode,
     Outcome,
-    Receipt,
-    Standing,
+    RecordOp,
+    RecordRequest,
+    RecordStatus,
     Vote,
     check_group_size,
     check_key,
@@ -41,7 +41,7 @@ def valid_key(key: str) -> str:
 
 
 def optional_key(request: Any) -> str:
-    return valid_key(key) if (key := request.key) or request.HasField("key") else WHOLE
+    return valid_key(key) if (key := request.key) or request.HasField("key") else SHARED_KEY
 
 
 def valid_duration(duration: Duration, what: str, most_days: int) -> int:
@@ -55,7 +55,7 @@ def valid_duration(duration: Duration, what: str, most_days: int) -> int:
 def charge_on(limit: Limit, key: str, request: Any, mode: Mode) -> Charge:
     """From any message with an optional `n`."""
     n = cost_of(request.n) if request.HasField("n") else 1
-    return Charge(limit, key, n, mode, Vote.NONE if limit.shadow else REQUIRED)
+    return Charge(limit, key, n, mode, Vote.ADVISORY if limit.shadow else REQUIRED)
 
 
 def read_charges(scope: Scope, wanted: Sequence[charge_pb2.Charge], tier: str, mode: Mode) -> list[Charge]:
@@ -78,15 +78,15 @@ def proof_of(charges: Sequence[Charge], tier: str, *, reserves: bool) -> bytes:
     return _digest(reserves, tier, [(charge.limit.name, charge.key, charge.n) for charge in charges])
 
 
-def new_receipt(scope: Scope, request: Any, charges: Sequence[Charge], ttl: int = 0) -> Receipt:
+def new_receipt(scope: Scope, request: Any, charges: Sequence[Charge], ttl: int = 0) -> RecordRequest:
     """From any message with a `tier` and a `request_id`. Only a reservation has a `ttl`."""
     proof, secret = proof_of(charges, request.tier, reserves=ttl > 0), secrets.token_bytes(16)
     if not (request_id := request.request_id):
-        return Receipt(Action.ISSUE, secrets.token_hex(16), proof, secret, ttl)
+        return RecordRequest(RecordOp.ISSUE, secrets.token_hex(16), proof, secret, ttl)
     if len(request_id.encode()) > MAX_REQUEST_ID_BYTES:
         raise invalid(f"a request_id must be at most {MAX_REQUEST_ID_BYTES} bytes of UTF-8")
     name = _digest(scope.token.digest.hex(), request_id).hex()
-    return Receipt(Action.ISSUE, name, proof, secret, ttl, REPEAT_MEMORY)
+    return RecordRequest(RecordOp.ISSUE, name, proof, secret, ttl, REPEAT_MEMORY)
 
 
 def plain_group(scope: Scope, request: Any, charges: Sequence[Charge], mode: Mode) -> Group:
@@ -94,7 +94,7 @@ def plain_group(scope: Scope, request: Any, charges: Sequence[Charge], mode: Mod
     if mode is not TAKE:
         return Group(charges)
     for charge in charges:
-        if charge.limit.holds:
+        if charge.limit.is_concurrency:
             raise CallError(
                 StatusCode.FAILED_PRECONDITION,
                 f"{quoted(charge.limit.name)} limits concurrency, and a take would never give its units "
@@ -107,14 +107,14 @@ def lone_group(scope: Scope, request: Any, key: str, mode: Mode) -> Group:
     """A check or a take on one limiter, from any message with the fields of a `BatchItem` that say so."""
     limit = scope.limit(request.limiter, key, request.tier)
     charges = (charge_on(limit, key, request, mode),)
-    if mode is TAKE and (limit.holds or request.request_id):
+    if mode is TAKE and (limit.is_concurrency or request.request_id):
         return plain_group(scope, request, charges, mode)
     return Group(charges)
 
 
 def answered(outcome: Outcome) -> Outcome:
     """Raises if the request_id was another call's."""
-    if outcome.stamp and outcome.stamp.standing is Standing.CONFLICT:
+    if outcome.record and outcome.record.status is RecordStatus.CONFLICT:
         raise invalid("this request_id was used for other charges; give each request its own")
     return outcome
 

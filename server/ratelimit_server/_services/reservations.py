@@ -11,16 +11,16 @@ from ratelimit._core import (
     MAX_USED,
     REFUND,
     TAKE,
-    Action,
     Charge,
     Group,
     Outcome,
-    Receipt,
-    Standing,
+    RecordOp,
+    RecordRequest,
+    RecordStatus,
 )
 from ratelimit._wire import write_time
 from ratelimit.v1 import reservation_service_pb2 as api
-from ratelimit_server._calls import Decision, Scope, checked, invalid, methods_of
+from ratelimit_server._calls import DecisionPlan, Scope, checked, invalid, methods_of
 from ratelimit_server._services.multi import write_group
 from ratelimit_server._services.reading import (
     answered,
@@ -39,54 +39,52 @@ def _ttl(request: Any) -> int:
     return valid_duration(request.ttl, "a ttl", 1) if request.HasField("ttl") else _DEFAULT_TTL
 
 
-def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, response: Any) -> Decision:
+def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, response: Any) -> DecisionPlan:
     charges = read_charges(scope, request.charges, request.tier, TAKE)
     receipt = new_receipt(scope, request, charges, _ttl(request))
 
     def respond(outcomes: Sequence[Outcome]) -> Any:
         write_group(response, outcome := answered(outcomes[0]))
-        if outcome.admitted and outcome.stamp and not outcome.error:
+        if outcome.admitted and outcome.record and not outcome.error:
             response.reservation_id = str(
-                ReservationId(receipt.name, outcome.stamp.secret, request.charges, request.tier)
+                ReservationId(receipt.name, outcome.record.secret, request.charges, request.tier)
             )
             # A repeat may find the reservation ended.
-            write_time(response.expires_at, outcome.stamp.open_until or outcome.at)
+            write_time(response.expires_at, outcome.record.open_until or outcome.at)
         return response
 
-    return Decision([Group(charges, receipt)], respond)
+    return DecisionPlan([Group(charges, receipt)], respond)
 
 
-def _reserved(scope: Scope, request: Any, action: Action, ttl: int = 0) -> Group:
+def _reserved(scope: Scope, request: Any, op: RecordOp, ttl: int = 0) -> Group:
     name, secret, wanted, tier = checked(ReservationId.parse, request.reservation_id)
     charges = read_charges(scope, wanted, tier, LOOK)
-    return Group(charges, Receipt(action, name, proof_of(charges, tier, reserves=True), secret, ttl))
+    return Group(charges, RecordRequest(op, name, proof_of(charges, tier, reserves=True), secret, ttl))
 
 
 def _correction(charge: Charge, cost: int) -> Charge:
-    excess = (0 if charge.limit.holds else cost) - charge.n
+    excess = (0 if charge.limit.is_concurrency else cost) - charge.n
     return replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND if excess else LOOK)
 
 
-def _changing(group: Group, response: Any, field: str) -> Decision:
+def _changing(group: Group, response: Any, field: str) -> DecisionPlan:
     def respond(outcomes: Sequence[Outcome]) -> Any:
-        stamp = carried_out(outcomes[0]).stamp
-        if stamp and stamp.standing is Standing.DONE:
+        reply = carried_out(outcomes[0]).record
+        if reply and reply.status is RecordStatus.DONE:
             setattr(response, field, True)
-            if stamp.open_until:
-                write_time(response.expires_at, stamp.open_until)
+            if reply.open_until:
+                write_time(response.expires_at, reply.open_until)
         return response
 
-    return Decision([group], respond)
+    return DecisionPlan([group], respond)
 
 
 def _corrected(group: Group, costs: Mapping[int, int]) -> Group:
-    return Group(
-        [_correction(one, costs.get(i, one.n)) for i, one in enumerate(group.charges)], group.receipt
-    )
+    return Group([_correction(one, costs.get(i, one.n)) for i, one in enumerate(group.charges)], group.record)
 
 
-def _settle(scope: Scope, request: api.ReservationServiceSettleRequest, response: Any) -> Decision:
-    group = _reserved(scope, request, Action.REDEEM)
+def _settle(scope: Scope, request: api.ReservationServiceSettleRequest, response: Any) -> DecisionPlan:
+    group = _reserved(scope, request, RecordOp.REDEEM)
     costs: dict[int, int] = {}
     for cost in request.costs:
         if cost.index >= len(group.charges):
@@ -101,13 +99,13 @@ def _settle(scope: Scope, request: api.ReservationServiceSettleRequest, response
     return _changing(_corrected(group, costs), response, "settled")
 
 
-def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest, response: Any) -> Decision:
-    group = _reserved(scope, request, Action.REDEEM)
+def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest, response: Any) -> DecisionPlan:
+    group = _reserved(scope, request, RecordOp.REDEEM)
     return _changing(_corrected(group, dict.fromkeys(range(len(group.charges)), 0)), response, "cancelled")
 
 
-def _renew(scope: Scope, request: api.ReservationServiceRenewRequest, response: Any) -> Decision:
-    return _changing(_reserved(scope, request, Action.RENEW, _ttl(request)), response, "renewed")
+def _renew(scope: Scope, request: api.ReservationServiceRenewRequest, response: Any) -> DecisionPlan:
+    return _changing(_reserved(scope, request, RecordOp.RENEW, _ttl(request)), response, "renewed")
 
 
 RPCS: Final = methods_of(

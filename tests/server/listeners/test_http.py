@@ -228,11 +228,12 @@ def test_what_is_not_an_object_is_refused_as_such(server, body):
     assert "a JSON object" in json.loads(text)["message"]
 
 
-def test_a_body_of_too_many_objects_is_refused_before_protobuf_reads_it(server, monkeypatch):
+@pytest.mark.parametrize("item", [{}, "", 0])
+def test_a_body_of_too_many_values_is_refused_before_protobuf_reads_it(server, monkeypatch, item):
     monkeypatch.delattr(json_format, "Parse")
-    status, text, _ = server.http("/ratelimit.v1.BatchService/Batch", {"items": [{}] * 250_000})
+    status, text, _ = server.http("/ratelimit.v1.BatchService/Batch", {"items": [item] * 250_000})
     assert status == 400
-    assert "at most 5,000 JSON objects" in text
+    assert "at most 15,000 JSON values" in text
 
 
 def test_brackets_in_keys_are_not_counted(server):

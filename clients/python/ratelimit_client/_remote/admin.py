@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ratelimit._base import SECOND, Duration
-from ratelimit._core import MAX_LIMIT, WHOLE, check_n
+from ratelimit._base import SECOND, BadValueError, Duration
+from ratelimit._core import MAX_LIMIT, SHARED_KEY, check_n
 from ratelimit._runtime import Runtime
 from ratelimit._wire import read_time
 from ratelimit.v1 import admin_service_pb2
@@ -59,7 +59,7 @@ def _override(message: admin_service_pb2.Override) -> Override:
 
 
 def _subject(limiter: str, key: str | None) -> dict[str, str]:
-    return {"limiter": limiter, **key_field(WHOLE if key is None else key)}
+    return {"limiter": limiter, **key_field(SHARED_KEY if key is None else key)}
 
 
 class Admin:
@@ -73,7 +73,7 @@ class Admin:
         self, limiter: str, key: str | None, limit: str | int, burst: int | None, ttl: Duration | None
     ) -> Override:
         if burst is not None and not 0 < check_n(burst) <= MAX_LIMIT:
-            raise ValueError(f"ratelimit: burst must be positive and at most 10^12, not {burst}")
+            raise BadValueError(f"burst must be positive and at most 10^12, not {burst}")
         wanted = None if ttl is None else wire_duration(ttl, "ttl")
         reply = await self._call(_SET, **_subject(limiter, key), limit=str(limit), burst=burst, ttl=wanted)
         return _override(reply.override)

@@ -7,13 +7,13 @@ from datetime import timedelta
 from typing import Any
 
 from ratelimit import RateLimitError, StoreError, WaitTimeoutError
-from ratelimit._base import Duration, microseconds, positive_microseconds
+from ratelimit._base import BadValueError, Duration, microseconds, positive_microseconds
 from ratelimit._core import (
     LOOK,
     MAX_KEY_BYTES,
     MAX_USED,
+    SHARED_KEY,
     TAKE,
-    WHOLE,
     Mode,
     Result,
     Verdict,
@@ -36,7 +36,7 @@ _KEYED_RESET, _RESET_ALL, _KEYED_BLOCK = Rpc.all_of(keyed_limiter_service_pb2, "
 
 
 def key_field(key: str) -> dict[str, str]:
-    return {} if check_key(key) is WHOLE else {"key": key}
+    return {} if check_key(key) is SHARED_KEY else {"key": key}
 
 
 def wire_duration(duration: Duration, what: str) -> timedelta:
@@ -47,7 +47,7 @@ def wire_duration(duration: Duration, what: str) -> timedelta:
 def _check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> None:
     """Counted in bytes, so that a full batch of the longest items still fits in one message."""
     if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
-        raise ValueError(f"ratelimit: a {what} must be one line of text, of 1 to {most} bytes")
+        raise BadValueError(f"a {what} must be one line of text, of 1 to {most} bytes")
 
 
 def _charge(name: str, key: str, n: int) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class RemoteGate(Gate):
 
     async def reset(self, runtime: Runtime, key: str | None) -> None:
         for name in self.names:
-            if key is None or key is WHOLE:
+            if key is None or key is SHARED_KEY:
                 await self._connection.call(runtime, _RESET_ALL if key is None else _RESET, limiter=name)
             else:
                 await self._connection.call(runtime, _KEYED_RESET, limiter=name, key=key)

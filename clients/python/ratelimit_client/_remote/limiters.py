@@ -6,9 +6,9 @@ Beyond the library's interfaces, a call can name a `tier`, and a `request_id` th
 import threading
 
 from ratelimit._base import Duration
-from ratelimit._core import LOOK, TAKE, WHOLE, Result
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Result
 from ratelimit._limiters import AsyncKeyed, AsyncSingle, Keyed, Single
-from ratelimit._runtime import ASYNCIO, BLOCKING, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit_client._remote.engine import RemoteGate
 
 
@@ -21,10 +21,10 @@ class RemoteLimiter(Single):
         return self.take(n, tier=tier, request_id=request_id).allowed
 
     def check(self, n: int = 1, *, tier: str | None = None) -> Result:
-        return finish(self._gate.asking(tier).decide(BLOCKING, WHOLE, n, LOOK))
+        return run_sync(self._gate.asking(tier).decide(BLOCKING, SHARED_KEY, n, LOOK))
 
     def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        return finish(self._gate.asking(tier, request_id).decide(BLOCKING, WHOLE, n, TAKE))
+        return run_sync(self._gate.asking(tier, request_id).decide(BLOCKING, SHARED_KEY, n, TAKE))
 
     def wait(
         self,
@@ -35,11 +35,11 @@ class RemoteLimiter(Single):
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return finish(self._gate.asking(tier, request_id).wait(BLOCKING, WHOLE, n, timeout, cancel))
+        return run_sync(self._gate.asking(tier, request_id).wait(BLOCKING, SHARED_KEY, n, timeout, cancel))
 
     def block(self, seconds: Duration) -> None:
         """Deny the shared state to every caller for at least this long, or until a reset."""
-        finish(self._gate.block(BLOCKING, WHOLE, seconds))
+        run_sync(self._gate.block(BLOCKING, SHARED_KEY, seconds))
 
 
 class RemoteKeyedLimiter(Keyed):
@@ -51,10 +51,10 @@ class RemoteKeyedLimiter(Keyed):
         return self.take(key, n, tier=tier, request_id=request_id).allowed
 
     def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
-        return finish(self._gate.asking(tier).decide(BLOCKING, key, n, LOOK))
+        return run_sync(self._gate.asking(tier).decide(BLOCKING, key, n, LOOK))
 
     def take(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        return finish(self._gate.asking(tier, request_id).decide(BLOCKING, key, n, TAKE))
+        return run_sync(self._gate.asking(tier, request_id).decide(BLOCKING, key, n, TAKE))
 
     def wait(
         self,
@@ -66,11 +66,11 @@ class RemoteKeyedLimiter(Keyed):
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return finish(self._gate.asking(tier, request_id).wait(BLOCKING, key, n, timeout, cancel))
+        return run_sync(self._gate.asking(tier, request_id).wait(BLOCKING, key, n, timeout, cancel))
 
     def block(self, key: str, seconds: Duration) -> None:
         """Deny the key to every caller for at least this long, or until a reset."""
-        finish(self._gate.block(BLOCKING, key, seconds))
+        run_sync(self._gate.block(BLOCKING, key, seconds))
 
 
 class AsyncRemoteLimiter(AsyncSingle):
@@ -82,10 +82,10 @@ class AsyncRemoteLimiter(AsyncSingle):
         return (await self.take(n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
-        return await self._gate.asking(tier).decide(ASYNCIO, WHOLE, n, LOOK)
+        return await self._gate.asking(tier).decide(ASYNCIO, SHARED_KEY, n, LOOK)
 
     async def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        return await self._gate.asking(tier, request_id).decide(ASYNCIO, WHOLE, n, TAKE)
+        return await self._gate.asking(tier, request_id).decide(ASYNCIO, SHARED_KEY, n, TAKE)
 
     async def wait(
         self,
@@ -95,11 +95,11 @@ class AsyncRemoteLimiter(AsyncSingle):
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return await self._gate.asking(tier, request_id).wait(ASYNCIO, WHOLE, n, timeout, None)
+        return await self._gate.asking(tier, request_id).wait(ASYNCIO, SHARED_KEY, n, timeout, None)
 
     async def block(self, seconds: Duration) -> None:
         """Deny the shared state to every caller for at least this long, or until a reset."""
-        await self._gate.block(ASYNCIO, WHOLE, seconds)
+        await self._gate.block(ASYNCIO, SHARED_KEY, seconds)
 
 
 class AsyncRemoteKeyedLimiter(AsyncKeyed):

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
-from ratelimit._base import SECOND, Duration, RateLimitError
+from ratelimit._base import SECOND, BadValueError, Duration, RateLimitError
 from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Verdict, check_n, exceeded
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 from ratelimit._wire import read_time
 from ratelimit.v1 import multi_service_pb2, reservation_service_pb2
 from ratelimit_client._remote.engine import RemoteGate, wire_duration
@@ -124,15 +124,13 @@ def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:
     for charge, cost in costs.items():
         places = [index for index, name in enumerate(names) if charge in (index, name)]
         if not places:
-            raise ValueError(
-                f"ratelimit: the reservation has no charge {charge!r}; it has {', '.join(names)}"
-            )
+            raise BadValueError(f"the reservation has no charge {charge!r}; it has {', '.join(names)}")
         if len(places) > 1:
-            raise ValueError(f"ratelimit: {charge!r} was charged more than once; name each by its index")
+            raise BadValueError(f"{charge!r} was charged more than once; name each by its index")
         if places[0] in indexed:
-            raise ValueError(f"ratelimit: the charge {charge!r} has two costs; give it one")
+            raise BadValueError(f"the charge {charge!r} has two costs; give it one")
         if check_n(cost) < 0:
-            raise ValueError(f"ratelimit: a cost must be 0 or more, not {cost}")
+            raise BadValueError(f"a cost must be 0 or more, not {cost}")
         indexed[places[0]] = min(check_n(cost), MAX_USED)
     return [{"index": index, "n": n} for index, n in indexed.items()]
 
@@ -150,21 +148,21 @@ class Reservation(_Reservation):
 
     def settle(self, costs: Costs | None = None) -> bool:
         """Correct charges to their real costs, by limiter or by index, and free what is held."""
-        return finish(self._settle(costs))
+        return run_sync(self._settle(costs))
 
     def cancel(self) -> bool:
         """Give everything back."""
-        return finish(self._end(_CANCEL, {}))
+        return run_sync(self._end(_CANCEL, {}))
 
     def renew(self, ttl: Duration | None = None) -> bool:
         """Stay open for at least `ttl` from now, by default the one that it was reserved with."""
-        return finish(self._renew(ttl))
+        return run_sync(self._renew(ttl))
 
     def __enter__(self) -> Self:
         return self._entered()
 
     def __exit__(self, *_: object) -> None:
-        finish(self._leave())
+        run_sync(self._leave())
 
 
 class AsyncReservation(_Reservation):

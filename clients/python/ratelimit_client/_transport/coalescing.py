@@ -9,7 +9,7 @@ from typing import Any, Final, TypeAlias
 
 from grpc import StatusCode
 
-from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, finish
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, run_sync
 from ratelimit_client._transport.batch import Answer, Item, send
 from ratelimit_client._transport.connection import Connection
 from ratelimit_client._transport.errors import error_for
@@ -112,7 +112,7 @@ class ThreadCoalescer:
             self._leave(ticket)
 
     def _ask_alone(self, item: Item) -> Answer:
-        return finish(send(self._connection, BLOCKING, [item]))[0]
+        return run_sync(send(self._connection, BLOCKING, [item]))[0]
 
     def _await_answer(self, ticket: _Ticket, timeout: float) -> Answer:
         if not ticket.woken.wait(timeout * _SHARE_FOR_QUEUE):
@@ -122,7 +122,7 @@ class ThreadCoalescer:
             ticket.woken.wait(max(ticket.deadline - time.monotonic(), 0))
         if company := ticket.company:
             left = ticket.deadline - time.monotonic()
-            answers = finish(send(self._connection, BLOCKING, [one.item for one in company], left))
+            answers = run_sync(send(self._connection, BLOCKING, [one.item for one in company], left))
             for one, answer in zip(company, answers, strict=True):
                 one.answer = answer
         return ticket.answer or _lost(self._connection)

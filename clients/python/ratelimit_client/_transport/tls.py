@@ -7,6 +7,8 @@ from pathlib import Path
 
 import grpc
 
+from ratelimit._base import BadValueError
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TLS:
@@ -22,14 +24,14 @@ class TLS:
 
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
-            raise ValueError("ratelimit: mutual TLS needs both a certificate and its key")
+            raise BadValueError("mutual TLS needs both a certificate and its key")
 
 
 def checked_tls(tls: bool | TLS | None) -> TLS | None:
     if tls is None or isinstance(tls, TLS):
         return tls
     if not isinstance(tls, bool):
-        raise ValueError(f"ratelimit: tls must be True, False or TLS(ca=PATH), not {type(tls).__name__}")
+        raise BadValueError(f"tls must be True, False or TLS(ca=PATH), not {type(tls).__name__}")
     return TLS() if tls else None
 
 
@@ -38,13 +40,13 @@ def credentials_of(tls: TLS) -> grpc.ChannelCredentials:
     ca, cert, key = _certificates(tls.ca, "ca"), _certificates(tls.cert, "cert"), _read(tls.key, "key")
 
     def refuse_passphrase() -> str:
-        raise ValueError(f"ratelimit: {tls.key}: the key has a passphrase; save it without one")
+        raise BadValueError(f"{tls.key}: the key has a passphrase; save it without one")
 
     if tls.cert is not None:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.cert, tls.key, refuse_passphrase)
         except OSError:
-            raise ValueError(f"ratelimit: {tls.key}: not the private key of {tls.cert} in PEM form") from None
+            raise BadValueError(f"{tls.key}: not the private key of {tls.cert} in PEM form") from None
     return grpc.ssl_channel_credentials(ca, key, cert)
 
 
@@ -53,7 +55,7 @@ def _certificates(file: str | PathLike[str] | None, argument: str) -> bytes | No
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
         except OSError:
-            raise ValueError(f"ratelimit: {file}: not a certificate in PEM form") from None
+            raise BadValueError(f"{file}: not a certificate in PEM form") from None
     return pem
 
 
@@ -62,8 +64,8 @@ def _read(file: str | PathLike[str] | None, argument: str) -> bytes | None:
         return None
     # Said without the value, which may be a private key.
     if not isinstance(file, str | PathLike) or "-----BEGIN" in str(file):
-        raise ValueError(f"ratelimit: the TLS {argument} must be a file's path, not its contents")
+        raise BadValueError(f"the TLS {argument} must be a file's path, not its contents")
     try:
         return Path(file).read_bytes()
     except OSError as error:
-        raise ValueError(f"ratelimit: {file}: cannot read the TLS {argument}: {error.strerror}") from None
+        raise BadValueError(f"{file}: cannot read the TLS {argument}: {error.strerror}") from None

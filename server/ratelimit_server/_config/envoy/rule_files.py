@@ -14,7 +14,7 @@ import yaml
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config import MAX_FILE_BYTES, Value, read_yaml, suggestion
 from ratelimit_server._config.envoy.go_yaml import flag, layers, plain_data, text, uint32
-from ratelimit_server._config.envoy.rules import UNITS, Level, RateLimit, Rule
+from ratelimit_server._config.envoy.rules import UNITS, DescriptorRule, Level, RateLimit
 
 _FLAGS: Final = "shadow_mode", "quota_mode", "share_threshold", "detailed_metric", "value_to_metric"
 _LIMITER_FLAGS: Final = "refunds", "debt"
@@ -175,14 +175,14 @@ class _Reader:
         self._names, self._replaced = set(), {}
 
     def level(self, values: list[Value]) -> Level:
-        rules: dict[tuple[str, str], Rule] = {}
+        rules: dict[tuple[str, str], DescriptorRule] = {}
         for value in values:
             rule = self._rule(value)
             if rules.setdefault((rule.key, rule.value), rule) is not rule:
                 raise value.error("an earlier rule at this level has the same key and value; keep one")
         return Level(list(rules.values()))
 
-    def _rule(self, value: Value) -> Rule:
+    def _rule(self, value: Value) -> DescriptorRule:
         fields = self.fields(value, (*_RULE_KEYS, "limiter", *_LIMITER_FLAGS))
         key, pattern = text(fields.get("key")), text(fields.get("value"))
         if not key:
@@ -197,7 +197,7 @@ class _Reader:
         metadata: dict[str, object] = {}
         for layer in layers(value, "metadata"):
             metadata |= plain_data(layer, self.warn)
-        return Rule(
+        return DescriptorRule(
             key,
             pattern,
             rate_limit,

@@ -34,7 +34,7 @@ class RateLimit:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Rule:
+class DescriptorRule:
     key: str
     value: str = ""
     """Empty for any value."""
@@ -66,16 +66,16 @@ class _Wildcard(NamedTuple):
     """Among its siblings."""
     pieces: list[str]
     """What lies between the stars of `key_value`. So a star in a key can cover a value too."""
-    rule: Rule
+    rule: DescriptorRule
 
 
 @dataclass(slots=True)
 class _Choices:
     """Sibling rules with one key."""
 
-    exact: dict[str, Rule] = field(default_factory=dict)
+    exact: dict[str, DescriptorRule] = field(default_factory=dict)
     wildcards: list[_Wildcard] = field(default_factory=list)
-    any_value: Rule | None = None
+    any_value: DescriptorRule | None = None
 
 
 _NO_CHOICES: Final = _Choices()
@@ -84,7 +84,7 @@ _NO_CHOICES: Final = _Choices()
 class Level:
     """Sibling rules, in the order of their file."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[DescriptorRule]) -> None:
         self.rules = rules
         self._by_key: dict[str, _Choices] = {}
         self._key_wildcards: list[_Wildcard] = []
@@ -98,7 +98,7 @@ class Level:
                 wildcards = self._key_wildcards if "*" in rule.key else choices.wildcards
                 wildcards.append(_Wildcard(position, rule.name.split("*"), rule))
 
-    def match(self, entries: Sequence[tuple[str, str]]) -> list[Rule]:
+    def match(self, entries: Sequence[tuple[str, str]]) -> list[DescriptorRule]:
         """A rule for each entry, or none at all. A choice is final: there is no backtracking.
 
         It is the exact rule, else the first wildcard that matches, else the rule for any value.
@@ -115,7 +115,7 @@ class Level:
             level = rule.children
         return path
 
-    def _first_covering(self, of_key: Sequence[_Wildcard], entry: str) -> Rule | None:
+    def _first_covering(self, of_key: Sequence[_Wildcard], entry: str) -> DescriptorRule | None:
         wildcards = heapq.merge(of_key, self._key_wildcards) if self._key_wildcards else of_key
         return next((rule for _, pieces, rule in wildcards if _covers(pieces, entry)), None)
 

@@ -12,11 +12,11 @@ from ratelimit._base import quoted
 from ratelimit._runtime import ASYNCIO
 from ratelimit_server._calls import (
     CallError,
-    Decision,
+    DecisionPlan,
     Dispatcher,
-    Errand,
     Method,
     Scope,
+    StoreTask,
     decoded,
     refusal_of,
     too_late,
@@ -99,7 +99,7 @@ class Calls:
                     answers.append((call, self._health.check(payload)))
                     continue
                 plan = method.plan(call.scope, decoded(method.request, payload), method.response())
-                if isinstance(plan, Decision):
+                if isinstance(plan, DecisionPlan):
                     deciding.append((call, plan, finish))
                 else:
                     ASYNCIO.spawn(self._run(call, plan))
@@ -110,9 +110,9 @@ class Calls:
         if deciding:
             self._decisions.submit(deciding)
 
-    async def _run(self, call: Call, errand: Errand) -> None:
+    async def _run(self, call: Call, task: StoreTask) -> None:
         try:
-            reply: Message | CallError = await self._dispatcher.run(errand)
+            reply: Message | CallError = await self._dispatcher.run(task)
         except Exception as error:
             reply = refusal_of(error)
         self._finish([(call, reply)])

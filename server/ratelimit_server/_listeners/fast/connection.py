@@ -53,11 +53,16 @@ class Connection(asyncio.Protocol):
         self,
         dispatcher: Dispatcher,
         calls: Callable[[Caller, Send], Calls],
-        local: bool,
+        on_loopback: bool,
         enlist: Callable[["Connection"], bool],
     ) -> None:
         """`enlist` is asked, once the connection is open, whether it may stay."""
-        self._dispatcher, self._open_calls, self._local, self._enlist = dispatcher, calls, local, enlist
+        self._dispatcher, self._open_calls, self._on_loopback, self._enlist = (
+            dispatcher,
+            calls,
+            on_loopback,
+            enlist,
+        )
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
@@ -70,7 +75,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
-        caller = Caller(None, self._local, client_names(transport))
+        caller = Caller(None, self._on_loopback, client_names(transport))
         self._calls = self._open_calls(caller, self._send)
         if not self._enlist(self):
             self.abort()

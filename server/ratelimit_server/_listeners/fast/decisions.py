@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Final
 
 from ratelimit._core import Group, Outcome
-from ratelimit._runtime import ASYNCIO, finish
-from ratelimit_server._calls import Decision, Dispatcher, refusal_of, too_late
+from ratelimit._runtime import ASYNCIO, run_sync
+from ratelimit_server._calls import DecisionPlan, Dispatcher, refusal_of, too_late
 from ratelimit_server._listeners.fast.call import Answers, Call, Send
 
-Pending = tuple[Call, Decision, Send]
+Pending = tuple[Call, DecisionPlan, Send]
 
 _MOST_CHARGES: Final = 256
 """In one batch, which has one `store_timeout` for all of them."""
@@ -30,11 +30,11 @@ class Decisions:
     def submit(self, calls: Sequence[Pending]) -> None:
         dispatcher = self._dispatcher
         if dispatcher.batches_in_flight == 0:
-            finish(_answer(calls, dispatcher.decide_gathered))
+            run_sync(_answer(calls, dispatcher.decide_gathered))
             return
         for index, pending in enumerate(calls):
             if dispatcher.is_overloaded and not self._made_room():
-                finish(_answer(calls[index:], dispatcher.decide))
+                run_sync(_answer(calls[index:], dispatcher.decide))
                 break
             self._queue.append(pending)
             dispatcher.waiting += len(pending[1].groups)

@@ -28,7 +28,9 @@ MAX_JSON_VALUES: Final = 15_000
 
 _JSON_STRING: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # How protobuf reports a number or a switch in the place of a message.
-_NOT_AN_OBJECT: Final = re.compile(r"'\w+' object is not iterable|expected string or bytes-like object, got '\w+'")
+_NOT_AN_OBJECT: Final = re.compile(
+    r"'\w+' object is not iterable|expected string or bytes-like object, got '\w+'"
+)
 
 _HTTP_STATUS: Final = {
     StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -50,8 +52,8 @@ def is_json(request: Request) -> bool:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
 
 
-def _refuse_web_pages(request: Request, dispatcher: Dispatcher, *, local: bool) -> None:
-    if local and not dispatcher.settings.tokens:
+def _refuse_web_pages(request: Request, dispatcher: Dispatcher, *, on_loopback: bool) -> None:
+    if on_loopback and not dispatcher.settings.tokens:
         # A page can point its own name at loopback, and is then of the same origin.
         host = request.headers.get("host", "localhost")
         name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
@@ -61,9 +63,11 @@ def _refuse_web_pages(request: Request, dispatcher: Dispatcher, *, local: bool) 
             raise CallError(StatusCode.PERMISSION_DENIED, problem)
 
 
-def scope_of(request: Request, dispatcher: Dispatcher, *, local: bool) -> Scope:
-    _refuse_web_pages(request, dispatcher, local=local)
-    return dispatcher.scope(Caller(request.headers.get("authorization"), local, request.state.certificate))
+def scope_of(request: Request, dispatcher: Dispatcher, *, on_loopback: bool) -> Scope:
+    _refuse_web_pages(request, dispatcher, on_loopback=on_loopback)
+    return dispatcher.scope(
+        Caller(request.headers.get("authorization"), on_loopback, request.state.certificate)
+    )
 
 
 def _check_outline(text: str) -> None:
@@ -97,10 +101,12 @@ def _code_of(error: CallError | HTTPException) -> StatusCode:
     return StatusCode.DEADLINE_EXCEEDED if late else StatusCode.RESOURCE_EXHAUSTED
 
 
-async def call_with_json(request: Request, dispatcher: Dispatcher, method: Method, *, local: bool) -> Message:
+async def call_with_json(
+    request: Request, dispatcher: Dispatcher, method: Method, *, on_loopback: bool
+) -> Message:
     started, code = perf_counter(), StatusCode.CANCELLED
     try:
-        scope = scope_of(request, dispatcher, local=local)
+        scope = scope_of(request, dispatcher, on_loopback=on_loopback)
         message = await _parsed(request, method)
         reply = await while_connected(request, dispatcher.call(method, scope, message))
         code = StatusCode.OK
@@ -115,10 +121,10 @@ async def call_with_json(request: Request, dispatcher: Dispatcher, method: Metho
         dispatcher.observe(method, code, started, request.headers)
 
 
-def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, local: bool) -> Route:
+def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, on_loopback: bool) -> Route:
     async def metrics(request: Request) -> Response:
         try:
-            _refuse_web_pages(request, dispatcher, local=local)
+            _refuse_web_pages(request, dispatcher, on_loopback=on_loopback)
         except CallError as error:
             return _refusal(error, http_status(error))
         page = await exposition.page(for_envoy=dispatcher.settings.envoy is not None)
@@ -134,14 +140,14 @@ def _refusal(error: CallError, status: HTTPStatus) -> Response:
     return Response(body + "\n", status, {**headers, **dict(error.trailers)}, JSON)
 
 
-def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, local: bool) -> list[Route]:
+def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, on_loopback: bool) -> list[Route]:
     def endpoint(method: Method) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             if not is_json(request):
                 error = invalid(f"send `content-type: {JSON}`")
                 return _refusal(error, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
             try:
-                reply = await call_with_json(request, dispatcher, method, local=local)
+                reply = await call_with_json(request, dispatcher, method, on_loopback=on_loopback)
             except CallError as error:
                 return _refusal(error, http_status(error))
             except HTTPException as error:

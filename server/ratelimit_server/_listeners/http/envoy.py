@@ -18,7 +18,9 @@ from ratelimit_server._services.envoy.rls_pb2 import RateLimitResponse
 _METHOD: Final = METHODS["/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"]
 
 
-def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool], *, local: bool) -> list[Route]:
+def service_routes(
+    dispatcher: Dispatcher, is_healthy: Callable[[], bool], *, on_loopback: bool
+) -> list[Route]:
     async def healthcheck(_: Request) -> Response:
         return PlainTextResponse("OK") if is_healthy() else Response(None, HTTPStatus.INTERNAL_SERVER_ERROR)
 
@@ -26,7 +28,9 @@ def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool], *, lo
         if "origin" in request.headers and not is_json(request):  # A refund would lift a limit.
             return PlainTextResponse("a browser must send JSON as such", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         try:
-            reply = cast(RateLimitResponse, await call_with_json(request, dispatcher, _METHOD, local=local))
+            reply = cast(
+                RateLimitResponse, await call_with_json(request, dispatcher, _METHOD, on_loopback=on_loopback)
+            )
         except CallError as error:
             return PlainTextResponse(str(error), http_status(error))
         status = HTTPStatus.TOO_MANY_REQUESTS if reply.overall_code == OVER_LIMIT else HTTPStatus.OK
@@ -35,10 +39,10 @@ def service_routes(dispatcher: Dispatcher, is_healthy: Callable[[], bool], *, lo
     return [Route("/healthcheck", healthcheck), Route("/json", decide, methods=["GET", "POST", "PUT"])]
 
 
-def debug_routes(dispatcher: Dispatcher, *, local: bool) -> list[Route]:
+def debug_routes(dispatcher: Dispatcher, *, on_loopback: bool) -> list[Route]:
     async def rlconfig(request: Request) -> Response:
         try:
-            scope = scope_of(request, dispatcher, local=local)
+            scope = scope_of(request, dispatcher, on_loopback=on_loopback)
             if scope.settings.tokens:
                 scope.require_admin()
         except CallError as error:

@@ -12,16 +12,16 @@ from ratelimit._core import (
     MAX_USED,
     REFUND,
     REQUIRED,
+    SHARED_KEY,
     TAKE,
-    WHOLE,
     Charge,
     Limit,
     Vote,
     build_key,
 )
 from ratelimit_server._calls import CallError, Scope
-from ratelimit_server._config import EnvoySettings, Rule
-from ratelimit_server._services.envoy.matching import NO_TERMS, Terms, terms_of, terms_of_override
+from ratelimit_server._config import DescriptorRule, EnvoySettings
+from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of, match_of_override
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
 
 
@@ -31,7 +31,7 @@ class Hit:
 
     descriptor: RateLimitRequest.Descriptor
     entries: list[tuple[str, str]]
-    terms: Terms
+    matched: MatchedRule
     refunds: bool
     charge: Charge | None = None
 
@@ -51,16 +51,16 @@ def read_hits(
             key, value = pair = entry.key, entry.value
             entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
         if level is None:
-            terms = NO_TERMS
+            matched = NO_MATCH
         elif descriptor.HasField("limit"):
-            terms = terms_of_override(domain, descriptor.limit)
+            matched = match_of_override(domain, descriptor.limit)
         elif path := level.match(entries):
             name = path[-1].limiter
             limit = None if name is None else _limit_in_force(scope, name, _limiter_key(path, entries))
-            terms = terms_of(domain, limit, *path)
+            matched = match_of(domain, limit, *path)
         else:
-            terms = NO_TERMS
-        hits.append(Hit(descriptor, entries, terms, descriptor.is_negative_hits))
+            matched = NO_MATCH
+        hits.append(Hit(descriptor, entries, matched, descriptor.is_negative_hits))
     if len(hits) > 1:
         _drop_replaced(hits)
     if scope.token.narrowed and not scope.token.reaches_domain(domain):
@@ -75,9 +75,9 @@ def _limit_in_force(scope: Scope, name: str, key: str) -> Limit:
 def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
     """A token that is not for a domain can still use those of its rules that name the token's limiters."""
     for hit in hits:
-        if hit.terms.rule.limiter is not None:
-            scope.limiter(hit.terms.rule.limiter)
-        elif hit.terms.counter:
+        if hit.matched.rule.limiter is not None:
+            scope.limiter(hit.matched.rule.limiter)
+        elif hit.matched.counter:
             raise CallError(
                 StatusCode.PERMISSION_DENIED, f"this token is not for the domain {quoted(domain)}"
             )
@@ -85,47 +85,49 @@ def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
 
 def _drop_replaced(hits: Sequence[Hit]) -> None:
     """A shadow rule replaces only shadow rules: a dry run must not change what is enforced."""
-    rules = [hit.terms.rule for hit in hits]
+    rules = [hit.matched.rule for hit in hits]
     replacing = {
         (name, rule.shadow_mode) for rule in rules if rule.rate_limit for name in rule.rate_limit.replaces
     }
     for hit, rule in zip(hits, rules, strict=True) if replacing else ():
         name = rule.rate_limit.name if rule.rate_limit else rule.limiter
-        if not hit.terms.unlimited and ((name, False) in replacing or (name, rule.shadow_mode) in replacing):
-            hit.terms = NO_TERMS
+        if not hit.matched.unlimited and (
+            (name, False) in replacing or (name, rule.shadow_mode) in replacing
+        ):
+            hit.matched = NO_MATCH
 
 
 def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_cost: int) -> list[Charge]:
     """Give each hit that counts its charge, and return those."""
     charges, quotas = [], []
     for hit in hits:
-        terms, descriptor = hit.terms, hit.descriptor
-        if terms.counter is None:
+        matched, descriptor = hit.matched, hit.descriptor
+        if matched.counter is None:
             continue
-        rule, limit = terms.rule, terms.counter.limit
+        rule, limit = matched.rule, matched.counter.limit
         cost = (
             min(descriptor.hits_addend.value, MAX_USED)
             if descriptor.HasField("hits_addend")
             else default_cost
         )
         plain = rule.limiter is None
-        key = _plain_key(domain, hit) if plain else _limiter_key(terms.path, hit.entries)
+        key = _plain_key(domain, hit) if plain else _limiter_key(matched.path, hit.entries)
         if hit.refunds:
             accepted = plain or rule.refunds
-            charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.NONE)
+            charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.ADVISORY)
         elif not (plain or limit.rule.capacity):  # A limit of 0 denies a cost of 0 too, and runs up no debt.
-            charge = Charge(limit, key, cost or 1, TAKE, terms.vote)
+            charge = Charge(limit, key, cost or 1, TAKE, matched.vote)
         elif not envoy.stop_counting_when_over if plain else rule.debt and cost:
-            charge = Charge(limit, key, cost, FORCE, terms.vote)
+            charge = Charge(limit, key, cost, FORCE, matched.vote)
         else:
-            charge = Charge(limit, key, cost, TAKE if cost else LOOK, terms.vote, spills=plain)
+            charge = Charge(limit, key, cost, TAKE if cost else LOOK, matched.vote, count_if_denied=plain)
         hit.charge = charge
         charges.append(charge)
         if envoy.quota_mode or rule.quota_mode:
             quotas.append(charge)
     if quotas:
         # A quota that cannot say no, such as a shadow one, keeps all of them from being spent.
-        vote = Vote.QUOTA if all(charge.vote is REQUIRED for charge in quotas) else Vote.NONE
+        vote = Vote.QUOTA if all(charge.vote is REQUIRED for charge in quotas) else Vote.ADVISORY
         for charge in quotas:
             charge.vote = vote
     return charges
@@ -135,17 +137,17 @@ def _plain_key(domain: str, hit: Hit) -> str:
     parts = [domain]
     for entry in hit.entries:
         parts += entry
-    if hit.terms.shares_threshold:
-        for index, rule in enumerate(hit.terms.path):
+    if hit.matched.shares_threshold:
+        for index, rule in enumerate(hit.matched.path):
             if rule.share_threshold:
                 parts[2 * index + 2] = rule.value
     return build_key(*parts)
 
 
-def _limiter_key(path: Sequence[Rule], entries: Sequence[tuple[str, str]]) -> str:
+def _limiter_key(path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
     open_values = [
         value
         for rule, (_, value) in zip(path, entries, strict=True)
         if not rule.share_threshold and (not rule.value or rule.is_wildcard)
     ]
-    return build_key(*open_values) if open_values else WHOLE
+    return build_key(*open_values) if open_values else SHARED_KEY

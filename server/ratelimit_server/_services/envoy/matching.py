@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from ratelimit._base import SECOND
 from ratelimit._core import MAX_RECOVERY, REQUIRED, Limit, Vote, assemble
 from ratelimit_server._calls import invalid
-from ratelimit_server._config import UNITS, Rule, Unit
+from ratelimit_server._config import UNITS, DescriptorRule, Unit
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
 MAX_UINT32: Final = 2**32 - 1
@@ -27,10 +27,10 @@ class Counter(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
-    rule: Rule
+class MatchedRule:
+    rule: DescriptorRule
     """The one whose limit and flags apply."""
-    path: Sequence[Rule] = ()
+    path: Sequence[DescriptorRule] = ()
     """The rule chosen for each entry. Empty without a match, and for an override."""
     counter: Counter | None = None
     labels: tuple[str, str, str] = ("", "", "")
@@ -44,11 +44,11 @@ class Terms:
         return self.rule.rate_limit is not None and self.rule.rate_limit.unit is None
 
 
-NO_TERMS: Final = Terms(Rule(""))
+NO_MATCH: Final = MatchedRule(DescriptorRule(""))
 
 
 @functools.lru_cache(maxsize=65_536)
-def terms_of(domain: str, limit: Limit | None, *path: Rule) -> Terms:
+def match_of(domain: str, limit: Limit | None, *path: DescriptorRule) -> MatchedRule:
     """`limit` is the one in force, if the last rule names a limiter."""
     rule, counter = path[-1], None
     if limit:
@@ -56,15 +56,15 @@ def terms_of(domain: str, limit: Limit | None, *path: Rule) -> Terms:
     elif (plain := rule.rate_limit) and plain.unit:
         counter = _plain_counter(plain.count, plain.unit, 1, plain.name)
     labels = domain, _label(path[0]), _label(path[1]) if len(path) > 1 else ""
-    vote = Vote.NONE if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
-    return Terms(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
+    vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
+    return MatchedRule(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
 
 
-def terms_of_override(domain: str, override: RateLimitRequest.Override) -> Terms:
-    return Terms(NO_TERMS.rule, (), _override(override), (domain, "override", ""))
+def match_of_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:
+    return MatchedRule(NO_MATCH.rule, (), _override(override), (domain, "override", ""))
 
 
-def _label(rule: Rule) -> str:
+def _label(rule: DescriptorRule) -> str:
     return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), rule.name)
 
 
@@ -107,6 +107,6 @@ def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
 def _shadow_of(limit: Limit) -> Limit:
     """The same limit with budgets of its own, in a space that no name leads to, as in `Limit.reserved`."""
     shadow = copy.copy(limit)
-    shadow.space = f"@shadow:{limit.space}"
-    shadow.local = limit.local and _shadow_of(limit.local)
+    shadow.key_prefix = f"@shadow:{limit.key_prefix}"
+    shadow.fallback = limit.fallback and _shadow_of(limit.fallback)
     return shadow

@@ -17,22 +17,22 @@ OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
 
 
 def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
-    terms = hit.terms
-    if verdict is None or terms.counter is None:
+    matched = hit.matched
+    if verdict is None or matched.counter is None:
         status.code = OK
-        status.limit_remaining = MAX_UINT32 if terms.unlimited else 0
+        status.limit_remaining = MAX_UINT32 if matched.unlimited else 0
         return
     allowed, _, left, wait, reset, failure = verdict
-    excused = allowed or terms.vote is not REQUIRED or hit.refunds
+    excused = allowed or matched.vote is not REQUIRED or hit.refunds
     status.code = OK if excused else OVER_LIMIT
     if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
         return
-    status.MergeFromString(terms.counter.shown)
+    status.MergeFromString(matched.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
         status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
-        wait = reset - now if reset and now else _recovery(terms.counter.limit.rule, left)
-    elif now and terms.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
-        period = terms.counter.limit.rule.period
+        wait = reset - now if reset and now else _recovery(matched.counter.limit.rule, left)
+    elif now and matched.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
+        period = matched.counter.limit.rule.period
         wait = reset - now if reset else period - now % period
     # Envoy rounds down, and a client that comes back early is denied again.
     status.duration_until_reset.seconds = -(-wait // SECOND)
@@ -51,7 +51,7 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
     denied = [
         status
         for hit, status in limited
-        if status.code == OVER_LIMIT and not (envoy.quota_mode or hit.terms.rule.quota_mode)
+        if status.code == OVER_LIMIT and not (envoy.quota_mode or hit.matched.rule.quota_mode)
     ]
     chosen = denied[-1] if denied else min((one for _, one in limited), key=lambda one: one.limit_remaining)
     values = (
@@ -72,8 +72,8 @@ def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits:
         fields["hitsAddend"] = request.hits_addend
     merged: dict[str, Any] = {}
     for hit, status in zip(hits, response.statuses, strict=True):
-        if status.code == OK and hit.terms.counter:
-            merged = _merged(merged, hit.terms.rule.metadata)
+        if status.code == OK and hit.matched.counter:
+            merged = _merged(merged, hit.matched.rule.metadata)
     if merged:
         fields["metadata"] = merged
     response.dynamic_metadata.update(fields)

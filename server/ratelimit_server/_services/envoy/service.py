@@ -6,7 +6,7 @@ from typing import Final
 from grpc import StatusCode
 
 from ratelimit._core import MAX_CHARGES, Group, Outcome
-from ratelimit_server._calls import CallError, Decision, Scope, invalid, methods_of, unavailable
+from ratelimit_server._calls import CallError, DecisionPlan, Scope, invalid, methods_of, unavailable
 from ratelimit_server._services.envoy import rls_pb2
 from ratelimit_server._services.envoy.counting import charge_hits, read_hits, text
 from ratelimit_server._services.envoy.response import (
@@ -30,7 +30,7 @@ def _count_entries(descriptors: Sequence[RateLimitRequest.Descriptor]) -> int:
     return sum([len(descriptor.entries) for descriptor in descriptors])
 
 
-def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Decision:
+def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> DecisionPlan:
     if (envoy := scope.settings.envoy) is None:
         raise CallError(
             StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
@@ -44,7 +44,7 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         # A repeated field's encoding is that of its items, joined; building each would be slow.
         response.MergeFromString(_REFUSED * size)
         response.overall_code = denial
-        return Decision([], lambda _: response)
+        return DecisionPlan([], lambda _: response)
 
     hits = read_hits(scope, envoy, domain, listed)
     charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
@@ -56,18 +56,18 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         for hit in hits:
             verdict = next(verdicts) if hit.charge else None
             # A plain rule has no failure policy of its own: Envoy's failure mode decides.
-            if verdict and verdict[5] and hit.terms.rule.limiter is None and outcome.admitted:
+            if verdict and verdict[5] and hit.matched.rule.limiter is None and outcome.admitted:
                 raise unavailable(verdict[5].error)
             write_status(response.statuses.add(), hit, verdict, outcome.at)
             if verdict and hit.charge and not hit.refunds:
-                count_hit(scope.metrics, envoy.near_limit_ratio, hit.terms, hit.charge.n, verdict)
+                count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, hit.charge.n, verdict)
         if envoy.headers:
             write_headers(response, envoy, hits)
         if envoy.dynamic_metadata:
             write_metadata(response, request, hits)
         return response
 
-    return Decision([Group(charges)] if charges else [], respond)
+    return DecisionPlan([Group(charges)] if charges else [], respond)
 
 
 RPCS: Final = methods_of(

@@ -15,17 +15,17 @@ from tests.support.internals import (
     SECOND,
     TAKE,
     UNBLOCK,
-    Action,
     Charge,
     Group,
     Limit,
-    Receipt,
-    Standing,
+    RecordOp,
+    RecordRequest,
+    RecordStatus,
     Vote,
     build_rule,
     calendar_rule,
     concurrency_rule,
-    finish,
+    run_sync,
     zone_named,
 )
 from tests.support.rules import ALGORITHMS
@@ -50,27 +50,29 @@ class Timeline:
         self.stores, self.clock, self.random = stores, clock, random.Random(f"{kind}{seed}")
         self.rates = [Limit("rate", rule) for rule in rules_of(kind)]
         self.slots = Limit("slots", concurrency_rule(SLOTS))
-        self.issued, self.holds = [], {}
+        self.issued, self.is_concurrency = [], {}
 
     def decide(self, charges, receipt=None):
-        python, lua = (finish(store._decide(BLOCKING, [Group(charges, receipt)]))[0] for store in self.stores)
+        python, lua = (
+            run_sync(store._decide(BLOCKING, [Group(charges, receipt)]))[0] for store in self.stores
+        )
         assert python == lua
         return python
 
     def reserve(self):
         pick = self.random
-        vote = pick.choice([Vote.REQUIRED, Vote.REQUIRED, Vote.NONE])
+        vote = pick.choice([Vote.REQUIRED, Vote.REQUIRED, Vote.ADVISORY])
         charges = [Charge(self.slots, "key", pick.randint(1, 2), TAKE)]
         charges += [Charge(pick.choice(self.rates), "key", pick.randint(1, 5), TAKE, vote) for _ in range(2)]
         name, proof, secret = pick.randbytes(16).hex(), pick.randbytes(16), pick.randbytes(16)
         times = pick.randint(1, 30) * HOUR, pick.choice([0, 20 * HOUR])
-        self.issued.append((charges, Receipt(Action.ISSUE, name, proof, secret, *times)))
+        self.issued.append((charges, RecordRequest(RecordOp.ISSUE, name, proof, secret, *times)))
         self.issue(*self.issued[-1])
 
     def issue(self, charges, receipt):
         outcome = self.decide(charges, receipt)
-        if outcome.admitted and outcome.stamp.standing is Standing.DONE:
-            self.holds[receipt.name] = charges[0].n, outcome.stamp.open_until
+        if outcome.admitted and outcome.record.status is RecordStatus.DONE:
+            self.is_concurrency[receipt.name] = charges[0].n, outcome.record.open_until
 
     def recent(self):
         return self.random.choice(self.issued[-4:])
@@ -80,10 +82,13 @@ class Timeline:
 
     def change(self, action, charges, receipt):
         outcome = self.decide(charges, replace(receipt, action=action))
-        n, end = self.holds.get(receipt.name, (0, 0))
-        assert (outcome.stamp.standing is Standing.DONE) == (end > outcome.at)
+        n, end = self.is_concurrency.get(receipt.name, (0, 0))
+        assert (outcome.record.status is RecordStatus.DONE) == (end > outcome.at)
         if end > outcome.at:
-            self.holds[receipt.name] = n, max(end, outcome.at + receipt.ttl) if action is Action.RENEW else 0
+            self.is_concurrency[receipt.name] = (
+                n,
+                max(end, outcome.at + receipt.ttl) if action is RecordOp.RENEW else 0,
+            )
 
     def settle(self):
         (held, *rates), receipt = self.recent()
@@ -92,22 +97,22 @@ class Timeline:
             replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND)
             for charge, excess in zip(rates, excesses, strict=True)
         ]
-        self.change(Action.REDEEM, [replace(held, mode=REFUND), *corrections], receipt)
+        self.change(RecordOp.REDEEM, [replace(held, mode=REFUND), *corrections], receipt)
 
     def cancel(self):
         charges, receipt = self.recent()
-        self.change(Action.REDEEM, [replace(charge, mode=REFUND) for charge in charges], receipt)
+        self.change(RecordOp.REDEEM, [replace(charge, mode=REFUND) for charge in charges], receipt)
 
     def renew(self):
-        self.change(Action.RENEW, *self.recent())
+        self.change(RecordOp.RENEW, *self.recent())
 
     def forge(self):
         charges, receipt = self.recent()
         forged = replace(
-            receipt, action=Action.REDEEM, **{self.random.choice(["proof", "secret"]): bytes(16)}
+            receipt, action=RecordOp.REDEEM, **{self.random.choice(["proof", "secret"]): bytes(16)}
         )
         refunds = [replace(charge, mode=REFUND) for charge in charges]
-        assert self.decide(refunds, forged).stamp.standing is Standing.VOID
+        assert self.decide(refunds, forged).record.status is RecordStatus.VOID
 
     def block(self):
         limit, mode = (
@@ -130,7 +135,7 @@ class Timeline:
 
     def check_slots(self):
         outcome = self.decide([Charge(limit, "key", 0, BLOCK) for limit in (self.slots, *self.rates)])
-        held = sum(n for n, end in self.holds.values() if end > outcome.at)
+        held = sum(n for n, end in self.is_concurrency.values() if end > outcome.at)
         assert SLOTS - outcome.verdicts[0][2] == held <= SLOTS
 
     def run(self, length):
@@ -158,4 +163,4 @@ def test_python_and_lua_agree_and_hold_no_more_than_the_limit(redis_server, stor
         [ratelimit.MemoryStore(clock=clock), stores.open(redis_server.url)], clock, kind, seed
     )
     timeline.run(300)
-    assert len(timeline.holds) > 10
+    assert len(timeline.is_concurrency) > 10
