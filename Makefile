@@ -19,7 +19,7 @@ has = $(shell command -v $(1))
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server
+.PHONY: run test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench bench-release soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
@@ -78,6 +78,9 @@ check-stubs: .venv/.dev $(GENERATOR)/.installed
 
 bench: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-release: .venv/.dev redis-server
+	$(BIN)/python -m benchmarks.against_release $(ARGS)
 
 soak: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks.soak $(ARGS)
