@@ -10,13 +10,14 @@ import json
 import re
 import shlex
 import subprocess
+import tomllib
 from urllib.parse import urlsplit
 
 import grpc
 import pytest
 from google.protobuf import json_format
 
-from benchmarks import chart
+from benchmarks import burst, chart
 from ratelimit_client import Client
 from tests.support.files import ROOT
 from tests.support.internals import DEFAULT_ADDRESS, METHODS, load_rules, load_settings
@@ -26,7 +27,7 @@ from tests.support.server import COMMAND, ServerProcess, clean_environment
 
 EXAMPLE = ROOT / "examples" / "limits.yaml"
 PROXY_EXAMPLE = ROOT / "examples" / "envoy" / "envoy.yaml"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CLIENT_PAGES = sorted(ROOT.glob("clients/*/README.md"))
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_REDIS = "redis://localhost:6379/0"
@@ -135,6 +136,7 @@ def server():
 
 @each_page
 def test_the_examples_do_what_the_page_says(page, server, redis_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     # An example that names no address must not reach a developer's own server.
     monkeypatch.setattr(Client.__init__, "__defaults__", (server.address,))
     with Client(timeout=PATIENCE) as client:
@@ -165,5 +167,20 @@ def test_the_readme_links_to_every_page():
     assert set(others) <= {ROOT / link for link in relative_links_of(readme)}
 
 
+def test_the_architecture_page_lists_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    enforced = [
+        set(layer.split(" | ")) for each in contracts if "containers" in each for layer in each["layers"]
+    ]
+    rows = re.findall(
+        r"^\| (`.*?`) \|", prose_of(ROOT / "docs" / "reference" / "architecture.md"), re.MULTILINE
+    )
+    assert [set(re.findall(r"\w+", row)) for row in rows] == enforced
+
+
 def test_the_chart_shows_the_tables_figures():
     assert chart.CHART.read_text() == chart.drawn(chart.PAGE.read_text(encoding="utf-8"))
+
+
+def test_the_picture_of_a_burst_shows_what_the_limiters_do():
+    assert burst.PICTURE.read_text() == burst.drawn(), "run `python -m benchmarks.burst`"
