@@ -2,18 +2,23 @@
 
 from ratelimit._adapters import limited
 from ratelimit._base import (
+    ConfigError,
     ExceedsLimitError,
     InvalidNError,
+    InvalidRequestError,
     ManualClock,
     RateLimitError,
     RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
+    UnknownLimiterError,
     WaitCancelledError,
     WaitTimeoutError,
 )
 from ratelimit._core import MultiResult, Result, build_key
+from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
 from ratelimit._limiters import (
+    EmbeddedClient,
     FixedWindow,
     KeyedFixedWindow,
     KeyedLeakyBucket,
@@ -26,6 +31,8 @@ from ratelimit._limiters import (
     LeakyBucket,
     Limiter,
     Multi,
+    RateLimitClient,
+    Reservation,
     ResultLimiter,
     SlidingWindow,
     SlidingWindowCounter,
@@ -37,9 +44,14 @@ from ratelimit._limiters import (
 from ratelimit._stores import MemoryStore
 
 __all__ = [
+    "Check",
+    "ConfigError",
+    "EmbeddedClient",
     "ExceedsLimitError",
     "FixedWindow",
+    "Inspection",
     "InvalidNError",
+    "InvalidRequestError",
     "KeyedFixedWindow",
     "KeyedLeakyBucket",
     "KeyedLimiter",
@@ -50,19 +62,25 @@ __all__ = [
     "KeyedTokenBucket",
     "LeakyBucket",
     "Limiter",
+    "LimiterInfo",
     "ManualClock",
     "MemoryStore",
     "Multi",
     "MultiResult",
+    "Override",
+    "RateLimitClient",
     "RateLimitError",
     "RateLimitExceededError",
+    "Reservation",
     "ResetAllUnsupportedError",
     "Result",
     "ResultLimiter",
     "SlidingWindow",
     "SlidingWindowCounter",
     "StoreError",
+    "Take",
     "TokenBucket",
+    "UnknownLimiterError",
     "WaitCancelledError",
     "WaitTimeoutError",
     "build_key",

@@ -1,12 +1,13 @@
 """Verdicts to and from protobuf, for the server and the SDK. `import ratelimit` does not load this."""
 
-from typing import Final
+from collections.abc import Iterable
+from typing import Any, Final, get_args
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
-from ratelimit._core import Failure, Verdict
+from ratelimit._core import Failure, Reason, Verdict, likely_reason, named
 from ratelimit.v1 import result_pb2
 
 CAUSE_TRAILER: Final = "ratelimit-cause"
@@ -14,8 +15,10 @@ CAUSE_TRAILER: Final = "ratelimit-cause"
 STORE_FAILED: Final = "store-failed"
 SCAN_UNSUPPORTED: Final = "scan-unsupported"
 
-MAX_BATCH_ITEMS: Final = 1000
-MAX_REQUEST_ID_BYTES: Final = 256
+_REASON_NUMBERS: Final = {
+    reason: result_pb2.Reason.Value(f"REASON_{reason.upper()}") for reason in get_args(Reason)
+}
+_REASONS: Final[dict[int, Reason]] = {number: reason for reason, number in _REASON_NUMBERS.items()}
 
 
 def write_time(message: Duration | Timestamp, microseconds: int) -> None:
@@ -28,8 +31,10 @@ def read_time(message: Duration | Timestamp) -> int:
     return message.seconds * SECOND + message.nanos // 1000
 
 
-def write_result(message: result_pb2.Result, verdict: Verdict) -> None:
-    message.allowed, message.limit, left, wait, reset, failure = verdict
+def write_result(message: result_pb2.Result, verdict: Verdict, limiter: str) -> None:
+    message.allowed, message.limit, left, wait, reset, reason, failure = verdict
+    if reason:
+        write_denial(message, reason, (limiter,))
     if left > 0:
         message.remaining = left
     if wait:
@@ -40,13 +45,19 @@ def write_result(message: result_pb2.Result, verdict: Verdict) -> None:
         message.degraded, message.failed_closed = True, failure.closed
 
 
+def write_denial(message: Any, reason: Reason, limiters: Iterable[str]) -> None:
+    message.reason = _REASON_NUMBERS[reason]
+    message.denied_by.extend(limiters)
+
+
 def read_result(message: result_pb2.Result) -> Verdict:
     wait = reset = 0
-    failure = None
+    reason = failure = None
     if not message.allowed:
         wait = read_time(message.retry_after)
+        reason = _REASONS.get(message.reason) or likely_reason(wait, failed_closed=message.failed_closed)
     if message.HasField("reset_at"):
         reset = read_time(message.reset_at)
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
-    return message.allowed, message.limit, message.remaining, wait, reset, failure
+    return named((message.allowed, message.limit, message.remaining, wait, reset, reason, failure))

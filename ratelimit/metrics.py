@@ -12,6 +12,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
 from ratelimit._adapters import is_async
 from ratelimit._base import BadValueError, ExceedsLimitError, WaitCancelledError, WaitTimeoutError
+from ratelimit._limiters import LimiterMethods
 
 __all__ = ["instrument"]
 
@@ -135,4 +136,4 @@ def instrument(limiter: _L, name: str, registry: CollectorRegistry = REGISTRY) -
 
 
 def _is_ours(method: object) -> bool:
-    return str(getattr(method, "__module__", "")).startswith(("ratelimit.", "ratelimit_client."))
+    return getattr(method, "__module__", None) == LimiterMethods.__module__

@@ -45,7 +45,7 @@ def limited(
     for what, option in (("key", key), ("cost", cost)):
         if callable(option):
             check_function(option, what, blocking=True)
-    method, terms = ("wait", {"timeout": timeout}) if wait else ("take", {})
+    method, options = ("wait", {"timeout": timeout}) if wait else ("take", {})
     keyed = key is not None
     user = f"@limited {'with' if keyed else 'without'} a key"
     # Checked here too, so that a bare `@limited` fails where it stands.
@@ -61,7 +61,7 @@ def limited(
         async def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if n := check_n(cost(*args, **kwargs) if callable(cost) else cost):
                 keys = [fit_key(key(*args, **kwargs) if callable(key) else key)] if keyed else []
-                if not (result := await outcome(runtime, ask(*keys, n, **terms))):
+                if not (result := await outcome(runtime, ask(*keys, n, **options))):
                     raise exceeded(result)
 
         def call(*args: Any, **kwargs: Any) -> Any:

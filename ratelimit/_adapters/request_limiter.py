@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from ratelimit._adapters.key_functions import check_key_function
 from ratelimit._adapters.paths import PathTable
 from ratelimit._adapters.request import Request
-from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key
+from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, takes_tiers
 from ratelimit._base import (
     SECOND,
     BadValueError,
@@ -44,19 +44,16 @@ class _LimiterCaller:
         check_limiter(limiter, "take", user, blocking=runtime.blocking, keyed=True)
         self._runtime = runtime
         self._limiter = limiter
-        self.has_tiers = any(
-            parameter.name == "tier" or parameter.kind is parameter.VAR_KEYWORD
-            for parameter in inspect.signature(limiter.take).parameters.values()
-        )
+        self.has_tiers = takes_tiers(limiter)
 
     async def take(self, key: str, n: int, tier: str | None, deadline: float) -> Result:
-        terms = {"tier": tier} if tier and self.has_tiers else {}
+        options = {"tier": tier} if tier and self.has_tiers else {}
         denial, asked_at = None, 0.0
 
         async def ask(mode: Mode) -> Result:
             nonlocal denial, asked_at
             method = self._limiter.check if mode is LOOK else self._limiter.take
-            answer: Result = await outcome(self._runtime, method(key, n, **terms))
+            answer: Result = await outcome(self._runtime, method(key, n, **options))
             denial, asked_at = None if answer else answer, time.monotonic()
             return answer
 
@@ -107,7 +104,7 @@ class RequestLimiter(Generic[R]):
         if not callers:
             raise BadValueError(f"{user} needs a limiter, as its default or in `paths`")
         if tier is not None and not any(caller.has_tiers for caller in callers.values()):
-            raise BadValueError("tier needs a server's limiter, because local ones have no tiers")
+            raise BadValueError("tier needs a client's limiter, because those built in code have no tiers")
         by_prefix = {prefix: callers.get(id(one)) for prefix, one in paths.items()}
         self._paths = PathTable(callers.get(id(limiter)), by_prefix)
 

@@ -1,17 +1,30 @@
 """Checks on what users hand to a wrapper: a limiter of any make, their functions, and the keys these give."""
 
 import inspect
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from uuid import UUID
 
 from ratelimit._base import BadValueError
 from ratelimit._core import build_key, check_key
+from ratelimit._limiters import LimiterMethods, LocalLimiter, is_keyed
 
 Key: TypeAlias = str | bytes | int | UUID | None
 
 
 def is_async(function: object) -> bool:
     return callable(function) and any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def own_limiter(limiter: Any) -> LimiterMethods | None:
+    """This package's limiter, also inside wrappers such as `instrument`, or None for one of a user's own."""
+    return inner if isinstance(inner := inspect.unwrap(limiter), LimiterMethods) else None
+
+
+def takes_tiers(limiter: Any) -> bool:
+    if own := own_limiter(limiter):
+        return not isinstance(own, LocalLimiter)
+    parameters = inspect.signature(limiter.take).parameters.values()
+    return any(one.name == "tier" or one.kind is one.VAR_KEYWORD for one in parameters)
 
 
 def check_limiter(limiter: object, method: str, user: str, *, blocking: bool, keyed: bool) -> None:
@@ -24,7 +37,7 @@ def check_limiter(limiter: object, method: str, user: str, *, blocking: bool, ke
         if not blocking:
             kind = "an async limiter, from ratelimit.aio or AsyncClient, so that the loop never blocks"
         raise BadValueError(f"{user} needs {kind}")
-    if getattr(limiter, "_keyed", keyed) != keyed:
+    if (own := own_limiter(limiter)) and is_keyed(own) != keyed:
         raise BadValueError(f"{user} needs a {'keyed' if keyed else 'single'} limiter")
 
 

@@ -1,16 +1,20 @@
 """Errors, units of time, quoting, addresses and the manual clock. It needs only the standard library."""
 
 from ratelimit._base.address import DEFAULT_ADDRESS, parse_address
-from ratelimit._base.clock import ON_ADVANCE, ManualClock
+from ratelimit._base.clock import ON_ADVANCE, ManualClock, nanoseconds_of
 from ratelimit._base.errors import (
+    AccessDeniedError,
     BadValueError,
     ConfigError,
     ExceedsLimitError,
     InvalidNError,
+    InvalidRequestError,
+    NeedsReservationError,
     RateLimitError,
     RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
+    UnknownLimiterError,
     WaitCancelledError,
     WaitTimeoutError,
     problem_of,
@@ -19,8 +23,9 @@ from ratelimit._base.text import quoted
 from ratelimit._base.time import SECOND, Duration, microseconds, positive_microseconds
 
 __all__ = [
-    "DEFAULT_ADDRESS", "ON_ADVANCE", "SECOND", "BadValueError", "ConfigError", "Duration",
-    "ExceedsLimitError", "InvalidNError", "ManualClock", "RateLimitError", "RateLimitExceededError",
-    "ResetAllUnsupportedError", "StoreError", "WaitCancelledError", "WaitTimeoutError", "microseconds",
-    "parse_address", "positive_microseconds", "problem_of", "quoted",
+    "DEFAULT_ADDRESS", "ON_ADVANCE", "SECOND", "AccessDeniedError", "BadValueError", "ConfigError",
+    "Duration", "ExceedsLimitError", "InvalidNError", "InvalidRequestError", "ManualClock",
+    "NeedsReservationError", "RateLimitError", "RateLimitExceededError", "ResetAllUnsupportedError",
+    "StoreError", "UnknownLimiterError", "WaitCancelledError", "WaitTimeoutError", "microseconds",
+    "nanoseconds_of", "parse_address", "positive_microseconds", "problem_of", "quoted",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """The clock that users give a store in their tests."""
 
+import time
 from collections.abc import Callable
 from typing import Final
 
@@ -32,5 +33,7 @@ class ManualClock:
             raise BadValueError("a clock cannot show a time before 1970")
         self._now += step
 
-    def _nanoseconds(self) -> int:
-        return self._now * 1000
+
+def nanoseconds_of(clock: ManualClock | None) -> Callable[[], int]:
+    """What reads that clock, or the system's."""
+    return time.time_ns if clock is None else lambda: clock._now * 1000

@@ -52,5 +52,21 @@ class ResetAllUnsupportedError(StoreError):
     """Redis offers this client no SCAN, so `reset_all` deleted nothing."""
 
 
-class ConfigError(Exception):
+class ConfigError(RateLimitError):
     """A mistake in a file, a flag or a variable. The message says where it is and how to fix it."""
+
+
+class UnknownLimiterError(RateLimitError):
+    """No limiter has that name."""
+
+
+class InvalidRequestError(RateLimitError, ValueError):
+    """The request was refused as it stands. Nothing was charged."""
+
+
+class AccessDeniedError(RateLimitError):
+    """The token is missing or wrong, or does not allow this call."""
+
+
+class NeedsReservationError(InvalidRequestError):
+    """A take on a concurrency limit. It is a kind of its own only because gRPC has a status for it."""

@@ -1,7 +1,7 @@
 """Limits as text, and the `limiters` of a configuration. Importing this loads PyYAML."""
 
-from ratelimit._config.limit_text import SHORTEST_TIME, parse_duration, parse_whole_number
-from ratelimit._config.limiters import LimiterConfig, read_limiter
+from ratelimit._config.limiters import read_limiter
+from ratelimit._config.settings import STORE_KEYS, EngineSettings, read_engine_settings
 from ratelimit._config.values import (
     MAX_FILE_BYTES,
     Reader,
@@ -15,7 +15,6 @@ from ratelimit._config.values import (
 )
 
 __all__ = [
-    "MAX_FILE_BYTES", "SHORTEST_TIME", "LimiterConfig", "Reader", "Value", "one_of", "parse_duration",
-    "parse_whole_number", "parsed_by", "read_fields", "read_limiter", "read_switch", "read_yaml",
-    "suggestion",
+    "MAX_FILE_BYTES", "STORE_KEYS", "EngineSettings", "Reader", "Value", "one_of", "parsed_by",
+    "read_engine_settings", "read_fields", "read_limiter", "read_switch", "read_yaml", "suggestion",
 ]  # fmt: skip

@@ -32,6 +32,11 @@ _BLANK_LINE = re.compile(rb"^[ \t]+(?=\r?$)", re.MULTILINE)
 _T = TypeVar("_T")
 
 
+class _Representer(yaml.representer.SafeRepresenter):
+    def represent_data(self, data: Any) -> yaml.Node:
+        return self.represent_dict(data) if isinstance(data, Mapping) else super().represent_data(data)
+
+
 def _refuse(mistake: ConfigError) -> None:
     raise mistake
 
@@ -51,6 +56,17 @@ class Value:
     def from_text(cls, source: str, text: str) -> Value:
         """A flag's or a variable's text, so that it is read and checked as a file's is."""
         return cls(yaml.ScalarNode(_TAG + "str", text), source)
+
+    @classmethod
+    def from_data(cls, source: str, data: Mapping[str, Any]) -> Value:
+        """Python's own values, so that they are read and checked as a file's are."""
+        try:
+            return cls(_Representer(sort_keys=False).represent_data(data), source)
+        except yaml.representer.RepresenterError as error:
+            kind = type(error.args[-1]).__name__
+            raise ConfigError(
+                f"{source}: holds a {kind}; use only text, numbers, lists and mappings"
+            ) from None
 
     @property
     def is_scalar(self) -> bool:
@@ -137,9 +153,7 @@ class Value:
         name: str = key_node.value
         step = name if re.fullmatch(r"[\w-]{1,60}", name) else quoted(name)
         # A value is reported at its key: a nested mapping starts lower, and an alias's node elsewhere.
-        return Value(
-            node, self.source, key_node.start_mark.line + 1, f"{self.path}.{step}" if self.path else step
-        )
+        return Value(node, self.source, _line_of(key_node), f"{self.path}.{step}" if self.path else step)
 
     def path_on_disk(self) -> Path:
         """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
@@ -168,7 +182,12 @@ class Value:
         return fields
 
     def _inner(self, node: yaml.Node, path: str) -> Value:
-        return Value(node, self.source, node.start_mark.line + 1, path)
+        return Value(node, self.source, _line_of(node), path)
+
+
+def _line_of(node: yaml.Node) -> int | None:
+    """None for a node that came from no file."""
+    return node.start_mark.line + 1 if node.start_mark else None
 
 
 Reader = Callable[[Value], Any]

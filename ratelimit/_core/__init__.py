@@ -5,6 +5,7 @@ from ratelimit._core.algorithms.sliding_log import SLIDING_LOG
 from ratelimit._core.algorithms.step import (
     BLOCK,
     FORCE,
+    INSPECT,
     LATEST,
     LOOK,
     MAX_USED,
@@ -22,9 +23,7 @@ from ratelimit._core.charges import (
     REQUIRED,
     Charge,
     Group,
-    Limit,
     Outcome,
-    Policy,
     Vote,
     admits,
     check_group_size,
@@ -38,8 +37,16 @@ from ratelimit._core.keys import (
     cost_of,
     read_charge,
 )
+from ratelimit._core.limit import Limit, Policy
+from ratelimit._core.limit_text import (
+    SHORTEST_TIME,
+    parse_duration,
+    parse_limit,
+    parse_number,
+    parse_whole_number,
+)
 from ratelimit._core.records import RecordOp, RecordReply, RecordRequest, RecordStatus
-from ratelimit._core.result import Failure, MultiResult, Result, Verdict, exceeded, never, result_of, tightest
+from ratelimit._core.result import MultiResult, Result, exceeded, refusers, result_of, verdict_of
 from ratelimit._core.rules import (
     ALGORITHM_NAMES,
     MAX_LIMIT,
@@ -53,13 +60,28 @@ from ratelimit._core.rules import (
     with_no_capacity,
     with_no_limit,
 )
+from ratelimit._core.verdicts import (
+    BareVerdict,
+    Failure,
+    Reason,
+    Verdict,
+    likely_reason,
+    named,
+    never,
+    pack_verdicts,
+    tightest,
+    unpack_verdicts,
+)
 
 __all__ = [
-    "ALGORITHM_NAMES", "BLOCK", "BUCKET", "FORCE", "LATEST", "LOOK", "MAX_CHARGES", "MAX_KEY_BYTES",
-    "MAX_LIMIT", "MAX_RECOVERY", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY", "SLIDING_LOG", "TAKE",
-    "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "Charge", "Failure", "Group", "Limit", "Mode",
-    "MultiResult", "Outcome", "Policy", "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result",
-    "Rule", "State", "Verdict", "Vote", "admits", "assemble", "build_key", "build_rule", "calendar_rule",
-    "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of", "exceeded", "never",
-    "read_charge", "result_of", "tightest", "whole", "with_no_capacity", "with_no_limit", "zone_named",
+    "ALGORITHM_NAMES", "BLOCK", "BUCKET", "FORCE", "INSPECT", "LATEST", "LOOK", "MAX_CHARGES",
+    "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY",
+    "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict",
+    "Charge", "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Reason", "RecordOp",
+    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Verdict", "Vote", "admits",
+    "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n",
+    "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never", "pack_verdicts",
+    "parse_duration", "parse_limit", "parse_number", "parse_whole_number", "read_charge", "refusers",
+    "result_of", "tightest", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity", "with_no_limit",
+    "zone_named",
 ]  # fmt: skip

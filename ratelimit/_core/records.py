@@ -38,7 +38,7 @@ class RecordRequest:
     @property
     def amends(self) -> bool:
         """Whether it acts on a group that was decided before, and so asks for no decision."""
-        return self.op > RecordOp.ISSUE
+        return self.op not in (RecordOp.PEEK, RecordOp.ISSUE)
 
 
 class RecordStatus(IntEnum):

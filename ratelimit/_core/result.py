@@ -1,50 +1,29 @@
-"""Answers: the plain tuple that the core passes around, and the objects that users get."""
+"""The answers that users get."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Final
 
 from ratelimit._base import SECOND, RateLimitExceededError, StoreError
+from ratelimit._core.verdicts import BareVerdict, Failure, Reason, Verdict, likely_reason, named, tightest
 
-
-class Failure(NamedTuple):
-    """Why a failure policy answered. `closed` says that its answer was a refusal to decide."""
-
-    error: StoreError
-    closed: bool
-
-
-Verdict: TypeAlias = tuple[bool, int, int, int, int, Failure | None]
-"""(allowed, limit, left, wait, reset, failure), a bare tuple because every decision makes one.
-
-`left` is negative in debt. `wait` and `reset` are microseconds, and 0 when there is none.
-"""
-
-
-def never(limit: int) -> Verdict:
-    """The verdict on a cost that no amount of waiting makes fit."""
-    return False, limit, 0, 0, 0, None
-
-
-def tightest(verdicts: Sequence[Verdict]) -> Verdict:
-    """One verdict for limits that must all agree: the last to open, or else the nearest to closing."""
-    if len(verdicts) == 1:
-        return verdicts[0]
-    denials = [verdict for verdict in verdicts if not verdict[0]]
-    if hopeless := [denial for denial in denials if not denial[3]]:
-        return min(hopeless, key=lambda verdict: verdict[1])
-    scarcest = min(verdicts, key=lambda verdict: verdict[2])
-    allowed, limit, _, wait, reset, _ = max(denials, key=lambda verdict: verdict[3], default=scarcest)
-    failures = (verdict[5] for verdict in verdicts if verdict[5])
-    failure = max(failures, key=lambda failure: failure.closed, default=None)
-    return allowed, limit, scarcest[2], wait, reset, failure
+# A result reads its verdict by position, because the memory store's shortcut hands it a bare one.
+_ALLOWED: Final = 0
+_LIMIT: Final = 1
+_LEFT: Final = 2
+_WAIT: Final = 3
+_RESET: Final = 4
+_REASON: Final = 5
+_FAILURE: Final = 6
 
 
 class Result:
     """The answer to a check or a take. Immutable, and true exactly when allowed."""
 
-    __slots__ = ("_verdict",)
+    __slots__ = ("_names", "_verdict")
 
-    _verdict: Verdict
+    _verdict: BareVerdict
+    _names: tuple[str, ...]
+    """Of the limiters that a denial is due to."""
 
     def __init__(
         self,
@@ -54,47 +33,63 @@ class Result:
         retry_after: float = 0.0,
         reset_at: float | None = None,
         degraded: bool = False,
+        *,
+        reason: Reason | None = None,
+        denied_by: Iterable[str] = (),
     ) -> None:
         failure = Failure(StoreError("the store could not be asked"), closed=False) if degraded else None
         wait, reset = round(retry_after * SECOND), round((reset_at or 0) * SECOND)
-        self._verdict = allowed, limit, remaining, wait, reset, failure
+        reason = None if allowed else reason or likely_reason(wait, failed_closed=False)
+        self._verdict = allowed, limit, remaining, wait, reset, reason, failure
+        self._names = tuple(denied_by)
 
     @property
     def allowed(self) -> bool:
         """Whether the request may happen."""
-        return self._verdict[0]
+        return self._verdict[_ALLOWED]
 
     @property
     def limit(self) -> int:
         """The burst, the capacity or the window's limit."""
-        return self._verdict[1]
+        return self._verdict[_LIMIT]
 
     @property
     def remaining(self) -> int:
         """Whole units left now: after the charge on an allowed take, otherwise untouched."""
-        return max(self._verdict[2], 0)
+        return max(self._verdict[_LEFT], 0)
 
     @property
     def retry_after(self) -> float:
         """Seconds until the same call fits. 0 when allowed, or when waiting cannot help."""
-        return self._verdict[3] / SECOND
+        return self._verdict[_WAIT] / SECOND
 
     @property
     def reset_at(self) -> float | None:
         """When the window resets, in Unix seconds. None where the algorithm has no such time."""
-        return self._verdict[4] / SECOND or None
+        return self._verdict[_RESET] / SECOND or None
 
     @property
     def degraded(self) -> bool:
         """Whether the failure policy answered, because the store could not be asked."""
-        return self._verdict[5] is not None
+        return self._verdict[_FAILURE] is not None
+
+    @property
+    def reason(self) -> Reason | None:
+        """None when allowed. Otherwise "limit", "blocked", "concurrency", "never", "queue" or "outage"."""
+        return self._verdict[_REASON]
+
+    @property
+    def denied_by(self) -> tuple[str, ...]:
+        """The names of the limiters that refused, in order. One that has no name shows as ""."""
+        return () if self._verdict[_ALLOWED] else self._names
 
     def _fields(self) -> dict[str, object]:
+        """What equal results share. A result that a test builds by hand need not say why or by whom."""
         names = "allowed", "limit", "remaining", "retry_after", "reset_at", "degraded"
         return {name: getattr(self, name) for name in names}
 
     def __bool__(self) -> bool:
-        return self._verdict[0]
+        return self._verdict[_ALLOWED]
 
     def __eq__(self, other: object) -> bool:
         return self._fields() == other._fields() if isinstance(other, Result) else NotImplemented
@@ -103,14 +98,24 @@ class Result:
         return hash(tuple(self._fields().values()))
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._fields().items())
+        shown = self._fields() | ({} if self else {"reason": self.reason, "denied_by": self.denied_by})
+        fields = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({fields})"
 
 
-def result_of(verdict: Verdict) -> Result:
+def result_of(verdict: Verdict, *names: str) -> Result:
     result = object.__new__(Result)
-    result._verdict = verdict
+    result._verdict, result._names = verdict, names
     return result
+
+
+def verdict_of(result: Result) -> Verdict:
+    return named(result._verdict)
+
+
+def refusers(names: Sequence[str], verdicts: Sequence[Verdict]) -> tuple[str, ...]:
+    pairs = zip(names, verdicts, strict=True)
+    return tuple(dict.fromkeys(name for name, verdict in pairs if not verdict.allowed))
 
 
 def exceeded(denial: Result) -> RateLimitExceededError:
@@ -123,28 +128,21 @@ def exceeded(denial: Result) -> RateLimitExceededError:
 class MultiResult(Result):
     """The answer to an all-or-nothing group. The fields of `Result` describe its tightest limit."""
 
-    __slots__ = ("_names", "_verdicts")
+    __slots__ = ("_limiters", "_verdicts")
 
     def __init__(self, names: Iterable[str], verdicts: Sequence[Verdict]) -> None:
-        self._names = tuple(names)
-        self._verdicts = verdicts
-        self._verdict = tightest(verdicts)
+        self._limiters, self._verdicts = tuple(names), verdicts
+        self._verdict, self._names = tightest(verdicts), refusers(self._limiters, verdicts)
 
     @property
     def degraded(self) -> bool:
         """Whether a failure policy answered for any charge."""
-        return any(verdict[5] for verdict in self._verdicts)
+        return any(verdict.failure for verdict in self._verdicts)
 
     @property
     def results(self) -> tuple[Result, ...]:
         """A result for each charge, in order. On a denial, each is that limit's own, uncharged."""
-        return tuple(map(result_of, self._verdicts))
-
-    @property
-    def denied_by(self) -> tuple[str, ...]:
-        """The names of the limiters that refused, in order."""
-        pairs = zip(self._names, self._verdicts, strict=True)
-        return tuple(dict.fromkeys(name for name, verdict in pairs if not verdict[0]))
+        return tuple(map(result_of, self._verdicts, self._limiters))
 
     def _fields(self) -> dict[str, object]:
         return {**super()._fields(), "denied_by": self.denied_by, "results": self.results}

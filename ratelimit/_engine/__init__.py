@@ -1,6 +1,46 @@
 """Everything that decides, in plain Python values, with or without a server."""
 
-from ratelimit._engine.engine import Gate, GroupCall, Member, StoreGate, check_counters
-from ratelimit._engine.waiting import R, wait
+from ratelimit._engine.admin import (
+    OverrideReport,
+    StoreAdmin,
+    UsageReport,
+    clear_override,
+    list_overrides,
+    plan_inspect,
+    set_override,
+)
+from ratelimit._engine.calls import (
+    MAX_BATCH_ITEMS,
+    NO_OPTIONS,
+    BatchItem,
+    CallOptions,
+    Check,
+    Cost,
+    Grant,
+    Inspection,
+    LimiterInfo,
+    Override,
+    Take,
+    charge_fields,
+    check_client_policy,
+    check_line,
+    cost_in,
+    key_in,
+)
+from ratelimit._engine.engine import Admin, Engine
+from ratelimit._engine.group_call import GroupCall
+from ratelimit._engine.limiter_config import LimiterConfig, in_place_of, rule_from_text
+from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
+from ratelimit._engine.reservation_id import ReservationId
+from ratelimit._engine.reservations import DEFAULT_TTL, plan_renew, plan_reserve, plan_settle
+from ratelimit._engine.store_engine import Observer, SpanningEngine, StoreEngine, conclude
+from ratelimit._engine.waiting import wait
 
-__all__ = ["Gate", "GroupCall", "Member", "R", "StoreGate", "check_counters", "wait"]
+__all__ = [
+    "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "Admin", "BatchItem", "CallOptions", "Check", "Cost",
+    "Engine", "Grant", "GroupCall", "Inspection", "LimiterConfig", "LimiterInfo", "Observer", "Override",
+    "OverrideReport", "Plan", "Planner", "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine",
+    "Take", "UsageReport", "charge_fields", "check_client_policy", "check_line", "clear_override", "conclude",
+    "cost_in", "in_place_of", "key_in", "list_overrides", "plan_batch", "plan_inspect", "plan_renew",
+    "plan_reserve", "plan_settle", "rule_from_text", "set_override", "verdicts_of", "wait",
+]  # fmt: skip

@@ -28,7 +28,7 @@ from ratelimit._base import (
     WaitTimeoutError,
     microseconds,
 )
-from ratelimit._core import LOOK, TAKE, Mode, Result, check_n
+from ratelimit._core import LOOK, TAKE, Mode, Result, check_n, verdict_of
 from ratelimit._runtime import PerProcess, Runtime, Signal
 
 R = TypeVar("R", bound=Result)
@@ -61,7 +61,7 @@ class _Waiter:
 
     def check_denial(self, denial: Result) -> float:
         """Return when to ask again, unless waiting cannot help."""
-        if (failure := denial._verdict[5]) and failure.closed:
+        if (failure := verdict_of(denial).failure) and failure.closed:
             raise type(failure.error)(*failure.error.args) from failure.error
         if not denial.retry_after:
             raise ExceedsLimitError(f"the cost is above the limit of {denial.limit}, so it can never fit")

@@ -1,8 +1,18 @@
 """The classes that users build and call, sync and async side by side."""
 
+from ratelimit._limiters.client import AsyncClientMethods, ClientMethods, ClientPolicy, SyncClientMethods
+from ratelimit._limiters.constructors import LocalLimiter
+from ratelimit._limiters.embedded import EmbeddedClient
 from ratelimit._limiters.groups import check_all, take_all, wait_all
-from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Single
-from ratelimit._limiters.protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Single, is_keyed
+from ratelimit._limiters.protocols import (
+    KeyedLimiter,
+    KeyedResultLimiter,
+    Limiter,
+    RateLimitClient,
+    ResultLimiter,
+)
+from ratelimit._limiters.reservation import AsyncReservation, Reservation
 from ratelimit._limiters.sync import (
     FixedWindow,
     KeyedFixedWindow,
@@ -19,8 +29,10 @@ from ratelimit._limiters.sync import (
 )
 
 __all__ = [
-    "AsyncKeyed", "AsyncSingle", "FixedWindow", "Keyed", "KeyedFixedWindow", "KeyedLeakyBucket",
-    "KeyedLimiter", "KeyedMulti", "KeyedResultLimiter", "KeyedSlidingWindow", "KeyedSlidingWindowCounter",
-    "KeyedTokenBucket", "LeakyBucket", "Limiter", "LimiterMethods", "Multi", "ResultLimiter", "Single",
-    "SlidingWindow", "SlidingWindowCounter", "TokenBucket", "check_all", "take_all", "wait_all",
+    "AsyncClientMethods", "AsyncKeyed", "AsyncReservation", "AsyncSingle", "ClientMethods", "ClientPolicy",
+    "EmbeddedClient", "FixedWindow", "Keyed", "KeyedFixedWindow", "KeyedLeakyBucket", "KeyedLimiter",
+    "KeyedMulti", "KeyedResultLimiter", "KeyedSlidingWindow", "KeyedSlidingWindowCounter", "KeyedTokenBucket",
+    "LeakyBucket", "Limiter", "LimiterMethods", "LocalLimiter", "Multi", "RateLimitClient", "Reservation",
+    "ResultLimiter", "Single", "SlidingWindow", "SlidingWindowCounter", "SyncClientMethods", "TokenBucket",
+    "check_all", "is_keyed", "take_all", "wait_all",
 ]  # fmt: skip

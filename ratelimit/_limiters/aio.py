@@ -1,6 +1,8 @@
-"""The limiters for asyncio: each is a constructor and a shell."""
+"""The limiters for asyncio: each is a constructor and a set of methods."""
 
 from ratelimit._limiters import constructors as build
+from ratelimit._limiters.client import AsyncClientMethods
+from ratelimit._limiters.embedded import Embedded
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
 
 
@@ -50,3 +52,7 @@ class Multi(build.MultiInit, AsyncSingle):
 
 class KeyedMulti(build.MultiInit, AsyncKeyed):
     """`ratelimit.KeyedMulti` with coroutines."""
+
+
+class EmbeddedClient(Embedded, AsyncClientMethods):
+    """`ratelimit.EmbeddedClient` with coroutines."""

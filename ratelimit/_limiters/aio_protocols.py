@@ -1,9 +1,14 @@
-"""The four interfaces, with coroutines. Accept the narrowest that your code needs."""
+"""The interfaces, with coroutines. Accept the narrowest that your code needs."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol, Self, Unpack, overload, runtime_checkable
 
-from ratelimit._base import Duration
-from ratelimit._core import Result
+from ratelimit._base import Duration, RateLimitError
+from ratelimit._core import MultiResult, Result
+from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._limiters.client import ClientPolicy, GroupOptions, NamedCharges
+from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
+from ratelimit._limiters.reservation import AsyncReservation
 
 
 @runtime_checkable
@@ -57,3 +62,55 @@ class KeyedResultLimiter(Protocol):
 
     async def take(self, key: str, n: int = 1) -> Result:
         """Take n units if they fit."""
+
+
+@runtime_checkable
+class RateLimitClient(Protocol):
+    """Limiters by name: a `ratelimit_client.AsyncClient` or an `EmbeddedClient`."""
+
+    def limiter(self, name: str, *, fail: ClientPolicy | None = None) -> AsyncSingle: ...
+    def keyed(self, name: str, *more: str, fail: ClientPolicy | None = None) -> AsyncKeyed: ...
+    async def take_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult: ...
+    async def check_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult: ...
+    async def wait_all(
+        self, charges: NamedCharges, *, timeout: Duration | None = None, **options: Unpack[GroupOptions]
+    ) -> MultiResult: ...
+    @overload
+    async def batch(
+        self,
+        calls: Iterable[Check | Take],
+        *,
+        fail: ClientPolicy | None = None,
+        return_errors: Literal[False] = False,
+    ) -> list[Result]: ...
+    @overload
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: ClientPolicy | None = None, return_errors: bool
+    ) -> Sequence[Result | RateLimitError]: ...
+    async def reserve(
+        self,
+        charges: NamedCharges,
+        *,
+        ttl: Duration = 60,
+        wait: Duration | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> AsyncReservation: ...
+    def reservation(self, reservation_id: str) -> AsyncReservation: ...
+    async def list_limiters(self) -> list[LimiterInfo]: ...
+    async def set_override(
+        self,
+        limiter: str,
+        key: str | None,
+        limit: str | int,
+        *,
+        burst: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Override: ...
+    async def clear_override(self, limiter: str, key: str | None) -> bool: ...
+    async def list_overrides(self, limiter: str | None = None) -> list[Override]: ...
+    async def inspect(
+        self, limiter: str, key: str | None = None, *, tier: str | None = None
+    ) -> Inspection: ...
+    async def close(self) -> None: ...
+    async def __aenter__(self) -> Self: ...
+    async def __aexit__(self, *_: object) -> None: ...

@@ -5,25 +5,26 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from ratelimit._base import BadValueError, Duration
-from ratelimit._core import LOOK, TAKE, MultiResult, read_charge
-from ratelimit._engine import GroupCall, StoreGate, check_counters
-from ratelimit._limiters.constructors import LocalLimiter, members_of
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, MultiResult, read_charge
+from ratelimit._engine import NO_OPTIONS, GroupCall
+from ratelimit._limiters.constructors import LocalLimiter, engine_over, parts_of
 from ratelimit._runtime import BLOCKING, Runtime, run_sync
 
 Charges: TypeAlias = Iterable[tuple[LocalLimiter, str | None] | tuple[LocalLimiter, str | None, int]]
 
 
 def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
-    members, costs = [], []
-    for limiter, key, n in map(read_charge, charges):
-        for member in members_of(limiter, runtime):
-            if member.keyed and not key:
-                raise BadValueError("a keyed limiter needs a key; only a single one takes None")
-            members.append(member)
-            costs.append((key, n))
-    gate = StoreGate(members, keyed=True)
-    check_counters(members, [key for key, _ in costs])
-    return GroupCall(runtime, gate, costs)
+    wanted = [
+        (part, key, n) for limiter, key, n in map(read_charge, charges) for part in parts_of(limiter, runtime)
+    ]
+    if any(part.keyed and not key for part, key, _ in wanted):
+        raise BadValueError("a keyed limiter needs a key; only a single one takes None")
+    engine, members = engine_over([part for part, _, _ in wanted], [key for _, key, _ in wanted])
+    costs = [
+        (member.name, key if member.keyed else SHARED_KEY, n)
+        for member, (_, key, n) in zip(members, wanted, strict=True)
+    ]
+    return GroupCall(runtime, engine, costs, NO_OPTIONS, [member.label for member in members])
 
 
 def take_all(charges: Charges) -> MultiResult:

@@ -1,111 +1,264 @@
-"""The four faces of a gate: single or keyed, sync or async. `_interfaces.py` documents the methods."""
+"""The methods of every limiter, local or remote: single or keyed, sync or async.
+
+`protocols.py` documents them. Beyond those protocols, a call can name a `tier`, and a `request_id` that
+makes it safe to repeat.
+"""
 
 import threading
-from typing import Any, ClassVar
+from collections.abc import Coroutine, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
-from ratelimit._base import Duration
-from ratelimit._core import LOOK, SHARED_KEY, TAKE, Result, check_key
-from ratelimit._engine import Gate
+from ratelimit._base import Duration, microseconds, positive_microseconds
+from ratelimit._core import (
+    LOOK,
+    SHARED_KEY,
+    TAKE,
+    Mode,
+    Result,
+    check_key,
+    check_n,
+    refusers,
+    result_of,
+    tightest,
+)
+from ratelimit._engine import NO_OPTIONS, CallOptions, Engine, GroupCall
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+
+
+class Member(NamedTuple):
+    """One of the limits behind a limiter."""
+
+    name: str
+    """In the engine."""
+    label: str
+    """In results."""
+    keyed: bool = True
+    """Otherwise all keys share it."""
 
 
 class LimiterMethods:
     _runtime: ClassVar[Runtime]
     _keyed: ClassVar[bool]
 
-    def _attach(self, gate: Gate) -> None:
-        self._gate = gate
-        self._decide = gate.decider()
+    def _attach(self, engine: Engine, members: Sequence[Member], options: CallOptions = NO_OPTIONS) -> None:
+        self._engine, self._members, self._options = engine, members, options
+        lone = len(members) == 1 and (members[0].keyed or not self._keyed)
+        self._lone_name = members[0].name if lone else None
+        self._shortcut = engine.shortcut(members[0].name) if lone else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_decide"}
+        return {name: value for name, value in vars(self).items() if name != "_shortcut"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach(self._gate)
+        self._attach(self._engine, self._members, self._options)
+
+    def _call(self, key: str, n: int, options: CallOptions) -> GroupCall:
+        key, n = check_key(key), check_n(n)
+        costs = [(name, key if keyed else SHARED_KEY, n) for name, _, keyed in self._members]
+        return GroupCall(self._runtime, self._engine, costs, options, [one.label for one in self._members])
+
+    def _ask(
+        self, key: str, n: int, mode: Mode, tier: str | None, request_id: str | None = None
+    ) -> Coroutine[Any, Any, Result]:
+        options = self._options if tier is request_id is None else self._options.changed(tier, request_id)
+        if self._lone_name is not None:
+            return self._engine.decide(self._runtime, self._lone_name, key, n, mode, options)
+        return _as_one(self._call(key, n, options), mode)
+
+    async def _wait(
+        self,
+        key: str,
+        n: int,
+        timeout: Duration | None,
+        cancel: threading.Event | None,
+        tier: str | None,
+        request_id: str | None,
+    ) -> Result:
+        ask = partial(self._ask, key, n, tier=tier, request_id=request_id)
+        return await self._call(key, n, self._options.changed(tier, request_id)).wait_for(
+            ask, timeout, cancel
+        )
+
+    def _reached_by(self, key: str | None) -> list[Member]:
+        """What is done to one key spares a limit that all keys share."""
+        return [member for member in self._members if member.keyed or not key]
+
+    async def _block(self, key: str, seconds: Duration) -> None:
+        members = self._reached_by(check_key(key))
+        if microseconds(seconds, "a block") != 0:  # It is 0 after `Retry-After: 0`.
+            for member in members:
+                await self._engine.block(
+                    self._runtime, member.name, key, positive_microseconds(seconds, "a block")
+                )
+
+    async def _reset(self, key: str | None) -> None:
+        for member in self._reached_by(key):
+            await self._reset_member(member, key)
+
+    async def _reset_member(self, member: Member, key: str | None) -> None:
+        await self._engine.reset(self._runtime, member.name, key)
+
+
+async def _as_one(call: GroupCall, mode: Mode) -> Result:
+    verdicts = await call.engine.decide_all(call.runtime, call.costs, mode, call.options)
+    return result_of(tightest(verdicts), *refusers(call.labels, verdicts))
+
+
+def is_keyed(limiter: LimiterMethods) -> bool:
+    return limiter._keyed
 
 
 class Single(LimiterMethods):
     _runtime, _keyed = BLOCKING, False
 
-    def allow(self, n: int = 1) -> bool:
-        return self._decide(SHARED_KEY, n, TAKE)._verdict[0]
+    def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(SHARED_KEY, n, TAKE).allowed
+        return (run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id))).allowed
 
-    def check(self, n: int = 1) -> Result:
-        return self._decide(SHARED_KEY, n, LOOK)
+    def check(self, n: int = 1, *, tier: str | None = None) -> Result:
+        if self._shortcut and tier is None:
+            return self._shortcut(SHARED_KEY, n, LOOK)
+        return run_sync(self._ask(SHARED_KEY, n, LOOK, tier))
 
-    def take(self, n: int = 1) -> Result:
-        return self._decide(SHARED_KEY, n, TAKE)
+    def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(SHARED_KEY, n, TAKE)
+        return run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id))
 
     def wait(
-        self, n: int = 1, *, timeout: Duration | None = None, cancel: threading.Event | None = None
+        self,
+        n: int = 1,
+        *,
+        timeout: Duration | None = None,
+        cancel: threading.Event | None = None,
+        tier: str | None = None,
+        request_id: str | None = None,
     ) -> Result:
-        return run_sync(self._gate.wait(BLOCKING, SHARED_KEY, n, timeout, cancel))
+        return run_sync(self._wait(SHARED_KEY, n, timeout, cancel, tier, request_id))
+
+    def block(self, seconds: Duration) -> None:
+        """Deny the shared state to every caller for at least this long, or until a reset."""
+        run_sync(self._block(SHARED_KEY, seconds))
 
     def reset(self) -> None:
-        run_sync(self._gate.reset(BLOCKING, SHARED_KEY))
+        run_sync(self._reset(SHARED_KEY))
 
 
 class Keyed(LimiterMethods):
     _runtime, _keyed = BLOCKING, True
 
-    def allow(self, key: str, n: int = 1) -> bool:
-        return self._decide(key, n, TAKE)._verdict[0]
+    def allow(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(key, n, TAKE).allowed
+        return (run_sync(self._ask(key, n, TAKE, tier, request_id))).allowed
 
-    def check(self, key: str, n: int = 1) -> Result:
-        return self._decide(key, n, LOOK)
+    def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
+        if self._shortcut and tier is None:
+            return self._shortcut(key, n, LOOK)
+        return run_sync(self._ask(key, n, LOOK, tier))
 
-    def take(self, key: str, n: int = 1) -> Result:
-        return self._decide(key, n, TAKE)
+    def take(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(key, n, TAKE)
+        return run_sync(self._ask(key, n, TAKE, tier, request_id))
 
     def wait(
-        self, key: str, n: int = 1, *, timeout: Duration | None = None, cancel: threading.Event | None = None
+        self,
+        key: str,
+        n: int = 1,
+        *,
+        timeout: Duration | None = None,
+        cancel: threading.Event | None = None,
+        tier: str | None = None,
+        request_id: str | None = None,
     ) -> Result:
-        return run_sync(self._gate.wait(BLOCKING, key, n, timeout, cancel))
+        return run_sync(self._wait(key, n, timeout, cancel, tier, request_id))
+
+    def block(self, key: str, seconds: Duration) -> None:
+        """Deny the key to every caller for at least this long, or until a reset."""
+        run_sync(self._block(key, seconds))
 
     def reset(self, key: str) -> None:
-        run_sync(self._gate.reset(BLOCKING, check_key(key)))
+        run_sync(self._reset(check_key(key)))
 
     def reset_all(self) -> None:
-        run_sync(self._gate.reset(BLOCKING, None))
+        run_sync(self._reset(None))
 
 
 class AsyncSingle(LimiterMethods):
     _runtime, _keyed = ASYNCIO, False
 
-    async def allow(self, n: int = 1) -> bool:
-        return (await self.take(n)).allowed
+    async def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
+        return (await self.take(n, tier=tier, request_id=request_id)).allowed
 
-    async def check(self, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, SHARED_KEY, n, LOOK)
+    async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
+        if self._shortcut and tier is None:
+            return self._shortcut(SHARED_KEY, n, LOOK)
+        return await self._ask(SHARED_KEY, n, LOOK, tier)
 
-    async def take(self, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, SHARED_KEY, n, TAKE)
+    async def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(SHARED_KEY, n, TAKE)
+        return await self._ask(SHARED_KEY, n, TAKE, tier, request_id)
 
-    async def wait(self, n: int = 1, *, timeout: Duration | None = None) -> Result:
-        return await self._gate.wait(ASYNCIO, SHARED_KEY, n, timeout, None)
+    async def wait(
+        self,
+        n: int = 1,
+        *,
+        timeout: Duration | None = None,
+        tier: str | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        return await self._wait(SHARED_KEY, n, timeout, None, tier, request_id)
+
+    async def block(self, seconds: Duration) -> None:
+        """Deny the shared state to every caller for at least this long, or until a reset."""
+        await self._block(SHARED_KEY, seconds)
 
     async def reset(self) -> None:
-        await self._gate.reset(ASYNCIO, SHARED_KEY)
+        await self._reset(SHARED_KEY)
 
 
 class AsyncKeyed(LimiterMethods):
     _runtime, _keyed = ASYNCIO, True
 
-    async def allow(self, key: str, n: int = 1) -> bool:
-        return (await self.take(key, n)).allowed
+    async def allow(
+        self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
+    ) -> bool:
+        return (await self.take(key, n, tier=tier, request_id=request_id)).allowed
 
-    async def check(self, key: str, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, key, n, LOOK)
+    async def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
+        if self._shortcut and tier is None:
+            return self._shortcut(key, n, LOOK)
+        return await self._ask(key, n, LOOK, tier)
 
-    async def take(self, key: str, n: int = 1) -> Result:
-        return await self._gate.decide(ASYNCIO, key, n, TAKE)
+    async def take(
+        self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
+    ) -> Result:
+        if self._shortcut and tier is request_id is None:
+            return self._shortcut(key, n, TAKE)
+        return await self._ask(key, n, TAKE, tier, request_id)
 
-    async def wait(self, key: str, n: int = 1, *, timeout: Duration | None = None) -> Result:
-        return await self._gate.wait(ASYNCIO, key, n, timeout, None)
+    async def wait(
+        self,
+        key: str,
+        n: int = 1,
+        *,
+        timeout: Duration | None = None,
+        tier: str | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        return await self._wait(key, n, timeout, None, tier, request_id)
+
+    async def block(self, key: str, seconds: Duration) -> None:
+        """Deny the key to every caller for at least this long, or until a reset."""
+        await self._block(key, seconds)
 
     async def reset(self, key: str) -> None:
-        await self._gate.reset(ASYNCIO, check_key(key))
+        await self._reset(check_key(key))
 
     async def reset_all(self) -> None:
-        await self._gate.reset(ASYNCIO, None)
+        await self._reset(None)

@@ -1,4 +1,4 @@
-"""The limiters for threads: each is a constructor and a shell."""
+"""The limiters for threads: each is a constructor and a set of methods."""
 
 from ratelimit._limiters import constructors as build
 from ratelimit._limiters.methods import Keyed, Single

@@ -1,11 +1,13 @@
 """Where counts are kept: what every store can do, failure policies, overrides, and the memory store."""
 
+from ratelimit._stores.backend import Backend, Shortcut, Store, backend_of
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter, blind_verdict
-from ratelimit._stores.memory.store import MemoryStore, decide_across
-from ratelimit._stores.overrides import Override, Overrides
-from ratelimit._stores.store import Store
+from ratelimit._stores.memory.backend import MemoryBackend
+from ratelimit._stores.memory.spanning import decide_across
+from ratelimit._stores.memory.store import MemoryStore
+from ratelimit._stores.overrides import Overrides, StoredOverride
 
 __all__ = [
-    "ErrorHandler", "MemoryStore", "Override", "Overrides", "Reporter", "Store", "blind_verdict",
-    "decide_across",
+    "Backend", "ErrorHandler", "MemoryBackend", "MemoryStore", "Overrides", "Reporter", "Shortcut", "Store",
+    "StoredOverride", "backend_of", "blind_verdict", "decide_across",
 ]  # fmt: skip

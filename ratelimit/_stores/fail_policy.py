@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Final, TypeAlias
 
 from ratelimit._base import SECOND, BadValueError, StoreError
-from ratelimit._core import BLOCK, LOOK, REQUIRED, TAKE, Failure, Group, Outcome, Verdict, admits, never
+from ratelimit._core import LOOK, REQUIRED, TAKE, Failure, Group, Outcome, Verdict, admits, never
 
 ErrorHandler: TypeAlias = Callable[[StoreError], object]
 
@@ -21,8 +21,8 @@ _log = logging.getLogger("ratelimit")
 def blind_verdict(fail: str, limit: int, error: StoreError) -> Verdict:
     """The answer of `fail="open"` or `fail="closed"`, which know nothing of what is left."""
     if fail == "closed":
-        return False, limit, 0, _RETRY_HINT, 0, Failure(error, closed=True)
-    return True, limit, 0, 0, 0, Failure(error, closed=False)
+        return Verdict(False, limit, wait=_RETRY_HINT, reason="outage", failure=Failure(error, closed=True))
+    return Verdict(True, limit, failure=Failure(error, closed=False))
 
 
 def fall_back(
@@ -35,12 +35,12 @@ def fall_back(
     settles = group.record is not None and group.record.amends
     for index, charge in enumerate(charges):
         capacity = charge.limit.rule.capacity
-        if charge.n > capacity and charge.mode <= TAKE and not charge.count_if_denied:
+        if charge.n > capacity and charge.mode.asks and not charge.count_if_denied:
             answers[index] = never(capacity)
-        elif charge.limit.fallback is None or settles or charge.mode >= BLOCK:
+        elif charge.limit.fallback is None or settles or charge.mode.is_about_block:
             answers[index] = blind_verdict(charge.limit.fail, capacity, error)
 
-    refused = any(charges[index].vote is REQUIRED and not answer[0] for index, answer in answers.items())
+    refused = any(charges[index].vote is REQUIRED and not answer.allowed for index, answer in answers.items())
     stand_ins = {
         index: replace(charge, limit=limit, mode=LOOK if refused and charge.mode is TAKE else charge.mode)
         for index, charge in enumerate(charges)
@@ -48,10 +48,12 @@ def fall_back(
     }
     if stand_ins:
         (outcome,) = decide_locally([Group(list(stand_ins.values()))])
-        for index, (allowed, capacity, left, wait, reset, _) in zip(stand_ins, outcome.verdicts, strict=True):
-            # A cost above this process's share will fit again when the store is back.
-            hint = 0 if allowed else wait or _RETRY_HINT
-            answers[index] = allowed, capacity, left, hint, reset, Failure(error, closed=False)
+        for index, verdict in zip(stand_ins, outcome.verdicts, strict=True):
+            answers[index] = verdict._replace(failure=Failure(error, closed=False))
+            if (
+                verdict.reason == "never"
+            ):  # It is above this process's share, but fits once the store is back.
+                answers[index] = answers[index]._replace(wait=_RETRY_HINT, reason="outage")
 
     verdicts = [answers[index] for index in range(len(charges))]
     return Outcome(admits(charges, verdicts), verdicts, error=error)

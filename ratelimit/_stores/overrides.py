@@ -1,73 +1,81 @@
 """Limits that were set for single keys. Each process holds all of them, so a decision asks nobody."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
+from ratelimit._runtime import Runtime, fork_safe_lock
 
-class Override(NamedTuple):
+
+class StoredOverride(NamedTuple):
     limiter: str
     key: str
-    terms: str
-    """The limit, as text that only the server reads."""
-    expires: int
+    limit_text: str
+    burst: int | None = None
+    expires: int = 0
     """0 for never."""
 
 
 class Overrides:
-    """Those of a memory store. For one event loop."""
+    """Those of a memory store. The methods that take a runtime can raise StoreError in other stores."""
 
     def __init__(self, nanoseconds: Callable[[], int]) -> None:
         self._nanoseconds = nanoseconds
-        self.by_limiter: dict[str, dict[str, tuple[str, int]]] = {}
-        """Bare tuples of terms and expiry, which the garbage collector soon stops visiting."""
+        self.by_limiter: dict[str, dict[str, tuple[str, int | None, int]]] = {}
+        """The limit, burst and expiry as bare tuples, which the garbage collector soon stops visiting."""
         self._expiries: list[tuple[int, str, str]] = []
+        self._lock = fork_safe_lock()
 
     def now(self) -> int:
         return self._nanoseconds() // 1000
 
-    def get(self, limiter: str, key: str) -> Override | None:
-        if (entry := self.by_limiter.get(limiter, {}).get(key)) and not 0 < entry[1] <= self.now():
-            return Override(limiter, key, *entry)
-        return None
+    def get(self, limiter: str, key: str) -> StoredOverride | None:
+        if (entry := self.by_limiter.get(limiter, {}).get(key)) is None:
+            return None
+        override = StoredOverride(limiter, key, *entry)
+        return None if 0 < override.expires <= self.now() else override
 
-    def listed(self, limiter: str, after: str | None, most: int) -> Iterator[Override]:
+    def listed(self, limiter: str, after: str | None, most: int) -> list[StoredOverride]:
         """In the order of their keys."""
-        entries, now = self.by_limiter.get(limiter, {}), self.now()
-        keys = (
-            key for key, (_, end) in entries.items() if (after is None or key > after) and not 0 < end <= now
-        )
-        return (Override(limiter, key, *entries[key]) for key in heapq.nsmallest(most, keys))
+        with self._lock:
+            entries, now = self.by_limiter.get(limiter, {}), self.now()
+            live = (key for key, (_, _, expires) in entries.items() if not 0 < expires <= now)
+            keys = heapq.nsmallest(
+                min(most, len(entries)), (key for key in live if after is None or key > after)
+            )
+            return [StoredOverride(limiter, key, *entries[key]) for key in keys]
 
-    async def put(self, limiter: str, key: str, terms: str, ttl: int) -> Override:
-        """A `ttl` of 0 is for ever. Like the next two, it raises StoreError."""
-        override = Override(limiter, key, terms, ttl and self.now() + ttl)
-        self._note(override)
-        if ttl:
-            heapq.heappush(self._expiries, (override.expires, limiter, key))
+    async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
+        """Returns it with its expiry. A `ttl` of 0 is for ever."""
+        with self._lock:
+            self.note(override := override._replace(expires=ttl and self.now() + ttl))
+            if ttl:
+                heapq.heappush(self._expiries, (override.expires, override.limiter, override.key))
         return override
 
-    async def remove(self, limiter: str, key: str) -> bool:
+    async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
         """Returns whether there was one."""
-        found = self.get(limiter, key) is not None
-        self._note(Override(limiter, key, "", 0))
+        with self._lock:
+            found = self.get(limiter, key) is not None
+            self.note(StoredOverride(limiter, key, ""))
         return found
 
-    async def refresh(self) -> None:
-        """Take up what others have changed, and drop some of what has expired."""
-        for _ in range(min(len(self._expiries), 1000)):
-            if self._expiries[0][0] > self.now():
-                return
-            _, limiter, key = heapq.heappop(self._expiries)
-            if self.get(limiter, key) is None:
-                await self.remove(limiter, key)
+    async def refresh(self, runtime: Runtime, max_age: float = 0) -> None:
+        """Take up what others changed over `max_age` seconds ago, and drop some of what has expired."""
+        with self._lock:
+            for _ in range(min(len(self._expiries), 1000)):
+                if self._expiries[0][0] > self.now():
+                    return
+                _, limiter, key = heapq.heappop(self._expiries)
+                if self.get(limiter, key) is None:
+                    self.note(StoredOverride(limiter, key, ""))
 
-    def _note(self, override: Override) -> None:
-        """Empty terms remove it."""
-        limiter, key, terms, expires = override
+    def note(self, override: StoredOverride) -> None:
+        """Change this process's table alone. An empty limit removes the override."""
+        limiter, key, limit_text, burst, expires = override
         entries = self.by_limiter.setdefault(limiter, {})
-        if terms:
-            entries[key] = terms, expires
+        if limit_text:
+            entries[key] = limit_text, burst, expires
         else:
             entries.pop(key, None)
         if not entries:

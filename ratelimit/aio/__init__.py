@@ -2,18 +2,24 @@
 
 from ratelimit._adapters import limited
 from ratelimit._base import (
+    ConfigError,
     ExceedsLimitError,
     InvalidNError,
+    InvalidRequestError,
     ManualClock,
     RateLimitError,
     RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
+    UnknownLimiterError,
     WaitCancelledError,
     WaitTimeoutError,
 )
 from ratelimit._core import MultiResult, Result, build_key
+from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._limiters import AsyncReservation as Reservation
 from ratelimit._limiters.aio import (
+    EmbeddedClient,
     FixedWindow,
     KeyedFixedWindow,
     KeyedLeakyBucket,
@@ -28,13 +34,24 @@ from ratelimit._limiters.aio import (
     TokenBucket,
 )
 from ratelimit._limiters.aio_groups import check_all, take_all, wait_all
-from ratelimit._limiters.aio_protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
+from ratelimit._limiters.aio_protocols import (
+    KeyedLimiter,
+    KeyedResultLimiter,
+    Limiter,
+    RateLimitClient,
+    ResultLimiter,
+)
 from ratelimit._stores import MemoryStore
 
 __all__ = [
+    "Check",
+    "ConfigError",
+    "EmbeddedClient",
     "ExceedsLimitError",
     "FixedWindow",
+    "Inspection",
     "InvalidNError",
+    "InvalidRequestError",
     "KeyedFixedWindow",
     "KeyedLeakyBucket",
     "KeyedLimiter",
@@ -45,19 +62,25 @@ __all__ = [
     "KeyedTokenBucket",
     "LeakyBucket",
     "Limiter",
+    "LimiterInfo",
     "ManualClock",
     "MemoryStore",
     "Multi",
     "MultiResult",
+    "Override",
+    "RateLimitClient",
     "RateLimitError",
     "RateLimitExceededError",
+    "Reservation",
     "ResetAllUnsupportedError",
     "Result",
     "ResultLimiter",
     "SlidingWindow",
     "SlidingWindowCounter",
     "StoreError",
+    "Take",
     "TokenBucket",
+    "UnknownLimiterError",
     "WaitCancelledError",
     "WaitTimeoutError",
     "build_key",

@@ -104,7 +104,9 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     takes = {index: charge for index, charge in charges.items() if charge.mode is TAKE}
     if not looked.admitted:
         spilt = (
-            index for index, take in takes.items() if take.count_if_denied and not looked.verdicts[index][0]
+            index
+            for index, take in takes.items()
+            if take.count_if_denied and not looked.verdicts[index].allowed
         )
         takes = {index: replace(takes[index], mode=FORCE) for index in spilt}
     if not (parts := _parts(takes, place_of)):
@@ -118,7 +120,7 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
                 charge,
                 mode=UNDO,
                 at=outcome.at,
-                n=charge.n * (taken.verdicts[index][0] and not _keeps(charge, taken)),
+                n=charge.n * (taken.verdicts[index].allowed and not _keeps(charge, taken)),
             )
             for index, charge in part.items()
         }

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+import math
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +13,10 @@ from typing import Any, Final
 
 from ratelimit._base import StoreError, quoted
 from ratelimit._core import check_key
-from ratelimit._runtime import ASYNCIO, PerLoop
-from ratelimit._stores import Override, Overrides
+from ratelimit._runtime import PerLoop, PerProcess, Runtime
+from ratelimit._stores import Overrides, StoredOverride
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
-from ratelimit.redis._transport import Command, Router, register
+from ratelimit.redis._transport import UNGUARDED, Command, Router, register
 
 _DIGEST: Final = register("redis/overrides")
 _SCAN_STEP: Final = 500
@@ -34,13 +36,13 @@ def _owner(field: bytes) -> tuple[str, str]:
     raise ValueError("the field is not a limiter and a key")
 
 
-def _read(field: bytes, value: bytes) -> Override:
+def _read(field: bytes, value: bytes) -> StoredOverride:
     """An empty value is a removal. Raises ValueError for what no replica would have written."""
     if not value:
-        return Override(*_owner(field), "", 0)
+        return StoredOverride(*_owner(field), "")
     match (parts := _VALUE.fullmatch(value)) and json.loads(parts[2]):
-        case {"limit": str(), "burst": int() | None} if parts:
-            return Override(*_owner(field), parts[2].decode(), int(parts[1]))
+        case {"limit": str(text), "burst": int() | None as burst} if parts:
+            return StoredOverride(*_owner(field), text, burst, int(parts[1]))
     raise ValueError("the value is not an expiry and a limit")
 
 
@@ -58,65 +60,82 @@ class SharedOverrides(Overrides):
         """The last entry of the log that has been taken up."""
         self._fields: dict[bytes, None] = {}
         """Those that Redis is known to hold, the longest unchanged first."""
-        self._turn = PerLoop(asyncio.Lock)
+        self._followed_at = -math.inf
+        # Those who take turns save Redis work. Threads and several event loops can still overlap.
+        self._threads_turn, self._tasks_turn = PerProcess(threading.Lock), PerLoop(asyncio.Lock)
 
-    async def put(self, limiter: str, key: str, terms: str, ttl: int) -> Override:
-        now, _ = await self._follow(_field(limiter, key), terms.encode(), ttl)
-        return Override(limiter, key, terms, ttl and now + ttl)
+    async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
+        value = json.dumps({"limit": override.limit_text, "burst": override.burst}).encode()
+        now, _ = await self._follow(runtime, (_field(override.limiter, override.key), value, ttl))
+        return override._replace(expires=ttl and now + ttl)
 
-    async def remove(self, limiter: str, key: str) -> bool:
-        now, before = await self._follow(field := _field(limiter, key), b"", 0)
+    async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
+        now, before = await self._follow(runtime, (field := _field(limiter, key), b"", 0))
         with suppress(ValueError):
             return bool(before) and not 0 < _read(field, before).expires <= now
         return True  # It was malformed.
 
-    async def refresh(self) -> None:
-        await self._follow()
+    async def refresh(self, runtime: Runtime, max_age: float = 0) -> None:
+        await self._follow(runtime, (), fresh_since=time.monotonic() - max_age)
 
-    async def _follow(self, *change: bytes | int) -> tuple[int, bytes]:
+    async def _follow(
+        self, runtime: Runtime, change: Command, fresh_since: float = math.inf
+    ) -> tuple[int, bytes]:
         """Make the change, and catch up with the log. Returns its time, and the value that it replaced."""
-        async with self._turn.get():
-            now, before, behind = await self._step(change)
-            while behind:
-                *_, behind = await self._step(())
+        with self._threads_turn.get() if runtime.blocking else UNGUARDED:
+            async with UNGUARDED if runtime.blocking else self._tasks_turn.get():
+                if self._followed_at > fresh_since:
+                    return 0, b""
+                started = time.monotonic()
+                now, before, behind = await self._step(runtime, change)
+                while behind:
+                    *_, behind = await self._step(runtime, ())
+                self._followed_at = started
         return now, before
 
-    async def _step(self, change: Command) -> tuple[int, bytes, bool]:
-        # Redis can evict the table and keep the log. The oldest field is then the one that is surely gone.
-        witness = next(iter(self._fields), b"")
+    async def _step(self, runtime: Runtime, change: Command) -> tuple[int, bytes, bool]:
+        with self._lock:
+            # Redis can evict the table and keep the log. The oldest field is then surely gone.
+            cursor, witness = self._cursor, next(iter(self._fields), b"")
         now, before, newest, changes, witness_stands = await self._send(
-            (b"EVALSHA", _DIGEST, 3, *self._keys, self._test_time(), self._cursor, witness, *change)
+            runtime, (b"EVALSHA", _DIGEST, 3, *self._keys, self._test_time(), cursor, witness, *change)
         )
         self._lead = now * 1000 - time.time_ns()
-        if changes and changes[0][0] == self._cursor:
-            for _, flat in changes[1:]:
-                _take_up(flat, self, self._fields)
-            self._cursor = changes[-1][0]
-        elif newest != self._cursor:  # Our place in the log is gone: it was trimmed, flushed or rolled back.
-            await self._read_all(newest)
-            return now, before, True
-        if newest == self._cursor and witness in self._fields and not witness_stands:
-            await self._read_all(newest)
-            return now, before, True
-        return now, before, newest != self._cursor
+        with self._lock:
+            if self._cursor != cursor:  # Another thread has moved on meanwhile.
+                return now, before, True
+            if follows := bool(changes) and changes[0][0] == cursor:
+                for _, flat in changes[1:]:
+                    _take_up(flat, self, self._fields)
+                self._cursor = changes[-1][0]
+            behind = newest != self._cursor
+            # The log no longer holds our place if it was trimmed, flushed or rolled back.
+            lost = not follows if behind else witness in self._fields and not witness_stands
+        if lost:
+            await self._read_all(runtime, newest)
+        return now, before, lost or behind
 
-    async def _read_all(self, newest: bytes) -> None:
+    async def _read_all(self, runtime: Runtime, newest: bytes) -> None:
         """What changes meanwhile is in the log after `newest`, which is read next."""
         fields: dict[bytes, None] = {}
         fresh, cursor = Overrides(self._nanoseconds), None
         while cursor != b"0":
-            cursor, flat = await self._send((b"HSCAN", self._keys[0], cursor or 0, b"COUNT", _SCAN_STEP))
+            cursor, flat = await self._send(
+                runtime, (b"HSCAN", self._keys[0], cursor or 0, b"COUNT", _SCAN_STEP)
+            )
             _take_up(flat, fresh, fields)
-        if lost := len(self._fields.keys() - fields.keys()):
+        with self._lock:
+            lost = len(self._fields.keys() - fields.keys())
+            self.by_limiter, self._fields, self._cursor = fresh.by_limiter, fields, newest
+        if lost:
             _log.warning(
                 "Redis no longer holds %d of the known overrides, so they end here too; unless they were "
                 "cleared, it has evicted or lost them, and they must be set again",
                 lost,
             )
-        self.by_limiter, self._fields, self._cursor = fresh.by_limiter, fields, newest
 
-    async def _send(self, command: Command) -> Any:
-        (reply,) = await self._router.send(ASYNCIO, [(slot_of_stored(self._keys[0]), command)])
+    async def _send(self, runtime: Runtime, command: Command) -> Any:
+        (reply,) = await self._router.send(runtime, [(slot_of_stored(self._keys[0]), command)])
         if isinstance(reply, StoreError):
             raise reply
         return reply
@@ -127,12 +146,12 @@ def _take_up(flat: list[bytes], overrides: Overrides, fields: dict[bytes, None])
     for field, value in zip(flat[::2], flat[1::2], strict=True):
         fields.pop(field, None)
         try:
-            overrides._note(_read(field, value))
+            overrides.note(_read(field, value))
         except (ValueError, RecursionError) as error:
             name = quoted(field.decode(errors="replace"))
             _log.warning("skipped the malformed override %s in Redis: %s", name, error)
             with suppress(ValueError, RecursionError):  # A replica that starts now will know of none either.
-                overrides._note(_read(field, b""))
+                overrides.note(_read(field, b""))
         else:
             if value:
                 fields[field] = None

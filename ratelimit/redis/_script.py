@@ -1,14 +1,23 @@
 """The Lua script that decides, with the packing of its argument and the unpacking of its reply."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, repeat
-from operator import add
+from collections.abc import Callable, Sequence
+from itertools import islice
 from struct import Struct
 from typing import Any, Final
 
 from ratelimit._base import StoreError
-from ratelimit._core import REQUIRED, Group, Outcome, RecordReply, RecordStatus, Rule, Verdict, admits
+from ratelimit._core import (
+    BLOCK,
+    REQUIRED,
+    Group,
+    Outcome,
+    RecordReply,
+    RecordStatus,
+    Rule,
+    admits,
+    unpack_verdicts,
+)
 from ratelimit.redis._keyspace import Keyspace
 from ratelimit.redis._transport import Command, register, slot_of, with_source
 
@@ -24,7 +33,6 @@ _RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, m
 _RECORD_REPLY: Final = Struct("<B16sq")
 _CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, count_if_denied, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
-_VERDICT: Final = Struct("<?4q")
 
 
 def _packed(rule: Rule, test_time: int) -> bytes:
@@ -60,7 +68,12 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
                 number = numbers[id(rule)] = len(numbers) + 1
                 rules.append(_packed(rule, test_time))
             body += _CHARGE.pack(
-                number, charge.mode, charge.vote, charge.count_if_denied, charge.n, charge.at
+                number,
+                charge.mode,
+                charge.vote,
+                charge.count_if_denied,
+                charge.n,
+                charge.block_for if charge.mode is BLOCK else charge.at,
             )
             keys.append(keyspace.counter(charge.limit, charge.key))
     keys += strays
@@ -81,12 +94,12 @@ def outcomes(
 ) -> list[Outcome]:
     packed, errors, record_replies = reply
     (now,) = _TIME.unpack_from(packed)
-    verdicts: Iterator[Verdict] = map(add, _VERDICT.iter_unpack(packed[_TIME.size :]), repeat((None,)))
+    verdicts = iter(unpack_verdicts(packed[_TIME.size :]))
     answers = []
     for group in groups:
         if len(charges := group.charges) == 1 and charges[0].vote is REQUIRED:
             verdict = next(verdicts)
-            answers.append(Outcome(verdict[0], [verdict], now))
+            answers.append(Outcome(verdict.allowed, [verdict], now))
         else:
             own = list(islice(verdicts, len(charges)))
             answers.append(Outcome(admits(charges, own), own, now))

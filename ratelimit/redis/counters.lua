@@ -1,4 +1,4 @@
--- Reads the head of the request, and applies single charges. The twin of `_step` in _memory.py.
+-- Reads the head of the request, and applies single charges. The twin of `_step` in _stores/memory/backend.py.
 local input = ARGV[1]
 local given_time, rule_count, group_count, offset = unpack_state('<i8HH', input)
 local time = redis.call('TIME')
@@ -43,13 +43,16 @@ local function keep(key, state, expires, in_place)
 end
 
 local VERDICT, VERDICT_SIZE = '<Bi8i8i8i8', 33
+-- A verdict's first byte; see verdicts.py.
+local LIMIT, ALLOWED, BLOCKED, NEVER, CONCURRENCY = 0, 1, 2, 3, 4
 
 -- A block is a prefix of the state, "B" and its end, so that the usual call reads no second key.
+-- The `at` of a BLOCK is its length.
 local function apply_blocked(rule, key, old, ends, n, mode, at)
   local allowed, left, wait, reset, state, expires, _
-  if mode >= BLOCK then
+  if IS_ABOUT_BLOCK[mode] then
     local before = ends
-    ends = mode == BLOCK and max(ends, now + n) or 0
+    if mode == BLOCK then ends = max(ends, now + at) elseif mode == UNBLOCK then ends = 0 end
     local changed = max(ends, now) ~= max(before, now)
     _, left, _, reset = rule.step(rule, old, now, 0, LOOK, at, key)
     if changed and old then
@@ -61,7 +64,7 @@ local function apply_blocked(rule, key, old, ends, n, mode, at)
     allowed, wait = ends <= now, max(ends - now, 0)
   else
     allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode == TAKE and LOOK or mode, at, key)
-    if mode <= FORCE then
+    if not GIVES_BACK[mode] then
       allowed, left, wait = false, min(left, 0), max(wait, ends - now)
       if rule.in_place then reset = now + wait end
     end
@@ -72,15 +75,16 @@ end
 
 -- Returns whether the charge fits, and its packed verdict.
 local function apply(rule, key, n, mode, at)
-  if n > rule.capacity and mode <= TAKE then return false, pack(VERDICT, 0, rule.capacity, 0, 0, 0) end
+  if n > rule.capacity and ASKS[mode] then return false, pack(VERDICT, NEVER, rule.capacity, 0, 0, 0) end
   local old, block_ends = states[key] or rule.in_place and redis.call('LINDEX', key, '0'), 0
   if old and old:byte() == 66 then block_ends, old = unpack_state('>i8', old, 2), old:sub(10) end
-  local allowed, left, wait, reset, state, expires
-  if block_ends > now or mode >= BLOCK then
+  local denial, allowed, left, wait, reset, state, expires = rule.is_concurrency and CONCURRENCY or LIMIT
+  if block_ends > now or IS_ABOUT_BLOCK[mode] then
     allowed, left, wait, reset, state, expires = apply_blocked(rule, key, old, block_ends, n, mode, at)
+    if not GIVES_BACK[mode] then denial = BLOCKED end
   else
     allowed, left, wait, reset, state, expires = rule.step(rule, old, now, n, mode, at, key)
   end
   if state then keep(key, state, expires, rule.in_place) end
-  return allowed, pack(VERDICT, allowed and 1 or 0, rule.capacity, left, wait, reset)
+  return allowed, pack(VERDICT, allowed and ALLOWED or denial, rule.capacity, left, wait, reset)
 end

@@ -1,6 +1,6 @@
--- Decides a group and keeps its record. The twin of _memory_groups.py.
+-- Decides a group and keeps its record. The twin of _stores/memory/groups.py.
 local REQUIRED, QUOTA = 0, 2
-local ISSUE, RENEW, REVOKE = 1, 3, 4
+local PEEK, ISSUE, RENEW, REVOKE = 0, 1, 3, 4
 local DONE, REPLAYED, CONFLICT, VOID = 0, 1, 2, 3
 local RECORD, RECORD_REPLY = '>i8i8i8i8c16c16', '<Bc16i8'
 
@@ -8,14 +8,14 @@ local RECORD, RECORD_REPLY = '>i8i8i8i8c16c16', '<Bc16i8'
 local function decide_group(charges)
   local fits, verdicts = {}, {}
   for index, charge in ipairs(charges) do
-    if charge.mode > TAKE then
+    if not ASKS[charge.mode] then
       fits[index], verdicts[index] = apply(charge.rule, charge.key, charge.n, charge.mode, charge.at)
     end
   end
 
   local claimed, refused, quota = {}, false, nil
   for index, charge in ipairs(charges) do
-    if charge.mode <= TAKE then
+    if ASKS[charge.mode] then
       claimed[charge.key] = (claimed[charge.key] or 0) + charge.n
       fits[index], verdicts[index] = apply(charge.rule, charge.key, claimed[charge.key], LOOK, charge.at)
     end
@@ -64,13 +64,13 @@ local function decide_first(charges, request)
 end
 
 local function refusal(charges, status)
-  return string.rep('\0', #charges * VERDICT_SIZE), pack(RECORD_REPLY, status, string.rep('\0', 16), 0)
+  return string.rep(pack(VERDICT, NEVER, 0, 0, 0, 0), #charges), pack(RECORD_REPLY, status, string.rep('\0', 16), 0)
 end
 
 -- Returns the packed verdicts and the packed reply.
 local function decide_with_record(charges, request)
   local record = read_record(request.key)
-  if request.op <= ISSUE then
+  if request.op == PEEK or request.op == ISSUE then
     if not record then return decide_first(charges, request) end
     if record.proof ~= request.proof then return refusal(charges, CONFLICT) end
     return record.verdicts, pack(RECORD_REPLY, REPLAYED, record.secret, record.open_until)
@@ -81,7 +81,7 @@ local function decide_with_record(charges, request)
   local open_until = request.op == RENEW and max(record.open_until, now + request.ttl) or 0
   local verdicts = {}
   for index, charge in ipairs(charges) do
-    local counted = record.verdicts:byte((index - 1) * VERDICT_SIZE + 1) == 1
+    local counted = record.verdicts:byte((index - 1) * VERDICT_SIZE + 1) == ALLOWED
     local n, mode, at = charge.n, charge.mode, charge.rule.is_concurrency and record.open_until or record.at
     if open_until > 0 and counted and charge.rule.is_concurrency then
       apply(charge.rule, charge.key, n, REFUND, at)

@@ -192,7 +192,7 @@ class KeyedLimiterServiceBlockRequest(_message.Message):
     """The key to deny."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
-        """From now: above 0, and at most 366 days."""
+        """From now: at most 366 days. 0 changes nothing."""
 
     def __init__(
         self,

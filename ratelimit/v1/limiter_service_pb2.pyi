@@ -138,7 +138,7 @@ class LimiterServiceBlockRequest(_message.Message):
     """The limiter's name in the server's configuration."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
-        """From now: above 0, and at most 366 days."""
+        """From now: at most 366 days. 0 changes nothing."""
 
     def __init__(
         self,

@@ -60,8 +60,12 @@ class MultiServiceCheckResponse(_message.Message):
     ALLOWED_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DENIED_BY_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Whether every charge fits."""
+    reason: _result_pb2.Reason.ValueType
+    """Why the tightest of the limits that refused did so."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
         """How long until all of them fit. Unset when allowed, and when one of them
@@ -74,16 +78,22 @@ class MultiServiceCheckResponse(_message.Message):
         uncharged, so those with `allowed` false are the ones that refused.
         """
 
+    @_builtins.property
+    def denied_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The limiters that refused, in order, each once."""
+
     def __init__(
         self,
         *,
         allowed: _builtins.bool = ...,
         retry_after: _duration_pb2.Duration | None = ...,
         results: _abc.Iterable[_result_pb2.Result] | None = ...,
+        reason: _result_pb2.Reason.ValueType = ...,
+        denied_by: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "denied_by", b"denied_by", "reason", b"reason", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -136,8 +146,12 @@ class MultiServiceTakeResponse(_message.Message):
     ALLOWED_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DENIED_BY_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Whether every charge fits."""
+    reason: _result_pb2.Reason.ValueType
+    """Why the tightest of the limits that refused did so."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
         """How long until all of them fit. Unset when allowed, and when one of them
@@ -150,16 +164,22 @@ class MultiServiceTakeResponse(_message.Message):
         uncharged, so those with `allowed` false are the ones that refused.
         """
 
+    @_builtins.property
+    def denied_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The limiters that refused, in order, each once."""
+
     def __init__(
         self,
         *,
         allowed: _builtins.bool = ...,
         retry_after: _duration_pb2.Duration | None = ...,
         results: _abc.Iterable[_result_pb2.Result] | None = ...,
+        reason: _result_pb2.Reason.ValueType = ...,
+        denied_by: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "denied_by", b"denied_by", "reason", b"reason", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

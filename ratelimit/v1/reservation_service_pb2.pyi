@@ -77,6 +77,8 @@ class ReservationServiceReserveResponse(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DENIED_BY_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Whether every charge fits."""
     reservation_id: _builtins.str
@@ -84,6 +86,8 @@ class ReservationServiceReserveResponse(_message.Message):
     the reservation. Empty on a denial and on a degraded answer: there is then
     nothing to settle.
     """
+    reason: _result_pb2.Reason.ValueType
+    """Why the tightest of the limits that refused did so."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
         """How long until all of them fit. For a concurrency limit it is only a hint of
@@ -98,6 +102,10 @@ class ReservationServiceReserveResponse(_message.Message):
     def expires_at(self) -> _timestamp_pb2.Timestamp:
         """When the ttl passes. Set with `reservation_id`."""
 
+    @_builtins.property
+    def denied_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The limiters that refused, in order, each once."""
+
     def __init__(
         self,
         *,
@@ -106,10 +114,12 @@ class ReservationServiceReserveResponse(_message.Message):
         results: _abc.Iterable[_result_pb2.Result] | None = ...,
         reservation_id: _builtins.str = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
+        reason: _result_pb2.Reason.ValueType = ...,
+        denied_by: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "expires_at", b"expires_at", "reservation_id", b"reservation_id", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "denied_by", b"denied_by", "expires_at", b"expires_at", "reason", b"reason", "reservation_id", b"reservation_id", "results", b"results", "retry_after", b"retry_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

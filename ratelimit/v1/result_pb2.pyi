@@ -3,10 +3,13 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,12 +21,53 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Reason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REASON_UNSPECIFIED: _Reason.ValueType  # 0
+    """The call was allowed, or the server does not say."""
+    REASON_LIMIT: _Reason.ValueType  # 1
+    """The limit has no room at present."""
+    REASON_BLOCKED: _Reason.ValueType  # 2
+    """The key is blocked."""
+    REASON_CONCURRENCY: _Reason.ValueType  # 3
+    """Too many units of a concurrency limit are held."""
+    REASON_NEVER: _Reason.ValueType  # 4
+    """The cost can never fit, so waiting does not help."""
+    REASON_QUEUE: _Reason.ValueType  # 5
+    """There is room, but it is set aside for others who are waiting ahead."""
+    REASON_OUTAGE: _Reason.ValueType  # 6
+    """The store could not be asked, and the failure policy denied."""
+
+class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
+    """Why a call was denied."""
+
+REASON_UNSPECIFIED: Reason.ValueType  # 0
+"""The call was allowed, or the server does not say."""
+REASON_LIMIT: Reason.ValueType  # 1
+"""The limit has no room at present."""
+REASON_BLOCKED: Reason.ValueType  # 2
+"""The key is blocked."""
+REASON_CONCURRENCY: Reason.ValueType  # 3
+"""Too many units of a concurrency limit are held."""
+REASON_NEVER: Reason.ValueType  # 4
+"""The cost can never fit, so waiting does not help."""
+REASON_QUEUE: Reason.ValueType  # 5
+"""There is room, but it is set aside for others who are waiting ahead."""
+REASON_OUTAGE: Reason.ValueType  # 6
+"""The store could not be asked, and the failure policy denied."""
+Global___Reason: _TypeAlias = Reason  # noqa: Y015
+
 @_typing.final
 class Result(_message.Message):
     """One decision, with what a caller needs to set rate-limit headers or to try again.
 
     A cost that can never be admitted (n <= 0, or n above the limit) is a denied
-    Result in which only `limit` is set, whatever the failure policy.
+    Result in which only `limit`, `reason` and `denied_by` are set, whatever
+    the failure policy.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -35,6 +79,8 @@ class Result(_message.Message):
     RESET_AT_FIELD_NUMBER: _builtins.int
     DEGRADED_FIELD_NUMBER: _builtins.int
     FAILED_CLOSED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DENIED_BY_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Whether the units were admitted or, for a check, would have been."""
     limit: _builtins.int
@@ -51,6 +97,8 @@ class Result(_message.Message):
     """This denial came from the policy `fail: closed` and not from a count, so a
     client that is waiting should give up. Implies `degraded`.
     """
+    reason: Global___Reason.ValueType
+    """Why it was denied. Unspecified when allowed, and from an older server."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
         """How long until the same call succeeds, if nobody else takes units meanwhile.
@@ -65,6 +113,10 @@ class Result(_message.Message):
         For a sliding_window denial, when the call would fit. Otherwise unset.
         """
 
+    @_builtins.property
+    def denied_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """On a denial, the limiter's name."""
+
     def __init__(
         self,
         *,
@@ -75,10 +127,12 @@ class Result(_message.Message):
         reset_at: _timestamp_pb2.Timestamp | None = ...,
         degraded: _builtins.bool = ...,
         failed_closed: _builtins.bool = ...,
+        reason: Global___Reason.ValueType = ...,
+        denied_by: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reset_at", b"reset_at", "retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "degraded", b"degraded", "failed_closed", b"failed_closed", "limit", b"limit", "remaining", b"remaining", "reset_at", b"reset_at", "retry_after", b"retry_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "degraded", b"degraded", "denied_by", b"denied_by", "failed_closed", b"failed_closed", "limit", b"limit", "reason", b"reason", "remaining", b"remaining", "reset_at", b"reset_at", "retry_after", b"retry_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

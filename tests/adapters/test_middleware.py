@@ -241,7 +241,7 @@ def test_a_mistake_is_refused_at_construction(site):
         (site.library.FixedWindow(1, 1), {}, "needs a keyed limiter"),
         ("100/minute", {}, "needs a limiter with `take`"),
         (None, {}, "needs a limiter"),
-        (good, {"tier": lambda request: "pro"}, "local ones have no tiers"),
+        (good, {"tier": lambda request: "pro"}, "built in code have no tiers"),
         (good, {"key": "X-API-Key"}, "key must be a function"),
         (good, {"key": by_header}, "called with its arguments"),
         (good, {"paths": {"api": good}}, "plain prefix"),

@@ -8,7 +8,7 @@ from ratelimit import ExceedsLimitError, InvalidNError, WaitTimeoutError
 from ratelimit.v1.multi_service_pb2 import MultiServiceTakeRequest
 from ratelimit.v1.multi_service_pb2_grpc import MultiServiceStub
 from ratelimit_client import Client, UnknownLimiterError
-from tests.support.backends import MODULES, WAYS, Driver, Remote, asleep
+from tests.support.backends import MODULES, WAYS, Driver, asleep
 from tests.support.network import refusing_address
 from tests.support.rules import ALGORITHMS, Rule, unique_name
 
@@ -17,7 +17,7 @@ class Groups(Driver):
     """Has `take_all` and its kin, and makes the limiters that they take."""
 
     def __init__(self, backend, mode):
-        self.backend, self._mode, self._remote = backend, mode, isinstance(backend, Remote)
+        self.backend, self._mode, self._remote = backend, mode, hasattr(backend, "clients")
         self._owner = backend.clients[mode] if self._remote else MODULES[mode]
         super().__init__(self._owner, backend.loop if mode == "async" else None)
 

@@ -11,9 +11,12 @@ from tests.support.backends import Driver, asleep, refusing_scripts, serving, si
 from tests.support.envoy import grpc_caller
 from tests.support.internals import (
     _OVERRIDE_INTERVAL,
+    ASYNCIO,
     ConfigError,
     RateLimitRequest,
     RateLimitResponse,
+    StoredOverride,
+    backend_of,
     server_module,
 )
 from tests.support.polling import PATIENCE, eventually
@@ -21,7 +24,9 @@ from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, unique_name
 from tests.support.server import InProcessServer, settings_of
 
-site = site_fixture("memory-sync", "redis-async", "one slot-sync")
+site = site_fixture(
+    "memory-sync", "redis-async", "one slot-sync", "embedded-memory-async", "embedded-redis-sync"
+)
 
 API = {"api": "10/hour"}
 RULES = "domain: edge\ndescriptors:\n  - key: user\n    limiter: api\n"
@@ -118,9 +123,13 @@ def test_a_full_store_evicts_no_override_and_lists_them_past_a_page(clock, loop)
 
     async def fill():
         for name in "a", "b":
-            await asyncio.gather(*(store._overrides.put(name, key, terms, 0) for key in keys))
+            await asyncio.gather(
+                *(
+                    backend_of(store).overrides.put(ASYNCIO, StoredOverride(name, key, "7/hour"), 0)
+                    for key in keys
+                )
+            )
 
-    terms = settings_of(API).limiters["api"].override_terms("7/hour", None)
     loop.call(fill)
     with serving(store, {"a": "1/hour", "b": "1/hour"}) as client:
         assert [client.keyed("a").take(key).limit for key in keys[:4] * 2] == [7] * 8
@@ -137,10 +146,10 @@ def test_replicas_follow_overrides_through_a_restart_a_lost_log_and_a_flush(
     def limits(client):
         return [client.keyed("api").check(key).limit for key in "abc"]
 
-    log, lagging = f"{prefix}:v1:@overrides:log:{{overrides}}", stores.open(redis.url)._overrides
+    log, lagging = f"{prefix}:v1:@overrides:log:{{overrides}}", backend_of(stores.open(redis.url)).overrides
 
     def known():
-        stores.loop.call(lagging.refresh)
+        stores.loop.call(lagging.refresh, ASYNCIO)
         return [key for key in "abc" if lagging.get("api", key)]
 
     with serving(stores.open(redis.url), API) as first:

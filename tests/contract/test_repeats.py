@@ -5,6 +5,7 @@ import pytest
 import ratelimit
 from ratelimit_client import InvalidRequestError
 from tests.support.backends import in_thread, refusing_scripts, serving, site_fixture
+from tests.support.internals import backend_of
 from tests.support.listeners import TAKE, Visitor
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import unique_name
@@ -94,9 +95,9 @@ def test_memory_keeps_only_the_latest_ids(clock):
     with serving(store, LIMITERS) as client:
         api = client.keyed("api")
         assert [api.take("key", request_id=name).remaining for name in "abcdeea"] == [9, 8, 7, 6, 5, 5, 4]
-        assert store._occupancy()[0] == 1 + 3
+        assert backend_of(store).occupancy()[0] == 1 + 3
         clock.advance(3600)
-        eventually(lambda: store._occupancy()[0] == 0, "the ids to be swept")
+        eventually(lambda: backend_of(store).occupancy()[0] == 0, "the ids to be swept")
 
 
 def test_another_replica_knows_the_id_and_redis_forgets_it(redis_server, stores, prefix, once):

@@ -7,12 +7,11 @@ import pytest
 
 import ratelimit
 from ratelimit import RateLimitExceededError, WaitTimeoutError
-from ratelimit._stores.memory import store as _memory
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit.v1.reservation_service_pb2_grpc import ReservationServiceStub
 from ratelimit_client import AsyncClient, Client, InvalidRequestError
 from tests.support.backends import asleep, in_thread, refusing_scripts, serving, site_fixture
-from tests.support.internals import ReservationId
+from tests.support.internals import ReservationId, memory_module
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
@@ -173,21 +172,21 @@ def test_resets_spare_what_is_held(site, client):
 
 
 def test_an_altered_or_invented_id_settles_nothing(site, client, stub_of):
-    stub, held = stub_of(site.backend.server), client.reserve(job(site.keys))
+    held = client.reserve(job(site.keys))
 
     def cancel(text):
-        return stub.Cancel(api.ReservationServiceCancelRequest(reservation_id=str(text))).cancelled
+        return client.reservation(str(text)).cancel()
 
-    real, larger = ReservationId.parse(held.id), ReservationId.parse(held.id)
-    larger.charges[1].n = 1000
+    real = ReservationId.parse(held.id)
+    larger = real._replace(costs=[real.costs[0], (*real.costs[1][:2], 1000), *real.costs[2:]])
     parts = (
         real._replace(secret=bytes(16)),
         real._replace(name="0" * 32),
-        real._replace(charges=real.charges[:1]),
+        real._replace(costs=real.costs[:1]),
     )
     assert [cancel(forged) for forged in (*parts, larger)] == [False] * 4
     for text in "", "r", "\xe9", held.id[:40], held.id[1:], f"{held.id[:9]}!{held.id[9:]}":
-        with pytest.raises(grpc.RpcError, match="not a reservation's id"):
+        with pytest.raises(InvalidRequestError, match="not a reservation's id"):
             cancel(text)
     assert used(client, site.keys) == [1, 300, 1]
     assert [cancel(held.id), cancel(held.id)] == [True, False]
@@ -233,7 +232,7 @@ def test_a_full_store_evicts_no_reservation_and_refuses_more_than_it_can_hold(cl
         for key in "efgh":
             client.keyed("rpm").take(key, request_id=key)
         assert not any(client.reserve([("slots", key)]) for key in "abcd")
-        monkeypatch.setattr(_memory, "MAX_HELD", 8)
+        monkeypatch.setattr(memory_module, "MAX_HELD", 8)
         assert client.reserve([("slots", "e")]).degraded
         assert all(reservation.settle() for reservation in held)
         assert client.reserve([("slots", "a")]).id

@@ -49,8 +49,8 @@ def queue_up(limiter, *costs):
 def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(bucket, backend, monkeypatch):
     limiter = bucket()
     limiter.reset("key")
-    asked = mock.Mock(wraps=limiter.limiter._gate.decide)
-    monkeypatch.setattr(limiter.limiter._gate, "decide", asked)
+    asked = mock.Mock(wraps=limiter.limiter._ask)
+    monkeypatch.setattr(limiter.limiter, "_ask", asked)
     assert limiter.wait("key")
     waiters = queue_up(limiter, *[1] * 19)
     while waiters:

@@ -1,7 +1,5 @@
 """Tiers and overrides that deny all or admit all, and a limiter's own limit as a tier."""
 
-import json
-
 import pytest
 
 from ratelimit_client import Client
@@ -127,10 +125,4 @@ def test_a_mistake_is_named(limiter, problem):
     [("10k/day", "10000/day"), ("1,000,000/mo", "1000000/month"), ("1.2340 rps", "1.2340/second")],
 )
 def test_an_override_is_stored_in_the_spelling_that_the_first_release_reads(written, stored):
-    terms = settings_of({"api": "1/s"}).limiters["api"].override_terms(written, None)
-    assert json.loads(terms) == {"limit": stored, "burst": None}
-
-
-@pytest.mark.parametrize("terms", ["{", "null", "{}", '{"limit": 5, "burst": null}'])
-def test_stored_terms_that_cannot_be_read_are_ignored(terms):
-    assert settings_of({"api": "1/s"}).limiters["api"].overridden(terms) is None
+    assert settings_of({"api": "1/s"}).limiters["api"].new_override("key", written, None).limit_text == stored

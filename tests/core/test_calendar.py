@@ -8,6 +8,7 @@ import pytest
 import ratelimit
 from ratelimit import FixedWindow
 from tests.support.backends import STORES, serving, site_fixture
+from tests.support.internals import backend_of
 from tests.support.network import free_port
 
 site = site_fixture("memory-sync", "redis-async", "one slot-sync")
@@ -77,7 +78,7 @@ def test_a_monthly_plan_with_its_tiers_and_overrides_turns_at_local_midnight(sit
 def test_the_local_stand_in_follows_the_same_calendar(stores, clock):
     plan = {"algorithm": "fixed_window", "limit": "10/month", "timezone": "Asia/Tokyo"}
     store = stores.open(f"redis://127.0.0.1:{free_port()}")
-    store._local = ratelimit.MemoryStore(clock=clock)
+    backend_of(store).fallback = backend_of(ratelimit.MemoryStore(clock=clock))
     with serving(store, {"plan": {**plan, "fail": "local", "local_share": 0.5}}) as client:
         first, second = (client.keyed("plan").take("key", 3) for _ in range(2))
     assert (first.allowed, second.allowed, second.degraded) == (True, False, True)

@@ -21,6 +21,7 @@ from tests.support.internals import (
     Limit,
     Mode,
     Vote,
+    backend_of,
     build_rule,
     check_key,
     run_sync,
@@ -31,7 +32,7 @@ each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
 def decide(store, *charges):
-    (outcome,) = run_sync(store._decide(BLOCKING, [Group(charges)]))
+    (outcome,) = run_sync(backend_of(store).decide(BLOCKING, [Group(charges)]))
     assert outcome.error is None
     return outcome
 
@@ -127,7 +128,14 @@ def test_python_and_lua_agree_on_any_groups(redis_server, algorithm, count, peri
         at = times[-1 - back] if back < len(times) else LATEST
         group = [
             Charge(
-                limits[which], "key", n, mode, vote, at if mode in (REFUND, UNDO) else LATEST, count_if_denied
+                limits[which],
+                "key",
+                n,
+                mode,
+                vote,
+                at if mode in (REFUND, UNDO) else LATEST,
+                count_if_denied,
+                n,
             )
             for which, n, mode, vote, count_if_denied in charges
         ]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import ratelimit
 from ratelimit import ManualClock, MemoryStore, Result
 from tests.support.backends import redis_store
+from tests.support.internals import backend_of
 from tests.support.model import MICROSECOND, Model
 from tests.support.rules import ALGORITHMS, BUCKETS, START, Rule, unique_name
 
@@ -81,7 +82,7 @@ class Twins:
 
     def __init__(self, lua, rule, offset):
         self.now = START + offset
-        self.clock = lua._clock = ManualClock(START)
+        self.clock = backend_of(lua).clock = ManualClock(START)
         self.clock.advance(offset)
         self.memory = MemoryStore(clock=self.clock)
         self.stores = self.memory, lua

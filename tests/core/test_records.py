@@ -10,6 +10,7 @@ from tests.support.internals import (
     BLOCK,
     BLOCKING,
     FORCE,
+    INSPECT,
     LOOK,
     REFUND,
     SECOND,
@@ -22,6 +23,7 @@ from tests.support.internals import (
     RecordRequest,
     RecordStatus,
     Vote,
+    backend_of,
     build_rule,
     calendar_rule,
     concurrency_rule,
@@ -50,11 +52,12 @@ class Timeline:
         self.stores, self.clock, self.random = stores, clock, random.Random(f"{kind}{seed}")
         self.rates = [Limit("rate", rule) for rule in rules_of(kind)]
         self.slots = Limit("slots", concurrency_rule(SLOTS))
-        self.issued, self.is_concurrency = [], {}
+        self.issued, self.holds = [], {}
 
     def decide(self, charges, receipt=None):
         python, lua = (
-            run_sync(store._decide(BLOCKING, [Group(charges, receipt)]))[0] for store in self.stores
+            run_sync(backend_of(store).decide(BLOCKING, [Group(charges, receipt)]))[0]
+            for store in self.stores
         )
         assert python == lua
         return python
@@ -72,7 +75,7 @@ class Timeline:
     def issue(self, charges, receipt):
         outcome = self.decide(charges, receipt)
         if outcome.admitted and outcome.record.status is RecordStatus.DONE:
-            self.is_concurrency[receipt.name] = charges[0].n, outcome.record.open_until
+            self.holds[receipt.name] = charges[0].n, outcome.record.open_until
 
     def recent(self):
         return self.random.choice(self.issued[-4:])
@@ -81,11 +84,11 @@ class Timeline:
         self.issue(*self.recent())
 
     def change(self, action, charges, receipt):
-        outcome = self.decide(charges, replace(receipt, action=action))
-        n, end = self.is_concurrency.get(receipt.name, (0, 0))
+        outcome = self.decide(charges, replace(receipt, op=action))
+        n, end = self.holds.get(receipt.name, (0, 0))
         assert (outcome.record.status is RecordStatus.DONE) == (end > outcome.at)
         if end > outcome.at:
-            self.is_concurrency[receipt.name] = (
+            self.holds[receipt.name] = (
                 n,
                 max(end, outcome.at + receipt.ttl) if action is RecordOp.RENEW else 0,
             )
@@ -108,9 +111,7 @@ class Timeline:
 
     def forge(self):
         charges, receipt = self.recent()
-        forged = replace(
-            receipt, action=RecordOp.REDEEM, **{self.random.choice(["proof", "secret"]): bytes(16)}
-        )
+        forged = replace(receipt, op=RecordOp.REDEEM, **{self.random.choice(["proof", "secret"]): bytes(16)})
         refunds = [replace(charge, mode=REFUND) for charge in charges]
         assert self.decide(refunds, forged).record.status is RecordStatus.VOID
 
@@ -119,11 +120,11 @@ class Timeline:
             self.random.choice([*self.rates, self.slots]),
             self.random.choice([BLOCK, BLOCK, UNBLOCK]),
         )
-        self.decide([Charge(limit, "key", self.random.randint(1, 5 * HOUR), mode)])
+        self.decide([Charge(limit, "key", 0, mode, block_for=self.random.randint(1, 5 * HOUR))])
 
     def wait_out_a_block(self):
         limit = self.random.choice(self.rates)
-        self.decide([Charge(limit, "key", self.random.randint(1, 5 * HOUR), BLOCK)])
+        self.decide([Charge(limit, "key", 0, BLOCK, block_for=self.random.randint(1, 5 * HOUR))])
         look = [Charge(limit, "key", self.random.randint(1, 10), LOOK)]
         self.clock.advance((self.decide(look).verdicts[0][3] - 1) / SECOND)
         assert not self.decide(look).admitted
@@ -134,8 +135,8 @@ class Timeline:
         self.clock.advance(self.random.choice([1, 3600, 5 * 3600]))
 
     def check_slots(self):
-        outcome = self.decide([Charge(limit, "key", 0, BLOCK) for limit in (self.slots, *self.rates)])
-        held = sum(n for n, end in self.is_concurrency.values() if end > outcome.at)
+        outcome = self.decide([Charge(limit, "key", 0, INSPECT) for limit in (self.slots, *self.rates)])
+        held = sum(n for n, end in self.holds.values() if end > outcome.at)
         assert SLOTS - outcome.verdicts[0][2] == held <= SLOTS
 
     def run(self, length):

@@ -16,6 +16,7 @@ from tests.support.internals import (
     Charge,
     Group,
     Limit,
+    backend_of,
     build_rule,
     run_sync,
     step,
@@ -36,7 +37,7 @@ class Log:
 
     def ask(self, n, mode, at=LATEST):
         (outcome,) = run_sync(
-            self.store._decide(BLOCKING, [Group([Charge(self.limit, "k", n, mode, at=at)])])
+            backend_of(self.store).decide(BLOCKING, [Group([Charge(self.limit, "k", n, mode, at=at)])])
         )
         assert outcome.error is None
         allowed, _, left, wait, *_ = outcome.verdicts[0]

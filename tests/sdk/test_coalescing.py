@@ -11,6 +11,7 @@ import pytest
 from ratelimit import MemoryStore, Result
 from ratelimit_client import AsyncClient, Client, InvalidRequestError, UnknownLimiterError, UnreachableError
 from tests.support.backends import in_thread
+from tests.support.internals import BadValueError, backend_of
 from tests.support.loop import LoopThread
 from tests.support.network import refusing_address, silent_address
 from tests.support.polling import PATIENCE, eventually
@@ -31,11 +32,12 @@ class HeldStore(MemoryStore):
         self.keys = []
         self.flowing = asyncio.Event()
         self.flowing.set()
+        self._decide_now, backend_of(self).decide = backend_of(self).decide, self._decide
 
     async def _decide(self, runtime, groups):
         self.keys += [group.charges[0].key for group in groups]
         await self.flowing.wait()
-        return await super()._decide(runtime, groups)
+        return await self._decide_now(runtime, groups)
 
 
 class HeldServer(InProcessServer):
@@ -90,7 +92,9 @@ def queue_up(server, client, calls):
     ahead = [in_thread(client.keyed("api").take, f"ahead {lane}") for lane in range(LANES)]
     server.await_keys(LANES)
     behind = [in_thread(*call) for call in calls]
-    eventually(lambda: len(client._coalescer.threads.get()._queue) == len(calls), "the threads to queue")
+    eventually(
+        lambda: len(client._engine._coalescer.threads.get()._queue) == len(calls), "the threads to queue"
+    )
     return ahead, behind
 
 
@@ -149,21 +153,21 @@ def test_racing_threads_each_get_their_own_answers_and_leave_every_lane_free(thr
     costs = range(1, LIMIT + 1)
     racers = [in_thread(take_some, n) for n in costs]
     assert results_of(racers) == [list(range(LIMIT - n, -1, -n)) for n in costs]
-    assert threads._coalescer.threads.get()._in_flight == 0
+    assert threads._engine._coalescer.threads.get()._in_flight == 0
 
 
 async def test_one_tasks_mistake_touches_no_other_however_large_it_is(tasks, errors):
     calls = mixed_calls(tasks)
     oversized = tasks.keyed("api").take("ann", request_id="x" * 5_000_000)
     answers = await asyncio.gather(oversized, *(call() for call in calls), return_exceptions=True)
-    assert list(map(type, answers)) == [ValueError, *calls.values()]
+    assert list(map(type, answers)) == [BadValueError, *calls.values()]
     assert errors == []
 
 
 def test_one_threads_mistake_touches_no_other_however_large_it_is(server, threads, errors):
     calls = mixed_calls(threads)
     _, behind = queue_up(server, threads, [(call,) for call in calls])
-    assert type(in_thread(threads.keyed("api").take, "x" * 5_000_000).exception(PATIENCE)) is ValueError
+    assert type(in_thread(threads.keyed("api").take, "x" * 5_000_000).exception(PATIENCE)) is BadValueError
     server.release()
     assert list(map(type, results_of(behind))) == list(calls.values())
     assert errors == []
@@ -333,7 +337,7 @@ def take_eight():
     print(min(result.remaining for result in results), flush=True)
 
 take_eight()
-with threads._coalescer.threads.get()._lock:  # As if another thread were joining the queue.
+with threads._engine._coalescer.threads.get()._lock:  # As if another thread were joining the queue.
     if os.fork() == 0:
         take_eight()
         os._exit(0)

@@ -13,7 +13,7 @@ import pytest
 from ratelimit import MemoryStore
 from tests.support import drivers
 from tests.support.backends import in_thread, redis_store
-from tests.support.internals import ASYNCIO, DENIED, load_settings
+from tests.support.internals import ASYNCIO, DENIED, backend_of, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import InProcessServer
@@ -116,7 +116,7 @@ def test_the_cases(language, listener, driver_of, server, troubled, clock):
             }
             assert seen == step["expect"], f"{case['name']}, step {number}"
         for limiter in server._limiters.values():
-            server.loop.call(server.store._reset, ASYNCIO, limiter.limit, None)
+            server.loop.call(backend_of(server.store).reset, ASYNCIO, limiter.limit, None)
 
 
 @pytest.mark.parametrize("listener", LISTENERS)

@@ -8,6 +8,7 @@ import ratelimit
 import ratelimit.aio
 from ratelimit import Result
 from tests.support.backends import MODES, MODULES, in_thread
+from tests.support.internals import backend_of
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS, Rule
 
@@ -35,7 +36,7 @@ class Replica:
 
     def between_round_trips(self, *events):
         """Run the first of `events` after this store's next round trip, the second after the next."""
-        events, run_scripts = list(events), self.store._run_scripts
+        events, run_scripts = list(events), backend_of(self.store)._run_scripts
 
         async def interleaved(*arguments, **options):
             outcomes = await run_scripts(*arguments, **options)
@@ -43,7 +44,7 @@ class Replica:
                 events.pop(0)()
             return outcomes
 
-        self.store._run_scripts = interleaved
+        backend_of(self.store)._run_scripts = interleaved
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 from ratelimit.redis import RedisStore
 from tests.support.cluster import Cluster
+from tests.support.internals import backend_of
 from tests.support.network import free_port
 from tests.support.redis import RedisServer
 from tests.support.sentinel import MASTER, _Sentinel
@@ -30,7 +31,7 @@ def test_the_first_call_after_a_pause_goes_to_the_primary_that_sentinel_names_no
         assert stores.limiter(stores.open(redis_server.url), "sync").take("key", 10)
         sentinel.client.sentinel_remove(MASTER)
         sentinel.client.sentinel_monitor(MASTER, "127.0.0.1", redis_server.port, 1)
-        store._topology._asked_at = time.monotonic() - 60
+        backend_of(store)._topology._asked_at = time.monotonic() - 60
         assert not limiter.take("key")
 
 

@@ -13,7 +13,7 @@ from redis.retry import Retry
 from ratelimit import KeyedTokenBucket, Result
 from ratelimit.redis import RedisStore
 from tests.support.backends import MODES
-from tests.support.internals import SCRIPT_SOURCES, parse_location, script_module
+from tests.support.internals import SCRIPT_SOURCES, backend_of, parse_location, script_module
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, Rule
@@ -87,17 +87,17 @@ def test_one_line_says_that_redis_is_back(stores, caplog, mode):
 def test_the_fallback_is_bounded_and_is_swept_after_the_outage(stores, clock, mode):
     with RedisServer() as server:
         store = stores.open(server.url, max_keys=5)
-        store._local._nanoseconds = clock._nanoseconds
+        backend_of(store).fallback.nanoseconds = lambda: round(clock.now() * 1e6) * 1000
         limiter = stores.limiter(store, mode, fail="local")
         server.stop()
         assert all(limiter.take(f"user:{index}").degraded for index in range(20))
-        assert store._occupancy() == (5, 15)
+        assert backend_of(store).occupancy() == (5, 15)
         server.start()
         exact_again(limiter, "key")
-        assert store._occupancy() == (5, 15)
+        assert backend_of(store).occupancy() == (5, 15)
         clock.advance(3600)
         assert not limiter.take("key").degraded
-        assert store._occupancy() == (0, 15)
+        assert backend_of(store).occupancy() == (0, 15)
 
 
 def take_in_a_worker(store):

@@ -24,6 +24,7 @@ from tests.support.internals import (
     Group,
     RecordOp,
     RecordRequest,
+    backend_of,
     load_settings,
     run_sync,
 )
@@ -183,14 +184,14 @@ def test_envoys_variables_for_a_single_redis_find_the_shards(stores, node, tmp_p
 
 def test_the_probe_passes_and_declares_a_key_under_the_prefix(stores, url, prefix):
     store = stores.open(url)
-    assert stores.loop.call(store._reachable, ASYNCIO)
-    _, _, count, key, _ = store._topology._probe_for(store._topology.nodes()[0])
+    assert stores.loop.call(backend_of(store).reachable, ASYNCIO)
+    _, _, count, key, _ = backend_of(store)._topology._probe_for(backend_of(store)._topology.nodes()[0])
     assert (count, key.startswith(prefix.encode())) == (1, True)
 
 
 def test_each_primary_of_a_cluster_runs_its_probe(stores, redis_cluster):
     before = [node.script_calls() for node in redis_cluster.primaries]
-    assert stores.loop.call(stores.open(redis_cluster.url)._reachable, ASYNCIO)
+    assert stores.loop.call(backend_of(stores.open(redis_cluster.url)).reachable, ASYNCIO)
     assert [node.script_calls() - 1 for node in redis_cluster.primaries] == before
 
 
@@ -198,6 +199,6 @@ def test_a_receipt_that_chances_on_its_keys_slot_still_shows_the_shards(stores, 
     store = stores.open(node.url)
     receipt = RecordRequest(RecordOp.ISSUE, next(keys_in_the_slot_of("x")), bytes(16), bytes(16), ttl=SECOND)
     limit = settings_of({"api": "10/day"}).limiters["api"].limit
-    (outcome,) = run_sync(store._decide(BLOCKING, [Group([Charge(limit, "x", 1, TAKE)], receipt)]))
+    (outcome,) = run_sync(backend_of(store).decide(BLOCKING, [Group([Charge(limit, "x", 1, TAKE)], receipt)]))
     assert outcome.admitted
     assert f"{prefix}:v1:@receipt:{receipt.name}:{{x}}".encode() in node.keys(prefix)

@@ -8,6 +8,7 @@ import concurrent.futures
 import itertools
 import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -22,7 +23,7 @@ from ratelimit_client import (
     AsyncReservation,
     Client,
 )
-from tests.support.internals import waiting
+from tests.support.internals import Limit, LimiterConfig, backend_of, build_rule, waiting
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START, unique_name
@@ -36,7 +37,7 @@ def redis_store(target, clock=None, **options):
     """A RedisStore under its own prefix, patient enough for a busy machine, on `clock`."""
     store = RedisStore(target, **{"prefix": unique_name(), "timeout": PATIENCE, **options})
     if clock is not None:
-        store._clock = clock
+        backend_of(store).clock = clock
     return store
 
 
@@ -230,14 +231,41 @@ class Remote(Backend):
         super().close()
 
 
+class Embedded(Backend):
+    """Its two clients keep their identity while their limiters change, as those of a server that reloads do."""
+
+    def __init__(self, store, clock, loop):
+        super().__init__(store, clock, loop)
+        config, self._limiters = {"limiters": {"unused": "1/s"}}, {}
+        self.clients = {mode: MODULES[mode].EmbeddedClient(config, store=store) for mode in MODES}
+        for client in self.clients.values():
+            client._engine.planner = replace(client._engine.planner, limiters=self._limiters)
+
+    def serve(self, limiters, mode="sync"):
+        self._limiters.clear()
+        self._limiters |= settings_of(limiters).limiters
+        return self.clients[mode] if mode == "sync" else Awaited(self.clients[mode], self.loop)
+
+    def _build(self, rule, mode, keyed, name, fail):
+        self._limiters[name] = LimiterConfig(Limit(name, build_rule(*rule), fail=fail))
+        return self.clients[mode].keyed(name) if keyed else self.clients[mode].limiter(name)
+
+
 STORES = {
     "memory": lambda request, clock: ratelimit.MemoryStore(clock=clock),
     "redis": lambda request, clock: redis_store(request.getfixturevalue("redis_server").url, clock),
     "cluster": lambda request, clock: redis_store(request.getfixturevalue("redis_cluster").url, clock),
 }
-ROUTES = {"local": Local, "remote": Remote, "fast": partial(Remote, listener="fast_listen")}
+ROUTES = {
+    "local": Local,
+    "remote": Remote,
+    "embedded": Embedded,
+    "fast": partial(Remote, listener="fast_listen"),
+}
 WAYS = [
     *itertools.product(STORES, ("local", "remote"), MODES),
+    ("memory", "embedded", "sync"),
+    ("redis", "embedded", "async"),
     ("memory", "fast", "async"),
     ("redis", "fast", "sync"),
 ]
@@ -245,7 +273,7 @@ WAYS = [
 
 
 class Site:
-    """One store and one SDK flavour, with three new keys: one key thrice, unless they are to be spread."""
+    """One store and one kind of client, with three new keys: one key thrice, unless they are to be spread."""
 
     def __init__(self, backend, mode, keys):
         self.backend, self.clock, self.keys, self.key = backend, backend.clock, keys, keys[0]
@@ -253,23 +281,25 @@ class Site:
 
 
 SITES = {
-    "memory-sync": ("memory", "sync"),
-    "redis-async": ("redis", "async"),
-    "one slot-sync": ("cluster", "sync"),
-    "three slots-async": ("cluster", "async"),
+    "memory-sync": ("memory", "remote", "sync"),
+    "redis-async": ("redis", "remote", "async"),
+    "one slot-sync": ("cluster", "remote", "sync"),
+    "three slots-async": ("cluster", "remote", "async"),
+    "embedded-memory-async": ("memory", "embedded", "async"),
+    "embedded-redis-sync": ("redis", "embedded", "sync"),
 }
-"""Stores and flavours in pairs, since neither knows of the other."""
+"""Stores, clients and flavours. A store knows nothing of a flavour, so not every pair is tried."""
 
 
 def site_fixture(*names):
     @pytest.fixture(params=names or SITES)
     def site(request, backends):
-        store, mode = SITES[request.param]
+        store, route, mode = SITES[request.param]
         spread = request.param.startswith("three")
         keys = (
             request.getfixturevalue("redis_cluster").key_on_each_primary() if spread else [unique_name()] * 3
         )
-        return Site(backends(request, store, "remote"), mode, keys)
+        return Site(backends(request, store, route), mode, keys)
 
     return site
 

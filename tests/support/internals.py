@@ -3,16 +3,15 @@
 # ruff: noqa: F401
 
 from ratelimit._base.address import DEFAULT_ADDRESS
-from ratelimit._base.errors import ConfigError
+from ratelimit._base.errors import BadValueError, ConfigError
 from ratelimit._base.time import SECOND
 from ratelimit._config import values as yaml_module
-from ratelimit._config.limit_text import parse_limit
-from ratelimit._config.limiters import LimiterConfig
 from ratelimit._config.values import MAX_DEPTH, MAX_FILE_BYTES
 from ratelimit._core.algorithms.sliding_log import step
 from ratelimit._core.algorithms.step import (
     BLOCK,
     FORCE,
+    INSPECT,
     LATEST,
     LOOK,
     MAX_USED,
@@ -23,14 +22,25 @@ from ratelimit._core.algorithms.step import (
     Mode,
 )
 from ratelimit._core.calendar import zone_named
-from ratelimit._core.charges import MAX_CHARGES, Charge, Group, Limit, Vote
+from ratelimit._core.charges import MAX_CHARGES, Charge, Group, Vote
 from ratelimit._core.keys import MAX_KEY_BYTES, check_key
+from ratelimit._core.limit import Limit
+from ratelimit._core.limit_text import parse_limit
 from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
+from ratelimit._engine import plans as plans_module
+from ratelimit._engine.calls import MAX_BATCH_ITEMS
+from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.plans import Planner
+from ratelimit._engine.reservation_id import ReservationId
 from ratelimit._engine.waiting import waiting
 from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
+from ratelimit._stores.backend import backend_of
+from ratelimit._stores.memory import backend as memory_module
+from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.store import MemoryStore
-from ratelimit._wire import MAX_BATCH_ITEMS
+from ratelimit._stores.overrides import StoredOverride
+from ratelimit._wire import read_result
 from ratelimit.redis import _script as script_module
 from ratelimit.redis._batcher import MAX_BATCH
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
@@ -46,6 +56,7 @@ from ratelimit_server._config.access import find_token
 from ratelimit_server._config.envoy.rule_files import load_rules
 from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.errors import StartError
+from ratelimit_server._config.loading import _SETTING_KEYS as SETTING_KEYS
 from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.reload import _POLLS_PER_RETRY, Reloader
 from ratelimit_server._config.settings import Settings
@@ -58,7 +69,6 @@ from ratelimit_server._process import server as server_module
 from ratelimit_server._process.server import _OVERRIDE_INTERVAL, STOP_GRACE, Server
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
 from ratelimit_server._services.envoy.service import MAX_ENTRIES
-from ratelimit_server._services.reservation_id import ReservationId
 from ratelimit_server._services.table import METHODS
 from ratelimit_server._telemetry.exposition import Exposition
 from ratelimit_server._telemetry.logs import FORMATTERS

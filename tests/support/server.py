@@ -10,7 +10,15 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from tests.support.internals import Limit, LimiterConfig, Server, Settings, build_rule, load_settings
+from tests.support.internals import (
+    Limit,
+    LimiterConfig,
+    Server,
+    Settings,
+    backend_of,
+    build_rule,
+    load_settings,
+)
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE
 
@@ -72,7 +80,7 @@ class InProcessServer:
 
     def samples(self):
         """The server's metrics, by name and labels."""
-        return self.loop.call(dict, self.dispatcher.metrics.samples(self.store))
+        return self.loop.call(dict, self.dispatcher.metrics.samples(backend_of(self.store)))
 
     def begin_stop(self):
         self.loop.call(self._server.begin_stop)

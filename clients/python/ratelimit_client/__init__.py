@@ -1,25 +1,14 @@
 """The SDK: limiters that live on a server, with the same interfaces as local ones."""
 
+from ratelimit._base import AccessDeniedError, InvalidRequestError, UnknownLimiterError
+from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._limiters import AsyncKeyed as AsyncRemoteKeyedLimiter
+from ratelimit._limiters import AsyncReservation, Reservation
+from ratelimit._limiters import AsyncSingle as AsyncRemoteLimiter
+from ratelimit._limiters import Keyed as RemoteKeyedLimiter
+from ratelimit._limiters import Single as RemoteLimiter
 from ratelimit_client._client import AsyncClient, Client
-from ratelimit_client._remote import (
-    AsyncRemoteKeyedLimiter,
-    AsyncRemoteLimiter,
-    AsyncReservation,
-    Inspection,
-    Override,
-    RemoteKeyedLimiter,
-    RemoteLimiter,
-    Reservation,
-)
-from ratelimit_client._transport import (
-    TLS,
-    AccessDeniedError,
-    Check,
-    InvalidRequestError,
-    Take,
-    UnknownLimiterError,
-    UnreachableError,
-)
+from ratelimit_client._transport import TLS, UnreachableError
 
 __all__ = [
     "TLS",
@@ -32,6 +21,7 @@ __all__ = [
     "Client",
     "Inspection",
     "InvalidRequestError",
+    "LimiterInfo",
     "Override",
     "RemoteKeyedLimiter",
     "RemoteLimiter",

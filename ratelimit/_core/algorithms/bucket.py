@@ -8,7 +8,7 @@ from struct import Struct
 from typing import Final
 
 from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule
-from ratelimit._core.result import Verdict
+from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, whole units used, and a fraction of one as numerator and denominator.
 _STATE = Struct(">6q")
@@ -17,7 +17,7 @@ _pack, _unpack = _STATE.pack, _STATE.unpack
 
 def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
-) -> tuple[Verdict, bytes | None]:
+) -> tuple[BareVerdict, bytes | None]:
     capacity, count, period = rule.capacity, rule.count, rule.period
     level = 0
     stamp = since = expires = now
@@ -50,9 +50,9 @@ def step(
         state = _pack(expires, stamp, since, used, part, period)
     left = capacity - used - 1 if part else capacity - used
     if n <= left:
-        return (True, capacity, left, 0, 0, None), state
+        return (True, capacity, left, 0, 0, None, None), state
     fits = stamp - ((capacity - n) * period - level) // count
-    return (False, capacity, left, min(fits, expires) - now, 0, None), state
+    return (False, capacity, left, min(fits, expires) - now, 0, "limit", None), state
 
 
 BUCKET: Final[Algorithm] = Algorithm("tb", step)

@@ -13,9 +13,9 @@ function steps.cc(rule, state, now, n, mode, at)
     end
   end
 
-  local changed = mode > TAKE or mode == TAKE and n <= left
+  local changed = not ASKS[mode] or mode == TAKE and n <= left
   if changed then
-    local change = mode <= FORCE and n or -min(n, own)
+    local change = GIVES_BACK[mode] and -min(n, own) or n
     own, left, n = own + change, left - change, 0
   end
   if own > 0 then others[#others + 1], first, last = pack('>i8i8', at, own), min(first, at), max(last, at) end

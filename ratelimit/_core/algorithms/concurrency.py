@@ -6,8 +6,8 @@ Here `at` is when a hold ends. Holds that end together are interchangeable, so t
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
-from ratelimit._core.result import Verdict
+from ratelimit._core.algorithms.step import LOOK, TAKE, Algorithm, Mode, Rule
+from ratelimit._core.verdicts import BareVerdict
 
 # The expiry, and then for each hold its end and its units.
 _EXPIRY, _HOLD = Struct(">q"), Struct(">2q")
@@ -18,21 +18,21 @@ _ASK_AGAIN: Final = 50_000
 
 def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
-) -> tuple[Verdict, bytes | None]:
+) -> tuple[BareVerdict, bytes | None]:
     holds = {end: units for end, units in _HOLD.iter_unpack((state or b"")[_EXPIRY.size :]) if end > now}
     left = rule.capacity - sum(holds.values())
 
     state = None
     if n <= left if mode is TAKE else mode is not LOOK:
-        change = n if mode <= FORCE else -min(n, holds.get(at, 0))
+        change = -min(n, holds.get(at, 0)) if mode.gives_back else n
         if units := holds.pop(at, 0) + change:
             holds[at] = units
         left, n = left - change, 0
         state = _EXPIRY.pack(max(holds, default=now)) + b"".join(_HOLD.pack(*hold) for hold in holds.items())
 
     if n <= left:
-        return (True, rule.capacity, left, 0, 0, None), state
-    return (False, rule.capacity, left, min(min(holds) - now, _ASK_AGAIN), 0, None), state
+        return (True, rule.capacity, left, 0, 0, None, None), state
+    return (False, rule.capacity, left, min(min(holds) - now, _ASK_AGAIN), 0, "concurrency", None), state
 
 
 CONCURRENCY: Final[Algorithm] = Algorithm("cc", step)

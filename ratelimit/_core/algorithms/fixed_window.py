@@ -4,7 +4,7 @@ from struct import Struct
 from typing import Final
 
 from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
-from ratelimit._core.result import Verdict
+from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, units used.
 _STATE = Struct(">4q")
@@ -13,7 +13,7 @@ _pack, _unpack = _STATE.pack, _STATE.unpack
 
 def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
-) -> tuple[Verdict, bytes | None]:
+) -> tuple[BareVerdict, bytes | None]:
     capacity, period = rule.capacity, rule.period
     expires, then, since, used = (0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
@@ -26,7 +26,7 @@ def step(
         expires, since, used = end, now, 0
 
     if mode is TAKE and (total := used + n) <= capacity:
-        return (True, capacity, capacity - total, 0, end, None), _pack(end, stamp, since, total)
+        return (True, capacity, capacity - total, 0, end, None, None), _pack(end, stamp, since, total)
     state = None
     if mode is not TAKE and mode is not LOOK:
         if mode is FORCE:
@@ -38,9 +38,9 @@ def step(
 
     left = capacity - used
     if n <= left:
-        return (True, capacity, left, 0, end, None), state
+        return (True, capacity, left, 0, end, None, None), state
     end = min(end, expires)
-    return (False, capacity, left, end - now, end, None), state
+    return (False, capacity, left, end - now, end, "limit", None), state
 
 
 FIXED_WINDOW: Final[Algorithm] = Algorithm("fw", step)

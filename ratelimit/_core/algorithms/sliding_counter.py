@@ -4,7 +4,7 @@ from struct import Struct
 from typing import Final
 
 from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
-from ratelimit._core.result import Verdict
+from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, units used in the window of the last change and in the one before.
 _STATE = Struct(">5q")
@@ -13,7 +13,7 @@ _pack, _unpack = _STATE.pack, _STATE.unpack
 
 def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
-) -> tuple[Verdict, bytes | None]:
+) -> tuple[BareVerdict, bytes | None]:
     capacity, period = rule.capacity, rule.period
     expires, then, since, current, previous = (0, 0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
@@ -42,13 +42,13 @@ def step(
         expires = end + period if current else end if previous else stamp
         state = _pack(expires, stamp, since, current, previous)
     if n <= left:
-        return (True, capacity, left, 0, end, None), state
+        return (True, capacity, left, 0, end, None, None), state
     room = capacity - n
     if current <= room:
         fits = end - (room - current) * period // previous
     else:
         fits = end + period - room * period // current
-    return (False, capacity, left, min(fits, expires) - now, end, None), state
+    return (False, capacity, left, min(fits, expires) - now, end, "limit", None), state
 
 
 SLIDING_COUNTER: Final[Algorithm] = Algorithm("sc", step)

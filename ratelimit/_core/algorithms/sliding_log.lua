@@ -141,7 +141,7 @@ function steps.sl(rule, state, now, n, mode, at, key)
   local base, plain_base = total_of(log, gone)
   local used = (total - base) % WRAP
 
-  local changed = mode > TAKE or mode == TAKE and used + n <= capacity
+  local changed = not ASKS[mode] or mode == TAKE and used + n <= capacity
   if changed then
     if fresh then
       if state then redis.call('UNLINK', key) end

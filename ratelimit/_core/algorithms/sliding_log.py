@@ -15,7 +15,7 @@ from struct import Struct
 from typing import Final
 
 from ratelimit._core.algorithms.step import FORCE, LATEST, LOOK, TAKE, Algorithm, Mode, Rule
-from ratelimit._core.result import Verdict
+from ratelimit._core.verdicts import BareVerdict
 
 # The expiry, the total before the first entry, how many entries have ever been dropped from the front,
 # and the number of the last entry with a lift. An entry's number is its index plus those dropped.
@@ -105,7 +105,7 @@ def _refund(log: bytearray, used: int, n: int, at: int) -> int:
 
 def step(
     rule: Rule, log: bytearray | None, now: int, n: int, mode: Mode, at: int
-) -> tuple[Verdict, bytearray | None]:
+) -> tuple[BareVerdict, bytearray | None]:
     capacity, period = rule.capacity, rule.period
     if log is None or len(log) == _HEAD_SIZE or now >= (head := _head(log))[0]:
         log = bytearray(_HEAD_SIZE)
@@ -145,9 +145,9 @@ def step(
 
     left = capacity - used
     if n <= left:
-        return (True, capacity, left, 0, 0, None), log if changed else None
+        return (True, capacity, left, 0, 0, None, None), log if changed else None
     fits = min(_read(log, _offset(_first_reaching(log, gone, n - left)))[0] + period, expires)
-    return (False, capacity, left, fits - now, fits, None), log if changed else None
+    return (False, capacity, left, fits - now, fits, "limit", None), log if changed else None
 
 
 SLIDING_LOG: Final[Algorithm] = Algorithm("sl", step)

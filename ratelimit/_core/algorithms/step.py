@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
 from ratelimit._core.calendar import Calendar
-from ratelimit._core.result import Verdict
+from ratelimit._core.verdicts import BareVerdict
 
 
 class Mode(IntEnum):
@@ -23,9 +23,18 @@ class Mode(IntEnum):
     UNDO = 4
     """Refund only what cannot have come back by itself meanwhile, so that nothing is ever gained."""
     BLOCK = 5
-    """Deny the key for at least n microseconds, and say for how long it is denied. No algorithm sees this."""
+    """Deny the key for at least the charge's `block_for`."""
     UNBLOCK = 6
-    """End a block. No algorithm sees this either."""
+    INSPECT = 7
+    """Change nothing."""
+
+    def __init__(self, _: int) -> None:
+        # Attributes and not properties, because every decision reads them.
+        self.asks = self.name in ("LOOK", "TAKE")
+        """Whether the charge must fit to have any effect."""
+        self.gives_back = self.name in ("REFUND", "UNDO")
+        self.is_about_block = self.name in ("BLOCK", "UNBLOCK", "INSPECT")
+        """No algorithm sees these. Their verdict has the usage, and as its wait what is left of a block."""
 
 
 LOOK: Final = Mode.LOOK
@@ -35,6 +44,7 @@ REFUND: Final = Mode.REFUND
 UNDO: Final = Mode.UNDO
 BLOCK: Final = Mode.BLOCK
 UNBLOCK: Final = Mode.UNBLOCK
+INSPECT: Final = Mode.INSPECT
 
 LATEST: Final = 2**53
 """As the time of a refund: return the units that were counted last, whenever that was."""
@@ -68,8 +78,21 @@ class Rule:
 class Algorithm:
     tag: str
     """Names the layout of the state, in stored keys and in the script."""
-    step: Callable[[Rule, Any, int, int, Mode, int], tuple[Verdict, State | None]]
+    step: Callable[[Rule, Any, int, int, Mode, int], tuple[BareVerdict, State | None]]
     """(rule, state or None, now, n, mode, time of the refunded charge) -> (verdict, state if changed).
 
     For a look or a take, n is at most the capacity. The state may come from another rule.
     """
+
+    def __post_init__(self) -> None:
+        _BY_TAG[self.tag] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tagged, (self.tag,)  # Algorithms are compared by identity, so a copy will not do.
+
+
+_BY_TAG: Final[dict[str, Algorithm]] = {}
+
+
+def _tagged(tag: str) -> Algorithm:
+    return _BY_TAG[tag]

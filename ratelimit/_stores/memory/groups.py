@@ -20,13 +20,14 @@ from ratelimit._core import (
     Verdict,
     admits,
     never,
+    pack_verdicts,
+    unpack_verdicts,
 )
 
 Step: TypeAlias = Callable[[Charge, int, Mode], Verdict]
 """Applies a charge with that n and mode."""
 
 _HEAD: Final = Struct(">4q16s16s")
-_VERDICT: Final = Struct("<?4q")
 
 
 def _slot(charge: Charge) -> Hashable:
@@ -37,7 +38,7 @@ def decide_group(
     charges: Sequence[Charge], step: Step, now: int, slot_of: Callable[[Charge], Hashable] = _slot
 ) -> Outcome:
     landed = {
-        i: step(charge, charge.n, charge.mode) for i, charge in enumerate(charges) if charge.mode > TAKE
+        i: step(charge, charge.n, charge.mode) for i, charge in enumerate(charges) if not charge.mode.asks
     }
     claimed: dict[Hashable, int] = {}
     verdicts = []
@@ -49,9 +50,14 @@ def decide_group(
         verdicts.append(verdict)
     admitted = admits(charges, verdicts)
     for index, charge in enumerate(charges):
-        if charge.mode is TAKE and (admitted if (fits := verdicts[index][0]) else charge.count_if_denied):
-            # A spill alone may fit where the charges before it on its key would not have let it.
-            verdicts[index] = (fits, *step(charge, charge.n, TAKE if fits else FORCE)[1:])
+        if charge.mode is TAKE and (
+            admitted if (fits := verdicts[index].allowed) else charge.count_if_denied
+        ):
+            counted = step(charge, charge.n, TAKE if fits else FORCE)
+            # Keep the first verdict: alone this charge might fit, though not after the others on its key.
+            verdicts[index] = (
+                counted if fits else counted._replace(allowed=False, reason=verdicts[index].reason)
+            )
     return Outcome(admitted, verdicts, now)
 
 
@@ -69,12 +75,11 @@ class Record(NamedTuple):
     def read(cls, state: bytes | bytearray | None, now: int) -> "Record | None":
         if state is None or now >= (head := _HEAD.unpack_from(state))[0]:
             return None
-        verdicts = [(*verdict, None) for verdict in _VERDICT.iter_unpack(state[_HEAD.size :])]
-        return cls._make((*head[1:], verdicts))
+        return cls._make((*head[1:], unpack_verdicts(state[_HEAD.size :])))
 
     def packed(self) -> bytes:
         head = _HEAD.pack(max(self.remembered_until, self.open_until), *self[:-1])
-        return head + b"".join(_VERDICT.pack(*verdict[:-1]) for verdict in self.verdicts)
+        return head + pack_verdicts(self.verdicts)
 
 
 def decide_with_record(

@@ -41,8 +41,8 @@ class Table:
         if shard.pop(next(iter(shard))) >= expired_below(now):
             self.evictions += 1
 
-    def sweep(self, now: int) -> None:
-        """Drop the recovered keys of the shards that are due, but look at only about one shard's worth."""
+    def sweep(self, now: int) -> bool:
+        """Drop the recovered keys of about one shard's worth of those due. Returns whether more is due."""
         self.sweep_due = max(self.sweep_due, now - _SWEEP_CYCLE)
         bound, seen = expired_below(now), 0
         while self.sweep_due <= now and seen < _SHARD_KEYS // 2:
@@ -51,9 +51,10 @@ class Table:
             expired = [slot for slot, state in shard.items() if state < bound]
             self._drop(shard, expired[:_MOST_DROPPED])
             if len(expired) > _MOST_DROPPED:
-                return
+                break
             self._cursor = (self._cursor + 1) & self.mask
             self.sweep_due += _SWEEP_CYCLE // len(self.shards)
+        return self.sweep_due <= now
 
     def put(self, slot: str, state: State, now: int) -> None:
         shard = self.shards[hash(slot) & self.mask]

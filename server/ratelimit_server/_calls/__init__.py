@@ -7,23 +7,19 @@ from ratelimit_server._calls.dispatcher import (
     Dispatcher,
     decoded,
 )
+from ratelimit_server._calls.errors import CallError, invalid, refusal_of, too_late, unavailable
 from ratelimit_server._calls.method import (
-    CallError,
     DecisionPlan,
+    Handler,
     Method,
-    Planner,
     Scope,
     StoreTask,
-    checked,
-    invalid,
     methods_of,
-    refusal_of,
-    too_late,
-    unavailable,
+    responding,
 )
 
 __all__ = [
-    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "DecisionPlan", "Dispatcher", "Method",
-    "Planner", "Scope", "StoreTask", "checked", "decoded", "invalid", "methods_of", "refusal_of", "too_late",
-    "unavailable",
+    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "DecisionPlan", "Dispatcher", "Handler",
+    "Method", "Scope", "StoreTask", "decoded", "invalid", "methods_of", "refusal_of", "responding",
+    "too_late", "unavailable",
 ]  # fmt: skip

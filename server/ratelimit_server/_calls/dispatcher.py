@@ -8,20 +8,14 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from ratelimit._base import StoreError
-from ratelimit._core import FORCE, Group, Outcome, Vote
+from ratelimit._core import Group, Outcome
+from ratelimit._engine import Observer, Planner, conclude
 from ratelimit._runtime import ASYNCIO, Runtime
-from ratelimit._stores import Store
-from ratelimit_server._calls.method import (
-    CallError,
-    DecisionPlan,
-    Method,
-    Scope,
-    StoreTask,
-    invalid,
-    unavailable,
-)
+from ratelimit._stores import Backend
+from ratelimit_server._calls.errors import CallError, invalid, unavailable
+from ratelimit_server._calls.method import DecisionPlan, Method, Scope, StoreTask
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
-from ratelimit_server._telemetry import ALLOWED, DEGRADED, DENIED, SHADOW_DENIED, Metrics
+from ratelimit_server._telemetry import Metrics
 
 if TYPE_CHECKING:
     from ratelimit_server._telemetry.tracing import Tracing
@@ -47,11 +41,12 @@ def decoded(kind: type[M], payload: bytes) -> M:
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._store = store
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self._backend = backend
         self.waiting = 0
         """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
+        self.observers: list[Observer] = [self.metrics.count_decisions]
         self.tracing: Tracing | None = None
         if settings.tracing:
             from ratelimit_server._telemetry import tracing as _tracing
@@ -66,7 +61,7 @@ class Dispatcher:
 
     @property
     def batches_in_flight(self) -> int:
-        return self._store._batches_in_flight
+        return self._backend.batches_in_flight
 
     @property
     def is_overloaded(self) -> bool:
@@ -77,12 +72,15 @@ class Dispatcher:
         self._tokenless = {
             on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
         }
+        self._by_digest = {token.digest: self._scope_of(token) for token in settings.tokens}
         for name in settings.limiters:
             # This creates the series. A rate misses the first events of one that did not start at 0.
             self.metrics.decisions[name]
 
     def _scope_of(self, token: Token) -> Scope:
-        return Scope(self._settings, token, self.metrics, self._store._overrides)
+        reach = (token.limiters or ()) if token.narrowed else None
+        planner = Planner(self._settings.limiters, self._backend.overrides, token.digest.hex(), reach)
+        return Scope(self._settings, token, self.metrics, planner)
 
     def scope(self, caller: Caller) -> Scope:
         """Authenticate a call, which a listener does before it parses the request."""
@@ -91,7 +89,7 @@ class Dispatcher:
         if not (tokens := self._settings.tokens):
             return self._tokenless[caller.on_loopback]
         if token := find_token(tokens, caller.authorization):
-            return self._scope_of(token)
+            return self._by_digest[token.digest]
         problem = "the token is not known" if caller.authorization else "send `authorization: Bearer TOKEN`"
         raise CallError(StatusCode.UNAUTHENTICATED, problem)
 
@@ -124,15 +122,15 @@ class Dispatcher:
     async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
         """Under overload it sheds them, without suspending."""
         if not self.is_overloaded:
-            return await self._ask(self._store._decide, groups)
+            return await self._ask(self._backend.decide, groups)
         self.metrics.shed += len(groups)
-        outcomes = [self._store._fall_back(group, StoreError(_OVERLOADED)) for group in groups]
-        self._account(groups, outcomes)
+        outcomes = [self._backend.fall_back(group, StoreError(_OVERLOADED)) for group in groups]
+        conclude(groups, outcomes, self.observers)
         return outcomes
 
     def decide_gathered(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """For a listener that queues, sheds and batches calls itself."""
-        return self._ask(self._store._decide_together, groups)
+        return self._ask(self._backend.decide_together, groups)
 
     async def _ask(
         self, decide: Callable[[Runtime, Sequence[Group]], Awaitable[list[Outcome]]], groups: Sequence[Group]
@@ -145,7 +143,7 @@ class Dispatcher:
             self.waiting -= len(groups)
         self.metrics.store_time.observe(perf_counter() - started, len(groups))
         self.metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
-        self._account(groups, outcomes)
+        conclude(groups, outcomes, self.observers)
         return outcomes
 
     async def run(self, task: StoreTask) -> Message:
@@ -154,36 +152,9 @@ class Dispatcher:
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1
         try:
-            return await task(self._store)
-        except StoreError as error:
+            return await task(self._backend)
+        except StoreError:
             self.metrics.store_errors += 1
-            raise unavailable(error) from error
+            raise
         finally:
             self.waiting -= 1
-
-    def _account(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
-        """Count each verdict, and excuse the denials of shadow limiters."""
-        decisions = self.metrics.decisions
-        for group, outcome in zip(groups, outcomes, strict=True):
-            if group.record and group.record.amends:
-                continue
-            for index, verdict in enumerate(outcome.verdicts):
-                if (charge := group.charges[index]).mode > FORCE:
-                    continue
-                counts = decisions[charge.limit.name]
-                if verdict[5]:
-                    counts[DEGRADED] += 1
-                if verdict[0]:
-                    counts[ALLOWED] += 1
-                    continue
-                counts[SHADOW_DENIED if charge.vote is Vote.ADVISORY else DENIED] += 1
-                if charge.limit.shadow:
-                    _, limit, left, _, reset, failure = verdict
-                    outcome.verdicts[index] = (
-                        True,
-                        limit,
-                        left,
-                        0,
-                        reset,
-                        failure and failure._replace(closed=False),
-                    )

@@ -18,26 +18,13 @@ commands = typer.Typer()
 @with_remote
 def list_limiters(remote: Remote, as_json: Json = False) -> None:
     """Show the limiters that a server has in force, and their tiers."""
-    from ratelimit.v1 import admin_service_pb2
-
-    listed = [
-        {
-            "name": limiter.name,
-            "algorithm": limiter.algorithm,
-            "limit": limiter.rule.text,
-            "fail": limiter.fail,
-            "shadow": limiter.shadow,
-            "tiers": {name: limiter.tiers[name].text for name in sorted(limiter.tiers)},
-        }
-        for limiter in remote.call(admin_service_pb2, "ListLimiters").limiters
-    ]
+    with remote.connected() as client:
+        limiters = client.list_limiters()
     rows = [["NAME", "ALGORITHM", "LIMIT", "FAIL", "SHADOW"]]
-    for one in listed:
-        rows.append(
-            [one["name"], one["algorithm"], one["limit"], one["fail"], "yes" if one["shadow"] else "no"]
-        )
-        rows += ([f"  tier {name}", "", text, "", ""] for name, text in one["tiers"].items())
-    show(table(rows), {"limiters": listed}, as_json)
+    for one in limiters:
+        rows.append([one.name, one.algorithm, one.limit, one.fail, "yes" if one.shadow else "no"])
+        rows += ([f"  tier {name}", "", text, "", ""] for name, text in one.tiers.items())
+    show(table(rows), {"limiters": list(map(asdict, limiters))}, as_json)
 
 
 @commands.command()

@@ -22,7 +22,7 @@ def seconds(text: str) -> float: ...
 @overload
 def seconds(text: None) -> None: ...
 def seconds(text: str | None) -> float | None:
-    from ratelimit._config import parse_duration
+    from ratelimit._core import parse_duration
 
     if text is None:
         return None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -73,15 +72,6 @@ class Remote:
             exit_with(status, self._with_hint(error))
         if failures:
             exit_with(Status.UNREACHABLE, self._with_hint(failures[-1]))
-
-    def call(self, stubs: ModuleType, method: str, **fields: object) -> Any:
-        """One call that the SDK has no method for."""
-        from ratelimit._runtime import BLOCKING, run_sync
-        from ratelimit_client._transport import Rpc
-
-        (rpc,) = Rpc.all_of(stubs, method)
-        with self.connected() as client:
-            return run_sync(client._connection.call(BLOCKING, rpc, **fields))
 
     def _with_hint(self, error: Exception) -> str:
         from ratelimit_client import UnreachableError

@@ -15,7 +15,22 @@ if TYPE_CHECKING:
 
 DEGRADED = "degraded, the server could not ask its store"
 
-_RESULT_FIELDS = ("allowed", "limit", "remaining", "retry_after", "reset_at", "degraded")
+_WHY: dict[str | None, str] = {
+    "blocked": "blocked, ",
+    "concurrency": "too many at once, ",
+    "queue": "others are waiting ahead, ",
+}
+"""The other reasons show in the words that follow."""
+_RESULT_FIELDS = (
+    "allowed",
+    "limit",
+    "remaining",
+    "retry_after",
+    "reset_at",
+    "degraded",
+    "reason",
+    "denied_by",
+)
 
 
 def show(text: str, fields: Mapping[str, object], as_json: bool) -> None:
@@ -56,7 +71,7 @@ def explained(result: "Result", n: int) -> str:
     if n > result.limit and not result.allowed:
         return f"a cost of {n} can never fit the limit of {result.limit}"
     left = "unlimited" if result.limit == UNLIMITED else f"{result.remaining} of {result.limit} left"
-    parts = [DEGRADED if result.degraded else left]
+    parts = [DEGRADED if result.degraded else _WHY.get(result.reason, "") + left]
     if result.retry_after:
         parts.append(f"retry in {span(result.retry_after)}")
     if result.reset_at is not None:

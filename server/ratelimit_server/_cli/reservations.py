@@ -1,9 +1,9 @@
 """The commands of a reservation's life: reserve, then settle, cancel or renew."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -69,7 +69,7 @@ def reserve(
     printed_id = (held.id or _NO_ID) if held else None
     if as_json:
         results = list(map(result_fields, held.results))
-        group = {**result_fields(held), "denied_by": held.denied_by, "results": results}
+        group = {**result_fields(held), "results": results}
         typer.echo(json.dumps({"id": printed_id, "expires_at": held.expires_at, **group}))
     else:
         typer.echo(_describe(held, charges), err=True)
@@ -123,57 +123,45 @@ def settle(
     as_json: Json = False,
 ) -> None:
     """End a reservation at its real costs. Charges left out stand."""
-    with exiting(Status.MISTAKE, ValueError):
-        indexed = [] if reservation == _NO_ID else _read_costs(reservation, costs or ())
-    reply = _send(remote, "Settle", reservation, costs=indexed)
-    show("settled" if reply.settled else _why_not(reservation), {"settled": reply.settled}, as_json)
+    with _reserved(remote, reservation) as held:
+        settled = held is not None and held.settle(_read_costs(held.limiters, costs or ()))
+    show("settled" if settled else _why_not(reservation), {"settled": settled}, as_json)
 
 
-def _read_costs(reservation: str, texts: Sequence[str]) -> list[dict[str, int]]:
-    from ratelimit_client._remote import indexed_costs
-    from ratelimit_server._services import ReservationId
-
-    names = [charge.limiter for charge in ReservationId.parse(reservation).charges]
+def _read_costs(names: Sequence[str], texts: Sequence[str]) -> dict[str | int, int]:
     costs: dict[str | int, int] = {}
     for name, cost in map(_named_cost, texts):
         charge = int(name) if name.isdecimal() and name not in names else name
         if charge in costs:
             raise ValueError(f"the charge {quoted(name)} has two costs; give it one")
         costs[charge] = cost
-    return indexed_costs(names, costs)
+    return costs
 
 
 @commands.command()
 @with_remote
 def cancel(remote: Remote, reservation: _Id, as_json: Json = False) -> None:
     """End a reservation, and give everything back."""
-    reply = _send(remote, "Cancel", reservation)
-    show("cancelled" if reply.cancelled else _why_not(reservation), {"cancelled": reply.cancelled}, as_json)
+    with _reserved(remote, reservation) as held:
+        cancelled = held is not None and held.cancel()
+    show("cancelled" if cancelled else _why_not(reservation), {"cancelled": cancelled}, as_json)
 
 
 @commands.command()
 @with_remote
 def renew(remote: Remote, reservation: _Id, ttl: _Ttl = "60s", as_json: Json = False) -> None:
     """Keep a reservation open for longer."""
-    from ratelimit._base import SECOND
-    from ratelimit._wire import read_time
-    from ratelimit_client._remote import wire_duration
-
-    with exiting(Status.MISTAKE, ValueError):
-        wanted = wire_duration(seconds(ttl), "ttl")
-    reply = _send(remote, "Renew", reservation, ttl=wanted)
-    expires_at = read_time(reply.expires_at) / SECOND or None
+    with _reserved(remote, reservation) as held:
+        expires_at = held.expires_at if held and held.renew(seconds(ttl)) else None
     text = f"renewed until {moment(expires_at)}" if expires_at else _why_not(reservation)
-    show(text, {"renewed": reply.renewed, "expires_at": expires_at}, as_json)
-    raise typer.Exit(Status.FINE if reply.renewed else Status.DENIED)
+    show(text, {"renewed": bool(expires_at), "expires_at": expires_at}, as_json)
+    raise typer.Exit(Status.FINE if expires_at else Status.DENIED)
 
 
-def _send(remote: Remote, method: str, reservation: str, **fields: object) -> Any:
-    from ratelimit.v1 import reservation_service_pb2
-
-    if reservation == _NO_ID:
-        return getattr(reservation_service_pb2, f"ReservationService{method}Response")()
-    return remote.call(reservation_service_pb2, method, reservation_id=reservation, **fields)
+@contextmanager
+def _reserved(remote: Remote, reservation: str) -> Iterator["Reservation | None"]:
+    with remote.connected() as client:
+        yield None if reservation == _NO_ID else client.reservation(reservation)
 
 
 def _why_not(reservation: str) -> str:

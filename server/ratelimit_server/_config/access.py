@@ -31,9 +31,6 @@ class Token:
     def __post_init__(self) -> None:
         object.__setattr__(self, "narrowed", self.limiters is not None or self.domains is not None)
 
-    def reaches(self, limiter: str) -> bool:
-        return not self.narrowed or limiter in (self.limiters or ())
-
     def reaches_domain(self, domain: str) -> bool:
         return not self.narrowed or domain in (self.domains or ())
 

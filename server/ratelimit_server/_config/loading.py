@@ -9,20 +9,17 @@ from pathlib import Path
 
 from ratelimit._base import ConfigError, parse_address, quoted
 from ratelimit._config import (
-    SHORTEST_TIME,
-    LimiterConfig,
+    STORE_KEYS,
     Reader,
     Value,
     one_of,
-    parse_duration,
-    parse_whole_number,
     parsed_by,
     read_fields,
     read_limiter,
     read_switch,
     read_yaml,
 )
-from ratelimit._core import whole
+from ratelimit._core import parse_duration, parse_whole_number
 from ratelimit_server._config.envoy.environment import Environment
 from ratelimit_server._config.envoy.rule_files import load_rules
 from ratelimit_server._config.envoy.rules import EnvoySettings
@@ -38,12 +35,9 @@ from ratelimit_server._config.settings import (
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
 
-__all__ = ["LimiterConfig", "Settings", "load_settings"]
-
 _VARIABLE_PREFIX = "RATELIMIT_"
 # A limit without a name stays with the one before it, so that the error can say that they are two.
 _BETWEEN_LIMITERS = re.compile(r";(?!\s*[0-9][^;=]*(?:;|$))")
-_MAX_STORE_TIMEOUT = 60
 _MAX_WORKERS = 256
 _MAX_DRAIN_DELAY = 300
 
@@ -148,26 +142,6 @@ def _named_limits(source: str, texts: Iterable[str]) -> dict[str, Value]:
     return limits
 
 
-def _parse_store(text: str) -> str:
-    if text.lower() == "memory":
-        return "memory"
-    if "://" not in text:
-        raise ValueError("not a store; write `memory`, or a URL such as redis://localhost:6379/0")
-    from ratelimit.redis import RedisStore  # Loads redis-py, which the memory store can do without.
-
-    RedisStore(text)
-    return text
-
-
-def _parse_store_timeout(text: str) -> float:
-    seconds = parse_duration(text).seconds
-    if seconds < SHORTEST_TIME:
-        raise ValueError(f"{quoted(text)} is too short; use at least 1ms, such as 250ms")
-    if seconds > _MAX_STORE_TIMEOUT:
-        raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
-    return seconds
-
-
 def _parse_workers(text: str) -> int:
     count = parse_whole_number(text)
     if count > _MAX_WORKERS:
@@ -212,10 +186,7 @@ def _parse_tcp_address(text: str) -> str:
 
 # Each is a field of Settings, a key of the file and a RATELIMIT_* variable.
 _SETTING_KEYS: dict[str, Reader] = {
-    "store": parsed_by(_parse_store),
-    "store_timeout": parsed_by(_parse_store_timeout),
-    "store_prefix": Value.text,
-    "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
+    **STORE_KEYS,
     "listen": parsed_by(parse_address),
     "fast_listen": _read_fast_address,
     "http_listen": parsed_by(_parse_tcp_address),

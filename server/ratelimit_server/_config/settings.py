@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ratelimit._base import DEFAULT_ADDRESS
-from ratelimit._config import LimiterConfig
+from ratelimit._config import EngineSettings
 from ratelimit_server._config.access import Token
 from ratelimit_server._config.envoy.rules import EnvoySettings
 
@@ -35,12 +35,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Settings:
-    limiters: Mapping[str, LimiterConfig]
-    store: str = field(default="memory", repr=False)  # A URL can hold a password.
-    store_timeout: float = 0.25
-    store_prefix: str = "ratelimit"
-    max_keys: int = 1_000_000
+class Settings(EngineSettings):
     listen: str = DEFAULT_ADDRESS
     fast_listen: str | None = None
     http_listen: str | None = None

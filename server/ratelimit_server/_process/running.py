@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ratelimit._stores import MemoryStore, Store
 from ratelimit_server._config import POLL_INTERVAL, Reloader, Settings
 from ratelimit_server._listeners import reserved
 from ratelimit_server._process.server import STOP_GRACE, Server
@@ -85,7 +84,7 @@ async def _serve_until(
     _set_on(STOP_SIGNALS, stopping)
     _set_on(RELOAD_SIGNALS, hung_up)
     settings = reloader.updated(settings)
-    store = _open_store(settings)
+    store = settings.open_store()
     server = Server(settings, store, worker)
     await server.start()
     _calm_the_collector()
@@ -124,19 +123,6 @@ async def _reload(server: Server, settings: Settings, reloader: Reloader, hung_u
     if succeeded:
         server.apply(reloader.updated(settings))
     return 0
-
-
-def _open_store(settings: Settings) -> Store:
-    if settings.store == "memory":
-        return MemoryStore(max_keys=settings.max_keys)
-    from ratelimit.redis import RedisStore
-
-    return RedisStore(
-        settings.store,
-        prefix=settings.store_prefix,
-        timeout=settings.store_timeout,
-        max_keys=settings.max_keys,
-    )
 
 
 def _print_banner(settings: Settings) -> None:

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from ratelimit._base import StoreError
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Store
+from ratelimit._stores import Store, backend_of
 from ratelimit_server._calls import Dispatcher
 from ratelimit_server._config import Settings, certificates_of
 from ratelimit_server._listeners import GrpcListener, Health, is_local
@@ -37,9 +37,9 @@ class Server:
 
     def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
         self._settings = settings
-        self._store = store
-        self._dispatcher = Dispatcher(settings, store)
-        measure = partial(self._dispatcher.metrics.samples, store)
+        self._backend = backend_of(store)
+        self._dispatcher = Dispatcher(settings, self._backend)
+        measure = partial(self._dispatcher.metrics.samples, self._backend)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
         self._health = Health()
         self._overrides_are_fresh = True
@@ -127,7 +127,7 @@ class Server:
         """Probes read the last result, so that no number of them adds load on the store."""
         settings = self._settings
         lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
-        lacks_store = settings.health_needs_store and not await self._store._reachable(ASYNCIO)
+        lacks_store = settings.health_needs_store and not await self._backend.reachable(ASYNCIO)
         await self._health.report(serving=True, ready=not (lacks_domain or lacks_store))
         return _HEALTH_INTERVAL
 
@@ -137,7 +137,7 @@ class Server:
 
     async def _refresh_overrides(self) -> float:
         try:
-            await self._store._overrides.refresh()
+            await self._backend.overrides.refresh(ASYNCIO)
         except StoreError as error:
             if self._overrides_are_fresh:
                 _log.warning("cannot follow changes to overrides, so the known ones stay: %s", error)
@@ -146,10 +146,10 @@ class Server:
             self._overrides_are_fresh = True
             if not self._store_was_examined:  # Here, because a server may start before its Redis does.
                 self._store_was_examined = True
-                if warning := await self._store._warning(ASYNCIO):
+                if warning := await self._backend.warning(ASYNCIO):
                     _log.warning("%s", warning)
         return _OVERRIDE_INTERVAL
 
     async def _sweep(self) -> float:
-        more_is_due = self._store._sweep()
+        more_is_due = self._backend.sweep()
         return _SWEEP_INTERVAL / 10 if more_is_due else _SWEEP_INTERVAL

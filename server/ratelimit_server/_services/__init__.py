@@ -1,7 +1,6 @@
 """Translates between protobuf messages and the engine, one file for each service."""
 
 from ratelimit_server._services.envoy.response import OVER_LIMIT
-from ratelimit_server._services.reservation_id import ReservationId
 from ratelimit_server._services.table import METHODS, SERVICES
 
-__all__ = ["METHODS", "OVER_LIMIT", "SERVICES", "ReservationId"]
+__all__ = ["METHODS", "OVER_LIMIT", "SERVICES"]

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Final
 
-from ratelimit._core import LOOK, TAKE, Outcome
-from ratelimit._wire import MAX_BATCH_ITEMS, write_result
+from ratelimit._core import LOOK, TAKE, Outcome, Verdict
+from ratelimit._engine import MAX_BATCH_ITEMS, NO_OPTIONS, BatchItem, CallOptions, cost_in, plan_batch
+from ratelimit._wire import write_result
 from ratelimit.v1 import batch_service_pb2 as api
-from ratelimit_server._calls import CallError, DecisionPlan, Scope, invalid, methods_of
-from ratelimit_server._services.reading import answered, lone_group, optional_key
+from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, refusal_of
 
 
-def _refuse(scope: Scope, answer: api.BatchAnswer, error: CallError) -> None:
-    scope.metrics.refusals["BatchService/Batch", error.code] += 1
-    answer.error.code, answer.error.message = error.code.value[0], str(error)
+def _item(item: api.BatchItem) -> BatchItem:
+    tier, request_id = item.tier, item.request_id
+    return (
+        cost_in(item),
+        LOOK if item.check else TAKE,
+        CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS,
+    )
 
 
 def _batch(
@@ -20,22 +24,17 @@ def _batch(
 ) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
-    groups, answers, add = [], [], response.answers.add
-    for item in request.items:
-        try:
-            groups.append(lone_group(scope, item, optional_key(item), LOOK if item.check else TAKE))
-            answers.append(add())
-        except CallError as error:
-            _refuse(scope, add(), error)
+    groups, answers = plan_batch(scope.planner, items := list(map(_item, request.items)))
 
     def respond(outcomes: Sequence[Outcome]) -> api.BatchServiceBatchResponse:
-        for answer, outcome in zip(answers, outcomes, strict=True):
-            try:
-                verdict = answered(outcome).verdicts[0]
-            except CallError as error:
-                _refuse(scope, answer, error)
+        add = response.answers.add
+        for ((name, _, _), _, _), answer in zip(items, answers(outcomes), strict=True):
+            if isinstance(answer, Verdict):
+                write_result(add().result, answer, name)
             else:
-                write_result(answer.result, verdict)
+                refusal = refusal_of(answer)
+                scope.metrics.refusals["BatchService/Batch", refusal.code] += 1
+                add(error={"code": refusal.code.value[0], "message": str(refusal)})
         return response
 
     return DecisionPlan(groups, respond)

@@ -5,73 +5,76 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._core import BLOCK, LOOK, SHARED_KEY, TAKE, Charge, Group, Mode, Outcome, Verdict
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Outcome, Verdict, check_key
+from ratelimit._engine import verdicts_of
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Store
-from ratelimit._wire import write_result, write_time
+from ratelimit._stores import Backend
+from ratelimit._wire import read_time, write_result, write_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
     keyed_result_limiter_service_pb2,
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._calls import DecisionPlan, Planner, Scope, StoreTask, methods_of
-from ratelimit_server._services.reading import answered, carried_out, lone_group, valid_duration, valid_key
+from ratelimit_server._calls import DecisionPlan, Handler, Scope, StoreTask, invalid, methods_of, responding
 
 
-def _whole(_: Any) -> str:
+def _shared(_: Any) -> str:
     return SHARED_KEY
 
 
 def _named(request: Any) -> str:
-    return valid_key(request.key)
+    return request.key  # type: ignore[no-any-return]
 
 
 def _every(_: Any) -> None:
     return None
 
 
-def _write_allowed(response: Any, verdict: Verdict) -> None:
-    response.allowed, response.degraded = verdict[0], verdict[5] is not None
+def _write_allowed(response: Any, verdict: Verdict, _: str) -> None:
+    response.allowed, response.degraded = verdict.allowed, verdict.failure is not None
 
 
-def _write_result(response: Any, verdict: Verdict) -> None:
-    write_result(response.result, verdict)
+def _write_result(response: Any, verdict: Verdict, limiter: str) -> None:
+    write_result(response.result, verdict, limiter)
 
 
-def _deciding(mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict], None]) -> Planner:
+def _deciding(
+    mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict, str], None]
+) -> Handler:
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            write(response, answered(outcomes[0]).verdicts[0])
+            write(response, verdicts_of(outcomes[0])[0], name)
             return response
 
-        return DecisionPlan((lone_group(scope, request, key_of(request), mode),), respond)
+        planner, name, tier = scope.planner, request.limiter, request.tier
+        charge = planner.charge(name, key_of(request), request.n if request.HasField("n") else 1, mode, tier)
+        return DecisionPlan(
+            (planner.decision((charge,), tier, request.request_id if mode is TAKE else ""),), respond
+        )
 
     return plan
 
 
-def _blocking(key_of: Callable[[Any], str]) -> Planner:
+def _blocking(key_of: Callable[[Any], str]) -> Handler:
     def plan(scope: Scope, request: Any, response: Any) -> DecisionPlan:
-        def respond(outcomes: Sequence[Outcome]) -> Any:
-            write_time(response.remaining, carried_out(outcomes[0]).verdicts[0][3])
-            return response
-
-        key, length = key_of(request), valid_duration(request.duration, "a block", 366)
-        limit = scope.limit(request.limiter, key)
-        return DecisionPlan([Group([Charge(limit, key, length, BLOCK)])], respond)
+        if not request.HasField("duration"):
+            raise invalid("a block needs a duration")
+        block = scope.planner.block(request.limiter, key_of(request), read_time(request.duration))
+        return responding(block, response, lambda response, left: write_time(response.remaining, left))
 
     return plan
 
 
-def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
+def _resetting(key_of: Callable[[Any], str | None]) -> Handler:
     def plan(scope: Scope, request: Any, response: Message) -> StoreTask:
-        limiter, key = scope.limiter(request.limiter), key_of(request)
+        limiter = scope.planner.limiter(request.limiter)
+        key = None if (named := key_of(request)) is None else check_key(named)
         if not (key and limiter.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
             scope.require_admin()
 
-        async def reset(store: Store) -> Message:
-            if error := await store._reset(ASYNCIO, limiter.limit, key):
-                raise error
+        async def reset(backend: Backend) -> Message:
+            await backend.reset(ASYNCIO, limiter.limit, key)
             return response
 
         return reset
@@ -82,14 +85,14 @@ def _resetting(key_of: Callable[[Any], str | None]) -> Planner:
 RPCS: Final = [
     *methods_of(
         limiter_service_pb2.DESCRIPTOR.services_by_name["LimiterService"],
-        Allow=_deciding(TAKE, _whole, _write_allowed),
-        Reset=_resetting(_whole),
-        Block=_blocking(_whole),
+        Allow=_deciding(TAKE, _shared, _write_allowed),
+        Reset=_resetting(_shared),
+        Block=_blocking(_shared),
     ),
     *methods_of(
         result_limiter_service_pb2.DESCRIPTOR.services_by_name["ResultLimiterService"],
-        Check=_deciding(LOOK, _whole, _write_result),
-        Take=_deciding(TAKE, _whole, _write_result),
+        Check=_deciding(LOOK, _shared, _write_result),
+        Take=_deciding(TAKE, _shared, _write_result),
     ),
     *methods_of(
         keyed_limiter_service_pb2.DESCRIPTOR.services_by_name["KeyedLimiterService"],

@@ -5,28 +5,35 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._core import LOOK, TAKE, Mode, Outcome, tightest
-from ratelimit._wire import write_result, write_time
+from ratelimit._core import LOOK, TAKE, Mode, Verdict, check_group_size, refusers, tightest
+from ratelimit._engine import Cost, Plan, cost_in, verdicts_of
+from ratelimit._wire import write_denial, write_result, write_time
 from ratelimit.v1 import multi_service_pb2
-from ratelimit_server._calls import DecisionPlan, Planner, Scope, methods_of
-from ratelimit_server._services.reading import answered, plain_group, read_charges
+from ratelimit_server._calls import DecisionPlan, Handler, Scope, methods_of, responding
 
 
-def write_group(response: Any, outcome: Outcome) -> None:
-    response.allowed, _, _, wait, _, _ = tightest(outcome.verdicts)
-    write_time(response.retry_after, wait)
-    for verdict in outcome.verdicts:
-        write_result(response.results.add(), verdict)
+def read_costs(request: Any) -> list[Cost]:
+    check_group_size(len(request.charges))
+    return list(map(cost_in, request.charges))
 
 
-def _deciding(mode: Mode) -> Planner:
+def write_group(response: Any, costs: Sequence[Cost], verdicts: Sequence[Verdict]) -> None:
+    names, whole = [name for name, _, _ in costs], tightest(verdicts)
+    response.allowed = whole.allowed
+    write_time(response.retry_after, whole.wait)
+    if whole.reason:
+        write_denial(response, whole.reason, refusers(names, verdicts))
+    for name, verdict in zip(names, verdicts, strict=True):
+        write_result(response.results.add(), verdict, name)
+
+
+def _deciding(mode: Mode) -> Handler:
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
-        def respond(outcomes: Sequence[Outcome]) -> Message:
-            write_group(response, answered(outcomes[0]))
-            return response
-
-        charges = read_charges(scope, request.charges, request.tier, mode)
-        return DecisionPlan([plain_group(scope, request, charges, mode)], respond)
+        charges = scope.planner.charges(costs := read_costs(request), mode, request.tier)
+        group = scope.planner.decision(charges, request.tier, request.request_id if mode is TAKE else "")
+        return responding(
+            Plan(group, verdicts_of), response, lambda _, verdicts: write_group(response, costs, verdicts)
+        )
 
     return plan
 

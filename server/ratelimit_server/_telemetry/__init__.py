@@ -2,9 +2,6 @@
 
 from ratelimit_server._telemetry.exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._telemetry.logs import start_logging
-from ratelimit_server._telemetry.metrics import ALLOWED, DEGRADED, DENIED, SHADOW_DENIED, Metrics
+from ratelimit_server._telemetry.metrics import Metrics
 
-__all__ = [
-    "ALLOWED", "CONTENT_TYPE", "DEGRADED", "DENIED", "SHADOW_DENIED", "Exposition", "Metrics",
-    "start_logging",
-]  # fmt: skip
+__all__ = ["CONTENT_TYPE", "Exposition", "Metrics", "start_logging"]

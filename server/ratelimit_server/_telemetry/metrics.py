@@ -5,13 +5,14 @@ Every label is a name from the configuration or the code, so callers cannot add 
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Final, TypeAlias
 
 from grpc import StatusCode
 
-from ratelimit._stores import Store
+from ratelimit._core import FORCE, Group, Outcome, Vote
+from ratelimit._stores import Backend
 
 Sample: TypeAlias = tuple[tuple[str, ...], float]
 """A name followed by its labels' values, and a number."""
@@ -57,15 +58,35 @@ class Metrics:
         self.task_crashes: Counter[str] = Counter()
         """By the name of the background task."""
 
-    def samples(self, store: Store) -> Iterator[Sample]:
+    def count_decisions(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        decisions = self.decisions
+        for group, outcome in zip(groups, outcomes, strict=True):
+            if group.record and group.record.amends:
+                continue
+            for index, verdict in enumerate(outcome.verdicts):
+                if (mode := (charge := group.charges[index]).mode).asks or mode is FORCE:
+                    counts = decisions[charge.limit.name]
+                    if verdict.failure:
+                        counts[DEGRADED] += 1
+                    counts[
+                        ALLOWED
+                        if verdict.allowed
+                        else SHADOW_DENIED
+                        if charge.vote is Vote.ADVISORY
+                        else DENIED
+                    ] += 1
+
+    def samples(self, backend: Backend) -> Iterator[Sample]:
         """Calls may be counted between two samples. The parts of a histogram are read together."""
-        keys, evictions = store._occupancy()
+        keys, evictions = backend.occupancy()
         samples: Samples = {
             ("ratelimit_store_errors_total",): self.store_errors,
             ("ratelimit_shed_total",): self.shed,
             ("ratelimit_keys",): keys,
             ("ratelimit_evictions_total",): evictions,
-            **{("ratelimit_breaker_open", node): int(is_open) for node, is_open in store._breakers().items()},
+            **{
+                ("ratelimit_breaker_open", node): int(is_open) for node, is_open in backend.breakers().items()
+            },
             **{("ratelimit_reloads_total", result): count for result, count in self.reloads.items()},
             **{("ratelimit_task_crashes_total", task): count for task, count in self.task_crashes.items()},
             **{

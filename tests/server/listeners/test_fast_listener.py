@@ -23,7 +23,7 @@ from tests.support.internals import (
     extras_module,
     listener,
     load_settings,
-    method_module,
+    plans_module,
     server_module,
 )
 from tests.support.listeners import RESET, TAKE, Visitor
@@ -163,13 +163,13 @@ def test_an_error_message_reads_as_on_the_default_listener(server, name):
 
 
 def test_a_very_long_error_message_is_cut_to_what_clients_accept(server, monkeypatch):
-    monkeypatch.setattr(method_module, "quoted", str)
+    monkeypatch.setattr(plans_module, "quoted", str)
     status, message = Visitor(server.addresses).call("fast", TAKE, {"limiter": "😀" * 5000, "key": "ann"})
     assert (status, message) == ("NOT_FOUND", "no limiter is named ".ljust(500, "😀"))
 
 
 def test_a_fault_in_one_call_spares_the_others_of_its_read(peer, monkeypatch, caplog):
-    monkeypatch.setattr(method_module, "quoted", None)
+    monkeypatch.setattr(plans_module, "quoted", None)
     streams = peer.take("ann"), peer.take("ann", "absent"), peer.take("ann")
     assert [peer.reply(stream).status for stream in streams] == ["OK", "INTERNAL", "OK"]
     assert "TypeError" in caplog.text

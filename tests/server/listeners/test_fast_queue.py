@@ -8,7 +8,7 @@ import pytest
 from tests.support.backends import redis_store
 from tests.support.fast import FULL, fast_server, used
 from tests.support.http2 import Peer, framed
-from tests.support.internals import METHODS, decisions, dispatcher_module
+from tests.support.internals import METHODS, backend_of, decisions, dispatcher_module
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 
@@ -42,10 +42,10 @@ def takes(peer, count, limiter="api"):
 
 
 def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
-    sizes, decide = [], server.store._decide_together
+    sizes, decide = [], backend_of(server.store).decide_together
     monkeypatch.setattr(decisions, "_MOST_CHARGES", 10)
     monkeypatch.setattr(
-        server.store, "_decide_together", lambda *call: sizes.append(len(call[1])) or decide(*call)
+        backend_of(server.store), "decide_together", lambda *call: sizes.append(len(call[1])) or decide(*call)
     )
     with Peer(server.fast) as peer:
         assert all(peer.reply(stream).result.allowed for stream in takes(peer, 25))
@@ -94,7 +94,7 @@ def test_a_call_that_is_cancelled_at_redis_counts_as_cancelled(server, peer):
 def test_on_cluster_no_second_batch_races_the_first(redis_cluster, clock, monkeypatch):
     store, batches = redis_store(redis_cluster.url, clock), []
     with fast_server(store) as server, Peer(server.fast) as peer:
-        decide = store._decide_together
+        decide = backend_of(store).decide_together
 
         async def decide_slowly(runtime, groups):
             batches.append(groups)
@@ -102,7 +102,7 @@ def test_on_cluster_no_second_batch_races_the_first(redis_cluster, clock, monkey
             return await decide(runtime, groups)
 
         go = threading.Event()
-        monkeypatch.setattr(store, "_decide_together", decide_slowly)
+        monkeypatch.setattr(backend_of(store), "decide_together", decide_slowly)
         streams = takes(peer, 1) + takes(peer, 20)
         peer.settle()
         assert len(batches) == 1

@@ -14,7 +14,7 @@ from tests.support.internals import (
     MAX_CHARGES,
     MAX_ENTRIES,
     METHODS,
-    Scope,
+    Planner,
     app,
     http_listener_module,
 )
@@ -254,7 +254,7 @@ def test_a_crash_is_internal_for_the_caller_and_in_the_metrics(settings, way, mo
     def crash(*_):
         raise RuntimeError("private detail")
 
-    monkeypatch.setattr(Scope, "limit", crash)
+    monkeypatch.setattr(Planner, "charge", crash)
     with listening(settings) as server:
         assert server.call(way, TAKE, ANN) == ("INTERNAL", "the server failed; its log says why")
         errors = [line for line in server.http("/metrics")[1].splitlines() if "call_errors_total{" in line]

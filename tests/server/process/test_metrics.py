@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ratelimit import ManualClock, MemoryStore
 from ratelimit.redis import RedisStore
 from tests.support.files import ROOT, write
-from tests.support.internals import Exposition, Metrics, dispatcher_module, load_settings
+from tests.support.internals import Exposition, Metrics, backend_of, dispatcher_module, load_settings
 from tests.support.listeners import ENVOY, RESET, TAKE, TAKE_ALL, Visitor, envoy_request, listening
 from tests.support.network import free_port
 from tests.support.polling import eventually
@@ -358,7 +358,9 @@ def test_the_loop_runs_while_a_long_page_is_built(tmp_path, workers):
     for number in range(1000):
         metrics.decisions[f"l{number}"][0] = number
     metrics.task_crashes["sweep"] += 1
-    exposition = Exposition(lambda: metrics.samples(MemoryStore()), tmp_path if workers else None, 0)
+    exposition = Exposition(
+        lambda: metrics.samples(backend_of(MemoryStore())), tmp_path if workers else None, 0
+    )
 
     async def scrape():
         page, turns = asyncio.create_task(exposition.page(for_envoy=True)), 0

@@ -120,7 +120,11 @@ def test_an_absent_n_is_one(api, method, remaining):
 def test_an_impossible_n_is_an_ordinary_denial_that_changes_nothing(api, method):
     for n in 0, -1, 11, 2**63 - 1, -(2**63):
         answer = verdict(api(method, n=n))
-        assert answer == (Result(limit=10) if isinstance(answer, Result) else type(answer)())
+        assert answer == (
+            Result(limit=10, reason="REASON_NEVER", denied_by=["api"])
+            if isinstance(answer, Result)
+            else type(answer)()
+        )
     assert api.remaining() == (9, 8)
 
 
@@ -178,7 +182,7 @@ def test_times_are_set_on_the_wire_only_when_they_mean_something(clock):
     assert results == [
         Result(allowed=True, limit=10, remaining=9),
         Result(allowed=True, limit=1, reset_at=end),
-        Result(limit=1, retry_after=wait, reset_at=end),
+        Result(limit=1, retry_after=wait, reset_at=end, reason="REASON_LIMIT", denied_by=["window"]),
     ]
 
 

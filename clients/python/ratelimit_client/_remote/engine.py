@@ -1,182 +1,142 @@
-"""Puts a server's limiter behind the library's shells."""
+"""The engine whose limiters are a server's."""
 
-import copy
-import threading
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from ratelimit import RateLimitError, StoreError, WaitTimeoutError
-from ratelimit._base import BadValueError, Duration, microseconds, positive_microseconds
-from ratelimit._core import (
-    LOOK,
-    MAX_KEY_BYTES,
-    MAX_USED,
-    SHARED_KEY,
-    TAKE,
-    Mode,
-    Result,
-    Verdict,
-    check_group_size,
-    check_key,
-    check_n,
-    never,
-    result_of,
-)
-from ratelimit._engine import Gate, R
+from ratelimit._base import RateLimitError, StoreError
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Result, Verdict, never, result_of, verdict_of
+from ratelimit._engine import BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Reporter, blind_verdict
-from ratelimit._wire import MAX_REQUEST_ID_BYTES, read_result
-from ratelimit.v1 import keyed_limiter_service_pb2, limiter_service_pb2, multi_service_pb2
-from ratelimit_client._transport import Answer, Coalescer, Connection, Item, Rpc
+from ratelimit._wire import read_result, read_time
+from ratelimit.v1 import (
+    keyed_limiter_service_pb2,
+    limiter_service_pb2,
+    multi_service_pb2,
+    reservation_service_pb2,
+)
+from ratelimit_client._transport import Answer, Coalescer, Connection, Item, Rpc, send
 
-_MULTI = Rpc.all_of(multi_service_pb2, "Check", "Take")  # Indexed by mode.
+_CHECK, _TAKE = Rpc.all_of(multi_service_pb2, "Check", "Take")
 _RESET, _BLOCK = Rpc.all_of(limiter_service_pb2, "Reset", "Block")
 _KEYED_RESET, _RESET_ALL, _KEYED_BLOCK = Rpc.all_of(keyed_limiter_service_pb2, "Reset", "ResetAll", "Block")
+_RESERVE, _SETTLE, _CANCEL, _RENEW = Rpc.all_of(
+    reservation_service_pb2, "Reserve", "Settle", "Cancel", "Renew"
+)
 
 
-def key_field(key: str) -> dict[str, str]:
-    return {} if check_key(key) is SHARED_KEY else {"key": key}
-
-
-def wire_duration(duration: Duration, what: str) -> timedelta:
+def wire_duration(length: int) -> timedelta:
     """The server refuses what is too long for it. This only keeps it within what the wire can hold."""
-    return timedelta(microseconds=min(positive_microseconds(duration, what), 2**57))
+    return timedelta(microseconds=min(length, 2**57))
 
 
-def _check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> None:
-    """Counted in bytes, so that a full batch of the longest items still fits in one message."""
-    if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
-        raise BadValueError(f"a {what} must be one line of text, of 1 to {most} bytes")
+def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
+    if options.tier:
+        fields["tier"] = options.tier
+    if options.request_id and mode is TAKE:
+        fields["request_id"] = options.request_id
+    return fields
 
 
-def _charge(name: str, key: str, n: int) -> dict[str, Any]:
-    charge = {"limiter": name, **key_field(key)}
-    return charge if type(n) is int and n == 1 else charge | {"n": max(0, min(check_n(n), MAX_USED))}
+def _item(name: str, key: str, n: int, mode: Mode, options: CallOptions) -> Item:
+    item = _with_options(charge_fields(name, key, n), mode, options)
+    if mode is LOOK:
+        item["check"] = True
+    return item
 
 
-class RemoteGate(Gate):
-    """One or more of a server's limiters, all or nothing."""
+class RemoteEngine(Engine):
+    def __init__(self, connection: Connection, fail: str, report: Reporter) -> None:
+        self._connection, self._fail, self._report = connection, fail, report
+        self._coalescer = Coalescer(connection)
 
-    def __init__(
-        self, connection: Connection, coalescer: Coalescer, names: Sequence[str], fail: str, report: Reporter
-    ) -> None:
-        check_group_size(len(names))
-        for name in names:
-            _check_line(name, "limiter's name")
-        self.names = names
-        self._connection = connection
-        self._coalescer = coalescer
-        self._fail = fail
-        self._report = report
-        self._terms: tuple[dict[str, str], dict[str, str]] = {}, {}
-        """Further fields of a request, indexed by mode."""
-
-    def asking(self, tier: str | None, request_id: str | None = None) -> "RemoteGate":
-        """The same limiters, for one call."""
-        if tier is None and request_id is None:
-            return self
-        looking, taking = {}, {}
-        if tier is not None:
-            _check_line(tier, "tier")
-            looking["tier"] = taking["tier"] = tier
-        if request_id is not None:
-            _check_line(request_id, "request_id", MAX_REQUEST_ID_BYTES)
-            taking["request_id"] = request_id
-        gate = copy.copy(self)
-        gate._terms = looking, taking
-        return gate
-
-    @property
-    def repeatable(self) -> bool:
-        return "request_id" in self._terms[TAKE]
-
-    async def charge(self, runtime: Runtime, costs: Sequence[tuple[str, int]], mode: Mode) -> list[Verdict]:
-        if len(costs) == 1:
-            return [(await self.decide(runtime, *costs[0], mode))._verdict]
-        return (await self.ask(runtime, _MULTI[mode], costs, mode))[0]
-
-    async def decide(self, runtime: Runtime, key: str, n: int, mode: Mode) -> Result:
-        if len(self.names) > 1:
-            return await super().decide(runtime, key, n, mode)
-        item, coalescer = self.item(key, n, mode), self._coalescer
+    async def decide(
+        self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
+    ) -> Result:
+        item, coalescer = _item(name, key, n, mode, options), self._coalescer
         answer = (
             coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
         )
-        if isinstance(result := self.result_of(item, answer), RateLimitError):
+        if isinstance(result := self._result_of(answer, name, n, options), RateLimitError):
             raise result
         return result
 
-    def item(self, key: str, n: int, mode: Mode) -> Item:
-        item = _charge(self.names[0], key, n) | self._terms[mode]
-        if mode is LOOK:
-            item["check"] = True
-        return item
+    async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
+        answers = await send(
+            self._connection, runtime, [_item(*cost, mode, options) for cost, mode, options in items]
+        )
+        return [
+            self._result_of(answer, name, n, options)
+            for answer, ((name, _, n), _, options) in zip(answers, items, strict=True)
+        ]
 
-    def result_of(self, item: Item, answer: Answer) -> Result | RateLimitError:
+    def _result_of(self, answer: Answer, name: str, n: int, options: CallOptions) -> Result | RateLimitError:
         """A failure gets the client's policy, and a mistake stays one."""
-        if isinstance(answer, tuple):
-            return result_of(answer)
-        return result_of(self._fall_back([item], answer)[0]) if isinstance(answer, StoreError) else answer
+        if isinstance(answer, StoreError):
+            (answer,) = self._fall_back([n], options, answer)
+        return result_of(answer, name) if isinstance(answer, Verdict) else answer
 
-    async def ask(
-        self, runtime: Runtime, rpc: Rpc, costs: Sequence[tuple[str, int]], mode: Mode, **fields: object
+    def _fall_back(self, sizes: Iterable[int], options: CallOptions, error: StoreError) -> list[Verdict]:
+        self._report(error)
+        return [blind_verdict(options.fail or self._fail, 0, error) if n > 0 else never(0) for n in sizes]
+
+    async def _ask(
+        self, runtime: Runtime, rpc: Rpc, costs: Sequence[Cost], options: CallOptions, **fields: object
     ) -> tuple[list[Verdict], Any]:
         """Send a group. The reply is None if the client's policy answered."""
-        charges = [_charge(name, key, n) for name, (key, n) in zip(self.names, costs, strict=True)]
+        fields = _with_options(fields, LOOK if rpc is _CHECK else TAKE, options)
         try:
-            reply = await self._connection.call(runtime, rpc, charges=charges, **self._terms[mode], **fields)
+            reply = await self._connection.call(
+                runtime, rpc, charges=[charge_fields(*cost) for cost in costs], **fields
+            )
         except StoreError as error:
-            return self._fall_back(charges, error), None
+            return self._fall_back((n for _, _, n in costs), options, error), None
         return [read_result(result) for result in reply.results], reply
 
-    async def tell(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
-        """A call whose failure is only reported. The reply is then None."""
+    async def decide_all(
+        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
+    ) -> list[Verdict]:
+        if len(costs) == 1:  # It can travel with others.
+            return [verdict_of(await self.decide(runtime, *costs[0], mode, options))]
+        return (await self._ask(runtime, _CHECK if mode is LOOK else _TAKE, costs, options))[0]
+
+    async def reserve(self, runtime: Runtime, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Grant:
+        verdicts, reply = await self._ask(runtime, _RESERVE, costs, options, ttl=wire_duration(ttl))
+        return (
+            Grant(verdicts, reply.reservation_id, read_time(reply.expires_at)) if reply else Grant(verdicts)
+        )
+
+    async def _change(self, runtime: Runtime, rpc: Rpc, reservation: str, **fields: object) -> Any:
+        """The reply, or None after a failure, which is only reported."""
         try:
-            return await self._connection.call(runtime, rpc, **fields)
+            return await self._connection.call(runtime, rpc, reservation_id=reservation, **fields)
         except StoreError as error:
             return self._report(error)
 
-    def _fall_back(self, charges: Sequence[dict[str, Any]], error: StoreError) -> list[Verdict]:
-        self._report(error)
-        return [blind_verdict(self._fail, 0, error) if charge.get("n", 1) else never(0) for charge in charges]
+    async def settle(
+        self, runtime: Runtime, reservation: str, costs: Mapping[int, int] | None
+    ) -> bool | None:
+        if costs is None:
+            reply = await self._change(runtime, _CANCEL, reservation)
+        else:
+            listed = [{"index": index, "n": n} for index, n in costs.items()]
+            reply = await self._change(runtime, _SETTLE, reservation, costs=listed)
+        return None if reply is None else bool(reply.cancelled if costs is None else reply.settled)
 
-    async def reset(self, runtime: Runtime, key: str | None) -> None:
-        for name in self.names:
-            if key is None or key is SHARED_KEY:
-                await self._connection.call(runtime, _RESET_ALL if key is None else _RESET, limiter=name)
-            else:
-                await self._connection.call(runtime, _KEYED_RESET, limiter=name, key=key)
+    async def renew(self, runtime: Runtime, reservation: str, ttl: int) -> int | None:
+        reply = await self._change(runtime, _RENEW, reservation, ttl=wire_duration(ttl))
+        return None if reply is None else read_time(reply.expires_at)
 
-    async def block(self, runtime: Runtime, key: str, seconds: Duration) -> None:
-        named = key_field(key)
-        if microseconds(seconds, "a block") == 0:  # As from `Retry-After: 0`.
-            return
-        duration = wire_duration(seconds, "a block")
-        for name in self.names:
-            await self._connection.call(
-                runtime, _KEYED_BLOCK if named else _BLOCK, limiter=name, duration=duration, **named
-            )
-
-    def place(self, keys: Sequence[str]) -> Hashable:
-        return (
-            self._connection.target,
-            self._terms[TAKE].get("tier"),
-            frozenset(zip(self.names, keys, strict=True)),
+    async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None:
+        rpc = _KEYED_BLOCK if key else _BLOCK
+        await self._connection.call(
+            runtime, rpc, **charge_fields(name, key, 1), duration=wire_duration(length)
         )
 
-    async def wait_for(
-        self,
-        runtime: Runtime,
-        ask: Callable[[Mode], Awaitable[R]],
-        costs: Sequence[tuple[str, int]],
-        timeout: Duration | None,
-        cancel: threading.Event | None,
-    ) -> R:
-        try:
-            return await super().wait_for(runtime, ask, costs, timeout, cancel)
-        except WaitTimeoutError:
-            # A repeat needs no room, but may have timed out in the line without having asked.
-            if self.repeatable and (answer := await ask(TAKE)):
-                return answer
-            raise
+    async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
+        rpc = _RESET_ALL if key is None else _KEYED_RESET if key else _RESET
+        await self._connection.call(runtime, rpc, **charge_fields(name, key or SHARED_KEY, 1))
+
+    def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
+        return self._connection.target, options.tier, frozenset((name, key) for name, key, _ in costs)

@@ -1,7 +1,6 @@
 """Independent checks and takes in one call."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import Final, TypeAlias
 
 from grpc import StatusCode
@@ -22,29 +21,6 @@ Answer: TypeAlias = Verdict | RateLimitError
 _SINGLE: Final = Rpc.all_of(result_limiter_service_pb2, "Take", "Check")
 _KEYED: Final = Rpc.all_of(keyed_result_limiter_service_pb2, "Take", "Check")
 _CODES: Final = {code.value[0]: code for code in StatusCode}
-
-
-@dataclass(frozen=True, slots=True)
-class Check:
-    """For `batch`. Without a key, it is about the limiter's shared state."""
-
-    limiter: str
-    key: str | None = None
-    n: int = 1
-    _: KW_ONLY
-    tier: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Take:
-    """For `batch`. Without a key, it is about the limiter's shared state."""
-
-    limiter: str
-    key: str | None = None
-    n: int = 1
-    _: KW_ONLY
-    tier: str | None = None
-    request_id: str | None = None
 
 
 async def send(

@@ -5,23 +5,12 @@ from typing import Final
 from grpc import StatusCode
 
 from ratelimit import RateLimitError, ResetAllUnsupportedError, StoreError
+from ratelimit._base import AccessDeniedError, InvalidRequestError, UnknownLimiterError
 from ratelimit._wire import SCAN_UNSUPPORTED
 
 
 class UnreachableError(StoreError):
     """The server could not be reached, or did not answer in time."""
-
-
-class UnknownLimiterError(RateLimitError):
-    """The server has no limiter of that name."""
-
-
-class InvalidRequestError(RateLimitError, ValueError):
-    """The server refused the request as it stands. Nothing was charged."""
-
-
-class AccessDeniedError(RateLimitError):
-    """The token is missing or wrong, or does not allow this call."""
 
 
 _MISTAKES: Final[dict[StatusCode, type[RateLimitError]]] = {

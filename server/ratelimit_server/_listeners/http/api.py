@@ -115,8 +115,8 @@ async def call_with_json(
         code = _code_of(error)
         raise
     except Exception as error:
-        code = StatusCode.INTERNAL
-        raise refusal_of(error) from None
+        code = (refusal := refusal_of(error)).code
+        raise refusal from None
     finally:
         dispatcher.observe(method, code, started, request.headers)
 

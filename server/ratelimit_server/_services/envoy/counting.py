@@ -19,6 +19,7 @@ from ratelimit._core import (
     Vote,
     build_key,
 )
+from ratelimit._engine import Planner
 from ratelimit_server._calls import CallError, Scope
 from ratelimit_server._config import DescriptorRule, EnvoySettings
 from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of, match_of_override
@@ -56,7 +57,9 @@ def read_hits(
             matched = match_of_override(domain, descriptor.limit)
         elif path := level.match(entries):
             name = path[-1].limiter
-            limit = None if name is None else _limit_in_force(scope, name, _limiter_key(path, entries))
+            limit = (
+                None if name is None else _limit_in_force(scope.planner, name, _limiter_key(path, entries))
+            )
             matched = match_of(domain, limit, *path)
         else:
             matched = NO_MATCH
@@ -68,15 +71,17 @@ def read_hits(
     return hits
 
 
-def _limit_in_force(scope: Scope, name: str, key: str) -> Limit:
-    return scope.in_force(scope.settings.limiters[name], key).limit
+def _limit_in_force(planner: Planner, name: str, key: str) -> Limit:
+    return (
+        (name in planner.overrides.by_limiter and planner.override_on(name, key)) or planner.limiters[name]
+    ).limit
 
 
 def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:
     """A token that is not for a domain can still use those of its rules that name the token's limiters."""
     for hit in hits:
         if hit.matched.rule.limiter is not None:
-            scope.limiter(hit.matched.rule.limiter)
+            scope.planner.limiter(hit.matched.rule.limiter)
         elif hit.matched.counter:
             raise CallError(
                 StatusCode.PERMISSION_DENIED, f"this token is not for the domain {quoted(domain)}"

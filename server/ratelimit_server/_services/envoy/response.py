@@ -22,7 +22,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
         status.code = OK
         status.limit_remaining = MAX_UINT32 if matched.unlimited else 0
         return
-    allowed, _, left, wait, reset, failure = verdict
+    allowed, _, left, wait, reset, _, failure = verdict
     excused = allowed or matched.vote is not REQUIRED or hit.refunds
     status.code = OK if excused else OVER_LIMIT
     if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.

@@ -56,8 +56,8 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         for hit in hits:
             verdict = next(verdicts) if hit.charge else None
             # A plain rule has no failure policy of its own: Envoy's failure mode decides.
-            if verdict and verdict[5] and hit.matched.rule.limiter is None and outcome.admitted:
-                raise unavailable(verdict[5].error)
+            if verdict and verdict.failure and hit.matched.rule.limiter is None and outcome.admitted:
+                raise unavailable(verdict.failure.error)
             write_status(response.statuses.add(), hit, verdict, outcome.at)
             if verdict and hit.charge and not hit.refunds:
                 count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, hit.charge.n, verdict)

@@ -8,7 +8,7 @@ from ratelimit_server._telemetry import Metrics
 def count_hit(metrics: Metrics, near_ratio: float, matched: MatchedRule, cost: int, verdict: Verdict) -> None:
     """The positions are those of RULE_STATS."""
     counts = metrics.rules[matched.labels]
-    allowed, limit, left, _, _, failure = verdict
+    allowed, limit, left, _, _, _, failure = verdict
     counts[0] += cost
     if failure:
         return

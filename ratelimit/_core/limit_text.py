@@ -57,7 +57,7 @@ _BETWEEN_LIMITS = re.compile(r"[;|&]| and |(?<=[a-z])(?: ?,| \+| (?=[0-9][0-9_.,
 
 
 @dataclass(frozen=True)
-class Duration:
+class Period:
     """A length of time that remembers its unit, since a month need not always mean 30 days."""
 
     multiple: Decimal
@@ -74,7 +74,7 @@ class Rate:
     """So many units in a period."""
 
     amount: Decimal
-    period: Duration
+    period: Period
 
     @property
     def count(self) -> int | Fraction:
@@ -119,7 +119,7 @@ def parse_whole_number(text: str, *, or_zero: bool = False) -> int:
     return int(number)
 
 
-def parse_duration(text: str) -> Duration:
+def parse_duration(text: str) -> Period:
     """Read `250ms`, `15 minutes` or `hour`."""
     match = _DURATION.fullmatch(_single_spaced(text))
     if match is None:
@@ -129,7 +129,7 @@ def parse_duration(text: str) -> Duration:
     unit = _UNIT_BY_SPELLING.get(match["unit"].lower())
     if unit is None:
         raise ValueError(f"{quoted(match['unit'])} is not a unit of time; use one of: {', '.join(_UNITS)}")
-    return Duration(parse_number(match["multiple"] or "1"), unit)
+    return Period(parse_number(match["multiple"] or "1"), unit)
 
 
 def parse_limit(text: str, *, or_zero: bool = False) -> Rate:

@@ -4,55 +4,43 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from ratelimit._base import SECOND, BadValueError, Duration, RateLimitError
+from ratelimit._base import SECOND, BadValueError, Duration, RateLimitError, positive_microseconds
 from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Verdict, check_n, exceeded
+from ratelimit._engine import DEFAULT_TTL, Engine, Grant, GroupCall, ReservationId
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
-from ratelimit._wire import read_time
-from ratelimit.v1 import multi_service_pb2, reservation_service_pb2
-from ratelimit_client._remote.engine import RemoteGate, wire_duration
-from ratelimit_client._transport import Rpc
-
-_RESERVE, _SETTLE, _CANCEL, _RENEW = Rpc.all_of(
-    reservation_service_pb2, "Reserve", "Settle", "Cancel", "Renew"
-)
-(_CHECK,) = Rpc.all_of(multi_service_pb2, "Check")
 
 Costs = Mapping[str, int] | Mapping[int, int] | Mapping[str | int, int]
 
 
 class _Reservation(MultiResult):
-    __slots__ = ("_ending", "_expires", "_gate", "_id", "_ttl")
+    __slots__ = ("_ending", "_engine", "_expires", "_id", "_ttl")
 
     _runtime: ClassVar[Runtime]
 
-    def __init__(self, gate: RemoteGate, ttl: Duration, verdicts: Sequence[Verdict], reply: Any) -> None:
-        super().__init__(gate.names, verdicts)
-        self._gate, self._ttl = gate, ttl
-        self._id: str = getattr(reply, "reservation_id", "")
-        self._expires = read_time(reply.expires_at) if self._id else 0
-        self._ending: tuple[Rpc, dict[str, Any]] | None = (_SETTLE, {}) if self._id else None
-        """What leaving a `with` block must still send."""
+    def __init__(self, engine: Engine, limiters: Sequence[str], ttl: int, grant: Grant) -> None:
+        super().__init__(limiters, grant.verdicts)
+        self._engine, self._ttl, self._id, self._expires = engine, ttl, grant.id, grant.expires
+        self._ending: tuple[dict[int, int] | None] | None = ({},) if grant.id else None
+        """The costs at which leaving a `with` block must still settle it."""
 
     @classmethod
     async def _make(
-        cls,
-        gate: RemoteGate,
-        costs: Sequence[tuple[str, int]],
-        ttl: Duration,
-        patience: Duration | None,
-        cancel: threading.Event | None = None,
+        cls, call: GroupCall, ttl: Duration, patience: Duration | None, cancel: threading.Event | None = None
     ) -> Self:
-        wanted = wire_duration(ttl, "ttl")
+        runtime, engine, costs, options, labels = call
+        length = positive_microseconds(ttl, "ttl")
 
         async def reserve() -> Self:
-            return cls(gate, ttl, *await gate.ask(cls._runtime, _RESERVE, costs, TAKE, ttl=wanted))
+            return cls(engine, labels, length, await engine.reserve(runtime, costs, length, options))
 
         async def ask(mode: Mode) -> Self:
             if mode is LOOK:
-                return cls(gate, ttl, *await gate.ask(cls._runtime, _CHECK, costs, LOOK))
-            if cls._runtime.blocking or gate.repeatable:  # A repeat would get the cancelled reservation.
+                return cls(
+                    engine, labels, length, Grant(await engine.decide_all(runtime, costs, LOOK, options))
+                )
+            if runtime.blocking or options.request_id:  # A repeat would get the cancelled reservation.
                 return await reserve()
             reserving: asyncio.Task[Self] = asyncio.create_task(reserve())
             try:
@@ -61,13 +49,21 @@ class _Reservation(MultiResult):
                 ASYNCIO.spawn(_give_back(reserving))
                 raise
 
-        return await (
-            ask(TAKE) if patience is None else gate.wait_for(cls._runtime, ask, costs, patience, cancel)
-        )
+        return await (ask(TAKE) if patience is None else call.wait_for(ask, patience, cancel))
+
+    @classmethod
+    def _with_id(cls, engine: Engine, reservation: str) -> Self:
+        limiters = [name for name, _, _ in ReservationId.parse(reservation).costs]
+        return cls(engine, limiters, DEFAULT_TTL, Grant([Verdict(True, 0)] * len(limiters), reservation))
+
+    @property
+    def limiters(self) -> tuple[str, ...]:
+        """The limiter of each charge, in order."""
+        return self._limiters
 
     @property
     def id(self) -> str | None:
-        """What the server knows it by. None if it was denied or degraded, and so has nothing to settle."""
+        """For `client.reservation`. None if it was denied or degraded, and so has nothing to settle."""
         return self._id or None
 
     @property
@@ -81,40 +77,36 @@ class _Reservation(MultiResult):
         return self
 
     async def _settle(self, costs: Costs | None) -> bool:
-        return await self._end(_SETTLE, {"costs": indexed_costs(self._names, {} if costs is None else costs)})
+        return await self._end(_indexed(self._limiters, {} if costs is None else costs))
 
-    async def _end(self, rpc: Rpc, fields: dict[str, Any]) -> bool:
+    async def _end(self, costs: dict[int, int] | None) -> bool:
+        """None cancels it."""
         if self._ending is None:
             return False
-        self._ending = rpc, fields
-        if (reply := await self._gate.tell(self._runtime, rpc, reservation_id=self._id, **fields)) is None:
-            return False
-        self._ending = None
-        return bool(reply.settled if rpc is _SETTLE else reply.cancelled)
+        self._ending = (costs,)
+        if (ended := await self._engine.settle(self._runtime, self._id, costs)) is not None:
+            self._ending = None
+        return bool(ended)
 
     async def _leave(self) -> None:
         if self._ending:
             await self._end(*self._ending)
 
     async def _renew(self, ttl: Duration | None) -> bool:
-        wanted = wire_duration(self._ttl if ttl is None else ttl, "ttl")
-        reply = self._ending and await self._gate.tell(
-            self._runtime, _RENEW, reservation_id=self._id, ttl=wanted
-        )
-        if not (reply and reply.renewed):
-            return False
-        self._expires = read_time(reply.expires_at)
-        return True
+        length = self._ttl if ttl is None else positive_microseconds(ttl, "ttl")
+        expires = await self._engine.renew(self._runtime, self._id, length) if self._ending else None
+        self._expires = expires or self._expires
+        return bool(expires)
 
 
 async def _give_back(reserving: Awaitable[_Reservation]) -> None:
     """Nobody will learn this reservation's id, so its slots would be held for the whole ttl."""
     with suppress(RateLimitError):
-        await (await reserving)._end(_CANCEL, {})
+        await (await reserving)._end(None)
 
 
-def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:
-    """For the wire, from costs by a limiter's name or a charge's index."""
+def _indexed(names: Sequence[str], costs: Costs) -> dict[int, int]:
+    """From costs by a limiter's name or a charge's index."""
     if not isinstance(costs, Mapping):
         raise TypeError(
             "ratelimit: costs must map a limiter's name or a charge's index to its real cost, "
@@ -132,14 +124,14 @@ def indexed_costs(names: Sequence[str], costs: Costs) -> list[dict[str, int]]:
         if check_n(cost) < 0:
             raise BadValueError(f"a cost must be 0 or more, not {cost}")
         indexed[places[0]] = min(check_n(cost), MAX_USED)
-    return [{"index": index, "n": n} for index, n in indexed.items()]
+    return indexed
 
 
 class Reservation(_Reservation):
     """From `Client.reserve`. True exactly when granted.
 
-    Its methods return False if it had ended already, or if the server could not be asked, which goes to
-    `on_error`. Leaving a `with` block settles it as reserved, and entering a denied one raises
+    Its methods return False if it had ended already, or if the server or store could not be asked, which
+    goes to `on_error`. Leaving a `with` block settles it as reserved, and entering a denied one raises
     `RateLimitExceededError`.
     """
 
@@ -152,7 +144,7 @@ class Reservation(_Reservation):
 
     def cancel(self) -> bool:
         """Give everything back."""
-        return run_sync(self._end(_CANCEL, {}))
+        return run_sync(self._end(None))
 
     def renew(self, ttl: Duration | None = None) -> bool:
         """Stay open for at least `ttl` from now, by default the one that it was reserved with."""
@@ -175,7 +167,7 @@ class AsyncReservation(_Reservation):
         return await self._settle(costs)
 
     async def cancel(self) -> bool:
-        return await self._end(_CANCEL, {})
+        return await self._end(None)
 
     async def renew(self, ttl: Duration | None = None) -> bool:
         return await self._renew(ttl)

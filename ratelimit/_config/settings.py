@@ -1,0 +1,93 @@
+"""The settings that decide: the limiters and their store. A server adds those of its listeners."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Final
+
+from ratelimit._base import BadValueError, ManualClock, quoted
+from ratelimit._config.limiters import read_limiter
+from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_yaml
+from ratelimit._core import SHORTEST_TIME, parse_duration, parse_whole_number, whole
+from ratelimit._engine import LimiterConfig
+from ratelimit._stores import ErrorHandler, MemoryStore, Store
+
+_MAX_STORE_TIMEOUT: Final = 60
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    limiters: Mapping[str, LimiterConfig]
+    store: str = field(default="memory", repr=False)  # A URL can hold a password.
+    store_timeout: float = 0.25
+    store_prefix: str = "ratelimit"
+    max_keys: int = 1_000_000
+
+    def open_store(self, clock: ManualClock | None = None, on_error: ErrorHandler | None = None) -> Store:
+        if self.store == "memory":
+            return MemoryStore(max_keys=self.max_keys, clock=clock)
+        if clock is not None:
+            raise BadValueError("Redis keeps its own time, so a clock needs store='memory'")
+        from ratelimit.redis import RedisStore
+
+        return RedisStore(
+            self.store,
+            prefix=self.store_prefix,
+            timeout=self.store_timeout,
+            on_error=on_error,
+            max_keys=self.max_keys,
+        )
+
+
+def read_engine_settings(
+    config: str | PathLike[str] | Mapping[str, Any], store: str | None
+) -> EngineSettings:
+    """From a server's file, or a mapping like it. `store` replaces the one that it names."""
+    top = (
+        Value.from_data("the configuration", config)
+        if isinstance(config, Mapping)
+        else read_yaml(Path(config))
+    )
+    known, fields = ("limiters", *STORE_KEYS), top.entries()
+    for name in fields.keys() - known:
+        # Other keys are a server's. A misspelt `store` must not pass for one: each process would count alone.
+        if meant := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75):
+            raise fields[name].error(f"unknown key; did you mean {meant[0]!r}?")
+    if store is not None:
+        fields["store"] = Value.from_text("store", store)
+    if not (limiters := fields["limiters"].entries() if "limiters" in fields else {}):
+        raise top.error("names no limiter; add one under `limiters`, such as `api: 100/minute`")
+    return EngineSettings(
+        {name: read_limiter(name, value) for name, value in limiters.items()},
+        **read_fields({key: fields[key] for key in STORE_KEYS if key in fields}, STORE_KEYS),
+    )
+
+
+def _parse_store(text: str) -> str:
+    if text.lower() == "memory":
+        return "memory"
+    if "://" not in text:
+        raise ValueError("not a store; write `memory`, or a URL such as redis://localhost:6379/0")
+    from ratelimit.redis import RedisStore  # Loads redis-py, which the memory store can do without.
+
+    RedisStore(text)
+    return text
+
+
+def _parse_store_timeout(text: str) -> float:
+    seconds = parse_duration(text).seconds
+    if seconds < SHORTEST_TIME:
+        raise ValueError(f"{quoted(text)} is too short; use at least 1ms, such as 250ms")
+    if seconds > _MAX_STORE_TIMEOUT:
+        raise ValueError(f"{quoted(text)} is too long; use at most {_MAX_STORE_TIMEOUT}s, such as 250ms")
+    return seconds
+
+
+STORE_KEYS: Final[dict[str, Reader]] = {
+    "store": parsed_by(_parse_store),
+    "store_timeout": parsed_by(_parse_store_timeout),
+    "store_prefix": Value.text,
+    "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
+}

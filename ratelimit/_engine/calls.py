@@ -1,0 +1,149 @@
+"""What a caller asks of an engine, and what it gets back, in plain values."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from ratelimit._base import BadValueError
+from ratelimit._core import MAX_KEY_BYTES, MAX_USED, SHARED_KEY, Mode, Verdict, check_key, check_n
+
+MAX_BATCH_ITEMS: Final = 1000
+MAX_REQUEST_ID_BYTES: Final = 256
+
+Cost: TypeAlias = tuple[str, str, int]
+"""A limiter's name, a key or SHARED_KEY, and a caller's n."""
+
+
+def charge_fields(name: str, key: str, n: int) -> dict[str, Any]:
+    """A cost as the fields of a protobuf message."""
+    fields: dict[str, Any] = (
+        {"limiter": name} if check_key(key) is SHARED_KEY else {"limiter": name, "key": key}
+    )
+    if type(n) is not int or n != 1:
+        fields["n"] = max(0, min(check_n(n), MAX_USED))
+    return fields
+
+
+def key_in(message: Any) -> str:
+    """Of any message with an optional `key`."""
+    return key if (key := message.key) or message.HasField("key") else SHARED_KEY
+
+
+def cost_in(message: Any) -> Cost:
+    return message.limiter, key_in(message), message.n if message.HasField("n") else 1
+
+
+def check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> str:
+    """Counted in bytes, so that a full batch of the longest items still fits in one message."""
+    if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
+        raise BadValueError(f"a {what} must be one line of text, of 1 to {most} bytes")
+    return text
+
+
+def check_client_policy(fail: str) -> str:
+    if fail not in ("open", "closed"):
+        raise BadValueError(f"a client's fail must be 'open' or 'closed', not {fail!r}")
+    return fail
+
+
+class CallOptions(NamedTuple):
+    """Each is empty where the caller gave none."""
+
+    tier: str = ""
+    request_id: str = ""
+    fail: str = ""
+    """What answers when a server cannot be asked, in place of the client's policy."""
+
+    def changed(
+        self, tier: str | None = None, request_id: str | None = None, fail: str | None = None
+    ) -> "CallOptions":
+        """With a user's arguments, checked."""
+        return CallOptions(
+            self.tier if tier is None else check_line(tier, "tier"),
+            self.request_id
+            if request_id is None
+            else check_line(request_id, "request_id", MAX_REQUEST_ID_BYTES),
+            self.fail if fail is None else check_client_policy(fail),
+        )
+
+
+NO_OPTIONS: Final = CallOptions()
+
+BatchItem: TypeAlias = tuple[Cost, Mode, CallOptions]
+
+
+class Grant(NamedTuple):
+    """The answer to a request for a reservation."""
+
+    verdicts: Sequence[Verdict]
+    id: str = ""
+    """Empty if it was denied or degraded."""
+    expires: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """For `batch`. Without a key, it is about the limiter's shared state."""
+
+    limiter: str
+    key: str | None = None
+    n: int = 1
+    _: KW_ONLY
+    tier: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Take:
+    """For `batch`. Without a key, it is about the limiter's shared state."""
+
+    limiter: str
+    key: str | None = None
+    n: int = 1
+    _: KW_ONLY
+    tier: str | None = None
+    request_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Override:
+    """A limit for one key."""
+
+    limiter: str
+    key: str | None
+    """None for the limiter's shared state."""
+    rule: str
+    """For people to read, such as `1000/minute, burst 2000`."""
+    expires_at: float | None
+    """In Unix seconds. None if it lasts until it is cleared."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inspection:
+    """The rule in force for one key, and its usage. Times are Unix seconds."""
+
+    algorithm: str
+    rule: str
+    source: str
+    """One of limiter, tier and override."""
+    override_expires_at: float | None
+    limit: int
+    used: int
+    """Above `limit` in debt."""
+    remaining: int
+    reset_at: float | None
+    blocked_for: float
+    """In seconds."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LimiterInfo:
+    """A limiter of the configuration."""
+
+    name: str
+    algorithm: str
+    limit: str
+    """For people to read, such as `100/minute, burst 200`."""
+    fail: str
+    shadow: bool
+    tiers: dict[str, str]
+    """The limit of each tier, in the order of their names."""

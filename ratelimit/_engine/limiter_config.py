@@ -1,0 +1,116 @@
+"""A limiter, and the other limits that can judge its counters: tiers and overrides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from typing import Final
+
+from ratelimit._core import (
+    BUCKET,
+    SHORTEST_TIME,
+    USUAL_DAYS,
+    Limit,
+    Rule,
+    build_rule,
+    calendar_rule,
+    concurrency_rule,
+    parse_limit,
+    parse_whole_number,
+    with_no_capacity,
+    with_no_limit,
+)
+from ratelimit._stores import StoredOverride
+
+_UNLIMITED: Final = "unlimited"
+
+
+@dataclass(frozen=True)
+class LimiterConfig:
+    limit: Limit
+    text: str = ""
+    """The limit for people to read, such as `100/minute, burst 200`."""
+    reset_role: str = "admin"
+    zone: tzinfo | None = None
+    tiers: Mapping[str, LimiterConfig] = field(default_factory=dict)
+
+    def overridden(self, override: StoredOverride) -> LimiterConfig | None:
+        """None if the override does not suit this limiter, whose algorithm must have changed since."""
+        return _overridden(self.limit, self.zone, override.limit_text, override.burst)
+
+    def new_override(self, key: str, text: str, burst: int | None) -> StoredOverride:
+        """Raises ValueError unless it suits this limiter."""
+        # Replicas of an older release read it too, so it is stored in a spelling that they know.
+        text = _plainly(self.limit, text)
+        in_place_of(self.limit, self.zone, text, burst)
+        return StoredOverride(self.limit.name, key, text, burst)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _overridden(limit: Limit, zone: tzinfo | None, text: str, burst: int | None) -> LimiterConfig | None:
+    with suppress(ValueError):
+        return in_place_of(limit, zone, text, burst)
+    return None
+
+
+def _plainly(limit: Limit, text: str) -> str:
+    """The one spelling of a tier's or an override's limit. Every limit of 0 is `0`."""
+    if (word := text.strip().lower()) in (_UNLIMITED, "0"):
+        return word
+    if limit.is_concurrency:
+        return str(_parse_in_flight(text, or_zero=True))
+    rate = parse_limit(text, or_zero=True)
+    return str(rate) if rate.amount else "0"
+
+
+def in_place_of(limit: Limit, zone: tzinfo | None, text: str, burst: int | None) -> LimiterConfig:
+    """A tier or an override: another rule for the counters of `limit`."""
+    text = _plainly(limit, text)
+    if text in (_UNLIMITED, "0") and burst is not None:
+        raise ValueError(f"a limit that is {text} has no burst; remove it")
+    if text == "0":
+        return LimiterConfig(limit.under(with_no_capacity(limit.rule)), "0 (denies all)")
+    if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
+        return LimiterConfig(Limit(limit.name, with_no_limit(limit.rule), "open", shadow=limit.shadow), text)
+    rule, text = rule_from_text(limit.rule.name, zone, text, burst)
+    if rule.algorithm is not BUCKET and rule.period < limit.rule.period:
+        raise ValueError(
+            "a shorter window than the limiter's own would forget what a key has used; "
+            "use the same period, or a limiter of its own"
+        )
+    return LimiterConfig(limit.under(rule), text)
+
+
+def _parse_in_flight(text: str, *, or_zero: bool = False) -> int:
+    if "/" in text or "per" in text.lower():
+        raise ValueError("a concurrency limit has no period; write the number in flight, such as 8")
+    return parse_whole_number(text.strip(), or_zero=or_zero)
+
+
+def rule_from_text(
+    algorithm: str, zone: tzinfo | None, text: str, burst: int | None = None
+) -> tuple[Rule, str]:
+    """The rule, and how it reads."""
+    if text.lower() == _UNLIMITED:
+        raise ValueError("only a tier or an override can be unlimited; give the limiter a limit of its own")
+    if algorithm == "concurrency":
+        if burst is not None:
+            raise ValueError("concurrency has no burst; only token_bucket and leaky_bucket do")
+        rule = concurrency_rule(_parse_in_flight(text))
+        return rule, f"{rule.capacity} at once"
+    rate = parse_limit(text)
+    unit, single = rate.period.unit, rate.period.multiple == 1
+    if rate.period.seconds < SHORTEST_TIME:
+        raise ValueError("the period is too short; use at least 1ms")
+    if algorithm == "fixed_window" and burst is None and unit in USUAL_DAYS and (zone or unit != "day"):
+        if not single:
+            raise ValueError(
+                f"a fixed window follows the calendar for one {unit} only; write the period in hours, "
+                "or in days and without a timezone, or choose another algorithm"
+            )
+        return calendar_rule(rate.count, unit, zone or UTC), f"{rate} ({zone or UTC})"
+    rule = build_rule(algorithm, rate.count, rate.period.seconds, burst)
+    return rule, str(rate) if burst is None else f"{rate}, burst {burst}"

@@ -1,0 +1,191 @@
+"""Turns a call into groups for the store, and their outcomes into its answer. Nothing here does I/O.
+
+Planning stands apart from running so that a server can send the plans of many calls to the store together.
+"""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, Generic, TypeVar
+
+from ratelimit._base import (
+    SECOND,
+    AccessDeniedError,
+    BadValueError,
+    InvalidRequestError,
+    NeedsReservationError,
+    RateLimitError,
+    UnknownLimiterError,
+    quoted,
+)
+from ratelimit._core import (
+    BLOCK,
+    REQUIRED,
+    TAKE,
+    Charge,
+    Group,
+    Mode,
+    Outcome,
+    RecordOp,
+    RecordRequest,
+    RecordStatus,
+    Verdict,
+    Vote,
+    check_group_size,
+    check_key,
+    cost_of,
+)
+from ratelimit._engine.calls import MAX_REQUEST_ID_BYTES, BatchItem, Cost
+from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._stores import Overrides
+
+T = TypeVar("T")
+
+_DAY: Final = 86_400 * SECOND
+_REPEAT_MEMORY: Final = 600 * SECOND
+
+
+@dataclass(slots=True)
+class Plan(Generic[T]):
+    group: Group
+    answer: Callable[[Outcome], T]
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    """The limiters as one caller sees them."""
+
+    limiters: Mapping[str, LimiterConfig]
+    overrides: Overrides
+    caller: str = ""
+    """Keeps one caller's request ids apart from another's."""
+    reach: Collection[str] | None = None
+    """The only limiters that this caller may use, if it may not use all."""
+
+    def reaches(self, name: str) -> bool:
+        return self.reach is None or name in self.reach
+
+    def limiter(self, name: str) -> LimiterConfig:
+        # Refused first, so that a caller cannot find out which other limiters exist.
+        if not self.reaches(name):
+            raise AccessDeniedError(f"this token is not for the limiter {quoted(name)}")
+        if (limiter := self.limiters.get(name)) is None:
+            raise UnknownLimiterError(f"no limiter is named {quoted(name)}")
+        return limiter
+
+    def in_force(self, name: str, key: str, tier: str = "") -> LimiterConfig:
+        """The key's override, or else the tier, or else the limiter itself."""
+        if (limiter := self.limiters.get(name)) is None or self.reach is not None:
+            limiter = self.limiter(name)
+        if (chosen := limiter.tiers.get(tier) if tier else limiter) is None:
+            known = f"use one of: {', '.join(limiter.tiers)}" if limiter.tiers else "it has none"
+            raise InvalidRequestError(
+                f"the limiter {quoted(limiter.limit.name)} has no tier {quoted(tier)}; {known}"
+            )
+        return (name in self.overrides.by_limiter and self.override_on(name, key)) or chosen
+
+    def override_on(self, name: str, key: str) -> LimiterConfig | None:
+        """It does not ask whether the caller may use that limiter."""
+        override = self.overrides.get(name, key)
+        return override and self.limiters[name].overridden(override)
+
+    def charge(self, name: str, key: str, n: int, mode: Mode, tier: str) -> Charge:
+        limit = self.in_force(name, check_key(key), tier).limit
+        return Charge(limit, key, cost_of(n), mode, Vote.ADVISORY if limit.shadow else REQUIRED)
+
+    def charges(self, costs: Sequence[Cost], mode: Mode, tier: str) -> list[Charge]:
+        """The tier applies to each limiter that has tiers."""
+        check_group_size(len(costs))
+        tiered = {name for name, _, _ in costs if self.limiter(name).tiers} if tier else ()
+        return [
+            self.charge(name, key, n, mode, "" if tiered and name not in tiered else tier)
+            for name, key, n in costs
+        ]
+
+    def decision(self, charges: Sequence[Charge], tier: str, request_id: str) -> Group:
+        """A check or a take, which holds nothing. `verdicts_of` reads its outcome."""
+        for charge in charges:
+            if charge.limit.is_concurrency and charge.mode is TAKE:
+                raise NeedsReservationError(
+                    f"{quoted(charge.limit.name)} limits concurrency, and a take would never give its units "
+                    "back; use `reserve`"
+                )
+        if request_id and charges[0].mode is TAKE:
+            return Group(charges, self.new_record(charges, tier, request_id))
+        return Group(charges)
+
+    def new_record(
+        self, charges: Sequence[Charge], tier: str, request_id: str, ttl: int = 0
+    ) -> RecordRequest:
+        """Only a reservation has a `ttl`."""
+        proof, secret = proof_of(charges, tier, reserves=ttl > 0), secrets.token_bytes(16)
+        if not request_id:
+            return RecordRequest(RecordOp.ISSUE, secrets.token_hex(16), proof, secret, ttl)
+        if len(request_id.encode()) > MAX_REQUEST_ID_BYTES:
+            raise InvalidRequestError(f"a request_id must be at most {MAX_REQUEST_ID_BYTES} bytes of UTF-8")
+        return RecordRequest(
+            RecordOp.ISSUE, _digest(self.caller, request_id).hex(), proof, secret, ttl, _REPEAT_MEMORY
+        )
+
+    def block(self, name: str, key: str, length: int) -> Plan[int]:
+        """Answers for how long the key is now blocked. A length of 0 changes nothing."""
+        length = length and check_length(length, "a block", 366)
+        charge = Charge(self.in_force(name, check_key(key)).limit, key, 0, BLOCK, block_for=length)
+        return Plan(Group([charge]), lambda outcome: carried_out(outcome).verdicts[0].wait)
+
+
+def check_length(length: int, what: str, most_days: int) -> int:
+    if not 0 < length <= most_days * _DAY:
+        most = f"{most_days:,} days" if most_days > 1 else "24 hours"
+        raise InvalidRequestError(f"{what} must be above 0 and at most {most}")
+    return length
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(json.dumps(parts).encode()).digest()[:16]
+
+
+def proof_of(charges: Sequence[Charge], tier: str, *, reserves: bool) -> bytes:
+    return _digest(reserves, tier, [(charge.limit.name, charge.key, charge.n) for charge in charges])
+
+
+def verdicts_of(outcome: Outcome) -> list[Verdict]:
+    """Raises if the request id was another call's."""
+    if outcome.record and outcome.record.status is RecordStatus.CONFLICT:
+        raise InvalidRequestError("this request_id was used for other charges; give each request its own")
+    return outcome.verdicts
+
+
+def carried_out(outcome: Outcome) -> Outcome:
+    """For a call to which a failure policy's answer would be untrue."""
+    if outcome.error:
+        raise type(outcome.error)(*outcome.error.args) from outcome.error  # Many calls may share the error.
+    return outcome
+
+
+def plan_batch(
+    planner: Planner, items: Iterable[BatchItem]
+) -> tuple[list[Group], Callable[[Iterable[Outcome]], list[Verdict | Exception]]]:
+    """A group for each check or take, and what reads their outcomes. A mistake spoils only its own item."""
+    groups: list[Group] = []
+    mistakes: list[Exception | None] = []
+    for cost, mode, (tier, request_id, _) in items:
+        try:
+            groups.append(planner.decision((planner.charge(*cost, mode, tier),), tier, request_id))
+            mistakes.append(None)
+        except (RateLimitError, BadValueError) as mistake:
+            mistakes.append(mistake.with_traceback(None))
+
+    def answer(outcome: Outcome) -> Verdict | Exception:
+        try:
+            return verdicts_of(outcome)[0]
+        except InvalidRequestError as mistake:
+            return mistake.with_traceback(None)
+
+    def answers(outcomes: Iterable[Outcome]) -> list[Verdict | Exception]:
+        remaining = iter(outcomes)
+        return [mistake or answer(next(remaining)) for mistake in mistakes]
+
+    return groups, answers

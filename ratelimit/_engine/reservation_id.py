@@ -1,0 +1,48 @@
+"""A reservation's id names its record and repeats its costs, so that settling takes one round trip.
+
+The store holds a proof of those costs, so an id that was altered settles nothing.
+"""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Final, NamedTuple
+
+from ratelimit._base import InvalidRequestError
+from ratelimit._engine.calls import Cost, charge_fields, cost_in
+
+_FORMAT: Final = "r"
+"""Also keeps an id from starting with a dash, which a command line would take for an option."""
+
+
+def _text_of(data: bytes) -> str:
+    return _FORMAT + urlsafe_b64encode(data).decode().rstrip("=")
+
+
+class ReservationId(NamedTuple):
+    """The costs are a protobuf message, which is imported late so that `import ratelimit` stays light."""
+
+    name: str
+    secret: bytes
+    costs: Sequence[Cost]
+    tier: str
+
+    def __str__(self) -> str:
+        from ratelimit.v1.multi_service_pb2 import MultiServiceCheckRequest
+
+        charges: list[Any] = [charge_fields(*cost) for cost in self.costs]
+        written = MultiServiceCheckRequest(charges=charges, tier=self.tier).SerializeToString()
+        return _text_of(bytes.fromhex(self.name) + self.secret + written)
+
+    @classmethod
+    def parse(cls, text: str) -> "ReservationId":
+        from google.protobuf.message import DecodeError
+
+        from ratelimit.v1.multi_service_pb2 import MultiServiceCheckRequest
+
+        with suppress(TypeError, ValueError, DecodeError):
+            data = urlsafe_b64decode(text[1:] + "==")
+            written = MultiServiceCheckRequest.FromString(data[32:])
+            if written.charges and text == _text_of(data):  # Decoding skips stray characters.
+                return cls(data[:16].hex(), data[16:32], list(map(cost_in, written.charges)), written.tier)
+        raise InvalidRequestError("not a reservation's id; send it just as `reserve` gave it")

@@ -1,0 +1,79 @@
+"""Plans for a reservation's life: charge an estimate now, and correct it later."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Final
+
+from ratelimit._base import SECOND, InvalidRequestError
+from ratelimit._core import (
+    FORCE,
+    LOOK,
+    MAX_USED,
+    REFUND,
+    TAKE,
+    Charge,
+    Group,
+    Outcome,
+    RecordOp,
+    RecordReply,
+    RecordRequest,
+    RecordStatus,
+)
+from ratelimit._engine.calls import CallOptions, Cost, Grant
+from ratelimit._engine.plans import Plan, Planner, carried_out, check_length, proof_of, verdicts_of
+from ratelimit._engine.reservation_id import ReservationId
+
+DEFAULT_TTL: Final = 60 * SECOND
+
+
+def plan_reserve(planner: Planner, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Plan[Grant]:
+    charges = planner.charges(costs, TAKE, options.tier)
+    request = planner.new_record(charges, options.tier, options.request_id, check_length(ttl, "a ttl", 1))
+
+    def answer(outcome: Outcome) -> Grant:
+        verdicts = verdicts_of(outcome)
+        if not (outcome.admitted and outcome.record) or outcome.error:
+            return Grant(verdicts)
+        reservation = ReservationId(request.name, outcome.record.secret, costs, options.tier)
+        # A repeat may find that the reservation has ended.
+        return Grant(verdicts, str(reservation), outcome.record.open_until or outcome.at)
+
+    return Plan(Group(charges, request), answer)
+
+
+def plan_settle(planner: Planner, reservation: str, costs: Mapping[int, int] | None) -> Plan[bool]:
+    """As `Engine.settle`."""
+    group = _reserved(planner, reservation, RecordOp.REDEEM)
+    size = len(group.charges)
+    for index, cost in (costs or {}).items():
+        if index >= size:
+            raise InvalidRequestError(f"the reservation has no charge {index}; they are 0 to {size - 1}")
+        if cost < 0:
+            raise InvalidRequestError(f"a cost must be 0 or more, not {cost}")
+    group.charges = [
+        _correction(charge, 0 if costs is None else costs.get(index, charge.n))
+        for index, charge in enumerate(group.charges)
+    ]
+    return Plan(group, lambda outcome: _if_done(outcome) is not None)
+
+
+def plan_renew(planner: Planner, reservation: str, ttl: int) -> Plan[int]:
+    """As `Engine.renew`."""
+    group = _reserved(planner, reservation, RecordOp.RENEW, check_length(ttl, "a ttl", 1))
+    return Plan(group, lambda outcome: reply.open_until if (reply := _if_done(outcome)) else 0)
+
+
+def _reserved(planner: Planner, reservation: str, op: RecordOp, ttl: int = 0) -> Group:
+    name, secret, costs, tier = ReservationId.parse(reservation)
+    charges = planner.charges(costs, LOOK, tier)
+    return Group(charges, RecordRequest(op, name, proof_of(charges, tier, reserves=True), secret, ttl))
+
+
+def _correction(charge: Charge, cost: int) -> Charge:
+    excess = (0 if charge.limit.is_concurrency else min(cost, MAX_USED)) - charge.n
+    return replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND if excess else LOOK)
+
+
+def _if_done(outcome: Outcome) -> RecordReply | None:
+    reply = carried_out(outcome).record
+    return reply if reply and reply.status is RecordStatus.DONE else None

@@ -1,0 +1,162 @@
+"""The engine over a store."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Final, TypeAlias, TypeVar, cast
+
+from ratelimit._base import BadValueError, RateLimitError, StoreError
+from ratelimit._core import Charge, Group, Limit, Mode, Outcome, Result, Verdict, result_of
+from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant
+from ratelimit._engine.engine import Engine
+from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
+from ratelimit._engine.reservations import plan_renew, plan_reserve, plan_settle
+from ratelimit._runtime import Runtime
+from ratelimit._stores import Backend, MemoryBackend, Overrides, Shortcut, Store, backend_of, decide_across
+
+T = TypeVar("T")
+
+Observer: TypeAlias = Callable[[Sequence[Group], Sequence[Outcome]], None]
+"""Sees every group that was decided, before the denials of shadow limiters are excused."""
+
+_OVERRIDE_AGE: Final = 0.5
+"""Seconds after which a call first asks the store what has become of the overrides."""
+
+_NO_OVERRIDES: Final = Overrides(time.time_ns)
+
+
+def conclude(groups: Sequence[Group], outcomes: Sequence[Outcome], observers: Sequence[Observer]) -> None:
+    """What follows every decision of the store, with or without a server."""
+    for observer in observers:
+        observer(groups, outcomes)
+    for group, outcome in zip(groups, outcomes, strict=True):
+        for charge in group.charges:
+            if charge.limit.shadow:
+                outcome.verdicts = list(map(_excused, group.charges, outcome.verdicts))
+                break
+
+
+def _excused(charge: Charge, verdict: Verdict) -> Verdict:
+    if verdict.allowed or not charge.limit.shadow or charge.mode.is_about_block:
+        return verdict
+    failure = verdict.failure and verdict.failure._replace(closed=False)
+    return verdict._replace(allowed=True, wait=0, reason=None, failure=failure)
+
+
+class StoreEngine(Engine):
+    def __init__(self, store: Store, limiters: Mapping[str, LimiterConfig], *, with_overrides: bool) -> None:
+        """The library's own limiters have their rule in code, and so go without overrides."""
+        self._store, self._with_overrides = store, with_overrides
+        self._backend = backend_of(store)
+        self.planner = Planner(limiters, self._backend.overrides if with_overrides else _NO_OVERRIDES)
+        self.observers: list[Observer] = []
+        self._overrides_due = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(StoreEngine, with_overrides=self._with_overrides), (self._store, self.planner.limiters)
+
+    async def catch_up(self, runtime: Runtime) -> None:
+        """Keep the overrides fresh with no background task. While the store is away, the known ones stay."""
+        if self._with_overrides and (now := time.monotonic()) >= self._overrides_due:
+            with suppress(StoreError):  # The call that follows reports it.
+                await self.planner.overrides.refresh(runtime, _OVERRIDE_AGE / 2)
+            self._overrides_due = now + _OVERRIDE_AGE
+
+    def _home(self, limit: Limit) -> Backend:
+        return self._backend
+
+    async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        conclude(groups, outcomes := await self._backend.decide(runtime, groups), self.observers)
+        return outcomes
+
+    async def carry_out(self, runtime: Runtime, make: Callable[..., Plan[T]], *arguments: object) -> T:
+        """Run the plan that `make` gives for this engine's planner and those arguments."""
+        await self.catch_up(runtime)
+        plan = make(self.planner, *arguments)
+        return plan.answer((await self._run(runtime, (plan.group,)))[0])
+
+    async def decide(
+        self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
+    ) -> Result:
+        if self._with_overrides:
+            await self.catch_up(runtime)
+        charge = self.planner.charge(name, key, n, mode, options.tier)
+        if self._with_overrides or options.request_id:
+            outcomes = await self._run(
+                runtime, (self.planner.decision((charge,), options.tier, options.request_id),)
+            )
+            return result_of(verdicts_of(outcomes[0])[0], charge.limit.name)
+        # The library's own limiters have no shadow, concurrency or observer, and so nothing to conclude.
+        outcomes = await self._backend.decide(runtime, (Group((charge,)),))
+        return result_of(outcomes[0].verdicts[0], charge.limit.name)
+
+    async def decide_all(
+        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
+    ) -> list[Verdict]:
+        await self.catch_up(runtime)
+        charges = self.planner.charges(costs, mode, options.tier)
+        group = self.planner.decision(charges, options.tier, options.request_id)
+        return verdicts_of((await self._run(runtime, (group,)))[0])
+
+    async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
+        await self.catch_up(runtime)
+        groups, answers = plan_batch(self.planner, items)
+        return [
+            result_of(answer, name) if isinstance(answer, Verdict) else cast("RateLimitError", answer)
+            for answer, ((name, _, _), _, _) in zip(
+                answers(await self._run(runtime, groups) if groups else ()), items, strict=True
+            )
+        ]
+
+    async def reserve(self, runtime: Runtime, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Grant:
+        return await self.carry_out(runtime, plan_reserve, costs, ttl, options)
+
+    async def settle(
+        self, runtime: Runtime, reservation: str, costs: Mapping[int, int] | None
+    ) -> bool | None:
+        with suppress(StoreError):
+            return await self.carry_out(runtime, plan_settle, reservation, costs)
+        return None
+
+    async def renew(self, runtime: Runtime, reservation: str, ttl: int) -> int | None:
+        with suppress(StoreError):
+            return await self.carry_out(runtime, plan_renew, reservation, ttl)
+        return None
+
+    async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None:
+        await self.carry_out(runtime, Planner.block, name, key, length)
+
+    async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
+        limit = self.planner.limiter(name).limit
+        await self._home(limit).reset(runtime, limit, key)
+
+    def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
+        limits = [(self.planner.limiter(name).limit, key) for name, key, _ in costs]
+        return options.tier, frozenset((self._home(limit), limit.key_prefix, key) for limit, key in limits)
+
+    def shortcut(self, name: str) -> Shortcut | None:
+        if self._with_overrides:
+            return None
+        limit = self.planner.limiter(name).limit
+        return self._home(limit).shortcut(limit)
+
+
+class SpanningEngine(StoreEngine):
+    """Over limiters that each have a memory store of their own."""
+
+    def __init__(self, stores: Mapping[Limit, Store], limiters: Mapping[str, LimiterConfig]) -> None:
+        super().__init__(next(iter(stores.values())), limiters, with_overrides=False)
+        self._stores = stores
+
+    def _home(self, limit: Limit) -> MemoryBackend:
+        return cast("MemoryBackend", backend_of(self._stores[limit]))
+
+    async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        (group,) = groups
+        if group.record:
+            raise BadValueError(
+                "a request_id needs all limiters of the group in one store; give them one store="
+            )
+        return [decide_across([self._home(charge.limit) for charge in group.charges], group.charges)]

@@ -1,0 +1,297 @@
+"""The methods of every client, whether a server or a store stands behind it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+from ratelimit._base import BadValueError, Duration, RateLimitError, positive_microseconds
+from ratelimit._core import (
+    LOOK,
+    MAX_LIMIT,
+    SHARED_KEY,
+    TAKE,
+    MultiResult,
+    Result,
+    check_group_size,
+    check_key,
+    check_n,
+    read_charge,
+)
+from ratelimit._engine import (
+    MAX_BATCH_ITEMS,
+    NO_OPTIONS,
+    Admin,
+    BatchItem,
+    Check,
+    Engine,
+    GroupCall,
+    Inspection,
+    LimiterInfo,
+    Override,
+    Take,
+    check_line,
+)
+from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Member, Single
+from ratelimit._limiters.reservation import AsyncReservation, Reservation
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+
+ClientPolicy: TypeAlias = Literal["open", "closed"]
+NamedCharges: TypeAlias = Iterable[tuple[str, str | None] | tuple[str, str | None, int]]
+S = TypeVar("S", bound=LimiterMethods)
+
+
+class GroupOptions(TypedDict, total=False):
+    fail: ClientPolicy | None
+    """What answers this call when the server cannot be asked, in place of the client's policy."""
+    tier: str | None
+    """Applies to each limiter that has tiers."""
+    request_id: str | None
+    """A repeat with the same id gets the first answer, and is not charged. A check ignores it."""
+
+
+def _key(key: str | None) -> str:
+    return SHARED_KEY if key is None else check_key(key)
+
+
+def _checked_names(names: Sequence[str]) -> list[str]:
+    check_group_size(len(names))
+    return [check_line(name, "limiter's name") for name in names]
+
+
+class ClientMethods(ABC):
+    _runtime: ClassVar[Runtime]
+    _engine: Engine
+    _admin: Admin
+
+    @abstractmethod
+    async def _close(self) -> None: ...
+
+    def _handle(self, limiter: S, names: Sequence[str], fail: ClientPolicy | None) -> S:
+        members = [Member(name, name) for name in _checked_names(names)]
+        limiter._attach(self._engine, members, NO_OPTIONS.changed(fail=fail))
+        return limiter
+
+    def _group(self, charges: NamedCharges, options: GroupOptions) -> GroupCall:
+        if unknown := options.keys() - GroupOptions.__optional_keys__:
+            raise TypeError(f"ratelimit: unexpected keyword argument {min(unknown)!r}")
+        costs = list(map(read_charge, charges))
+        names = _checked_names([name for name, _, _ in costs])
+        return GroupCall(self._runtime, self._engine, costs, NO_OPTIONS.changed(**options), names)
+
+    async def _batch(
+        self, calls: Iterable[Check | Take], fail: ClientPolicy | None, return_errors: bool
+    ) -> list[Result | RateLimitError]:
+        items: list[BatchItem] = []
+        for call in calls:
+            if not isinstance(call, Check | Take):
+                raise BadValueError(f"a batch holds Check and Take objects, not a {type(call).__name__}")
+            if len(items) == MAX_BATCH_ITEMS:
+                raise BadValueError(f"a batch takes at most {MAX_BATCH_ITEMS:,} items")
+            request_id, mode = (call.request_id, TAKE) if isinstance(call, Take) else (None, LOOK)
+            cost = check_line(call.limiter, "limiter's name"), _key(call.key), check_n(call.n)
+            items.append((cost, mode, NO_OPTIONS.changed(call.tier, request_id, fail)))
+        results = await self._engine.batch(self._runtime, items) if items else []
+        for result in () if return_errors else results:
+            if isinstance(result, RateLimitError):  # An exception is true, and would pass for an admission.
+                raise result
+        return results
+
+    async def _set_override(
+        self, limiter: str, key: str | None, limit: str | int, burst: int | None, ttl: Duration | None
+    ) -> Override:
+        if burst is not None and not 0 < check_n(burst) <= MAX_LIMIT:
+            raise BadValueError(f"burst must be positive and at most 10^12, not {burst}")
+        length = None if ttl is None else positive_microseconds(ttl, "ttl")
+        return await self._admin.set_override(self._runtime, limiter, _key(key), str(limit), burst, length)
+
+
+class SyncClientMethods(ClientMethods):
+    _runtime = BLOCKING
+
+    def limiter(self, name: str, *, fail: ClientPolicy | None = None) -> Single:
+        """The limiter's one shared state, as a `Limiter` and a `ResultLimiter`."""
+        return self._handle(Single(), [name], fail)
+
+    def keyed(self, name: str, *more: str, fail: ClientPolicy | None = None) -> Keyed:
+        """A `KeyedLimiter` and `KeyedResultLimiter`. Several limiters are charged all or nothing."""
+        return self._handle(Keyed(), (name, *more), fail)
+
+    def take_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult:
+        """Charge every (limiter, key, n) if all fit, and none otherwise. None names the shared state."""
+        return run_sync(self._group(charges, options).decide(TAKE))
+
+    def check_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult:
+        """Say whether `take_all` would succeed, and charge nothing."""
+        return run_sync(self._group(charges, options).decide(LOOK))
+
+    def wait_all(
+        self,
+        charges: NamedCharges,
+        *,
+        timeout: Duration | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> MultiResult:
+        """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
+        return run_sync(self._group(charges, options).wait(timeout, cancel))
+
+    @overload
+    def batch(
+        self,
+        calls: Iterable[Check | Take],
+        *,
+        fail: ClientPolicy | None = None,
+        return_errors: Literal[False] = False,
+    ) -> list[Result]: ...
+    @overload
+    def batch(
+        self, calls: Iterable[Check | Take], *, fail: ClientPolicy | None = None, return_errors: bool
+    ) -> Sequence[Result | RateLimitError]: ...
+    def batch(
+        self, calls: Iterable[Check | Take], *, fail: ClientPolicy | None = None, return_errors: bool = False
+    ) -> Sequence[Result | RateLimitError]:
+        """Independent checks and takes in one round trip, with a result for each, in order.
+
+        An item's error is raised, though the other items have been decided. With `return_errors`,
+        each error stands in its item's place instead.
+        """
+        return run_sync(self._batch(calls, fail, return_errors))
+
+    def reserve(
+        self,
+        charges: NamedCharges,
+        *,
+        ttl: Duration = 60,
+        wait: Duration | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> Reservation:
+        """`take_all`, to be corrected within `ttl`. With `wait`, it waits that long, as `wait_all` does."""
+        return run_sync(Reservation._make(self._group(charges, options), ttl, wait, cancel))
+
+    def reservation(self, reservation_id: str) -> Reservation:
+        """The reservation with this id, to settle, cancel or renew. It knows no balances and no expiry."""
+        return Reservation._with_id(self._engine, reservation_id)
+
+    def list_limiters(self) -> list[LimiterInfo]:
+        """The limiters of the configuration, in its order. A server needs `admin` for this."""
+        return run_sync(self._admin.list_limiters(BLOCKING))
+
+    def set_override(
+        self,
+        limiter: str,
+        key: str | None,
+        limit: str | int,
+        *,
+        burst: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Override:
+        """Give one key its own limit, such as "1000/minute", and keep its usage. This needs `admin`."""
+        return run_sync(self._set_override(limiter, key, limit, burst, ttl))
+
+    def clear_override(self, limiter: str, key: str | None) -> bool:
+        """End an override, and say whether there was one."""
+        return run_sync(self._admin.clear_override(self._runtime, limiter, _key(key)))
+
+    def list_overrides(self, limiter: str | None = None) -> list[Override]:
+        """The overrides in force, on one limiter or on all."""
+        return run_sync(self._admin.list_overrides(self._runtime, limiter))
+
+    def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
+        """The rule in force for a key, where it comes from, and what is used and left."""
+        return run_sync(self._admin.inspect(self._runtime, limiter, _key(key), tier or ""))
+
+    def close(self) -> None:
+        run_sync(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClientMethods(ClientMethods):
+    _runtime = ASYNCIO
+
+    def limiter(self, name: str, *, fail: ClientPolicy | None = None) -> AsyncSingle:
+        """The limiter's one shared state, as a `Limiter` and a `ResultLimiter` of `ratelimit.aio`."""
+        return self._handle(AsyncSingle(), [name], fail)
+
+    def keyed(self, name: str, *more: str, fail: ClientPolicy | None = None) -> AsyncKeyed:
+        """The limiter as a `KeyedLimiter` and a `KeyedResultLimiter` of `ratelimit.aio`."""
+        return self._handle(AsyncKeyed(), (name, *more), fail)
+
+    async def take_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult:
+        return await self._group(charges, options).decide(TAKE)
+
+    async def check_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult:
+        return await self._group(charges, options).decide(LOOK)
+
+    async def wait_all(
+        self, charges: NamedCharges, *, timeout: Duration | None = None, **options: Unpack[GroupOptions]
+    ) -> MultiResult:
+        return await self._group(charges, options).wait(timeout)
+
+    @overload
+    async def batch(
+        self,
+        calls: Iterable[Check | Take],
+        *,
+        fail: ClientPolicy | None = None,
+        return_errors: Literal[False] = False,
+    ) -> list[Result]: ...
+    @overload
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: ClientPolicy | None = None, return_errors: bool
+    ) -> Sequence[Result | RateLimitError]: ...
+    async def batch(
+        self, calls: Iterable[Check | Take], *, fail: ClientPolicy | None = None, return_errors: bool = False
+    ) -> Sequence[Result | RateLimitError]:
+        return await self._batch(calls, fail, return_errors)
+
+    async def reserve(
+        self,
+        charges: NamedCharges,
+        *,
+        ttl: Duration = 60,
+        wait: Duration | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> AsyncReservation:
+        return await AsyncReservation._make(self._group(charges, options), ttl, wait)
+
+    def reservation(self, reservation_id: str) -> AsyncReservation:
+        return AsyncReservation._with_id(self._engine, reservation_id)
+
+    async def list_limiters(self) -> list[LimiterInfo]:
+        return await self._admin.list_limiters(ASYNCIO)
+
+    async def set_override(
+        self,
+        limiter: str,
+        key: str | None,
+        limit: str | int,
+        *,
+        burst: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Override:
+        return await self._set_override(limiter, key, limit, burst, ttl)
+
+    async def clear_override(self, limiter: str, key: str | None) -> bool:
+        return await self._admin.clear_override(self._runtime, limiter, _key(key))
+
+    async def list_overrides(self, limiter: str | None = None) -> list[Override]:
+        return await self._admin.list_overrides(self._runtime, limiter)
+
+    async def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
+        return await self._admin.inspect(self._runtime, limiter, _key(key), tier or "")
+
+    async def close(self) -> None:
+        await self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

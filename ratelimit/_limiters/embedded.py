@@ -1,0 +1,54 @@
+"""All that a server's client can do, in this process."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from ratelimit._base import BadValueError, ManualClock
+from ratelimit._engine import StoreAdmin, StoreEngine
+from ratelimit._limiters.client import ClientMethods, SyncClientMethods
+from ratelimit._stores import ErrorHandler, Store, backend_of
+
+
+class Embedded(ClientMethods):
+    def __init__(
+        self,
+        config: str | PathLike[str] | Mapping[str, Any],
+        *,
+        store: str | Store | None = None,
+        clock: ManualClock | None = None,
+        on_error: ErrorHandler | None = None,
+    ) -> None:
+        """`config` is a server's file, or a mapping with the same keys. A mistake in it raises ConfigError.
+
+        `store` is "memory", a Redis URL or a store, in place of the one that `config` names. When Redis
+        fails, `on_error` gets the error and each limiter's own `fail` answers.
+        """
+        from ratelimit._config import read_engine_settings  # It loads PyYAML.
+
+        if not isinstance(config, str | PathLike | Mapping):
+            raise BadValueError(f"config must be a file's path or a mapping, not a {type(config).__name__}")
+        if not isinstance(store, str | Store | None):
+            raise BadValueError(
+                f"store must be 'memory', a Redis URL or a store, not a {type(store).__name__}"
+            )
+        if isinstance(store, Store) and (clock, on_error) != (None, None):
+            raise BadValueError("a store that you made has its own clock and on_error; give them to it")
+        settings = read_engine_settings(config, "memory" if isinstance(store, Store) else store)
+        self._owns_store = not isinstance(store, Store)
+        self._store = store if isinstance(store, Store) else settings.open_store(clock, on_error)
+        for limiter in settings.limiters.values():
+            backend_of(self._store).check(limiter.limit, self._runtime)
+        self._engine = engine = StoreEngine(self._store, settings.limiters, with_overrides=True)
+        self._admin = StoreAdmin(engine)
+
+    async def _close(self) -> None:
+        if self._owns_store:
+            await backend_of(self._store).close(self._runtime)
+
+
+class EmbeddedClient(Embedded, SyncClientMethods):
+    """`ratelimit_client.Client` with no server. Safe to share between threads and across a fork.
+
+    On Redis it shares counts, overrides, blocks and reservations with servers and other processes.
+    """

@@ -1,0 +1,86 @@
+"""What the engine asks of a store, and the handle that users hold."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+from ratelimit._base import StoreError
+from ratelimit._core import Group, Limit, Mode, Outcome, Result
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._stores.overrides import Overrides
+
+
+class Backend(ABC):
+    """What stands behind a store."""
+
+    overrides: Overrides
+    batches_in_flight = 0
+    """How many a caller of `decide_together` should keep. 0 if a decision never suspends."""
+
+    @abstractmethod
+    def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
+
+    def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        """`decide` at once, for a caller that does its own batching and is never cancelled."""
+        return self.decide(runtime, groups)
+
+    @abstractmethod
+    async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
+        """Forget one key, or all of the limit's for None. A failure is reported, and raised."""
+
+    async def reachable(self, runtime: Runtime) -> bool:
+        """Whether every part of the store answers now."""
+        return True
+
+    async def warning(self, runtime: Runtime) -> str | None:
+        """What an operator should change in how the store is set up."""
+        return None
+
+    @abstractmethod
+    def occupancy(self) -> tuple[int, int]:
+        """How many keys this process holds, and how many it has evicted."""
+
+    @abstractmethod
+    def sweep(self) -> bool:
+        """Drop some of the keys in this process that have expired. Returns whether more is due."""
+
+    def breakers(self) -> dict[str, bool]:
+        """For each part of the store, whether it is taken to be down."""
+        return {}
+
+    @abstractmethod
+    def fall_back(self, group: Group, error: StoreError) -> Outcome:
+        """Answer by the limits' failure policies, without asking the store."""
+
+    def check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
+        """Raise ValueError if this store cannot serve such a limiter."""
+
+    def shortcut(self, limit: Limit) -> "Shortcut | None":
+        """A quicker way than `decide` to look at or take from this one limit, if there is any."""
+        return None
+
+    async def close(self, runtime: Runtime) -> None:  # noqa: B027
+        """Close the connections of threads, and for asyncio those of the running event loop too."""
+
+
+Shortcut: TypeAlias = Callable[[str, int, Mode], Result]
+"""Takes a caller's unchecked key and n."""
+
+
+class Store(ABC):
+    """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
+
+    _backend: Backend
+
+    def close(self) -> None:
+        """Close the connections that synchronous limiters opened."""
+        run_sync(self._backend.close(BLOCKING))
+
+    async def aclose(self) -> None:
+        """Close the connections that limiters opened, in threads and on the running event loop."""
+        await self._backend.close(ASYNCIO)
+
+
+def backend_of(store: Store) -> Backend:
+    return store._backend
