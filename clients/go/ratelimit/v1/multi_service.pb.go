@@ -88,7 +88,11 @@ type MultiServiceCheckResponse struct {
 	RetryAfter *durationpb.Duration `protobuf:"bytes,2,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	// One for each charge, in order. On a denial each is that limit's own verdict,
 	// uncharged, so those with `allowed` false are the ones that refused.
-	Results       []*Result `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty"`
+	Results []*Result `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty"`
+	// Why the tightest of the limits that refused did so.
+	Reason Reason `protobuf:"varint,4,opt,name=reason,proto3,enum=ratelimit.v1.Reason" json:"reason,omitempty"`
+	// The limiters that refused, in order, each once.
+	DeniedBy      []string `protobuf:"bytes,5,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -140,6 +144,20 @@ func (x *MultiServiceCheckResponse) GetRetryAfter() *durationpb.Duration {
 func (x *MultiServiceCheckResponse) GetResults() []*Result {
 	if x != nil {
 		return x.Results
+	}
+	return nil
+}
+
+func (x *MultiServiceCheckResponse) GetReason() Reason {
+	if x != nil {
+		return x.Reason
+	}
+	return Reason_REASON_UNSPECIFIED
+}
+
+func (x *MultiServiceCheckResponse) GetDeniedBy() []string {
+	if x != nil {
+		return x.DeniedBy
 	}
 	return nil
 }
@@ -222,7 +240,11 @@ type MultiServiceTakeResponse struct {
 	RetryAfter *durationpb.Duration `protobuf:"bytes,2,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	// One for each charge, in order. On a denial each is that limit's own verdict,
 	// uncharged, so those with `allowed` false are the ones that refused.
-	Results       []*Result `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty"`
+	Results []*Result `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty"`
+	// Why the tightest of the limits that refused did so.
+	Reason Reason `protobuf:"varint,4,opt,name=reason,proto3,enum=ratelimit.v1.Reason" json:"reason,omitempty"`
+	// The limiters that refused, in order, each once.
+	DeniedBy      []string `protobuf:"bytes,5,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -278,6 +300,20 @@ func (x *MultiServiceTakeResponse) GetResults() []*Result {
 	return nil
 }
 
+func (x *MultiServiceTakeResponse) GetReason() Reason {
+	if x != nil {
+		return x.Reason
+	}
+	return Reason_REASON_UNSPECIFIED
+}
+
+func (x *MultiServiceTakeResponse) GetDeniedBy() []string {
+	if x != nil {
+		return x.DeniedBy
+	}
+	return nil
+}
+
 var File_ratelimit_v1_multi_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_multi_service_proto_rawDesc = "" +
@@ -285,22 +321,26 @@ const file_ratelimit_v1_multi_service_proto_rawDesc = "" +
 	" ratelimit/v1/multi_service.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\"^\n" +
 	"\x18MultiServiceCheckRequest\x12.\n" +
 	"\acharges\x18\x01 \x03(\v2\x14.ratelimit.v1.ChargeR\acharges\x12\x12\n" +
-	"\x04tier\x18\x02 \x01(\tR\x04tier\"\xa1\x01\n" +
+	"\x04tier\x18\x02 \x01(\tR\x04tier\"\xec\x01\n" +
 	"\x19MultiServiceCheckResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12.\n" +
-	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults\"|\n" +
+	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults\x12,\n" +
+	"\x06reason\x18\x04 \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
+	"\tdenied_by\x18\x05 \x03(\tR\bdeniedBy\"|\n" +
 	"\x17MultiServiceTakeRequest\x12.\n" +
 	"\acharges\x18\x01 \x03(\v2\x14.ratelimit.v1.ChargeR\acharges\x12\x12\n" +
 	"\x04tier\x18\x02 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\"\xa0\x01\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\"\xeb\x01\n" +
 	"\x18MultiServiceTakeResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12.\n" +
-	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults2\xbf\x01\n" +
+	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults\x12,\n" +
+	"\x06reason\x18\x04 \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
+	"\tdenied_by\x18\x05 \x03(\tR\bdeniedBy2\xbf\x01\n" +
 	"\fMultiService\x12X\n" +
 	"\x05Check\x12&.ratelimit.v1.MultiServiceCheckRequest\x1a'.ratelimit.v1.MultiServiceCheckResponse\x12U\n" +
 	"\x04Take\x12%.ratelimit.v1.MultiServiceTakeRequest\x1a&.ratelimit.v1.MultiServiceTakeResponseBW\n" +
@@ -327,23 +367,26 @@ var file_ratelimit_v1_multi_service_proto_goTypes = []any{
 	(*Charge)(nil),                    // 4: ratelimit.v1.Charge
 	(*durationpb.Duration)(nil),       // 5: google.protobuf.Duration
 	(*Result)(nil),                    // 6: ratelimit.v1.Result
+	(Reason)(0),                       // 7: ratelimit.v1.Reason
 }
 var file_ratelimit_v1_multi_service_proto_depIdxs = []int32{
-	4, // 0: ratelimit.v1.MultiServiceCheckRequest.charges:type_name -> ratelimit.v1.Charge
-	5, // 1: ratelimit.v1.MultiServiceCheckResponse.retry_after:type_name -> google.protobuf.Duration
-	6, // 2: ratelimit.v1.MultiServiceCheckResponse.results:type_name -> ratelimit.v1.Result
-	4, // 3: ratelimit.v1.MultiServiceTakeRequest.charges:type_name -> ratelimit.v1.Charge
-	5, // 4: ratelimit.v1.MultiServiceTakeResponse.retry_after:type_name -> google.protobuf.Duration
-	6, // 5: ratelimit.v1.MultiServiceTakeResponse.results:type_name -> ratelimit.v1.Result
-	0, // 6: ratelimit.v1.MultiService.Check:input_type -> ratelimit.v1.MultiServiceCheckRequest
-	2, // 7: ratelimit.v1.MultiService.Take:input_type -> ratelimit.v1.MultiServiceTakeRequest
-	1, // 8: ratelimit.v1.MultiService.Check:output_type -> ratelimit.v1.MultiServiceCheckResponse
-	3, // 9: ratelimit.v1.MultiService.Take:output_type -> ratelimit.v1.MultiServiceTakeResponse
-	8, // [8:10] is the sub-list for method output_type
-	6, // [6:8] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	4,  // 0: ratelimit.v1.MultiServiceCheckRequest.charges:type_name -> ratelimit.v1.Charge
+	5,  // 1: ratelimit.v1.MultiServiceCheckResponse.retry_after:type_name -> google.protobuf.Duration
+	6,  // 2: ratelimit.v1.MultiServiceCheckResponse.results:type_name -> ratelimit.v1.Result
+	7,  // 3: ratelimit.v1.MultiServiceCheckResponse.reason:type_name -> ratelimit.v1.Reason
+	4,  // 4: ratelimit.v1.MultiServiceTakeRequest.charges:type_name -> ratelimit.v1.Charge
+	5,  // 5: ratelimit.v1.MultiServiceTakeResponse.retry_after:type_name -> google.protobuf.Duration
+	6,  // 6: ratelimit.v1.MultiServiceTakeResponse.results:type_name -> ratelimit.v1.Result
+	7,  // 7: ratelimit.v1.MultiServiceTakeResponse.reason:type_name -> ratelimit.v1.Reason
+	0,  // 8: ratelimit.v1.MultiService.Check:input_type -> ratelimit.v1.MultiServiceCheckRequest
+	2,  // 9: ratelimit.v1.MultiService.Take:input_type -> ratelimit.v1.MultiServiceTakeRequest
+	1,  // 10: ratelimit.v1.MultiService.Check:output_type -> ratelimit.v1.MultiServiceCheckResponse
+	3,  // 11: ratelimit.v1.MultiService.Take:output_type -> ratelimit.v1.MultiServiceTakeResponse
+	10, // [10:12] is the sub-list for method output_type
+	8,  // [8:10] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_multi_service_proto_init() }

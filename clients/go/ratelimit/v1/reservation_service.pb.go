@@ -115,7 +115,11 @@ type ReservationServiceReserveResponse struct {
 	// nothing to settle.
 	ReservationId string `protobuf:"bytes,4,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// When the ttl passes. Set with `reservation_id`.
-	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	ExpiresAt *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	// Why the tightest of the limits that refused did so.
+	Reason Reason `protobuf:"varint,6,opt,name=reason,proto3,enum=ratelimit.v1.Reason" json:"reason,omitempty"`
+	// The limiters that refused, in order, each once.
+	DeniedBy      []string `protobuf:"bytes,7,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,6 +185,20 @@ func (x *ReservationServiceReserveResponse) GetReservationId() string {
 func (x *ReservationServiceReserveResponse) GetExpiresAt() *timestamppb.Timestamp {
 	if x != nil {
 		return x.ExpiresAt
+	}
+	return nil
+}
+
+func (x *ReservationServiceReserveResponse) GetReason() Reason {
+	if x != nil {
+		return x.Reason
+	}
+	return Reason_REASON_UNSPECIFIED
+}
+
+func (x *ReservationServiceReserveResponse) GetDeniedBy() []string {
+	if x != nil {
+		return x.DeniedBy
 	}
 	return nil
 }
@@ -553,7 +571,7 @@ const file_ratelimit_v1_reservation_service_proto_rawDesc = "" +
 	"\x04tier\x18\x02 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x03 \x01(\tR\trequestId\x12+\n" +
-	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"\x8b\x02\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"\xd6\x02\n" +
 	"!ReservationServiceReserveResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
@@ -561,7 +579,9 @@ const file_ratelimit_v1_reservation_service_proto_rawDesc = "" +
 	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults\x12%\n" +
 	"\x0ereservation_id\x18\x04 \x01(\tR\rreservationId\x129\n" +
 	"\n" +
-	"expires_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"*\n" +
+	"expires_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x12,\n" +
+	"\x06reason\x18\x06 \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
+	"\tdenied_by\x18\a \x03(\tR\bdeniedBy\"*\n" +
 	"\x04Cost\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\f\n" +
 	"\x01n\x18\x02 \x01(\x03R\x01n\"r\n" +
@@ -615,6 +635,7 @@ var file_ratelimit_v1_reservation_service_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),              // 10: google.protobuf.Duration
 	(*Result)(nil),                           // 11: ratelimit.v1.Result
 	(*timestamppb.Timestamp)(nil),            // 12: google.protobuf.Timestamp
+	(Reason)(0),                              // 13: ratelimit.v1.Reason
 }
 var file_ratelimit_v1_reservation_service_proto_depIdxs = []int32{
 	9,  // 0: ratelimit.v1.ReservationServiceReserveRequest.charges:type_name -> ratelimit.v1.Charge
@@ -622,22 +643,23 @@ var file_ratelimit_v1_reservation_service_proto_depIdxs = []int32{
 	10, // 2: ratelimit.v1.ReservationServiceReserveResponse.retry_after:type_name -> google.protobuf.Duration
 	11, // 3: ratelimit.v1.ReservationServiceReserveResponse.results:type_name -> ratelimit.v1.Result
 	12, // 4: ratelimit.v1.ReservationServiceReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
-	2,  // 5: ratelimit.v1.ReservationServiceSettleRequest.costs:type_name -> ratelimit.v1.Cost
-	10, // 6: ratelimit.v1.ReservationServiceRenewRequest.ttl:type_name -> google.protobuf.Duration
-	12, // 7: ratelimit.v1.ReservationServiceRenewResponse.expires_at:type_name -> google.protobuf.Timestamp
-	0,  // 8: ratelimit.v1.ReservationService.Reserve:input_type -> ratelimit.v1.ReservationServiceReserveRequest
-	3,  // 9: ratelimit.v1.ReservationService.Settle:input_type -> ratelimit.v1.ReservationServiceSettleRequest
-	5,  // 10: ratelimit.v1.ReservationService.Cancel:input_type -> ratelimit.v1.ReservationServiceCancelRequest
-	7,  // 11: ratelimit.v1.ReservationService.Renew:input_type -> ratelimit.v1.ReservationServiceRenewRequest
-	1,  // 12: ratelimit.v1.ReservationService.Reserve:output_type -> ratelimit.v1.ReservationServiceReserveResponse
-	4,  // 13: ratelimit.v1.ReservationService.Settle:output_type -> ratelimit.v1.ReservationServiceSettleResponse
-	6,  // 14: ratelimit.v1.ReservationService.Cancel:output_type -> ratelimit.v1.ReservationServiceCancelResponse
-	8,  // 15: ratelimit.v1.ReservationService.Renew:output_type -> ratelimit.v1.ReservationServiceRenewResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	13, // 5: ratelimit.v1.ReservationServiceReserveResponse.reason:type_name -> ratelimit.v1.Reason
+	2,  // 6: ratelimit.v1.ReservationServiceSettleRequest.costs:type_name -> ratelimit.v1.Cost
+	10, // 7: ratelimit.v1.ReservationServiceRenewRequest.ttl:type_name -> google.protobuf.Duration
+	12, // 8: ratelimit.v1.ReservationServiceRenewResponse.expires_at:type_name -> google.protobuf.Timestamp
+	0,  // 9: ratelimit.v1.ReservationService.Reserve:input_type -> ratelimit.v1.ReservationServiceReserveRequest
+	3,  // 10: ratelimit.v1.ReservationService.Settle:input_type -> ratelimit.v1.ReservationServiceSettleRequest
+	5,  // 11: ratelimit.v1.ReservationService.Cancel:input_type -> ratelimit.v1.ReservationServiceCancelRequest
+	7,  // 12: ratelimit.v1.ReservationService.Renew:input_type -> ratelimit.v1.ReservationServiceRenewRequest
+	1,  // 13: ratelimit.v1.ReservationService.Reserve:output_type -> ratelimit.v1.ReservationServiceReserveResponse
+	4,  // 14: ratelimit.v1.ReservationService.Settle:output_type -> ratelimit.v1.ReservationServiceSettleResponse
+	6,  // 15: ratelimit.v1.ReservationService.Cancel:output_type -> ratelimit.v1.ReservationServiceCancelResponse
+	8,  // 16: ratelimit.v1.ReservationService.Renew:output_type -> ratelimit.v1.ReservationServiceRenewResponse
+	13, // [13:17] is the sub-list for method output_type
+	9,  // [9:13] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_reservation_service_proto_init() }

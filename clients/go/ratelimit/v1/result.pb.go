@@ -23,10 +23,80 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Why a call was denied.
+type Reason int32
+
+const (
+	// The call was allowed, or the server does not say.
+	Reason_REASON_UNSPECIFIED Reason = 0
+	// The limit has no room at present.
+	Reason_REASON_LIMIT Reason = 1
+	// The key is blocked.
+	Reason_REASON_BLOCKED Reason = 2
+	// Too many units of a concurrency limit are held.
+	Reason_REASON_CONCURRENCY Reason = 3
+	// The cost can never fit, so waiting does not help.
+	Reason_REASON_NEVER Reason = 4
+	// There is room, but it is set aside for others who are waiting ahead.
+	Reason_REASON_QUEUE Reason = 5
+	// The store could not be asked, and the failure policy denied.
+	Reason_REASON_OUTAGE Reason = 6
+)
+
+// Enum value maps for Reason.
+var (
+	Reason_name = map[int32]string{
+		0: "REASON_UNSPECIFIED",
+		1: "REASON_LIMIT",
+		2: "REASON_BLOCKED",
+		3: "REASON_CONCURRENCY",
+		4: "REASON_NEVER",
+		5: "REASON_QUEUE",
+		6: "REASON_OUTAGE",
+	}
+	Reason_value = map[string]int32{
+		"REASON_UNSPECIFIED": 0,
+		"REASON_LIMIT":       1,
+		"REASON_BLOCKED":     2,
+		"REASON_CONCURRENCY": 3,
+		"REASON_NEVER":       4,
+		"REASON_QUEUE":       5,
+		"REASON_OUTAGE":      6,
+	}
+)
+
+func (x Reason) Enum() *Reason {
+	p := new(Reason)
+	*p = x
+	return p
+}
+
+func (x Reason) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Reason) Descriptor() protoreflect.EnumDescriptor {
+	return file_ratelimit_v1_result_proto_enumTypes[0].Descriptor()
+}
+
+func (Reason) Type() protoreflect.EnumType {
+	return &file_ratelimit_v1_result_proto_enumTypes[0]
+}
+
+func (x Reason) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Reason.Descriptor instead.
+func (Reason) EnumDescriptor() ([]byte, []int) {
+	return file_ratelimit_v1_result_proto_rawDescGZIP(), []int{0}
+}
+
 // One decision, with what a caller needs to set rate-limit headers or to try again.
 //
 // A cost that can never be admitted (n <= 0, or n above the limit) is a denied
-// Result in which only `limit` is set, whatever the failure policy.
+// Result in which only `limit`, `reason` and `denied_by` are set, whatever
+// the failure policy.
 type Result struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Whether the units were admitted or, for a check, would have been.
@@ -49,7 +119,11 @@ type Result struct {
 	Degraded bool `protobuf:"varint,6,opt,name=degraded,proto3" json:"degraded,omitempty"`
 	// This denial came from the policy `fail: closed` and not from a count, so a
 	// client that is waiting should give up. Implies `degraded`.
-	FailedClosed  bool `protobuf:"varint,7,opt,name=failed_closed,json=failedClosed,proto3" json:"failed_closed,omitempty"`
+	FailedClosed bool `protobuf:"varint,7,opt,name=failed_closed,json=failedClosed,proto3" json:"failed_closed,omitempty"`
+	// Why it was denied. Unspecified when allowed, and from an older server.
+	Reason Reason `protobuf:"varint,8,opt,name=reason,proto3,enum=ratelimit.v1.Reason" json:"reason,omitempty"`
+	// On a denial, the limiter's name.
+	DeniedBy      []string `protobuf:"bytes,9,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -133,11 +207,25 @@ func (x *Result) GetFailedClosed() bool {
 	return false
 }
 
+func (x *Result) GetReason() Reason {
+	if x != nil {
+		return x.Reason
+	}
+	return Reason_REASON_UNSPECIFIED
+}
+
+func (x *Result) GetDeniedBy() []string {
+	if x != nil {
+		return x.DeniedBy
+	}
+	return nil
+}
+
 var File_ratelimit_v1_result_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"\n" +
-	"\x19ratelimit/v1/result.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8a\x02\n" +
+	"\x19ratelimit/v1/result.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x02\n" +
 	"\x06Result\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12\x14\n" +
 	"\x05limit\x18\x02 \x01(\x03R\x05limit\x12\x1c\n" +
@@ -146,7 +234,17 @@ const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"retryAfter\x125\n" +
 	"\breset_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\aresetAt\x12\x1a\n" +
 	"\bdegraded\x18\x06 \x01(\bR\bdegraded\x12#\n" +
-	"\rfailed_closed\x18\a \x01(\bR\ffailedClosedBQ\n" +
+	"\rfailed_closed\x18\a \x01(\bR\ffailedClosed\x12,\n" +
+	"\x06reason\x18\b \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
+	"\tdenied_by\x18\t \x03(\tR\bdeniedBy*\x95\x01\n" +
+	"\x06Reason\x12\x16\n" +
+	"\x12REASON_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fREASON_LIMIT\x10\x01\x12\x12\n" +
+	"\x0eREASON_BLOCKED\x10\x02\x12\x16\n" +
+	"\x12REASON_CONCURRENCY\x10\x03\x12\x10\n" +
+	"\fREASON_NEVER\x10\x04\x12\x10\n" +
+	"\fREASON_QUEUE\x10\x05\x12\x11\n" +
+	"\rREASON_OUTAGE\x10\x06BQ\n" +
 	"\fratelimit.v1B\vResultProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
 
 var (
@@ -161,20 +259,23 @@ func file_ratelimit_v1_result_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_result_proto_rawDescData
 }
 
+var file_ratelimit_v1_result_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_ratelimit_v1_result_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_ratelimit_v1_result_proto_goTypes = []any{
-	(*Result)(nil),                // 0: ratelimit.v1.Result
-	(*durationpb.Duration)(nil),   // 1: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 2: google.protobuf.Timestamp
+	(Reason)(0),                   // 0: ratelimit.v1.Reason
+	(*Result)(nil),                // 1: ratelimit.v1.Result
+	(*durationpb.Duration)(nil),   // 2: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 3: google.protobuf.Timestamp
 }
 var file_ratelimit_v1_result_proto_depIdxs = []int32{
-	1, // 0: ratelimit.v1.Result.retry_after:type_name -> google.protobuf.Duration
-	2, // 1: ratelimit.v1.Result.reset_at:type_name -> google.protobuf.Timestamp
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	2, // 0: ratelimit.v1.Result.retry_after:type_name -> google.protobuf.Duration
+	3, // 1: ratelimit.v1.Result.reset_at:type_name -> google.protobuf.Timestamp
+	0, // 2: ratelimit.v1.Result.reason:type_name -> ratelimit.v1.Reason
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_result_proto_init() }
@@ -187,13 +288,14 @@ func file_ratelimit_v1_result_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_result_proto_rawDesc), len(file_ratelimit_v1_result_proto_rawDesc)),
-			NumEnums:      0,
+			NumEnums:      1,
 			NumMessages:   1,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_ratelimit_v1_result_proto_goTypes,
 		DependencyIndexes: file_ratelimit_v1_result_proto_depIdxs,
+		EnumInfos:         file_ratelimit_v1_result_proto_enumTypes,
 		MessageInfos:      file_ratelimit_v1_result_proto_msgTypes,
 	}.Build()
 	File_ratelimit_v1_result_proto = out.File
