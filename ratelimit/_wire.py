@@ -32,9 +32,11 @@ def read_time(message: Duration | Timestamp) -> int:
 
 
 def write_result(message: result_pb2.Result, verdict: Verdict, limiter: str) -> None:
-    message.allowed, message.limit, left, wait, reset, reason, failure = verdict
+    _, message.limit, left, wait, reset, reason, failure = verdict
     if reason:
         write_denial(message, reason, (limiter,))
+    else:
+        message.allowed = True
     if left > 0:
         message.remaining = left
     if wait:
@@ -53,11 +55,11 @@ def write_denial(message: Any, reason: Reason, limiters: Iterable[str]) -> None:
 def read_result(message: result_pb2.Result) -> Verdict:
     wait = reset = 0
     reason = failure = None
-    if not message.allowed:
+    if not (allowed := message.allowed):
         wait = read_time(message.retry_after)
         reason = _REASONS.get(message.reason) or likely_reason(wait, failed_closed=message.failed_closed)
     if message.HasField("reset_at"):
         reset = read_time(message.reset_at)
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
-    return named((message.allowed, message.limit, message.remaining, wait, reset, reason, failure))
+    return named((allowed, message.limit, message.remaining, wait, reset, reason, failure))

@@ -103,7 +103,7 @@ class Result:
         return f"{type(self).__name__}({fields})"
 
 
-def result_of(verdict: Verdict, *names: str) -> Result:
+def result_of(verdict: Verdict, names: tuple[str, ...]) -> Result:
     result = object.__new__(Result)
     result._verdict, result._names = verdict, names
     return result
@@ -142,7 +142,7 @@ class MultiResult(Result):
     @property
     def results(self) -> tuple[Result, ...]:
         """A result for each charge, in order. On a denial, each is that limit's own, uncharged."""
-        return tuple(map(result_of, self._verdicts, self._limiters))
+        return tuple(map(result_of, self._verdicts, zip(self._limiters)))
 
     def _fields(self) -> dict[str, object]:
         return {**super()._fields(), "denied_by": self.denied_by, "results": self.results}

@@ -46,7 +46,8 @@ def check_client_policy(fail: str) -> str:
     return fail
 
 
-class CallOptions(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class CallOptions:
     """Each is empty where the caller gave none."""
 
     tier: str = ""

@@ -91,27 +91,28 @@ class Planner:
         override = self.overrides.get(name, key)
         return override and self.limiters[name].overridden(override)
 
-    def charge(self, name: str, key: str, n: int, mode: Mode, tier: str) -> Charge:
+    def charge(self, name: str, key: str, n: int, mode: Mode, tier: str, reserves: bool = False) -> Charge:
         limit = self.in_force(name, check_key(key), tier).limit
+        if limit.is_concurrency and mode is TAKE and not reserves:
+            raise NeedsReservationError(
+                f"{quoted(limit.name)} limits concurrency, and a take would never give its units "
+                "back; use `reserve`"
+            )
         return Charge(limit, key, cost_of(n), mode, Vote.ADVISORY if limit.shadow else REQUIRED)
 
-    def charges(self, costs: Sequence[Cost], mode: Mode, tier: str) -> list[Charge]:
+    def charges(
+        self, costs: Sequence[Cost], mode: Mode, tier: str, *, reserves: bool = False
+    ) -> list[Charge]:
         """The tier applies to each limiter that has tiers."""
         check_group_size(len(costs))
         tiered = {name for name, _, _ in costs if self.limiter(name).tiers} if tier else ()
         return [
-            self.charge(name, key, n, mode, "" if tiered and name not in tiered else tier)
+            self.charge(name, key, n, mode, "" if tiered and name not in tiered else tier, reserves)
             for name, key, n in costs
         ]
 
     def decision(self, charges: Sequence[Charge], tier: str, request_id: str) -> Group:
-        """A check or a take, which holds nothing. `verdicts_of` reads its outcome."""
-        for charge in charges:
-            if charge.limit.is_concurrency and charge.mode is TAKE:
-                raise NeedsReservationError(
-                    f"{quoted(charge.limit.name)} limits concurrency, and a take would never give its units "
-                    "back; use `reserve`"
-                )
+        """A check or a take. `verdicts_of` reads its outcome."""
         if request_id and charges[0].mode is TAKE:
             return Group(charges, self.new_record(charges, tier, request_id))
         return Group(charges)
@@ -171,21 +172,22 @@ def plan_batch(
     """A group for each check or take, and what reads their outcomes. A mistake spoils only its own item."""
     groups: list[Group] = []
     mistakes: list[Exception | None] = []
-    for cost, mode, (tier, request_id, _) in items:
+    for (name, key, n), mode, options in items:
         try:
-            groups.append(planner.decision((planner.charge(*cost, mode, tier),), tier, request_id))
+            charge = planner.charge(name, key, n, mode, tier := options.tier)
+            groups.append(planner.decision((charge,), tier, options.request_id))
             mistakes.append(None)
         except (RateLimitError, BadValueError) as mistake:
             mistakes.append(mistake.with_traceback(None))
 
-    def answer(outcome: Outcome) -> Verdict | Exception:
-        try:
-            return verdicts_of(outcome)[0]
-        except InvalidRequestError as mistake:
-            return mistake.with_traceback(None)
-
     def answers(outcomes: Iterable[Outcome]) -> list[Verdict | Exception]:
+        read: list[Verdict | Exception] = []
         remaining = iter(outcomes)
-        return [mistake or answer(next(remaining)) for mistake in mistakes]
+        for mistake in mistakes:
+            try:
+                read.append(mistake or verdicts_of(next(remaining))[0])
+            except InvalidRequestError as conflict:
+                read.append(conflict.with_traceback(None))
+        return read
 
     return groups, answers

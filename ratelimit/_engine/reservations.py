@@ -27,7 +27,7 @@ DEFAULT_TTL: Final = 60 * SECOND
 
 
 def plan_reserve(planner: Planner, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Plan[Grant]:
-    charges = planner.charges(costs, TAKE, options.tier)
+    charges = planner.charges(costs, TAKE, options.tier, reserves=True)
     request = planner.new_record(charges, options.tier, options.request_id, check_length(ttl, "a ttl", 1))
 
     def answer(outcome: Outcome) -> Grant:

@@ -31,10 +31,10 @@ def conclude(groups: Sequence[Group], outcomes: Sequence[Outcome], observers: Se
     """What follows every decision of the store, with or without a server."""
     for observer in observers:
         observer(groups, outcomes)
-    for group, outcome in zip(groups, outcomes, strict=True):
+    for index, group in enumerate(groups):
         for charge in group.charges:
             if charge.limit.shadow:
-                outcome.verdicts = list(map(_excused, group.charges, outcome.verdicts))
+                outcomes[index].verdicts = list(map(_excused, group.charges, outcomes[index].verdicts))
                 break
 
 
@@ -87,10 +87,10 @@ class StoreEngine(Engine):
             outcomes = await self._run(
                 runtime, (self.planner.decision((charge,), options.tier, options.request_id),)
             )
-            return result_of(verdicts_of(outcomes[0])[0], charge.limit.name)
+            return result_of(verdicts_of(outcomes[0])[0], (charge.limit.name,))
         # The library's own limiters have no shadow, concurrency or observer, and so nothing to conclude.
         outcomes = await self._backend.decide(runtime, (Group((charge,)),))
-        return result_of(outcomes[0].verdicts[0], charge.limit.name)
+        return result_of(outcomes[0].verdicts[0], (charge.limit.name,))
 
     async def decide_all(
         self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
@@ -104,7 +104,7 @@ class StoreEngine(Engine):
         await self.catch_up(runtime)
         groups, answers = plan_batch(self.planner, items)
         return [
-            result_of(answer, name) if isinstance(answer, Verdict) else cast("RateLimitError", answer)
+            result_of(answer, (name,)) if isinstance(answer, Verdict) else cast("RateLimitError", answer)
             for answer, ((name, _, _), _, _) in zip(
                 answers(await self._run(runtime, groups) if groups else ()), items, strict=True
             )

@@ -69,7 +69,7 @@ class ClientMethods(ABC):
 
     def _handle(self, limiter: S, names: Sequence[str], fail: ClientPolicy | None) -> S:
         members = [Member(name, name) for name in _checked_names(names)]
-        limiter._attach(self._engine, members, NO_OPTIONS.changed(fail=fail))
+        limiter._attach(self._engine, members, NO_OPTIONS if fail is None else NO_OPTIONS.changed(fail=fail))
         return limiter
 
     def _group(self, charges: NamedCharges, options: GroupOptions) -> GroupCall:

@@ -103,7 +103,7 @@ class LimiterMethods:
 
 async def _as_one(call: GroupCall, mode: Mode) -> Result:
     verdicts = await call.engine.decide_all(call.runtime, call.costs, mode, call.options)
-    return result_of(tightest(verdicts), *refusers(call.labels, verdicts))
+    return result_of(tightest(verdicts), refusers(call.labels, verdicts))
 
 
 def is_keyed(limiter: LimiterMethods) -> bool:
@@ -114,18 +114,18 @@ class Single(LimiterMethods):
     _runtime, _keyed = BLOCKING, False
 
     def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(SHARED_KEY, n, TAKE).allowed
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, TAKE).allowed
         return (run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id))).allowed
 
     def check(self, n: int = 1, *, tier: str | None = None) -> Result:
-        if self._shortcut and tier is None:
-            return self._shortcut(SHARED_KEY, n, LOOK)
+        if tier is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, LOOK)
         return run_sync(self._ask(SHARED_KEY, n, LOOK, tier))
 
     def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(SHARED_KEY, n, TAKE)
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, TAKE)
         return run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id))
 
     def wait(
@@ -151,18 +151,18 @@ class Keyed(LimiterMethods):
     _runtime, _keyed = BLOCKING, True
 
     def allow(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(key, n, TAKE).allowed
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(key, n, TAKE).allowed
         return (run_sync(self._ask(key, n, TAKE, tier, request_id))).allowed
 
     def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
-        if self._shortcut and tier is None:
-            return self._shortcut(key, n, LOOK)
+        if tier is None and (shortcut := self._shortcut):
+            return shortcut(key, n, LOOK)
         return run_sync(self._ask(key, n, LOOK, tier))
 
     def take(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(key, n, TAKE)
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(key, n, TAKE)
         return run_sync(self._ask(key, n, TAKE, tier, request_id))
 
     def wait(
@@ -195,13 +195,13 @@ class AsyncSingle(LimiterMethods):
         return (await self.take(n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
-        if self._shortcut and tier is None:
-            return self._shortcut(SHARED_KEY, n, LOOK)
+        if tier is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, LOOK)
         return await self._ask(SHARED_KEY, n, LOOK, tier)
 
     async def take(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> Result:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(SHARED_KEY, n, TAKE)
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, TAKE)
         return await self._ask(SHARED_KEY, n, TAKE, tier, request_id)
 
     async def wait(
@@ -231,15 +231,15 @@ class AsyncKeyed(LimiterMethods):
         return (await self.take(key, n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
-        if self._shortcut and tier is None:
-            return self._shortcut(key, n, LOOK)
+        if tier is None and (shortcut := self._shortcut):
+            return shortcut(key, n, LOOK)
         return await self._ask(key, n, LOOK, tier)
 
     async def take(
         self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
     ) -> Result:
-        if self._shortcut and tier is request_id is None:
-            return self._shortcut(key, n, TAKE)
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(key, n, TAKE)
         return await self._ask(key, n, TAKE, tier, request_id)
 
     async def wait(

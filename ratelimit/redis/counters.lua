@@ -12,7 +12,7 @@ for index = 1, rule_count do
   local tag, capacity, count, period, ceiling, has_calendar
   tag, capacity, count, period, ceiling, has_calendar, offset = unpack_state('<c2i8i8i8i8B', input, offset)
   rules[index] = {
-    step = steps[tag], in_place = tag == 'sl', is_concurrency = tag == 'cc',
+    step = steps[tag] or sliding_log_step(), in_place = tag == 'sl', is_concurrency = tag == 'cc',
     capacity = capacity, count = count, period = period, ceiling = ceiling,
   }
   if has_calendar == 1 then

@@ -164,4 +164,4 @@ def test_python_and_lua_agree_and_hold_no_more_than_the_limit(redis_server, stor
         [ratelimit.MemoryStore(clock=clock), stores.open(redis_server.url)], clock, kind, seed
     )
     timeline.run(300)
-    assert len(timeline.is_concurrency) > 10
+    assert len(timeline.holds) > 10

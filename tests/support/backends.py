@@ -232,7 +232,7 @@ class Remote(Backend):
 
 
 class Embedded(Backend):
-    """Its two clients keep their identity while their limiters change, as those of a server that reloads do."""
+    """Its two clients stay while their limiters change, as those of a server that reloads do."""
 
     def __init__(self, store, clock, loop):
         super().__init__(store, clock, loop)

@@ -67,8 +67,8 @@ from ratelimit_server._listeners.http.listener import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module
 from ratelimit_server._process.server import _OVERRIDE_INTERVAL, STOP_GRACE, Server
+from ratelimit_server._services.envoy.counting import MAX_ENTRIES
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
-from ratelimit_server._services.envoy.service import MAX_ENTRIES
 from ratelimit_server._services.table import METHODS
 from ratelimit_server._telemetry.exposition import Exposition
 from ratelimit_server._telemetry.logs import FORMATTERS

@@ -32,10 +32,7 @@ def step(
             level = 0
 
     changed = False
-    if mode is TAKE:
-        if level <= (capacity - n) * period:
-            level, n, changed = level + n * period, 0, True
-    elif mode is not LOOK:
+    if mode is not TAKE and mode is not LOOK:
         if mode is FORCE:
             level += n * period
         elif at >= since:  # An older charge has drained away, and the level is other callers'.
@@ -43,12 +40,15 @@ def step(
             level = max(level - max(n * period - drained, 0), 0)
         level, n, changed = min(level, rule.ceiling * period), 0, True
 
-    used, part = level // period, level % period
+    used, part = divmod(level, period)
+    left = capacity - used - 1 if part else capacity - used
+    if mode is TAKE and n <= left:
+        level, used, left, n, changed = level + n * period, used + n, left - n, 0, True
+
     state = None
     if changed:
         expires = stamp - -level // count
         state = _pack(expires, stamp, since, used, part, period)
-    left = capacity - used - 1 if part else capacity - used
     if n <= left:
         return (True, capacity, left, 0, 0, None, None), state
     fits = stamp - ((capacity - n) * period - level) // count

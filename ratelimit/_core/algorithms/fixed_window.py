@@ -14,14 +14,12 @@ _pack, _unpack = _STATE.pack, _STATE.unpack
 def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
 ) -> tuple[BareVerdict, bytes | None]:
-    capacity, period = rule.capacity, rule.period
+    capacity = rule.capacity
     expires, then, since, used = (0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
-    if rule.calendar is None:
-        start = stamp - stamp % period
-        end = start + period
-    else:
-        _, start, end, _ = rule.calendar.boundaries(stamp)
+    start, end = rule.last_window
+    if not start <= stamp < end:
+        start, end = rule.window_at(stamp)
     if now >= expires or then < start:
         expires, since, used = end, now, 0
 

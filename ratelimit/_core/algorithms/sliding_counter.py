@@ -17,8 +17,9 @@ def step(
     capacity, period = rule.capacity, rule.period
     expires, then, since, current, previous = (0, 0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
-    start = stamp - stamp % period
-    end = start + period
+    start, end = rule.last_window
+    if not start <= stamp < end:
+        start, end = rule.window_at(stamp)
     if now >= expires or then < start - period:
         since, current, previous = now, 0, 0
     elif then < start:

@@ -1,7 +1,7 @@
 """What every algorithm is given, and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
@@ -72,6 +72,17 @@ class Rule:
     """The most that can be owed."""
     calendar: Calendar | None = None
     """For a fixed window that follows one. The period is then only its usual length."""
+    last_window: list[int] = field(default_factory=lambda: [0, 0], init=False, compare=False, repr=False)
+    """What `window_at` last returned. A step looks here first, as division is a tenth of its time."""
+
+    def window_at(self, time: int) -> tuple[int, int]:
+        """The start and the end of the window that holds this time."""
+        if self.calendar:
+            _, start, end, _ = self.calendar.boundaries(time)
+        else:
+            end = (start := time - time % self.period) + self.period
+        self.last_window[:] = start, end
+        return start, end
 
 
 @dataclass(frozen=True, slots=True)

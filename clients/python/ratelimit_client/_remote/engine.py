@@ -6,7 +6,7 @@ from typing import Any
 
 from ratelimit._base import RateLimitError, StoreError
 from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Result, Verdict, never, result_of, verdict_of
-from ratelimit._engine import BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
+from ratelimit._engine import NO_OPTIONS, BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Reporter, blind_verdict
 from ratelimit._wire import read_result, read_time
@@ -40,7 +40,9 @@ def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
 
 
 def _item(name: str, key: str, n: int, mode: Mode, options: CallOptions) -> Item:
-    item = _with_options(charge_fields(name, key, n), mode, options)
+    item = charge_fields(name, key, n)
+    if options is not NO_OPTIONS:
+        _with_options(item, mode, options)
     if mode is LOOK:
         item["check"] = True
     return item
@@ -58,6 +60,8 @@ class RemoteEngine(Engine):
         answer = (
             coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
         )
+        if type(answer) is Verdict:
+            return result_of(answer, (name,))
         if isinstance(result := self._result_of(answer, name, n, options), RateLimitError):
             raise result
         return result
@@ -75,7 +79,7 @@ class RemoteEngine(Engine):
         """A failure gets the client's policy, and a mistake stays one."""
         if isinstance(answer, StoreError):
             (answer,) = self._fall_back([n], options, answer)
-        return result_of(answer, name) if isinstance(answer, Verdict) else answer
+        return result_of(answer, (name,)) if isinstance(answer, Verdict) else answer
 
     def _fall_back(self, sizes: Iterable[int], options: CallOptions, error: StoreError) -> list[Verdict]:
         self._report(error)

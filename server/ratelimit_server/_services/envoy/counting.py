@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 from grpc import StatusCode
 
@@ -25,6 +26,9 @@ from ratelimit_server._config import DescriptorRule, EnvoySettings
 from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of, match_of_override
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
 
+MAX_ENTRIES: Final = 4096
+"""In all the descriptors of a request."""
+
 
 @dataclass(slots=True)
 class Hit:
@@ -44,11 +48,15 @@ def text(value: str | bytes) -> str:
 
 def read_hits(
     scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
-) -> list[Hit]:
-    level, hits = envoy.domains.get(domain), []
+) -> list[Hit] | None:
+    """None if they have over MAX_ENTRIES."""
+    level, hits, room = envoy.domains.get(domain), [], MAX_ENTRIES
     for descriptor in descriptors:
-        entries = []
-        for entry in descriptor.entries[:]:  # A slice is quicker to walk than protobuf's own container.
+        # A slice is quicker to walk than protobuf's own container.
+        entries, sent = [], descriptor.entries[: room + 1]
+        if (room := room - len(sent)) < 0:
+            return None
+        for entry in sent:
             key, value = pair = entry.key, entry.value
             entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
         if level is None:

@@ -19,15 +19,8 @@ from ratelimit_server._services.envoy.response import (
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._services.envoy.statistics import count_hit
 
-MAX_ENTRIES: Final = 4096
-"""In all the descriptors of a request."""
-
 _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
-
-
-def _count_entries(descriptors: Sequence[RateLimitRequest.Descriptor]) -> int:
-    return sum([len(descriptor.entries) for descriptor in descriptors])
 
 
 def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> DecisionPlan:
@@ -40,13 +33,12 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         raise invalid("a request needs a domain and at least one descriptor")
     denial = OK if envoy.shadow_mode else OVER_LIMIT
     # Not an error, which Envoy would by default let through.
-    if size > MAX_CHARGES or _count_entries(listed := descriptors[:]) > MAX_ENTRIES:
+    if size > MAX_CHARGES or (hits := read_hits(scope, envoy, domain, descriptors[:])) is None:
         # A repeated field's encoding is that of its items, joined; building each would be slow.
         response.MergeFromString(_REFUSED * size)
         response.overall_code = denial
         return DecisionPlan([], lambda _: response)
 
-    hits = read_hits(scope, envoy, domain, listed)
     charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
 
     def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
