@@ -58,7 +58,7 @@ from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.errors import StartError
 from ratelimit_server._config.loading import _SETTING_KEYS as SETTING_KEYS
 from ratelimit_server._config.loading import load_settings
-from ratelimit_server._config.reload import _POLLS_PER_RETRY, Reloader
+from ratelimit_server._config.reload import _POLLS_PER_RETRY, FileSource
 from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
 from ratelimit_server._listeners.fast import connection, decisions, framing, listener
@@ -66,6 +66,7 @@ from ratelimit_server._listeners.http import listener as http_listener_module
 from ratelimit_server._listeners.http.listener import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module
+from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import _OVERRIDE_INTERVAL, STOP_GRACE, Server
 from ratelimit_server._services.envoy.counting import MAX_ENTRIES
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit

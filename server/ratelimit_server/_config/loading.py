@@ -1,4 +1,4 @@
-"""The server's settings, merged from flags, RATELIMIT_* variables and a file, in that order of strength."""
+"""The server's settings, merged from flags, RATELIMIT_* variables and a file. The earlier one wins."""
 
 import os
 import re
@@ -29,8 +29,8 @@ from ratelimit_server._config.settings import (
     LOG_LEVELS,
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
+    LoadArguments,
     Settings,
-    Sources,
 )
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
@@ -52,9 +52,9 @@ def load_settings(
     """Merge and check everything, or raise ConfigError. The only I/O is reading files.
 
     `limits` are NAME=LIMIT texts. `flags` maps a key of the file to its flag's text, or to None.
-    With `envoy_env`, the variables of envoyproxy/ratelimit settle what all of those leave open.
+    With `envoy_env`, the variables of envoyproxy/ratelimit supply the settings that are still unset.
     """
-    sources = Sources(config, tuple(limits), dict(flags or {}), dict(environ), envoy_env)
+    arguments = LoadArguments(config, tuple(limits), dict(flags or {}), dict(environ), envoy_env)
     # An empty variable counts as unset, which is how container manifests leave one out.
     variables = {name: Value.from_text(name, text) for name, text in environ.items() if text.strip()}
     if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
@@ -66,14 +66,14 @@ def load_settings(
     }
     from_flags = {
         key: Value.from_text("--" + key.replace("_", "-"), text)
-        for key, text in sources.flags.items()
+        for key, text in arguments.flags.items()
         if text is not None
     }
 
     limiters = from_file.pop("limiters").entries() if "limiters" in from_file else {}
     if listed := variables.get(f"{_VARIABLE_PREFIX}LIMIT"):
         limiters |= _named_limits(listed.source, filter(str.strip, _BETWEEN_LIMITERS.split(listed.text())))
-    limiters |= _named_limits("--limit", sources.limits)
+    limiters |= _named_limits("--limit", arguments.limits)
 
     tokens = from_file.pop("tokens", None)
     values = from_file | from_variables | from_flags
@@ -82,7 +82,7 @@ def load_settings(
         limiters={name: read_limiter(name, value) for name, value in limiters.items()},
         tokens=read_tokens(tokens, environ, limiters) if tokens else (),
         files=(config, *(token_files(tokens) if tokens else ())) if config else (),
-        sources=sources,
+        sources=arguments,
         **read_fields(values, _SETTING_KEYS),
         **(inherited.settings(given=values) if inherited else {}),
     )

@@ -1,7 +1,9 @@
-"""Notices that the configuration's files have changed, and reads them again."""
+"""Files as a source of configuration: notices that they have changed, and reads them again."""
 
+import asyncio
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from ratelimit_server._config.settings import Settings
 POLL_INTERVAL: Final = 0.5
 
 _POLLS_PER_RETRY: Final = 10
-"""A refused configuration may lack only a file that is not watched yet, so it is tried again."""
+"""A refused configuration is tried again, because it may only be waiting for a file that is not watched."""
 
 _LIVE: Final = ("limiters", "tokens", "envoy_config", "envoy", "warnings", "files")
 """The fields of Settings that a running server can change. All others need a restart."""
@@ -24,17 +26,20 @@ _log = logging.getLogger("ratelimit")
 _Signatures = dict[Path, tuple[int, ...] | None]
 
 
-class Reloader:
-    """Holds the last sound configuration. Its methods block on files, and start no thread."""
+class FileSource:
+    """The `Source` for the main file, the token files and Envoy's rule files."""
+
+    name = "reload"
 
     def __init__(self, settings: Settings) -> None:
-        self.quiet = False
-        """For a worker, whose supervisor logs the same news once for all."""
+        self._quiet = False
+        self._reload_requested = asyncio.Event()
         self._settings = settings
         self._problem: str | None = None
         self._polls = 0
         self._tried = self._seen = _signatures(settings)
-        # A change since `settings` were read would never show in the signatures. A pipe reads only once.
+        # The signatures would miss a change made since `settings` were loaded, so load them again.
+        # A pipe is the exception, because it can be read only once.
         if all(file.is_file() for file in settings.files):
             try:
                 self._settings = _with_live_fields(settings, self._load())
@@ -43,6 +48,22 @@ class Reloader:
 
     def updated(self, running: Settings) -> Settings:
         return _with_live_fields(running, self._settings)
+
+    async def start(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+
+    async def follow(self, report: Callable[[bool], None]) -> float:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_INTERVAL):
+                await self._reload_requested.wait()
+        forced = self._reload_requested.is_set()
+        self._reload_requested.clear()
+        if (succeeded := await asyncio.to_thread(self.poll, forced)) is not None:
+            report(succeeded)
+        return 0
+
+    def request_reload(self) -> None:
+        self._reload_requested.set()
 
     def poll(self, forced: bool = False) -> bool | None:
         """Call every POLL_INTERVAL. Returns whether a reload succeeded, or None if there is no news."""
@@ -75,7 +96,7 @@ class Reloader:
     def _adopt(self, loaded: Settings) -> bool | None:
         updated = _with_live_fields(self._settings, loaded)
         now = _signatures(updated)
-        if _signatures(self._settings) != self._seen:  # Written to while it was read.
+        if _signatures(self._settings) != self._seen:  # A file changed while it was being read.
             self._tried = {}
             return None
         self._settings, self._problem = updated, None
@@ -89,7 +110,7 @@ class Reloader:
         return True
 
     def _say(self, level: int, message: str) -> None:
-        _log.log(logging.DEBUG if self.quiet else level, "%s", message)
+        _log.log(logging.DEBUG if self._quiet else level, "%s", message)
 
 
 def _with_live_fields(running: Settings, loaded: Settings) -> Settings:
@@ -120,7 +141,7 @@ def _signatures(settings: Settings) -> _Signatures:
     if rules := settings.envoy_config:
         files += [] if os.path.isdir(rules) else [rules]  # noqa: PTH112 - Path.is_dir can raise.
         for parent, directories, names in os.walk(rules):
-            # A ConfigMap's own entries come and go around the swap, which the links to them show.
+            # Skip a ConfigMap's internal entries. They come and go during a swap, and its links show it.
             directories[:] = [name for name in directories if not name.startswith("..")]
             files += [Path(parent, name) for name in names if not name.startswith("..")]
     return {file: _signature(file) for file in files}

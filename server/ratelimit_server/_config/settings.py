@@ -1,7 +1,7 @@
 """What a server runs with, once everything is merged and checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,9 @@ from ratelimit_server._config.envoy.rules import EnvoySettings
 LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
 
-_ADDRESS_KEYS = (
-    "listen",
-    "fast_listen",
-    "http_listen",
-    "envoy_http_listen",
-    "envoy_debug_listen",
-    "envoy_metrics_listen",
-)
-
 
 @dataclass(frozen=True)
-class Sources:
+class LoadArguments:
     """The arguments of `load_settings`, with which it reads the same files again."""
 
     config: Path | None
@@ -66,12 +57,13 @@ class Settings(EngineSettings):
     warnings: tuple[str, ...] = field(default=(), compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
     """The main file and the token files, which are watched for changes."""
-    sources: Sources | None = field(default=None, repr=False, compare=False)
+    sources: LoadArguments | None = field(default=None, repr=False, compare=False)
 
     @property
     def addresses(self) -> dict[str, str]:
-        """Where to listen, by the key that says so."""
-        return {key: address for key in _ADDRESS_KEYS if (address := getattr(self, key))}
+        """Where to listen. Every field whose name ends in `listen` holds the address of a listener."""
+        keys = (one.name for one in fields(self) if one.name.endswith("listen"))
+        return {key: address for key in keys if (address := getattr(self, key))}
 
     @property
     def shares_ports(self) -> bool:

@@ -6,15 +6,16 @@ import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ratelimit_server._config import POLL_INTERVAL, Reloader, Settings
+from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source
 from ratelimit_server._listeners import reserved
+from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import STOP_GRACE, Server
 from ratelimit_server._process.workers import RELOAD_SIGNALS, STOP_SIGNALS, Supervisor, Worker, ignore
 from ratelimit_server._telemetry import start_logging
@@ -24,24 +25,15 @@ if sys.platform == "win32":
 else:
     from uvloop import run
 
-_SERVED = {
-    "listen": "gRPC",
-    "fast_listen": "fast gRPC",
-    "http_listen": "HTTP",
-    "envoy_http_listen": "HTTP: /healthcheck, /json",
-    "envoy_debug_listen": "HTTP: /rlconfig",
-    "envoy_metrics_listen": "HTTP: metrics",
-}
-
 
 def serve(settings: Settings) -> None:
-    ignore(RELOAD_SIGNALS)  # Until there is a handler, as the default is to end the process.
+    ignore(RELOAD_SIGNALS)  # Until there is a handler, SIGHUP would end the process.
     start_logging(settings.log_level, settings.log_format)
     for warning in settings.warnings:
         logging.getLogger("ratelimit").warning("%s", warning)
-    reloader = Reloader(settings)
+    sources = _sources_of(settings)
     if settings.workers == 1:
-        run(_serve_until(asyncio.Event(), settings, reloader, _print_banner))
+        run(_serve_until(asyncio.Event(), settings, sources, _print_banner))
         return
     with ExitStack() as stack:
         held = {key: stack.enter_context(reserved(address)) for key, address in settings.addresses.items()}
@@ -49,19 +41,27 @@ def serve(settings: Settings) -> None:
         settings = replace(settings.listening_on(held), metrics_dir=counts)
         supervisor = Supervisor(
             settings.workers,
-            partial(_work, settings, reloader),
+            partial(_work, settings, sources),
             stop_timeout=settings.drain_delay + 2 * STOP_GRACE,
         )
-        # The supervisor reloads too, so that a replacement inherits the last sound rules.
-        supervisor.run(partial(_print_banner, settings), reloader.poll, POLL_INTERVAL)
+        supervisor.run(partial(_print_banner, settings), partial(_poll, sources), POLL_INTERVAL)
 
 
-def _work(settings: Settings, reloader: Reloader, worker: Worker) -> None:
-    reloader.quiet = True
-    run(_serve_as(worker, settings, reloader))
+def _sources_of(settings: Settings) -> list[Source]:
+    """Where two sources supply the same setting, the later one wins."""
+    return [FileSource(settings)]
 
 
-async def _serve_as(worker: Worker, settings: Settings, reloader: Reloader) -> None:
+def _poll(sources: Sequence[Source], forced: bool) -> None:
+    for source in sources:
+        source.poll(forced)
+
+
+def _work(settings: Settings, sources: Sequence[Source], worker: Worker) -> None:
+    run(_serve_as(worker, settings, sources))
+
+
+async def _serve_as(worker: Worker, settings: Settings, sources: Sequence[Source]) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def stop() -> None:
@@ -69,27 +69,42 @@ async def _serve_as(worker: Worker, settings: Settings, reloader: Reloader) -> N
         stopping.set()
 
     loop.add_reader(worker.lifeline.fileno(), stop)
-    await _serve_until(stopping, settings, reloader, lambda _: worker.report(), worker.index)
+    await _serve_until(stopping, settings, sources, lambda _: worker.report(), worker.index)
 
 
 async def _serve_until(
     stopping: asyncio.Event,
     settings: Settings,
-    reloader: Reloader,
+    sources: Sequence[Source],
     on_listening: Callable[[Settings], None],
     worker: int = 0,
 ) -> None:
     """A stop signal sets `stopping` too. `on_listening` gets the settings with their real ports."""
-    hung_up = asyncio.Event()
-    _set_on(STOP_SIGNALS, stopping)
-    _set_on(RELOAD_SIGNALS, hung_up)
-    settings = reloader.updated(settings)
+
+    def latest() -> Settings:
+        return reduce(lambda merged, source: source.updated(merged), sources, settings)
+
+    def report(succeeded: bool) -> None:
+        server.count_reload(succeeded)
+        if succeeded:
+            server.apply(latest())
+
+    def request_reload() -> None:
+        for source in sources:
+            source.request_reload()
+
+    # This comes before the handlers, so that a stop signal still ends a process whose source is slow.
+    for source in sources:
+        await source.start(quiet=settings.workers > 1)
+    _call_on(STOP_SIGNALS, stopping.set)
+    _call_on(RELOAD_SIGNALS, request_reload)
     store = settings.open_store()
-    server = Server(settings, store, worker)
+    server = Server(latest(), store, worker)
     await server.start()
     _calm_the_collector()
-    server.chores.start_after(0, "reload", partial(_reload, server, settings, reloader, hung_up))
-    on_listening(settings.listening_on(server.addresses))
+    for source in sources:
+        server.chores.start_after(0, source.name, partial(source.follow, report))
+    on_listening(latest().listening_on(server.addresses))
     await stopping.wait()
     ignore(STOP_SIGNALS | RELOAD_SIGNALS)  # A further signal could find the loop closed.
     await server.begin_stop()
@@ -99,35 +114,23 @@ async def _serve_until(
 
 
 def _calm_the_collector() -> None:
-    """What exists by now lives for ever, and a call's objects end with it. Visiting them is only a pause."""
+    """Collect less often: objects from start-up live for ever, and a call's are freed when it ends."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)
 
 
-def _set_on(numbers: Iterable[int], event: asyncio.Event) -> None:
+def _call_on(numbers: Iterable[int], callback: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in numbers:
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
-
-
-async def _reload(server: Server, settings: Settings, reloader: Reloader, hung_up: asyncio.Event) -> float:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(POLL_INTERVAL):
-            await hung_up.wait()
-    forced = hung_up.is_set()
-    hung_up.clear()
-    succeeded = await asyncio.to_thread(reloader.poll, forced)
-    if succeeded is not None:
-        server.count_reload(succeeded)
-    if succeeded:
-        server.apply(reloader.updated(settings))
-    return 0
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
 
 
 def _print_banner(settings: Settings) -> None:
     store = re.sub(r"(?<=://)[^/]*@|\?.*", "", settings.store)  # Both parts can hold a password.
-    lines = [f"listening on {address} ({_SERVED[key]})" for key, address in settings.addresses.items()]
+    lines = [
+        f"listening on {address} ({LISTENERS[key].label})" for key, address in settings.addresses.items()
+    ]
     if settings.tls_cert:
         lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'}: {settings.tls_cert}")
     lines.append(f"store: {store}")

@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from functools import partial
-from typing import Final, Protocol
+from typing import Final
 
 from ratelimit._base import StoreError
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Store, backend_of
 from ratelimit_server._calls import Dispatcher
-from ratelimit_server._config import Settings, certificates_of
-from ratelimit_server._listeners import GrpcListener, Health, is_local
+from ratelimit_server._config import Settings
+from ratelimit_server._listeners import Health, is_local
 from ratelimit_server._process.chores import Chores
+from ratelimit_server._process.listeners import LISTENERS, Listener, Parts
 from ratelimit_server._telemetry import Exposition
 
 STOP_GRACE: Final = 5.0
@@ -23,17 +24,9 @@ _OVERRIDE_INTERVAL: Final = 0.25
 _log = logging.getLogger("ratelimit")
 
 
-class Listener(Protocol):
-    async def start(self, address: str) -> str:
-        """Listen, and return the address with its real port."""
-
-    async def stop(self, grace: float) -> None:
-        """Take no more calls, and give those in flight that many seconds."""
-
-
 class Server:
     addresses: dict[str, str]
-    """Those of the settings, with their real ports."""
+    """The settings' addresses, with the ports that were really bound."""
 
     def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
         self._settings = settings
@@ -59,7 +52,10 @@ class Server:
         self.addresses = {}
         try:
             for key, address in self._settings.addresses.items():
-                listener = self._listener(key)
+                parts = Parts(
+                    self._settings, self._dispatcher, self._health, self._exposition, is_local(address)
+                )
+                listener = LISTENERS[key].build(parts)
                 self.addresses[key] = await listener.start(address)
                 self._listeners.append(listener)
         except BaseException:
@@ -67,7 +63,7 @@ class Server:
             raise
 
     def apply(self, settings: Settings) -> None:
-        """Serve other limiters from the next call on. Usage is the store's, so it stays."""
+        """Use these settings from the next call on. Usage is kept, because it lives in the store."""
         self._settings = settings
         self._dispatcher.apply(settings)
 
@@ -86,45 +82,8 @@ class Server:
         if tracing := self._dispatcher.tracing:
             await asyncio.to_thread(tracing.close)
 
-    def _listener(self, key: str) -> Listener:
-        if key == "listen":
-            return GrpcListener(self._dispatcher, self._settings, self._health)
-        if key == "fast_listen":
-            from ratelimit_server._listeners.fast import FastListener  # It needs an extra.
-
-            return FastListener(self._dispatcher, self._settings, self._health)
-        return self._http_listener(key)
-
-    def _http_listener(self, key: str) -> Listener:
-        # A server without HTTP starts sooner without these.
-        from ratelimit_server._listeners.http import HttpListener, api_routes, metrics_route
-        from ratelimit_server._listeners.http import envoy as endpoints
-
-        settings, dispatcher = self._settings, self._dispatcher
-        on_loopback, tls = is_local(settings.addresses[key]), None
-        if key == "http_listen":
-            routes, tls = (
-                api_routes(dispatcher, self._is_ready, on_loopback=on_loopback),
-                certificates_of(settings),
-            )
-            routes.append(metrics_route("/metrics", dispatcher, self._exposition, on_loopback=on_loopback))
-        elif key == "envoy_metrics_listen":
-            routes = [
-                metrics_route(
-                    settings.envoy_metrics_path, dispatcher, self._exposition, on_loopback=on_loopback
-                )
-            ]
-        elif key == "envoy_http_listen":
-            routes = endpoints.service_routes(dispatcher, self._is_ready, on_loopback=on_loopback)
-        else:
-            routes = endpoints.debug_routes(dispatcher, on_loopback=on_loopback)
-        return HttpListener(routes, shares_port=settings.shares_ports, tls=tls)
-
-    def _is_ready(self) -> bool:
-        return self._health.is_ready
-
     async def _check_health(self) -> float:
-        """Probes read the last result, so that no number of them adds load on the store."""
+        """Probes read the last result, so that probing adds no load on the store."""
         settings = self._settings
         lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
         lacks_store = settings.health_needs_store and not await self._backend.reachable(ASYNCIO)

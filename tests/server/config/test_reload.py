@@ -1,4 +1,4 @@
-"""Reloading: the rules of it by polling a Reloader by hand, and the whole of it in real processes."""
+"""Reloading: the rules of it by polling a FileSource by hand, and the whole of it in real processes."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import pytest
 
 from ratelimit_client import Client
 from tests.support.files import write
-from tests.support.internals import _POLLS_PER_RETRY, Reloader, find_token, load_settings
+from tests.support.internals import _POLLS_PER_RETRY, FileSource, find_token, load_settings
 from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import workers_of
 from tests.support.server import ServerProcess
@@ -31,11 +31,11 @@ def point(link, target):
 class Watched:
     def __init__(self, config=None, environ=None, **arguments):
         self._first = load_settings(config, environ=environ or {}, **arguments)
-        self.reloader = Reloader(self._first)
+        self.source = FileSource(self._first)
 
     @property
     def settings(self):
-        return self.reloader.updated(self._first)
+        return self.source.updated(self._first)
 
     @property
     def burst(self):
@@ -46,7 +46,7 @@ class Watched:
         return self.settings.envoy.domains["d"].match([("k", "")])[0].rate_limit.count
 
     def attempts(self):
-        polls = [self.reloader.poll() for _ in range(2 * _POLLS_PER_RETRY)]
+        polls = [self.source.poll() for _ in range(2 * _POLLS_PER_RETRY)]
         return [outcome for outcome in polls if outcome is not None]
 
 
@@ -58,7 +58,7 @@ def config(tmp_path):
 def test_untouched_files_reload_only_when_forced(config):
     watched = Watched(config)
     assert watched.attempts() == []
-    assert watched.reloader.poll(forced=True) is True
+    assert watched.source.poll(forced=True) is True
 
 
 def test_a_file_named_by_a_variable_is_watched(config):
@@ -70,7 +70,7 @@ def test_a_file_named_by_a_variable_is_watched(config):
 def test_a_change_while_the_server_starts_is_not_missed(config):
     settings = load_settings(config, environ={})
     write(config, limits(7))
-    assert Reloader(settings).updated(settings).limiters["api"].text.endswith("burst 7")
+    assert FileSource(settings).updated(settings).limiters["api"].text.endswith("burst 7")
 
 
 def test_a_file_is_not_read_while_it_grows(config):
@@ -78,7 +78,7 @@ def test_a_file_is_not_read_while_it_grows(config):
     for text in ("limiters:\n  api:\n    limit: 1000/day\n", "    burst: 7\n"):
         with config.open("w" if text.startswith("limiters") else "a") as file:
             file.write(text)
-        assert (watched.reloader.poll(), watched.burst) == (None, 5)
+        assert (watched.source.poll(), watched.burst) == (None, 5)
     assert (watched.attempts(), watched.burst) == ([True], 7)
 
 
