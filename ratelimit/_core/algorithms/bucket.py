@@ -19,39 +19,41 @@ def step(
     rule: Rule, state: bytes | None, now: int, n: int, mode: Mode, at: int
 ) -> tuple[BareVerdict, bytes | None]:
     capacity, count, period = rule.capacity, rule.count, rule.period
-    level = 0
+    used = part = 0
     stamp = since = expires = now
     if state is not None and now < (stored := _unpack(state))[0]:
         expires, then, since, used, part, scale = stored
-        if then > now:
-            stamp = then
         if scale != period:
             part = -(-part * period // scale)
-        level = used * period + part - (stamp - then) * count
-        if level < 0:
-            level = 0
+        if then > now:
+            stamp = then
+        else:
+            part -= (now - then) * count
+        if not 0 <= part < period:
+            used, part = used + part // period, part % period
+            if used < 0:
+                used = part = 0
 
     changed = False
     if mode is not TAKE and mode is not LOOK:
+        level = used * period + part
         if mode is FORCE:
             level += n * period
         elif at >= since:  # An older charge has drained away, and the level is other callers'.
             drained = max(stamp - at, 0) * count if mode is UNDO else 0
             level = max(level - max(n * period - drained, 0), 0)
-        level, n, changed = min(level, rule.ceiling * period), 0, True
-
-    used, part = divmod(level, period)
+        (used, part), n, changed = divmod(min(level, rule.ceiling * period), period), 0, True
     left = capacity - used - 1 if part else capacity - used
     if mode is TAKE and n <= left:
-        level, used, left, n, changed = level + n * period, used + n, left - n, 0, True
+        used, left, n, changed = used + n, left - n, 0, True
 
     state = None
     if changed:
-        expires = stamp - -level // count
+        expires = stamp - (used * -period - part) // count
         state = _pack(expires, stamp, since, used, part, period)
     if n <= left:
         return (True, capacity, left, 0, 0, None, None), state
-    fits = stamp - ((capacity - n) * period - level) // count
+    fits = stamp - ((capacity - n - used) * period - part) // count
     return (False, capacity, left, min(fits, expires) - now, 0, "limit", None), state
 
 

@@ -19,6 +19,7 @@ from ratelimit._core import (
     RecordStatus,
     Verdict,
     admits,
+    named,
     never,
     pack_verdicts,
     unpack_verdicts,
@@ -53,11 +54,9 @@ def decide_group(
         if charge.mode is TAKE and (
             admitted if (fits := verdicts[index].allowed) else charge.count_if_denied
         ):
-            counted = step(charge, charge.n, TAKE if fits else FORCE)
+            _, limit, left, wait, reset, _, _ = step(charge, charge.n, TAKE if fits else FORCE)
             # Keep the first verdict: alone this charge might fit, though not after the others on its key.
-            verdicts[index] = (
-                counted if fits else counted._replace(allowed=False, reason=verdicts[index].reason)
-            )
+            verdicts[index] = named((fits, limit, left, wait, reset, verdicts[index].reason, None))
     return Outcome(admitted, verdicts, now)
 
 
