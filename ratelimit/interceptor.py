@@ -88,7 +88,7 @@ class _Interceptor(Generic[_L]):
             self._runtime, user, limiter, paths, key=key, cost=cost, tier=tier, skip=skip
         )
 
-    def _guarded(self, handler: _Handler, path: str) -> _Handler:
+    def _limited(self, handler: _Handler, path: str) -> _Handler:
         """The decision is made inside the handler: only there is the peer known, and blocking harmless."""
         if handler is None or not self._request_limiter.covers(path):
             return handler
@@ -100,10 +100,10 @@ class _Interceptor(Generic[_L]):
 
         kind = _KINDS[handler.request_streaming, handler.response_streaming]
         behavior = self._wrap(getattr(handler, kind), decide, streams=handler.response_streaming)
-        guarded: _Handler = getattr(grpc, f"{kind}_rpc_method_handler")(
+        limited: _Handler = getattr(grpc, f"{kind}_rpc_method_handler")(
             behavior, handler.request_deserializer, handler.response_serializer
         )
-        return guarded
+        return limited
 
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
         raise NotImplementedError
@@ -119,16 +119,16 @@ class RateLimitInterceptor(_Interceptor[_interfaces.KeyedResultLimiter], grpc.Se
         continuation: Callable[[grpc.HandlerCallDetails], _Handler],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> _Handler:
-        return self._guarded(continuation(handler_call_details), handler_call_details.method)
+        return self._limited(continuation(handler_call_details), handler_call_details.method)
 
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
         @functools.wraps(behavior)  # grpcio reads a handler's own thread pool from its attributes.
-        def guarded(request: Any, context: Any, *more: Any) -> Any:
+        def limited(request: Any, context: Any, *more: Any) -> Any:
             if (denial := run_sync(decide(request, context))) is not None:
                 _abort(context, denial)
             return behavior(request, context, *more)
 
-        return guarded
+        return limited
 
 
 class AsyncRateLimitInterceptor(_Interceptor[aio.KeyedResultLimiter], grpc.aio.ServerInterceptor):
@@ -141,7 +141,7 @@ class AsyncRateLimitInterceptor(_Interceptor[aio.KeyedResultLimiter], grpc.aio.S
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[_Handler]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> _Handler:
-        return self._guarded(await continuation(handler_call_details), handler_call_details.method)
+        return self._limited(await continuation(handler_call_details), handler_call_details.method)
 
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
         """grpc.aio picks how to run a handler by its kind of function, so the wrapper is of the same kind."""

@@ -126,7 +126,7 @@ def instrument(limiter: _L, name: str, registry: CollectorRegistry = REGISTRY) -
         families = _families.get(registry) or _families.setdefault(registry, _Families(registry))
 
     def metered(verb: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        # Our own `allow` is `take` as a bool, and only `take` tells that an answer was degraded.
+        # Call `take` in place of our own `allow`, because a bool does not say if it was degraded.
         by_take = verb == "allow" and _is_ours(method) and _is_ours(methods.get("take"))
         call = _Meter(families, name, verb).around(methods["take"] if by_take else method, as_bool=by_take)
         return functools.wraps(method)(call)

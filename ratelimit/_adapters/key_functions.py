@@ -19,7 +19,7 @@ _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 def host_of(endpoint: str) -> str:
-    """Without a port and brackets."""
+    """Return the host of an address, without its port or brackets."""
     match = _WRAPPED_HOST.fullmatch(endpoint)
     return (match[1] or match[2]) if match else endpoint
 
@@ -68,7 +68,7 @@ def by_forwarded(*trusted: str) -> Callable[[Request], str]:
     def key(request: Request) -> str:
         client = _address(request.peer)
         for hop in reversed(request.header("x-forwarded-for").split(",")):
-            # Nobody vouches for what is left of a garbled hop, so the proxy that wrote it pays.
+            # Nothing to the left of a garbled hop can be trusted, so charge the proxy that wrote it.
             if not is_trusted(client) or (address := _address(hop)) is None:
                 break
             client = address
@@ -88,7 +88,7 @@ def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> 
     name = name.lower()
 
     def key(request: Request) -> str:
-        value, *others = set(request._lines_of(name)) or {""}
+        value, *others = set(request._lines_of(name)) or {""}  # noqa: SLF001 - Request is public.
         if others:
             # The app may accept any one of the lines, so nothing that the client can vary may pick the key.
             return build_key(name, "")

@@ -95,7 +95,7 @@ class RequestLimiter(Generic[R]):
         if self.patience < 0:
             raise BadValueError(f"wait must not be negative, but is {wait!r}")
 
-        # One for each limiter, so that a limiter of several paths is charged once and has one line.
+        # One caller per limiter, so a limiter on several paths is charged once and has one waiting line.
         callers = {
             id(one): _LimiterCaller(runtime, one, user)
             for one in (limiter, *paths.values())
@@ -112,7 +112,7 @@ class RequestLimiter(Generic[R]):
         return bool(self._paths.find(path))
 
     async def decide(self, request: R, budget: str | None = None) -> Result | None:
-        """None for a request that is not limited. A named `budget` is counted apart from the key's own."""
+        """Return None if the request is not limited. A named `budget` is counted apart from the key's own."""
         runtime, callers = self._runtime, self._paths.find(request.path)
         if not callers or (self._skip and await outcome(runtime, self._skip(request))):
             return None

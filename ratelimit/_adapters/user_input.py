@@ -1,4 +1,4 @@
-"""Checks on what users hand to a wrapper: a limiter of any make, their functions, and the keys these give."""
+"""Checks on what users hand to a wrapper: limiters, functions, and the keys that those return."""
 
 import inspect
 from typing import Any, TypeAlias

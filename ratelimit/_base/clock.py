@@ -35,5 +35,5 @@ class ManualClock:
 
 
 def nanoseconds_of(clock: ManualClock | None) -> Callable[[], int]:
-    """What reads that clock, or the system's."""
-    return time.time_ns if clock is None else lambda: clock._now * 1000
+    """Return a function that reads `clock` in nanoseconds, or the system's clock if there is none."""
+    return time.time_ns if clock is None else lambda: clock._now * 1000  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Limits as text, and the `limiters` of a configuration. Importing this loads PyYAML."""
+"""Reads the limiters and the store of a configuration. Importing this loads PyYAML."""
 
 from ratelimit._config.limiters import read_limiter
 from ratelimit._config.settings import STORE_KEYS, EngineSettings, read_engine_settings

@@ -26,7 +26,7 @@ MAX_VALUES = 500_000
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
 _RESOLVE: Callable[..., str] = yaml.resolver.Resolver().resolve
-# The parser refuses a tab on a line that looks empty, and nobody can see what it complains of.
+# The parser refuses a tab on an otherwise blank line, which is a mistake that nobody can see.
 _BLANK_LINE = re.compile(rb"^[ \t]+(?=\r?$)", re.MULTILINE)
 
 _T = TypeVar("_T")
@@ -54,12 +54,12 @@ class Value:
 
     @classmethod
     def from_text(cls, source: str, text: str) -> Value:
-        """A flag's or a variable's text, so that it is read and checked as a file's is."""
+        """Wrap the text of a flag or a variable, so that it is checked like a value from a file."""
         return cls(yaml.ScalarNode(_TAG + "str", text), source)
 
     @classmethod
     def from_data(cls, source: str, data: Mapping[str, Any]) -> Value:
-        """Python's own values, so that they are read and checked as a file's are."""
+        """Wrap Python data, so that it is checked like a value from a file."""
         try:
             return cls(_Representer(sort_keys=False).represent_data(data), source)
         except yaml.representer.RepresenterError as error:
@@ -131,7 +131,10 @@ class Value:
         return merged | own
 
     def occurrences(self, name: str) -> list[Value]:
-        """Every value that a mapping gives this key, weakest first. `entries` has only the last."""
+        """Return every value that the mapping gives this key.
+
+        The last one wins, and is the one in `entries`.
+        """
         merged: list[Value] = []
         own = []
         for key_node, node in self.node.value if isinstance(self.node, yaml.MappingNode) else ():
@@ -143,7 +146,7 @@ class Value:
         return merged + own
 
     def _bases(self, node: yaml.Node) -> list[Value]:
-        """What a `<<` merges in, strongest first."""
+        """Return the mappings that `<<` merges in. Earlier ones override later ones."""
         return [
             self._inner(base, self.path)
             for base in (node.value if isinstance(node, yaml.SequenceNode) else [node])
@@ -156,7 +159,10 @@ class Value:
         return Value(node, self.source, _line_of(key_node), f"{self.path}.{step}" if self.path else step)
 
     def path_on_disk(self) -> Path:
-        """A path in a file starts at that file. Links stay unresolved, as their targets may be swapped."""
+        """A relative path starts at its file's folder.
+
+        Links stay unresolved, as they may be swapped.
+        """
         return Path(self.text()) if self.line is None else Path(self.source).parent / self.text()
 
     def items(self) -> list[Value]:
@@ -186,7 +192,7 @@ class Value:
 
 
 def _line_of(node: yaml.Node) -> int | None:
-    """None for a node that came from no file."""
+    """Return the node's line, or None if it did not come from a file."""
     return node.start_mark.line + 1 if node.start_mark else None
 
 
@@ -255,7 +261,7 @@ class _Extent:
 
 
 def _compose(path: Path, data: bytes) -> Iterator[yaml.Node]:
-    """Each document. PyYAML's own composer has no bounds, and refuses an anchor that is defined again."""
+    """Compose each document. PyYAML's own composer has no size limits, and refuses a redefined anchor."""
 
     def refusal(event: yaml.Event, problem: str) -> ConfigError:
         return ConfigError(f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}: {problem}")

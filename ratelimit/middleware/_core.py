@@ -24,7 +24,7 @@ _ADMISSIONS: Final = "ratelimit.admissions"
 
 
 def _quota_headers(result: Result, present: Iterable[str]) -> Headers:
-    """Only what is known. If a response has any of the three, ours would describe another limit."""
+    """Return the known quota headers, or none if the response already has some for another limit."""
     if result.degraded or not _QUOTA_NAMES.isdisjoint(map(str.lower, present)):
         return []
     reset = result.reset_at or (time.time() + result.retry_after if result.retry_after else None)
@@ -80,7 +80,7 @@ class Middleware(Generic[App, L]):
         return await self._request_limiter.decide(request, _PREFLIGHTS if _is_preflight(request) else None)
 
     def _admit(self, request: Request, result: Result) -> Callable[[Iterable[str]], Headers]:
-        """Returns what gives the headers to add to the app's response, from the names that it has.
+        """Return a function from the header names of the app's response to the headers to add.
 
         Stacked middlewares note their results in the scope or the environ. The innermost sees the response
         first, and reports the tightest for them all.

@@ -85,7 +85,7 @@ def _is_new(outcome: Outcome) -> bool:
 
 
 def _keeps(charge: Charge, whole: Outcome) -> bool:
-    """A degraded reservation gets no id, so nobody could give back what it holds."""
+    """Whether a charge stands. A degraded reservation keeps no slots, as it has no id to release them."""
     return whole.admitted and not (whole.error and charge.limit.is_concurrency)
 
 
@@ -135,7 +135,7 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
 
 
 def _under_one_id(group: Group, request: RecordRequest, place_of: _PlaceOf) -> _Rounds:
-    """The same id with other keys would lead to other slots, so it is first claimed in a slot of its own."""
+    """Claim the request id in its own slot first. Reused with other keys, it would reach other slots."""
     claim = replace(request, ttl=0)
     (claimed,) = yield [Group([], claim)]
     if reply := claimed.record:
@@ -149,7 +149,7 @@ def _under_one_id(group: Group, request: RecordRequest, place_of: _PlaceOf) -> _
 
 
 def _rounds(group: Group, place_of: _PlaceOf) -> _Rounds | None:
-    """None for a group that can go as it is."""
+    """Return the rounds that decide a group, or None if it can be sent as it is."""
     if request := group.record:
         return _under_one_id(group, request, place_of) if request.memory else _in_parts(group, place_of)
     spans = len(group.charges) > 1 and len({place_of(charge.key) for charge in group.charges}) > 1

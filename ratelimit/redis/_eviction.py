@@ -12,7 +12,7 @@ _POLICY: Final = re.compile(rb"^maxmemory_policy:((allkeys|volatile)-[a-z]+)", r
 
 
 async def eviction_warning(runtime: Runtime, topology: Topology) -> str | None:
-    """None also if Redis does not say: a proxy or a user's rights may keep INFO from us."""
+    """Return a warning, or None if there is no risk or if a proxy or an ACL refuses INFO."""
     with suppress(StoreError):
         for node in await topology.primaries(runtime):
             (reply,) = await node.exchange(runtime, [(b"INFO", b"memory")])

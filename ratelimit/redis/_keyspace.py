@@ -54,7 +54,7 @@ class Keyspace:
         return f"{self._root}@probe:{{{hash_tag(key)}}}".encode()
 
     def overrides(self) -> list[bytes]:
-        """Their table, their expiries and the log of their changes, which share a slot."""
+        """The keys of the overrides' table, expiries and change log. All three are in one slot."""
         return [
             f"{self._root}@overrides:{part}:{{overrides}}".encode() for part in ("table", "expiries", "log")
         ]

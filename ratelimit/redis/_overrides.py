@@ -16,7 +16,7 @@ from ratelimit._core import check_key
 from ratelimit._runtime import PerLoop, PerProcess, Runtime
 from ratelimit._stores import Overrides, StoredOverride
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
-from ratelimit.redis._transport import UNGUARDED, Command, Router, register
+from ratelimit.redis._transport import NULL_CONTEXT, Command, Router, register
 
 _DIGEST: Final = register("redis/overrides")
 _SCAN_STEP: Final = 500
@@ -47,7 +47,7 @@ def _read(field: bytes, value: bytes) -> StoredOverride:
 
 
 class SharedOverrides(Overrides):
-    """While Redis is away, those that are known stay in force."""
+    """The overrides that all replicas share. While Redis is down, the known ones stay in force."""
 
     def __init__(self, router: Router, keyspace: Keyspace, test_time: Callable[[], int]) -> None:
         super().__init__(lambda: test_time() * 1000 or time.time_ns() + self._lead)
@@ -61,7 +61,7 @@ class SharedOverrides(Overrides):
         self._fields: dict[bytes, None] = {}
         """Those that Redis is known to hold, the longest unchanged first."""
         self._followed_at = -math.inf
-        # Those who take turns save Redis work. Threads and several event loops can still overlap.
+        # Taking turns only saves Redis work. Threads and separate event loops can still overlap.
         self._threads_turn, self._tasks_turn = PerProcess(threading.Lock), PerLoop(asyncio.Lock)
 
     async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
@@ -82,8 +82,8 @@ class SharedOverrides(Overrides):
         self, runtime: Runtime, change: Command, fresh_since: float = math.inf
     ) -> tuple[int, bytes]:
         """Make the change, and catch up with the log. Returns its time, and the value that it replaced."""
-        with self._threads_turn.get() if runtime.blocking else UNGUARDED:
-            async with UNGUARDED if runtime.blocking else self._tasks_turn.get():
+        with self._threads_turn.get() if runtime.blocking else NULL_CONTEXT:
+            async with NULL_CONTEXT if runtime.blocking else self._tasks_turn.get():
                 if self._followed_at > fresh_since:
                     return 0, b""
                 started = time.monotonic()
@@ -116,7 +116,7 @@ class SharedOverrides(Overrides):
         return now, before, lost or behind
 
     async def _read_all(self, runtime: Runtime, newest: bytes) -> None:
-        """What changes meanwhile is in the log after `newest`, which is read next."""
+        """Read the whole table. Changes made meanwhile follow `newest` in the log, which is read next."""
         fields: dict[bytes, None] = {}
         fresh, cursor = Overrides(self._nanoseconds), None
         while cursor != b"0":
@@ -150,7 +150,8 @@ def _take_up(flat: list[bytes], overrides: Overrides, fields: dict[bytes, None])
         except (ValueError, RecursionError) as error:
             name = quoted(field.decode(errors="replace"))
             _log.warning("skipped the malformed override %s in Redis: %s", name, error)
-            with suppress(ValueError, RecursionError):  # A replica that starts now will know of none either.
+            # A replica that started now would see no override here either.
+            with suppress(ValueError, RecursionError):
                 overrides.note(_read(field, b""))
         else:
             if value:

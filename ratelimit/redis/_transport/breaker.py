@@ -12,7 +12,7 @@ from ratelimit.redis._transport.link import LINK_ERRORS
 
 _POLL_INTERVAL: Final = 0.001
 _PROBE_INTERVAL: Final = 0.1
-_FORGET_AFTER: Final = 60.0  # Without callers, an outage is no longer worth a thread.
+_FORGET_AFTER: Final = 60.0  # Probing stops when nobody calls, so that an idle store keeps no thread.
 
 
 class Breaker:
@@ -32,7 +32,7 @@ class Breaker:
         return self._outage is not None
 
     async def refusal(self, runtime: Runtime) -> StoreError | None:
-        """None if the caller may go ahead."""
+        """Return why the call is refused, or None if it may go ahead."""
         while (outage := self._outage) is not None:
             now = self._last_needed = time.monotonic()
             if now - self._last_probed > self._longest_probe:
@@ -41,7 +41,7 @@ class Breaker:
                 return StoreError(*outage.args)
             else:
                 await runtime.sleep(_POLL_INTERVAL)
-                # Time in which no caller could run says nothing against Redis: the probe was held up too.
+                # Time in which this process was stalled does not count, as the probe was stalled too.
                 stalled = time.monotonic() - max(self._last_needed, now) - 2 * _POLL_INTERVAL
                 self._benefit_of_doubt += max(stalled, 0.0)
         return None

@@ -16,7 +16,7 @@ NO_GREETING: Final[dict[str, Any]] = (
 """The arguments with which a new connection spends no round trip on naming its library."""
 
 _ERRORS: Final[dict[str, type[redis.ResponseError]]] = {
-    "MOVED": exceptions.MovedError,  # Before ASK, of which it is a kind.
+    "MOVED": exceptions.MovedError,  # This subclass of ASK must come first.
     "ASK": exceptions.AskError,
     "TRYAGAIN": exceptions.TryAgainError,
     "CLUSTERDOWN": exceptions.ClusterDownError,
@@ -29,7 +29,7 @@ _ERRORS: Final[dict[str, type[redis.ResponseError]]] = {
 
 
 def classified(error: redis.ResponseError) -> redis.ResponseError:
-    """In 5, only a Cluster client knows Cluster's errors. None knows one that a proxy has put ERR before."""
+    """Give an error its class. redis-py 5 does so only on Cluster, and no version after a proxy's ERR."""
     code, _, message = str(error).partition(" ")
     return _ERRORS[code](message) if type(error) is redis.ResponseError and code in _ERRORS else error
 
@@ -43,7 +43,7 @@ def error_code(error: Exception) -> str | None:
 
 
 def has_unread(connection: Any) -> Awaitable[bool]:
-    """For an async connection. Before 8, the method's name says that it may consume what it finds."""
+    """Whether an async connection has unread data. The method had another name before redis-py 8."""
     ask = connection.can_read if hasattr(connection, "can_read") else connection.can_read_destructive
     return ask()  # type: ignore[no-any-return]
 
@@ -51,5 +51,6 @@ def has_unread(connection: Any) -> Awaitable[bool]:
 def resends(client: Any) -> bool:
     """Whether a user's client sends a command again when its reply is lost."""
     retry = client.get_retry() if hasattr(client, "connection_pool") else getattr(client, "retry", None)
-    # In 5, a Retry has no `get_retries`, and a Cluster client has a count of its own besides.
-    return bool(retry and retry._retries) or bool(getattr(client, "cluster_error_retry_attempts", 0))
+    # In redis-py 5, a Retry has no `get_retries`, and a Cluster client also has its own count.
+    retries = retry and retry._retries  # noqa: SLF001
+    return bool(retries) or bool(getattr(client, "cluster_error_retry_attempts", 0))

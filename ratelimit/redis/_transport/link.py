@@ -22,7 +22,7 @@ Command: TypeAlias = tuple[bytes | int, ...]
 
 LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
 
-UNGUARDED: Final = contextlib.nullcontext()
+NULL_CONTEXT: Final = contextlib.nullcontext()
 
 MAX_THREADS: Final = 32
 _TIMEOUT_SLICES: Final = 10
@@ -35,7 +35,7 @@ class NotSentError(redis.ConnectionError):
 class _Patience:
     """Like `asyncio.timeout`, but a blocked event loop uses up only one slice of it.
 
-    A reply that lies unread while this process is busy says nothing against Redis.
+    A reply that waits unread because this process is busy must not count as a Redis timeout.
     """
 
     __slots__ = ("_cancelling", "_expired", "_slice", "_task", "_timer")
@@ -74,7 +74,7 @@ class Link(ABC):
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
-        with UNGUARDED if runtime.blocking else _Patience(self.timeout):
+        with NULL_CONTEXT if runtime.blocking else _Patience(self.timeout):
             return await self._exchange(runtime, commands)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from redis.exceptions import AskError
 from ratelimit._base import StoreError
 from ratelimit._runtime import PerProcess, Runtime
 from ratelimit.redis._transport.breaker import Breaker
-from ratelimit.redis._transport.link import LINK_ERRORS, UNGUARDED, Command, Link
+from ratelimit.redis._transport.link import LINK_ERRORS, NULL_CONTEXT, Command, Link
 
 
 class Node:
@@ -27,7 +27,7 @@ class Node:
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply, an error reply or a StoreError for each command."""
         breaker = self.breaker.get()
-        with self.link.turns.get() if runtime.blocking else UNGUARDED:
+        with self.link.turns.get() if runtime.blocking else NULL_CONTEXT:
             if not breaker.is_open or (error := await breaker.refusal(runtime)) is None:
                 try:
                     return await self.link.exchange(runtime, commands)
@@ -45,7 +45,7 @@ class Node:
         """Any reply passes, an error too: a Redis that answers quickly needs no breaker."""
         if self._look_around:
             await self._look_around()
-        self.link.retire_connections()  # The others have probably died too.
+        self.link.retire_connections()  # The other connections are probably dead too.
         await self.link.exchange(self.link.background, [self._probe_for(self)])
 
     async def close(self, runtime: Runtime) -> None:

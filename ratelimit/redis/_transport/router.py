@@ -110,7 +110,7 @@ class Router:
         if isinstance(error, exceptions.NoScriptError):
             parcel.command = with_source(parcel.command)
             return node
-        if isinstance(error, exceptions.AskError):  # MOVED is a kind of it.
+        if isinstance(error, exceptions.AskError):  # This covers MOVED, a subclass.
             parcel.asking = not isinstance(error, exceptions.MovedError)
             await topology.refresh(runtime, 0)
             return topology.node_at((error.host, error.port), node)

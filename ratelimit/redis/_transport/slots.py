@@ -11,7 +11,7 @@ def escaped(text: str) -> str:
 
 
 def hash_tag(key: str) -> str:
-    # The unkeyed state's key is empty, which is no hash tag. Escaping never gives a lone "%".
+    # The shared state's key is empty, which cannot be a hash tag. Escaping never gives a lone "%".
     return escaped(key) or "%"
 
 

@@ -50,7 +50,7 @@ class Topology(ABC):
 
     @abstractmethod
     def nodes(self) -> list[Node]:
-        """All that have been in use."""
+        """Return every node that has been used."""
 
     def node_at(self, address: Address, sender: Node) -> Node | None:
         """The node that `sender` has redirected to, if this topology follows redirections."""
@@ -60,7 +60,7 @@ class Topology(ABC):
         """Ask again who holds what, and wait at most `patience` for the answer."""
 
     async def doubt(self, runtime: Runtime, node: Node, patience: float) -> None:  # noqa: B027
-        """`refresh`, but from another informer if the present one has led to `node`, which is of no use."""
+        """Refresh because `node` is unusable. If the present informer still names it, ask another."""
 
     async def close(self, runtime: Runtime) -> None:
         for node in self.nodes():
@@ -92,7 +92,7 @@ def _holder(routes: list[_Route], slot: int) -> Node:
 
 
 class _Discovered(Topology):
-    """Learns its routes from informers. It asks them from a thread, so a silent one holds up no caller."""
+    """Asks informers (sentinels or Cluster nodes) for routes, in a thread so that no caller is held up."""
 
     _max_age: ClassVar[float]
     _too_old: ClassVar[float] = math.inf
@@ -189,7 +189,7 @@ class _Discovered(Topology):
 
     async def doubt(self, runtime: Runtime, node: Node, patience: float) -> None:
         if any(route.node is node for route in self._routes) and not self._asking.get().locked():
-            self._demote(next(iter(self._informers)))  # It may be cut off, and know no better.
+            self._demote(next(iter(self._informers)))  # That informer may be cut off and out of date.
         await self.refresh(runtime, patience)
 
     def _add_informer(self, address: Address) -> None:

@@ -148,7 +148,7 @@ def _settings(url: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _options(query: str, *, tls: bool) -> dict[str, Any]:
-    """Not left to redis-py, of which some versions decode a value twice."""
+    """Parse the query here, because some versions of redis-py decode a value twice."""
     if any(option and "=" not in option for option in query.split("&")):
         raise BadValueError(f"an option in the Redis URL is not NAME=VALUE; {_ESCAPE}")
     options: dict[str, Any] = {}

@@ -121,8 +121,8 @@ def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_en
         share = f" (share {limit.local_share:g})" if limit.fail == "local" else ""
         shadow = ", shadow" if limit.shadow else ""
         typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limiter.text}, fail {limit.fail}{share}{shadow}")
-        for tier, terms in limiter.tiers.items():
-            typer.echo(f"  {'':<{width}}  tier {tier}: {terms.text}")
+        for name_of_tier, tier in limiter.tiers.items():
+            typer.echo(f"  {'':<{width}}  tier {name_of_tier}: {tier.text}")
     for domain in domains:
         typer.echo(f"  Envoy domain {domain!r}")
 

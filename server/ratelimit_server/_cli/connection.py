@@ -43,7 +43,7 @@ class Remote:
 
     @contextmanager
     def connected(self, *, waiting: bool = False) -> Iterator["Client"]:
-        """A client whose errors end the command."""
+        """Yield a client, and end the command if it raises an error."""
         from ratelimit import RateLimitError, StoreError, WaitTimeoutError
         from ratelimit_client import TLS, Client, UnreachableError
 
@@ -95,7 +95,7 @@ class Remote:
 
 
 def with_remote(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the options of `Remote` in place of the command's first parameter, which gets them."""
+    """Add the fields of `Remote` to a command as options, and pass them in as its first argument."""
     options = inspect.signature(Remote).parameters
     _, *own = inspect.signature(command).parameters.values()
 

@@ -43,7 +43,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def whose(key: str | None) -> str:
-    """The key is whole, so that it can be copied, and escaped, so that it stays one line."""
+    """Name the key in full, so that it can be copied. It is escaped, so that it stays on one line."""
     return "the shared state" if key is None else f"key {key!r}"
 
 
@@ -52,7 +52,7 @@ def moment(unix_seconds: float) -> str:
 
 
 def span(seconds: float) -> str:
-    """Rounded up, so that the time shown is enough to wait."""
+    """Format a duration. It is rounded up, so that waiting for the time shown is enough."""
     return f"{math.ceil(seconds * 1000) / 1000:.3f}s"
 
 

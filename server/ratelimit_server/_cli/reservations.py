@@ -79,7 +79,7 @@ def reserve(
 
 
 def _read_charges(words: Sequence[str], n: int | None) -> list[_Charge]:
-    """Only its place gives a word its meaning, so a key may hold anything."""
+    """Words are read by their position alone, so a key may contain anything."""
     if len(words) in (1, 2):
         return [_Charge(words[0], words[1] if words[1:] else None, 1 if n is None else n)]
     if len(words) % 3 or n is not None:

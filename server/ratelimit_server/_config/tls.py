@@ -28,7 +28,7 @@ class Certificates:
         self._adopt(self._read())
 
     def refresh(self) -> bool:
-        """Take up files that changed, unless they are broken. Returns whether it did."""
+        """Load the files if they have changed and are valid. Return whether that happened."""
         try:
             if changed := (pems := self._read()) != self.pems:
                 self._adopt(pems)
@@ -42,7 +42,7 @@ class Certificates:
         return changed
 
     def reloading_context(self, protocol: str) -> ssl.SSLContext:
-        """For a listener of Python's own. Each handshake takes up files that have changed."""
+        """Return a context for Python's ssl, which loads changed files at each handshake."""
         certificates = self
 
         # A swap during the handshake would keep the first context's sessions, and a client of a replaced
@@ -84,7 +84,8 @@ class Certificates:
             ) from None
         if self._client_ca:
             _trust(context, self._client_ca)
-            context.verify_mode = ssl.CERT_OPTIONAL  # Calls need one, but health probes have none.
+            # Calls need a client certificate, but health probes have none.
+            context.verify_mode = ssl.CERT_OPTIONAL
         return context
 
 
@@ -96,7 +97,7 @@ def _trust(context: ssl.SSLContext, file: Path) -> None:
 
 
 def certificates_of(settings: Settings) -> Certificates | None:
-    """None without TLS. Raises ConfigError unless the settings fit together and their files are sound."""
+    """Return None if TLS is off. Raise ConfigError if the settings conflict or a file is invalid."""
     if settings.tls_client_san and not settings.tls_client_ca:
         raise ConfigError("tls_client_san needs tls_client_ca, the authority that vouches for the name")
     if settings.tls_cert and settings.tls_key:

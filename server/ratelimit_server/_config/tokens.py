@@ -14,7 +14,8 @@ def read_tokens(listed: Value, environ: Mapping[str, str], limiters: Collection[
     tokens: dict[bytes, Token] = {}
     for value in listed.items():
         fields = value.entries()
-        if unknown := [key for key in fields if key not in _KEYS]:  # Not named: it may be a secret.
+        # The error leaves it out, as it may be a secret.
+        if unknown := [key for key in fields if key not in _KEYS]:
             raise value.error(f"unknown key; {suggestion(unknown[0].lower(), _KEYS)}")
         if "role" not in fields:
             raise value.error("the role is missing; add `role: use` or `role: admin`")

@@ -1,4 +1,4 @@
-"""Keeps a number of worker processes running, and takes them along when it ends.
+"""Keeps a number of worker processes running, and stops them when it ends.
 
 Workers are forked, so the supervising process must never hold a thread, an event loop or a gRPC object.
 """
@@ -149,7 +149,7 @@ class Supervisor:
             process = multiprocessing.get_context("fork").Process(
                 target=self._become, args=(Worker(index, theirs), ours)
             )
-            # Until the child has dropped our handlers, its signals would be read as ours.
+            # Until the child resets the handlers, a signal to it would look like one to the supervisor.
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             try:
                 process.start()

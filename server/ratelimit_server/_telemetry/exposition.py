@@ -48,7 +48,7 @@ _FAMILIES: Final = {
     "ratelimit_evictions_total": _Family("counter", "Keys forgotten at max_keys while they had usage"),
     "ratelimit_reloads_total": _Family("counter", "Reloads of the configuration", ("result",)),
     "ratelimit_task_crashes_total": _Family("counter", "Crashes of background tasks", ("task",)),
-    # These count, but a counter's name would get a `_total` that existing dashboards do not ask for.
+    # These are counts, but as counters their names would end in `_total`, which dashboards do not expect.
     **{
         f"ratelimit_service_rate_limit_{stat}": _Family("unknown", _REFERENCE, ("domain", "key1", "key2"))
         for stat in RULE_STATS
@@ -110,7 +110,7 @@ class Exposition:
     def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
         self._measure = measure
         self._file = directory / f"{worker}.json" if directory else None
-        # A replacement counts on from its predecessor, or the sums would fall.
+        # A replacement worker continues from its predecessor's counts, so that the sums never fall.
         inherited = _read(self._file) if self._file and self._file.exists() else ()
         self._inherited: defaultdict[str, Samples] = defaultdict(dict)
         _add(self._inherited, (one for one in inherited if _FAMILIES[_family_of(one[0][0])].kind != "gauge"))
@@ -118,7 +118,7 @@ class Exposition:
         self._writes = 0
 
     def publish(self) -> None:
-        """All at once, for a server that stops.
+        """Write the counts in one step, for a server that is stopping.
 
         A full disk must not stop the server. It fails the scrapes, which is how it gets noticed.
         """
@@ -126,7 +126,7 @@ class Exposition:
             list(self._writing())
 
     async def publish_in_steps(self) -> None:
-        """`publish`, for a server that is serving."""
+        """Write the counts as `publish` does, but let calls be served between the steps."""
         with suppress(OSError):
             await self._run(self._writing())
 
@@ -151,7 +151,7 @@ class Exposition:
         ):
             lines.append(json.dumps(chunk))
             yield b""
-        if write == self._writes:  # Otherwise `publish` has left later counts meanwhile.
+        if write == self._writes:  # If not, `publish` has written newer counts.
             draft = self._file.with_suffix(".draft")
             draft.write_text("\n".join(lines))
             draft.replace(self._file)

@@ -28,5 +28,5 @@ def start_logging(level: str, form: str) -> None:
     handler.setFormatter(FORMATTERS[form])
     ours = logging.getLogger("ratelimit")
     ours.setLevel(level.upper())
-    # The debug output of libraries is not ours to keep free of secrets.
+    # Libraries get no debug level, because their debug output may hold secrets.
     logging.basicConfig(level=max(ours.level, logging.INFO), handlers=[handler])

@@ -31,7 +31,7 @@ class Tracing:
     def record(
         self, service: str, method: str, code: StatusCode, seconds: float, headers: Mapping[str, str]
     ) -> None:
-        """A call that has just ended. Its span holds no key, which may be personal."""
+        """Record a call that has just ended. The span leaves out the key, which may be personal data."""
         attributes = {"rpc.service": service, "rpc.method": method}
         now = time.time_ns()
         span = self._tracer.start_span(

@@ -26,7 +26,7 @@ _CODES: Final = {code.value[0]: code for code in StatusCode}
 async def send(
     connection: Connection, runtime: Runtime, items: Sequence[Item], timeout: float | None = None
 ) -> list[Answer]:
-    """An error of the whole call is each item's answer. One item alone goes as the plain call that it is."""
+    """If the whole call fails, every item gets its error. A single item is sent as a plain call."""
     try:
         if len(items) == 1:
             fields = dict(items[0])

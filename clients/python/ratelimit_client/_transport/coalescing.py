@@ -1,4 +1,4 @@
-"""Lets the concurrent checks and takes of one client travel together. Nothing waits for company."""
+"""Lets the concurrent checks and takes of one client travel together. No call is delayed to fill a batch."""
 
 import asyncio
 import threading
@@ -33,7 +33,7 @@ class TaskCoalescer:
         self._senders: dict[asyncio.Task[None], Sequence[_Call]] = {}
 
     def ask(self, item: Item) -> Awaitable[Answer]:
-        """The caller must await at once."""
+        """Queue a call. The caller must await the result at once."""
         answer = self._loop.create_future()
         self._turn.append((item, answer))
         return answer if len(self._turn) > 1 else self._lead(item, answer)
@@ -46,7 +46,7 @@ class TaskCoalescer:
             raise
         finally:
             calls, self._turn = self._turn, []
-            # In tasks of their own, so that no caller's cancellation ends the others' call.
+            # Batches are sent from their own tasks, so that cancelling one caller does not affect the rest.
             for start in range(0, len(calls), _MOST_TOGETHER) if len(calls) > 1 else ():
                 self._dispatch(calls[start : start + _MOST_TOGETHER])
         return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, [item]))[0]
@@ -64,7 +64,7 @@ class TaskCoalescer:
                     future.set_result(answer)
 
     def _release(self, sender: asyncio.Task[None]) -> None:
-        """Not a `finally` in the sender, which would not run if it were cancelled before it began."""
+        """A `finally` in the sender cannot do this: it would not run if the task were cancelled unstarted."""
         for _, future in self._senders.pop(sender):
             if not future.done():
                 future.set_result(_lost(self._connection))

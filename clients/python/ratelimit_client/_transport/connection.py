@@ -20,7 +20,7 @@ from ratelimit_client._transport.errors import error_for
 from ratelimit_client._transport.tls import TLS, credentials_of
 
 # A stopping server answers CANCELLED to the calls that gRPC had read but not handed over (grpc/grpc#41785).
-# Those were not charged, which no other failure promises.
+# Those calls were surely not charged. No other failure guarantees that.
 _RETRY_POLICY: Final = {
     "retryableStatusCodes": ["CANCELLED"],
     "maxAttempts": 2,
@@ -127,7 +127,7 @@ class Connection:
         credentials = credentials_of(tls) if tls else None
         # The authority is also the name that gRPC looks for in the server's certificate.
         naming = [("grpc.default_authority", tls.server_name)] if tls and tls.server_name else []
-        # gRPC would ask the environment's proxy even for this host, which to the proxy is its own.
+        # gRPC would use the environment's proxy even for localhost, and so reach the proxy's host.
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(target)))]
 
         def open_channel(api: ModuleType) -> _Channel:

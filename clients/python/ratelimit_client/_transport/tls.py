@@ -36,7 +36,7 @@ def checked_tls(tls: bool | TLS | None) -> TLS | None:
 
 
 def credentials_of(tls: TLS) -> grpc.ChannelCredentials:
-    """gRPC finds a bad file only as it connects, where it would pass for an outage and fail open."""
+    """Check the files now. gRPC would notice a bad one only on connecting, which looks like an outage."""
     ca, cert, key = _certificates(tls.ca, "ca"), _certificates(tls.cert, "cert"), _read(tls.key, "key")
 
     def refuse_passphrase() -> str:
@@ -62,7 +62,7 @@ def _certificates(file: str | PathLike[str] | None, argument: str) -> bytes | No
 def _read(file: str | PathLike[str] | None, argument: str) -> bytes | None:
     if file is None:
         return None
-    # Said without the value, which may be a private key.
+    # The message leaves out the value, which may be a private key.
     if not isinstance(file, str | PathLike) or "-----BEGIN" in str(file):
         raise BadValueError(f"the TLS {argument} must be a file's path, not its contents")
     try:

@@ -24,7 +24,7 @@ _DURATION_PART: Final = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)}
 _LEVEL_ALIASES: Final = {"trace": "debug", "warn": "warning", "fatal": "error", "panic": "error"}
 _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
-# Each changes no decision. It earns its warning unless it is unset, false or 0.
+# None of these changes a decision. Each gets a warning unless it is unset, false or 0.
 _IGNORED: Final = {
     "USE_STATSD": "no statsd metrics are sent",
     "USE_DOG_STATSD": "no statsd metrics are sent",
@@ -55,7 +55,10 @@ class Environment:
         ]
 
     def settings(self, given: Collection[str]) -> dict[str, Any]:
-        """Fields of Settings other than those `given`, whose variables are not even checked."""
+        """Return fields of Settings.
+
+        Those already `given` are left out, and their variables are not checked.
+        """
         readers: dict[str, Callable[[], object]] = {
             "envoy_config": self._rule_directory,
             "store": self._store,
@@ -144,7 +147,7 @@ class Environment:
         return "text"
 
     def _age(self, name: str, default: str) -> float:
-        # There, 0 means for ever.
+        # In envoyproxy/ratelimit, 0 means for ever.
         seconds = self._value(name, default).parsed(_parse_duration) or float("inf")
         bounded = min(max(seconds, SHORTEST_CONNECTION_AGE), LONGEST_CONNECTION_AGE)
         if bounded != seconds:
@@ -198,7 +201,7 @@ class Environment:
                 raise ConfigError("REDIS_URL: for Sentinel, write MASTER,HOST:PORT,HOST:PORT")
             nodes = _parse_nodes(sentinels)
             place = f"{nodes.hosts}/{quote(master.strip(), safe='')}"
-            # What a sentinel's address holds is for that sentinel. The master's password is REDIS_AUTH.
+            # A password in a sentinel's address is for that sentinel. The master's is REDIS_AUTH.
             user, password = (
                 self._login("REDIS_SENTINEL_AUTH")
                 if "REDIS_SENTINEL_AUTH" in self._environ
@@ -278,7 +281,7 @@ def _parse_nodes(text: str) -> _Nodes:
 
 
 def _parse_duration(text: str) -> float:
-    """Go's notation."""
+    """Parse a duration in Go's notation, such as `1m30s`."""
     if text != "0" and _DURATION_PART.sub("", text):
         raise ValueError(f"{quoted(text)} is not a duration; write one such as 30s or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))

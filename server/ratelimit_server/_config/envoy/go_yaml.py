@@ -33,7 +33,7 @@ def _typed(value: Value) -> bool | int | float | str | None:
 
 
 def text(value: Value | None) -> str:
-    """Exactly as it is spelt, and empty for null."""
+    """Return the value exactly as it is spelt, or an empty string for null."""
     if value is None or value.is_empty:
         return ""
     if not value.is_scalar:
@@ -68,7 +68,7 @@ def layers(mapping: Value, name: str) -> list[Value]:
 
 
 def plain_data(value: Value, on_repeat: Callable[[ConfigError], None]) -> Any:
-    """As JSON would hold it."""
+    """Return the value as the plain data that JSON would hold."""
     if value.is_scalar:
         return _typed(value)
     if isinstance(value.node, yaml.SequenceNode):

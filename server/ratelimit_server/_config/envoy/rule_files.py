@@ -1,4 +1,4 @@
-"""Loads envoyproxy/ratelimit's rule files: what it accepts is accepted, with warnings for sure slips."""
+"""Loads envoyproxy/ratelimit's rule files. It accepts what that service does, and warns of clear mistakes."""
 
 import glob
 import os
@@ -21,7 +21,7 @@ _LIMITER_FLAGS: Final = "refunds", "debt"
 _FILE_KEYS: Final = "domain", "descriptors"
 _LIMIT_KEYS: Final = "unit", "requests_per_unit", "unlimited", "name", "replaces"
 _RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_FLAGS
-# That service ignores any of its keys at any level, so files that work have them in the wrong place.
+# That service ignores a known key at the wrong level, so files that work there may have such keys.
 _ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
 
 _UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
@@ -72,7 +72,7 @@ def _rule_files(directory: Path, ignore_dot_files: bool, merging: bool, warnings
     files = list(_files(directory, ignore_dot_files, warnings))
     backups = [file for file in files if _BACKUP.fullmatch(file.name)]
     notes = [file for file in files if _NOTE.fullmatch(file.name) and file not in backups]
-    strays = notes + backups  # So that a backup never takes a domain from its original.
+    strays = notes + backups  # The order keeps a backup from taking a domain away from its original.
     taken = {_domain(file) for file in files if file not in strays} if strays else set()
     for file in strays:
         if (domain := _domain(file)) and (domain not in taken or (merging and file in notes)):
@@ -105,7 +105,10 @@ def _neighbours(
 
 
 def _domain(file: Path) -> str:
-    """Empty for anything but a rule file. One with a mistake still has a domain, so that it is refused."""
+    """Return the file's domain, or "" if it is no rule file.
+
+    A faulty one has a domain, so it gets refused.
+    """
     with suppress(ConfigError):
         return text(read_yaml(file, lambda _: None).entries(lambda _: None).get("domain"))
     with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as stream:
@@ -192,7 +195,7 @@ class _Reader:
             raise fields["share_threshold"].error("needs a value with a * on the same rule")
         for name in ("rate_limit", "metadata"):
             if name in fields:
-                fields[name].entries(on_repeat=self.warn)  # Insists on a mapping.
+                fields[name].entries(on_repeat=self.warn)  # This raises unless it is a mapping.
         rate_limit = self._rate_limit(limits) if (limits := layers(value, "rate_limit")) else None
         metadata: dict[str, object] = {}
         for layer in layers(value, "metadata"):
@@ -225,9 +228,7 @@ class _Reader:
         for value in values:
             own = self.fields(value, _LIMIT_KEYS)
             fields |= own
-            if (
-                flag(fields.get("unlimited")) and "unit" in fields
-            ):  # They contradict, so the later stands alone.
+            if flag(fields.get("unlimited")) and "unit" in fields:  # They contradict, so the later one wins.
                 fields = own
         name, unit = text(fields.get("name")), _UNIT_BY_NAME.get(text(fields.get("unit")).lower())
         if (unlimited := flag(fields.get("unlimited"))) and unit:

@@ -53,7 +53,7 @@ class DescriptorRule:
 
     @property
     def name(self) -> str:
-        """As the reference writes it, in patterns, metrics and listings."""
+        """The rule's name as envoyproxy/ratelimit writes it in patterns, metrics and listings."""
         return f"{self.key}_{self.value}" if self.value else self.key
 
     @property
@@ -99,9 +99,9 @@ class Level:
                 wildcards.append(_Wildcard(position, rule.name.split("*"), rule))
 
     def match(self, entries: Sequence[tuple[str, str]]) -> list[DescriptorRule]:
-        """A rule for each entry, or none at all. A choice is final: there is no backtracking.
+        """Return a rule for every entry, or no rules at all. There is no backtracking.
 
-        It is the exact rule, else the first wildcard that matches, else the rule for any value.
+        Each entry gets the exact rule, else the first wildcard that matches, else the rule for any value.
         """
         path, level = [], self
         for key, value in entries:
@@ -121,7 +121,7 @@ class Level:
 
 
 def _covers(pieces: Sequence[str], value: str) -> bool:
-    """Takes each piece at its first place, so no value can make this slow, as it could a regex."""
+    """Match each piece where it first occurs. Unlike a regex, this is fast for every value."""
     first, *middle, last = pieces
     start, end = len(first), len(value) - len(last)
     if start > end or not (value.startswith(first) and value.endswith(last)):
