@@ -88,7 +88,7 @@ def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> 
     name = name.lower()
 
     def key(request: Request) -> str:
-        value, *others = set(request._lines_of(name)) or {""}  # noqa: SLF001 - Request is public.
+        value, *others = set(request._lines_of(name)) or {""}
         if others:
             # The app may accept any one of the lines, so nothing that the client can vary may pick the key.
             return build_key(name, "")

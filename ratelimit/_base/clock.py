@@ -36,4 +36,4 @@ class ManualClock:
 
 def nanoseconds_of(clock: ManualClock | None) -> Callable[[], int]:
     """Return a function that reads `clock` in nanoseconds, or the system's clock if there is none."""
-    return time.time_ns if clock is None else lambda: clock._now * 1000  # noqa: SLF001
+    return time.time_ns if clock is None else lambda: clock._now * 1000

@@ -52,5 +52,4 @@ def resends(client: Any) -> bool:
     """Whether a user's client sends a command again when its reply is lost."""
     retry = client.get_retry() if hasattr(client, "connection_pool") else getattr(client, "retry", None)
     # In redis-py 5, a Retry has no `get_retries`, and a Cluster client also has its own count.
-    retries = retry and retry._retries  # noqa: SLF001
-    return bool(retries) or bool(getattr(client, "cluster_error_retry_attempts", 0))
+    return bool(retry and retry._retries) or bool(getattr(client, "cluster_error_retry_attempts", 0))
