@@ -21,7 +21,7 @@ from ratelimit._core import BUCKET, UNBLOCK, Charge, Group, Limit, Outcome
 from ratelimit._runtime import ASYNCIO, PerLoop, Runtime
 from ratelimit._stores import Backend, ErrorHandler, MemoryBackend, Reporter
 from ratelimit.redis import _script as script
-from ratelimit.redis._batcher import MAX_BATCH, Batcher
+from ratelimit.redis._batcher import MAX_BATCH, CallBatcher
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
 from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored
@@ -63,7 +63,7 @@ class RedisBackend(Backend):
         self.batches_in_flight = 1 if self._topology.sharded else 2
         self._report = Reporter(on_error)
         self.fallback = MemoryBackend(max_keys)
-        self._batcher = PerLoop(lambda: Batcher(partial(self.decide_together, ASYNCIO)))
+        self._batcher = PerLoop(lambda: CallBatcher(partial(self.decide_together, ASYNCIO)))
         self.clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
 
@@ -82,6 +82,9 @@ class RedisBackend(Backend):
 
     async def warning(self, runtime: Runtime) -> str | None:
         return await eviction_warning(runtime, self._topology)
+
+    def report(self, error: StoreError) -> None:
+        self._report(error)
 
     def occupancy(self) -> tuple[int, int]:
         return self.fallback.occupancy()

@@ -63,7 +63,7 @@ from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
 from ratelimit_server._listeners.fast import connection, decisions, framing, listener
 from ratelimit_server._listeners.http import listener as http_listener_module
-from ratelimit_server._listeners.http.listener import MAX_BODY_BYTES
+from ratelimit_server._listeners.http.api import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module
 from ratelimit_server._process.listeners import LISTENERS

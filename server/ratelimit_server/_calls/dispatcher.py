@@ -1,8 +1,8 @@
 """Carries out a call, whichever listener it came through."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
@@ -12,7 +12,7 @@ from ratelimit._core import Group, Outcome
 from ratelimit._engine import Observer, Planner, conclude
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores import Backend
-from ratelimit_server._calls.errors import CallError, invalid, unavailable
+from ratelimit_server._calls.errors import CallError, invalid, refusal_of, unavailable
 from ratelimit_server._calls.method import DecisionPlan, Method, Scope, StoreTask
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
 from ratelimit_server._telemetry import Metrics
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ratelimit_server._telemetry.tracing import Tracing
 
 M = TypeVar("M", bound=Message)
+C = TypeVar("C")
 
 MAX_WAITING: Final = 10_000
 """Decisions that may wait for the store. Past that, their limiters' failure policies answer at once."""
@@ -40,9 +41,16 @@ def decoded(kind: type[M], payload: bytes) -> M:
         raise invalid(problem) from None
 
 
+class Upload(Protocol):
+    """A request whose body is not read until its caller has been authenticated."""
+
+    async def parse(self, kind: type[Message]) -> Message: ...
+    async def while_connected(self, work: Coroutine[Any, Any, Message]) -> Message: ...
+
+
 class Dispatcher:
     def __init__(self, settings: Settings, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self.waiting = 0
         """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
@@ -56,37 +64,29 @@ class Dispatcher:
         self.apply(settings)
 
     @property
-    def settings(self) -> Settings:
-        return self._settings
-
-    @property
-    def batches_in_flight(self) -> int:
-        return self._backend.batches_in_flight
-
-    @property
     def is_overloaded(self) -> bool:
         return self.waiting >= MAX_WAITING
 
     def apply(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._tokenless = {
             on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
         }
         self._by_digest = {token.digest: self._scope_of(token) for token in settings.tokens}
         for name in settings.limiters:
-            # This creates the series. A rate misses the first events of one that did not start at 0.
+            # Create the series at 0, or Prometheus would leave its first events out of a rate.
             self.metrics.decisions[name]
 
     def _scope_of(self, token: Token) -> Scope:
         reach = (token.limiters or ()) if token.narrowed else None
-        planner = Planner(self._settings.limiters, self._backend.overrides, token.digest.hex(), reach)
-        return Scope(self._settings, token, self.metrics, planner)
+        planner = Planner(self.settings.limiters, self.backend.overrides, token.digest.hex(), reach)
+        return Scope(self.settings, token, self.metrics, planner)
 
     def scope(self, caller: Caller) -> Scope:
-        """Authenticate a call, which a listener does before it parses the request."""
+        """Authenticate a call. This comes before its request is parsed."""
         if self._mutual_tls:
             self._check_certificate(caller.certificate)
-        if not (tokens := self._settings.tokens):
+        if not (tokens := self.settings.tokens):
             return self._tokenless[caller.on_loopback]
         if token := find_token(tokens, caller.authorization):
             return self._by_digest[token.digest]
@@ -99,17 +99,45 @@ class Dispatcher:
         if self._client_name and not bears_name(names, self._client_name):
             raise CallError(StatusCode.UNAUTHENTICATED, "the client's certificate lacks the required name")
 
-    async def call(self, method: Method, scope: Scope, request: Message) -> Message:
+    async def serve(
+        self,
+        method: Method,
+        identify: Callable[[C], Caller],
+        context: C,
+        body: bytes | Upload,
+        headers: Mapping[str, str],
+    ) -> Message | CallError:
+        """Authenticate, decode, run and record one call. `identify(context)` may refuse it by raising."""
+        started = perf_counter()
+        reply: Message | CallError | None = None
+        try:
+            scope = self.scope(identify(context))
+            if isinstance(body, bytes):
+                reply = await self._call(method, scope, decoded(method.request, body))
+            else:
+                reply = await body.while_connected(
+                    self._call(method, scope, await body.parse(method.request))
+                )
+        except Exception as error:
+            reply = refusal_of(error)
+        finally:
+            self.observe(method, reply, started, headers)
+        return reply
+
+    async def _call(self, method: Method, scope: Scope, request: Message) -> Message:
         plan = method.plan(scope, request, method.response())
         if isinstance(plan, DecisionPlan):
             return plan.respond(await self.decide(plan.groups) if plan.groups else ())
         return await self.run(plan)
 
-    def observe(self, method: Method, code: StatusCode, started: float, headers: Mapping[str, str]) -> None:
-        """Note the end of a call that began at that `perf_counter`. Only tracing reads its headers."""
-        seconds = perf_counter() - started
+    def observe(
+        self, method: Method, reply: Message | CallError | None, started: float, headers: Mapping[str, str]
+    ) -> None:
+        """Record a call that began at the `perf_counter` time `started`. No reply means it was cancelled."""
+        seconds, code = perf_counter() - started, StatusCode.OK
         self.metrics.call_time[method.label].observe(seconds)
-        if code is not StatusCode.OK:
+        if reply is None or isinstance(reply, CallError):
+            code = StatusCode.CANCELLED if reply is None else reply.code
             self.metrics.refusals[method.label, code] += 1
         if self.tracing:
             self.tracing.record(method.service, method.name, code, seconds, headers)
@@ -120,17 +148,17 @@ class Dispatcher:
             self.metrics.call_time[method.label].observe(perf_counter() - started, count)
 
     async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
-        """Under overload it sheds them, without suspending."""
-        if not self.is_overloaded:
-            return await self._ask(self._backend.decide, groups)
+        """Under overload, the failure policies answer instead, and this does not suspend."""
+        if self.waiting < MAX_WAITING:
+            return await self._ask(self.backend.decide, groups)
         self.metrics.shed += len(groups)
-        outcomes = [self._backend.fall_back(group, StoreError(_OVERLOADED)) for group in groups]
+        outcomes = [self.backend.fall_back(group, StoreError(_OVERLOADED)) for group in groups]
         conclude(groups, outcomes, self.observers)
         return outcomes
 
     def decide_gathered(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """For a listener that queues, sheds and batches calls itself."""
-        return self._ask(self._backend.decide_together, groups)
+        return self._ask(self.backend.decide_together, groups)
 
     async def _ask(
         self, decide: Callable[[Runtime, Sequence[Group]], Awaitable[list[Outcome]]], groups: Sequence[Group]
@@ -152,7 +180,7 @@ class Dispatcher:
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1
         try:
-            return await task(self._backend)
+            return await task(self.backend)
         except StoreError:
             self.metrics.store_errors += 1
             raise

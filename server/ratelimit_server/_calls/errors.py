@@ -41,7 +41,7 @@ class CallError(Exception):
 def refusal_of(error: Exception) -> CallError:
     """The status for any error. A fault of ours is logged, and ends the one call as INTERNAL."""
     if isinstance(error, CallError):
-        # Their frames may hold the list that it is about to join.
+        # A traceback would form a reference cycle with the frame that keeps this refusal.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         return error
     if isinstance(error, StoreError):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class DecisionPlan:
-    """Groups for the store to decide, perhaps along with other calls', and the way to a response."""
+    """Groups for the store to decide, and a function that turns their outcomes into the response."""
 
     groups: Sequence[Group]
     respond: Callable[[Sequence[Outcome]], Message]
@@ -32,7 +32,7 @@ StoreTask: TypeAlias = Callable[[Backend], Awaitable[Message]]
 
 
 def responding(plan: Plan[T], response: Message, write: Callable[[Any, T], object]) -> DecisionPlan:
-    """For a call that is one plan of the engine's. `write` puts its answer into the response."""
+    """Wrap one of the engine's plans. `write` puts the plan's answer into the response."""
 
     def respond(outcomes: Sequence[Outcome]) -> Message:
         write(response, plan.answer(outcomes[0]))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from time import perf_counter
 from typing import Any
 
 import grpc
@@ -13,10 +12,9 @@ from ratelimit_server._calls import (
     MAX_MESSAGE_BYTES,
     MAX_STREAMS,
     MAX_WAITING,
+    CallError,
     Dispatcher,
     Method,
-    decoded,
-    refusal_of,
     too_late,
 )
 from ratelimit_server._config import Caller, Certificates, Settings, StartError, certificates_of
@@ -36,8 +34,8 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
             round((settings.store_timeout + settings.connection_age_grace) * 1000),
         ),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        # A client queues its further calls itself. gRPC cancels calls past its own queue, which a client
-        # takes for an outage, so that queue is as long as the one that failure policies guard.
+        # A client queues any further calls itself. gRPC cancels calls that overflow its own queue, which
+        # looks like an outage, so that queue must be longer than ours, where failure policies answer.
         ("grpc.max_concurrent_streams", MAX_STREAMS),
         ("grpc.server.max_pending_requests", 2 * MAX_WAITING),
         ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WAITING),
@@ -57,15 +55,6 @@ def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
 
     mutual = certificates.pems.client_ca is not None
     return grpc.dynamic_ssl_server_credentials(current(), before_handshake, mutual)
-
-
-def _certificate(context: Any) -> list[str]:
-    names = context.auth_context().get("x509_subject_alternative_name", ())
-    return [name.decode(errors="replace") for name in names]
-
-
-def _authorization(context: Any) -> str | None:
-    return next((value for name, value in context.invocation_metadata() if name == "authorization"), None)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -94,30 +83,31 @@ class GrpcListener:
             [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
+    def _identify(self, context: Any) -> Caller:
+        if context.time_remaining() == 0:  # The deadline passed while the call was in gRPC's queue.
+            raise too_late()
+        authorization = certificate = None
+        if self._dispatcher.settings.tokens:
+            metadata = context.invocation_metadata()
+            authorization = next((text for name, text in metadata if name == "authorization"), None)
+        if self._mutual_tls:
+            names = context.auth_context().get("x509_subject_alternative_name", ())
+            certificate = [name.decode(errors="replace") for name in names]
+        return Caller(authorization, self._on_loopback, certificate)
+
     def _handler(self, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-        dispatcher = self._dispatcher
+        dispatcher, identify = self._dispatcher, self._identify
 
         async def handle(payload: bytes, context: Any) -> bytes:
-            started, code = perf_counter(), grpc.StatusCode.CANCELLED
-            try:
-                if context.time_remaining() == 0:  # It lay in gRPC's queue for longer than its caller did.
-                    raise too_late()
-                authorization = _authorization(context) if dispatcher.settings.tokens else None
-                certificate = _certificate(context) if self._mutual_tls else None
-                scope = dispatcher.scope(Caller(authorization, self._on_loopback, certificate))
-                reply = await dispatcher.call(method, scope, decoded(method.request, payload))
-                code = grpc.StatusCode.OK
+            headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}
+            reply = await dispatcher.serve(method, identify, context, payload, headers)
+            if not isinstance(reply, CallError):
                 return reply.SerializeToString()
-            except Exception as error:
-                refusal = refusal_of(error)
-                # Not `abort`, whose exception ties each refused call into a reference cycle.
-                context.set_code(code := refusal.code)
-                context.set_details(str(refusal))
-                context.set_trailing_metadata(refusal.trailers)
-                return b""
-            finally:
-                headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}
-                dispatcher.observe(method, code, started, headers)
+            # `abort` would raise an exception that ties each refused call into a reference cycle.
+            context.set_code(reply.code)
+            context.set_details(str(reply))
+            context.set_trailing_metadata(reply.trailers)
+            return b""
 
         return handle
 

@@ -28,7 +28,7 @@ def reserved(address: str) -> Iterator[str]:
     with ExitStack() as holders:
         with _explained(address), ExitStack() as claims:
             for claim in _claim(address, claims):
-                # Shared only once it is ours: asking to share first would join another server's workers.
+                # Share the port only after claiming it. Sharing first could join another server's workers.
                 claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
                 holder = holders.enter_context(socket.socket(claim.family))
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

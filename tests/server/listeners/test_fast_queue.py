@@ -54,7 +54,7 @@ def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
 
 def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
     queue = server.fast_queue
-    streams = takes(peer, decisions._CROWD - 1)
+    streams = takes(peer, decisions.CROWD - 1)
     peer.settle()
     assert len(queue) == len(streams)
     streams += takes(peer, 1)

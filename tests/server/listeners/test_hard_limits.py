@@ -17,6 +17,7 @@ from tests.support.envoy import METHOD as ENVOY
 from tests.support.files import ROOT
 from tests.support.internals import (
     MAX_BATCH_ITEMS,
+    MAX_BODY_BYTES,
     MAX_CHARGES,
     MAX_KEY_BYTES,
     METHODS,
@@ -130,7 +131,7 @@ def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
     def with_key(key):
         return {"charges": [ANN, ANN | {"key": key}]}
 
-    size, body_size = dispatcher_module.MAX_MESSAGE_BYTES, http_listener_module.MAX_BODY_BYTES
+    size, body_size = dispatcher_module.MAX_MESSAGE_BYTES, MAX_BODY_BYTES
     refusal = rig.refusal(GROUP, with_key("k" * size))
     assert refusal.startswith("RESOURCE_EXHAUSTED")
     assert str(size) in refusal
@@ -156,7 +157,7 @@ def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
 
 def test_a_request_at_a_limit_is_served(rig):
     assert rig.ask(TAKE, ANN | {"key": "k" * MAX_KEY_BYTES}).result.allowed
-    assert rig.post(TAKE, json.dumps(ANN).ljust(http_listener_module.MAX_BODY_BYTES))[0] == 200
+    assert rig.post(TAKE, json.dumps(ANN).ljust(MAX_BODY_BYTES))[0] == 200
     assert rig.ask(GROUP, {"charges": [ANN] * MAX_CHARGES}).allowed
     assert rig.ask(ENVOY, descriptors(*["open"] * MAX_CHARGES)).overall_code == RateLimitResponse.OK
     assert rig.used() == 1 + 2 * MAX_CHARGES
@@ -245,8 +246,8 @@ def test_the_page_states_the_limits_of_the_code():
     page = (ROOT / "docs" / "reference" / "limits.md").read_text()
     for name, value in {
         "gRPC message": f"{dispatcher_module.MAX_MESSAGE_BYTES / 2**20:g} MiB",
-        "HTTP body": f"{http_listener_module.MAX_BODY_BYTES / 2**20:g} MiB",
-        "Time for an HTTP body to arrive": f"{http_listener_module._BODY_TIMEOUT:g} s",
+        "HTTP body": f"{MAX_BODY_BYTES / 2**20:g} MiB",
+        "Time for an HTTP body to arrive": f"{http_listener_module.READ_TIMEOUT:g} s",
         "Key": f"{MAX_KEY_BYTES:,} bytes of UTF-8",
         "Items in a batch": f"{MAX_BATCH_ITEMS:,}",
         "Charges in a group": MAX_CHARGES,

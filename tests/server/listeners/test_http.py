@@ -214,7 +214,7 @@ def test_validate_marks_shadow_limiters(settings):
 
 @pytest.mark.parametrize("earlier", [b"", b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n"])
 def test_a_request_whose_head_never_ends_loses_its_connection(server, monkeypatch, earlier):
-    monkeypatch.setattr(http_listener_module, "_BODY_TIMEOUT", 0.05)
+    monkeypatch.setattr(http_listener_module, "READ_TIMEOUT", 0.05)
     host, port = server.addresses["http_listen"].split(":")
     with socket.create_connection((host, port), PATIENCE) as connection:
         connection.sendall(earlier + b"GET /healthz HT")

@@ -3,6 +3,7 @@
 import hmac
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Final
 
 from google.protobuf.message import Message
@@ -37,28 +38,32 @@ from ratelimit_server._services import METHODS
 _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}
 _HEALTH_PATH: Final = b"/grpc.health.v1.Health/Check"
 
-Precedent = tuple[Headers | None, dict[bytes, bytes], Method | None, Scope | None, float]
-"""Headers as they were sent and by name, and the method, scope and timeout that they gave."""
-_NO_PRECEDENT: Final[Precedent] = None, {}, None, None, 0.0
+
+@dataclass(slots=True)
+class CachedHeaders:
+    """The last call's headers and what they meant. Most callers, Envoy among them, repeat their headers."""
+
+    sent: Headers | None = None
+    """None if they held a token, because comparing whole headers does not take constant time."""
+    by_name: dict[bytes, bytes] = field(default_factory=dict)
+    method: Method | None = None
+    scope: Scope | None = None
+    timeout: float = 0.0
 
 
 class Calls:
     def __init__(
         self, dispatcher: Dispatcher, decisions: Decisions, health: Health, caller: Caller, send: Send
     ) -> None:
-        self._dispatcher = dispatcher
-        self._decisions = decisions
-        self._health = health
-        self._caller = caller
-        self._send = send
-        self._scope: Scope | None = None
-        self._authorization = b""
-        self._precedent: Precedent = _NO_PRECEDENT
+        self._dispatcher, self._decisions, self._health = dispatcher, decisions, health
+        self._caller, self._send = caller, send
+        self._cached = CachedHeaders()
 
-    def precedent(self) -> Precedent:
-        """How the last call was admitted. Most callers, Envoy among them, send the same headers each time."""
-        scope = self._precedent[3]
-        return self._precedent if scope and scope.settings is self._dispatcher.settings else _NO_PRECEDENT
+    def cached_headers(self) -> CachedHeaders:
+        """Call this at the start of each read, before `admit`. It empties the cache after a reload."""
+        if (scope := self._cached.scope) and scope.settings is not self._dispatcher.settings:
+            self._cached = CachedHeaders()
+        return self._cached
 
     def admit(self, call: Call, sent: Headers, now: float) -> None:
         """Judge a call by its headers, before any of its message is kept."""
@@ -72,23 +77,17 @@ class Calls:
                 return
             name = quoted(path.decode(errors="replace"))
             raise CallError(StatusCode.UNIMPLEMENTED, f"the fast listener does not serve {name}")
-        scope, authorization = self._scope, headers.get(b"authorization", b"")
-        # A proxy's connection carries many callers' tokens, so this comparison too takes constant time.
-        if not (
-            scope
-            and scope.settings is self._dispatcher.settings
-            and hmac.compare_digest(authorization, self._authorization)
-        ):
-            scope = self._dispatcher.scope(
-                self._caller._replace(authorization=authorization.decode("latin-1"))
+        cached, token = self._cached, headers.get(b"authorization", b"")
+        # A proxy's connection carries many callers' tokens, so this must take constant time.
+        if not (cached.scope and hmac.compare_digest(token, cached.by_name.get(b"authorization", b""))):
+            cached.scope = self._dispatcher.scope(
+                self._caller._replace(authorization=token.decode("latin-1"))
             )
-            self._scope, self._authorization = scope, authorization
-        call.scope = scope
-        if not authorization:  # Comparing headers does not take constant time.
-            self._precedent = sent, headers, call.method, scope, timeout
+        call.scope, cached.method, cached.timeout = cached.scope, call.method, timeout
+        cached.sent, cached.by_name = None if token else sent, headers
 
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
-        """Take calls whose requests have ended. `answers` starts with those refused meanwhile, and grows."""
+        """Answer calls whose requests have ended. `answers` holds those that were already refused."""
         deciding, now, finish = [], time.monotonic(), self._finish
         for call in calls:
             try:
@@ -127,16 +126,12 @@ class Calls:
                 headers = {
                     name.decode("latin-1"): value.decode("latin-1") for name, value in call.headers.items()
                 }
-                dispatcher.observe(call.method, _code_of(call, reply), call.started, headers)
+                dispatcher.observe(
+                    call.method, None if call.deadline == LEFT else reply, call.started, headers
+                )
             elif call.method is method and call.started == started:
                 streak += 1
             else:
                 dispatcher.observe_many(method, started, streak)
                 method, started, streak = call.method, call.started, 1
         dispatcher.observe_many(method, started, streak)
-
-
-def _code_of(call: Call, reply: Message | CallError) -> StatusCode:
-    if call.deadline == LEFT:
-        return StatusCode.CANCELLED
-    return reply.code if isinstance(reply, CallError) else StatusCode.OK

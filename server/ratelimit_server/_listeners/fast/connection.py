@@ -25,10 +25,10 @@ from ratelimit_server._listeners.fast.framing import (
 
 MAX_HEADER_BYTES: Final = 16 * 1024
 MAX_BUFFERED_BYTES: Final = 2 * MAX_MESSAGE_BYTES
-"""Of requests that have not ended, and again of replies that flow control holds back."""
+"""The limit on unfinished requests, and separately on replies that flow control holds back."""
 GREETING_TIMEOUT: Final = 10.0
 IDLE_TIMEOUT: Final = 300.0
-"""Without an answered call. Pings, and requests that never end, do not keep a connection."""
+"""How long a connection may go without an answered call. Pings and unfinished requests do not count."""
 _NOTICE_TIMEOUT: Final = 1.0
 _CLOSE_TIMEOUT: Final = 2.0
 
@@ -57,12 +57,8 @@ class Connection(asyncio.Protocol):
         enlist: Callable[["Connection"], bool],
     ) -> None:
         """`enlist` is asked, once the connection is open, whether it may stay."""
-        self._dispatcher, self._open_calls, self._on_loopback, self._enlist = (
-            dispatcher,
-            calls,
-            on_loopback,
-            enlist,
-        )
+        self._dispatcher, self._open_calls = dispatcher, calls
+        self._on_loopback, self._enlist = on_loopback, enlist
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
@@ -118,7 +114,9 @@ class Connection(asyncio.Protocol):
             self._close()
             return
         receiving, unanswered = self._receiving, self._unanswered
-        usual, headers, method, scope, timeout = self._calls.precedent()
+        cached = self._calls.cached_headers()
+        usual, headers, method = cached.sent, cached.by_name, cached.method
+        scope, timeout = cached.scope, cached.timeout
         backed_up = self._h2.queued_body_size() > MAX_BUFFERED_BYTES
         ended: list[Call] = []
         refused: Answers = []
@@ -218,7 +216,7 @@ class Connection(asyncio.Protocol):
         except NGH2Error:
             self.abort()
             return
-        # Sending closes streams, and in the end the connection. It begins no call.
+        # Sending can close streams or the connection, but it never starts a call.
         for event in self._h2.events():
             if type(event) is not StreamClosed or event.stream_id in self._unanswered:
                 self._handle(event)

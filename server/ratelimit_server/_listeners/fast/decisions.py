@@ -2,86 +2,74 @@
 
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Final
 
 from ratelimit._core import Group, Outcome
-from ratelimit._runtime import ASYNCIO, run_sync
+from ratelimit._runtime import CROWD, Batcher, run_sync
 from ratelimit_server._calls import DecisionPlan, Dispatcher, refusal_of, too_late
 from ratelimit_server._listeners.fast.call import Answers, Call, Send
 
 Pending = tuple[Call, DecisionPlan, Send]
 
 _MOST_CHARGES: Final = 256
-"""In one batch, which has one `store_timeout` for all of them."""
-_CROWD: Final = 16
-"""With this many waiting, a second batch goes out, so that Redis decides one while we answer the other."""
+"""The charges that fill a batch. All of them share one `store_timeout`."""
 _PURGE_INTERVAL: Final = 0.05
 
 
 class Decisions:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._queue: deque[Pending] = deque()
-        self._senders = 0
+        self._batcher = Batcher[Pending](self._send_batch, lambda: dispatcher.backend.batches_in_flight)
+        self._queue = self._batcher.queue
         self._purged_at = -math.inf
 
     def submit(self, calls: Sequence[Pending]) -> None:
         dispatcher = self._dispatcher
-        if dispatcher.batches_in_flight == 0:
+        if dispatcher.backend.batches_in_flight == 0:
             run_sync(_answer(calls, dispatcher.decide_gathered))
             return
         for index, pending in enumerate(calls):
             if dispatcher.is_overloaded and not self._made_room():
                 run_sync(_answer(calls[index:], dispatcher.decide))
                 break
-            self._queue.append(pending)
-            dispatcher.waiting += len(pending[1].groups)
-        if self._needs_sender(self._senders):
-            self._senders += 1
-            ASYNCIO.spawn(self._send_all())
+            charges = 0
+            for group in (groups := pending[1].groups):
+                charges += len(group.charges)
+            self._queue.append((pending, charges))
+            dispatcher.waiting += len(groups)
+        self._batcher.wake()
 
     def _made_room(self) -> bool:
-        """Nobody is shed for the sake of callers who have left."""
+        """Drop the calls of callers who have left, so that no other call is shed because of them."""
         if (now := time.monotonic()) >= self._purged_at + _PURGE_INTERVAL:
-            self._purged_at = now
-            self._queue = deque(pending for pending in self._queue if self._is_wanted(pending, now))
+            self._purged_at, wanted = now, self._wanted(self._queue)
+            self._queue.clear()
+            self._queue.extend(wanted)
         return not self._dispatcher.is_overloaded
 
-    def _is_wanted(self, pending: Pending, now: float) -> bool:
-        """A call whose caller has left, or whose deadline has passed, ends here uncharged."""
-        call, decision, send = pending
-        if call.deadline > now:
-            return True
-        self._dispatcher.waiting -= len(decision.groups)
-        send([(call, too_late())])
-        return False
+    def _wanted(self, entries: Iterable[tuple[Pending, int]]) -> list[tuple[Pending, int]]:
+        """End, uncharged, each call whose caller has left or whose deadline has passed. Return the rest."""
+        wanted, now = [], time.monotonic()
+        for entry in entries:
+            call, plan, send = entry[0]
+            if call.deadline > now:
+                wanted.append(entry)
+            else:
+                self._dispatcher.waiting -= len(plan.groups)
+                send([(call, too_late())])
+        return wanted
 
-    def _needs_sender(self, others: int) -> bool:
-        return others < self._dispatcher.batches_in_flight and len(self._queue) >= (_CROWD if others else 1)
-
-    async def _send_all(self) -> None:
-        try:
-            while self._needs_sender(self._senders - 1):
-                await _answer(self._next_batch(), self._dispatcher.decide_gathered)
-        finally:
-            self._senders -= 1
-
-    def _next_batch(self) -> list[Pending]:
-        """A share of the queue for each sender. It parts the calls of one read only if they are too many."""
-        batch: list[Pending] = []
-        queue, now, charges, groups = self._queue, time.monotonic(), 0, 0
-        share = max(len(queue) // self._dispatcher.batches_in_flight, _CROWD)
-        while queue and charges < _MOST_CHARGES:
-            if len(batch) >= share and queue[0][0].started != batch[-1][0].started:
-                break
-            if self._is_wanted(pending := queue.popleft(), now):
-                batch.append(pending)
-                for group in pending[1].groups:
-                    groups, charges = groups + 1, charges + len(group.charges)
-        self._dispatcher.waiting -= groups
-        return batch
+    async def _send_batch(self) -> None:
+        """Send one sender's share of the queue. The calls of one read stay together if they fit a batch."""
+        queue, most = self._queue, min(len(self._queue), _MOST_CHARGES)
+        count = max(len(queue) // self._dispatcher.backend.batches_in_flight, CROWD)
+        while count < most and queue[count][0][0].started == queue[count - 1][0][0].started:
+            count += 1
+        calls = [pending for pending, _ in self._wanted(self._batcher.take(count, _MOST_CHARGES))]
+        self._dispatcher.waiting -= sum([len(plan.groups) for _, plan, _ in calls])
+        await _answer(calls, self._dispatcher.decide_gathered)
 
 
 async def _answer(

@@ -1,28 +1,29 @@
 """Every unary method as JSON over HTTP, and the probes."""
 
+import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from http import HTTPStatus
-from time import perf_counter
-from typing import Final
+from typing import Any, Final, NamedTuple
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from grpc import StatusCode
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from ratelimit_server._calls import CallError, Dispatcher, Method, Scope, invalid, refusal_of
+from ratelimit_server._calls import CallError, Dispatcher, Method, invalid
 from ratelimit_server._config import Caller
-from ratelimit_server._listeners.http.listener import read_body, while_connected
+from ratelimit_server._listeners.http import listener
 from ratelimit_server._listeners.sockets import is_loopback
 from ratelimit_server._services import METHODS
 from ratelimit_server._telemetry import CONTENT_TYPE, Exposition
 
 JSON: Final = "application/json"
+MAX_BODY_BYTES: Final = 1024 * 1024
 MAX_JSON_VALUES: Final = 15_000
 """Objects and arrays in a body. The largest batch and the largest Envoy request both fit."""
 
@@ -38,7 +39,8 @@ _HTTP_STATUS: Final = {
     StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
     StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
-    StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    StatusCode.DEADLINE_EXCEEDED: HTTPStatus.REQUEST_TIMEOUT,
+    StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
     StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
 }
 
@@ -52,22 +54,17 @@ def is_json(request: Request) -> bool:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower() == JSON
 
 
-def _refuse_web_pages(request: Request, dispatcher: Dispatcher, *, on_loopback: bool) -> None:
+def caller_of(request: Request, dispatcher: Dispatcher, *, on_loopback: bool) -> Caller:
+    """Say who sent a request, and refuse it if that may be a web page."""
     if on_loopback and not dispatcher.settings.tokens:
-        # A page can point its own name at loopback, and is then of the same origin.
+        # A page can point its own name at loopback to become same-origin, so the Host is checked too.
         host = request.headers.get("host", "localhost")
         name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
         own_origin = f"{request.scope['scheme']}://{host}"
         if not is_loopback(name) or request.headers.get("origin", own_origin) != own_origin:
             problem = "without tokens, a loopback listener refuses a foreign Host or Origin"
             raise CallError(StatusCode.PERMISSION_DENIED, problem)
-
-
-def scope_of(request: Request, dispatcher: Dispatcher, *, on_loopback: bool) -> Scope:
-    _refuse_web_pages(request, dispatcher, on_loopback=on_loopback)
-    return dispatcher.scope(
-        Caller(request.headers.get("authorization"), on_loopback, request.state.certificate)
-    )
+    return Caller(request.headers.get("authorization"), on_loopback, request.state.certificate)
 
 
 def _check_outline(text: str) -> None:
@@ -84,47 +81,52 @@ def _count_values(text: str) -> int:
     return sum(map(text.count, "{[,"))
 
 
-async def _parsed(request: Request, method: Method) -> Message:
-    body = await read_body(request)
-    try:
-        _check_outline(text := body.decode("utf-8-sig") or "{}")
-        return json_format.Parse(text, method.request())
-    except (json_format.ParseError, ValueError) as error:
-        problem = _NOT_AN_OBJECT.sub("expected a JSON object", str(error)[:300])
-        raise invalid(f"not a valid request: {problem!r}") from None
+class _JsonUpload(NamedTuple):
+    request: Request
 
+    async def parse(self, kind: type[Message]) -> Message:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(listener.READ_TIMEOUT):
+                async for chunk in self.request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise CallError(
+                            StatusCode.RESOURCE_EXHAUSTED, f"the body is over {MAX_BODY_BYTES:,} bytes"
+                        )
+            _check_outline(text := body.decode("utf-8-sig") or "{}")
+            return json_format.Parse(text, kind())
+        except (TimeoutError, ClientDisconnect):
+            raise CallError(StatusCode.DEADLINE_EXCEEDED, "the body did not arrive in time") from None
+        except (json_format.ParseError, ValueError) as error:
+            problem = _NOT_AN_OBJECT.sub("expected a JSON object", str(error)[:300])
+            raise invalid(f"not a valid request: {problem!r}") from None
 
-def _code_of(error: CallError | HTTPException) -> StatusCode:
-    if isinstance(error, CallError):
-        return error.code
-    late = error.status_code == HTTPStatus.REQUEST_TIMEOUT
-    return StatusCode.DEADLINE_EXCEEDED if late else StatusCode.RESOURCE_EXHAUSTED
+    async def while_connected(self, work: Coroutine[Any, Any, Message]) -> Message:
+        """Cancel `work` if the caller hangs up. Once the body has been read, no other message can arrive."""
+        hang_up, working = asyncio.ensure_future(self.request.receive()), asyncio.create_task(work)
+        try:
+            await asyncio.wait([hang_up, working], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            raise CallError(StatusCode.DEADLINE_EXCEEDED, "the caller hung up")
+        finally:
+            hang_up.cancel()
+            working.cancel()
+            del working  # Its exception's traceback holds this frame, which would make a cycle.
 
 
 async def call_with_json(
     request: Request, dispatcher: Dispatcher, method: Method, *, on_loopback: bool
-) -> Message:
-    started, code = perf_counter(), StatusCode.CANCELLED
-    try:
-        scope = scope_of(request, dispatcher, on_loopback=on_loopback)
-        message = await _parsed(request, method)
-        reply = await while_connected(request, dispatcher.call(method, scope, message))
-        code = StatusCode.OK
-        return reply
-    except (CallError, HTTPException) as error:
-        code = _code_of(error)
-        raise
-    except Exception as error:
-        code = (refusal := refusal_of(error)).code
-        raise refusal from None
-    finally:
-        dispatcher.observe(method, code, started, request.headers)
+) -> Message | CallError:
+    identify = partial(caller_of, dispatcher=dispatcher, on_loopback=on_loopback)
+    return await dispatcher.serve(method, identify, request, _JsonUpload(request), request.headers)
 
 
 def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, on_loopback: bool) -> Route:
     async def metrics(request: Request) -> Response:
         try:
-            _refuse_web_pages(request, dispatcher, on_loopback=on_loopback)
+            caller_of(request, dispatcher, on_loopback=on_loopback)
         except CallError as error:
             return _refusal(error, http_status(error))
         page = await exposition.page(for_envoy=dispatcher.settings.envoy is not None)
@@ -141,21 +143,14 @@ def _refusal(error: CallError, status: HTTPStatus) -> Response:
 
 
 def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, on_loopback: bool) -> list[Route]:
-    def endpoint(method: Method) -> Callable[[Request], Awaitable[Response]]:
-        async def answer(request: Request) -> Response:
-            if not is_json(request):
-                error = invalid(f"send `content-type: {JSON}`")
-                return _refusal(error, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-            try:
-                reply = await call_with_json(request, dispatcher, method, on_loopback=on_loopback)
-            except CallError as error:
-                return _refusal(error, http_status(error))
-            except HTTPException as error:
-                return _refusal(CallError(_code_of(error), error.detail), HTTPStatus(error.status_code))
-            text = json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
-            return Response(text + "\n", media_type=JSON)
-
-        return answer
+    async def answer(method: Method, request: Request) -> Response:
+        if not is_json(request):
+            return _refusal(invalid(f"send `content-type: {JSON}`"), HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+        reply = await call_with_json(request, dispatcher, method, on_loopback=on_loopback)
+        if isinstance(reply, CallError):
+            return _refusal(reply, http_status(reply))
+        text = json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
+        return Response(text + "\n", media_type=JSON)
 
     async def healthz(_: Request) -> Response:
         return PlainTextResponse("ok\n")
@@ -164,5 +159,5 @@ def api_routes(dispatcher: Dispatcher, is_ready: Callable[[], bool], *, on_loopb
         ready = is_ready()
         return PlainTextResponse("ready\n" if ready else "not ready\n", 200 if ready else 503)
 
-    methods = [Route(path, endpoint(method), methods=["POST"]) for path, method in METHODS.items()]
+    methods = [Route(path, partial(answer, method), methods=["POST"]) for path, method in METHODS.items()]
     return [Route("/healthz", healthz), Route("/readyz", readyz), *methods]

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from ratelimit_server._calls import CallError, Dispatcher
 from ratelimit_server._config import Level
-from ratelimit_server._listeners.http.api import call_with_json, http_status, is_json, scope_of
+from ratelimit_server._listeners.http.api import call_with_json, caller_of, http_status, is_json
 from ratelimit_server._services import METHODS, OVER_LIMIT
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitResponse
 
@@ -27,13 +27,11 @@ def service_routes(
     async def decide(request: Request) -> Response:
         if "origin" in request.headers and not is_json(request):  # A refund would lift a limit.
             return PlainTextResponse("a browser must send JSON as such", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-        try:
-            reply = cast(
-                RateLimitResponse, await call_with_json(request, dispatcher, _METHOD, on_loopback=on_loopback)
-            )
-        except CallError as error:
-            return PlainTextResponse(str(error), http_status(error))
-        status = HTTPStatus.TOO_MANY_REQUESTS if reply.overall_code == OVER_LIMIT else HTTPStatus.OK
+        reply = await call_with_json(request, dispatcher, _METHOD, on_loopback=on_loopback)
+        if isinstance(reply, CallError):
+            return PlainTextResponse(str(reply), http_status(reply))
+        denied = cast(RateLimitResponse, reply).overall_code == OVER_LIMIT
+        status = HTTPStatus.TOO_MANY_REQUESTS if denied else HTTPStatus.OK
         return Response(json_format.MessageToJson(reply, indent=None), status, media_type="application/json")
 
     return [Route("/healthcheck", healthcheck), Route("/json", decide, methods=["GET", "POST", "PUT"])]
@@ -42,7 +40,7 @@ def service_routes(
 def debug_routes(dispatcher: Dispatcher, *, on_loopback: bool) -> list[Route]:
     async def rlconfig(request: Request) -> Response:
         try:
-            scope = scope_of(request, dispatcher, on_loopback=on_loopback)
+            scope = dispatcher.scope(caller_of(request, dispatcher, on_loopback=on_loopback))
             if scope.settings.tokens:
                 scope.require_admin()
         except CallError as error:

@@ -2,56 +2,20 @@
 
 import asyncio
 import math
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from http import HTTPStatus
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ratelimit_server._config import Certificates, client_names
 from ratelimit_server._listeners.sockets import listening, with_port
 
-MAX_BODY_BYTES: Final = 1024 * 1024
 _MAX_CONNECTIONS: Final = 4096
-_BODY_TIMEOUT: Final = 10.0
-
-_T = TypeVar("_T")
-
-
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"the body is over {MAX_BODY_BYTES:,} bytes")
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body did not arrive in time") from None
-    return bytes(body)
-
-
-async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
-    """Cancel `work` if the caller hangs up, which is how HTTP says that a deadline has passed.
-
-    The body must have been read, so that the only message left is the disconnection.
-    """
-    hang_up, working = asyncio.ensure_future(request.receive()), asyncio.create_task(work)
-    try:
-        await asyncio.wait([hang_up, working], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
-        raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the caller hung up")
-    finally:
-        hang_up.cancel()
-        working.cancel()
-        del working  # Its exception's traceback holds this frame, which would make a cycle.
+READ_TIMEOUT: Final = 10.0
 
 
 class _Uvicorn(uvicorn.Server):
@@ -68,7 +32,7 @@ class _Protocol(H11Protocol):
         self._await_head()
 
     def _await_head(self) -> None:
-        """Uvicorn would wait for ever for the rest of a request's head, while that holds a connection."""
+        """Drop a connection whose request head never ends. Uvicorn would keep it for ever."""
         before, idle = self.cycle, self.cycle is None or self.cycle.response_complete
 
         def check() -> None:
@@ -77,7 +41,7 @@ class _Protocol(H11Protocol):
             else:
                 self._await_head()
 
-        self._head_timer = self.loop.call_later(_BODY_TIMEOUT, check)
+        self._head_timer = self.loop.call_later(READ_TIMEOUT, check)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_timer.cancel()
