@@ -149,7 +149,8 @@ def _digest(*parts: object) -> bytes:
 
 
 def proof_of(charges: Sequence[Charge], tier: str, *, reserves: bool) -> bytes:
-    return _digest(reserves, tier, [(charge.limit.name, charge.key, charge.n) for charge in charges])
+    costs = [(charge.limit.name or charge.limit.key_prefix, charge.key, charge.n) for charge in charges]
+    return _digest(reserves, tier, costs)
 
 
 def verdicts_of(outcome: Outcome) -> list[Verdict]:

@@ -60,8 +60,10 @@ class StoreEngine(Engine):
     async def catch_up(self, runtime: Runtime) -> None:
         """Keep the overrides fresh with no background task. While the store is away, the known ones stay."""
         if self._with_overrides and (now := time.monotonic()) >= self._overrides_due:
-            with suppress(StoreError):  # The call that follows reports it.
+            try:
                 await self.planner.overrides.refresh(runtime, _OVERRIDE_AGE / 2)
+            except StoreError as error:
+                self._backend.report(StoreError(f"cannot follow changes to overrides: {error}"))
             self._overrides_due = now + _OVERRIDE_AGE
 
     def _home(self, limit: Limit) -> Backend:

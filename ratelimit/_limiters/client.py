@@ -50,13 +50,17 @@ class GroupOptions(TypedDict, total=False):
     """A repeat with the same id gets the first answer, and is not charged. A check ignores it."""
 
 
-def _key(key: str | None) -> str:
-    return SHARED_KEY if key is None else check_key(key)
+def _name(limiter: str) -> str:
+    return check_line(limiter, "limiter's name")
+
+
+def _subject(limiter: str, key: str | None) -> tuple[str, str]:
+    return _name(limiter), SHARED_KEY if key is None else check_key(key)
 
 
 def _checked_names(names: Sequence[str]) -> list[str]:
     check_group_size(len(names))
-    return [check_line(name, "limiter's name") for name in names]
+    return list(map(_name, names))
 
 
 class ClientMethods(ABC):
@@ -89,7 +93,7 @@ class ClientMethods(ABC):
             if len(items) == MAX_BATCH_ITEMS:
                 raise BadValueError(f"a batch takes at most {MAX_BATCH_ITEMS:,} items")
             request_id, mode = (call.request_id, TAKE) if isinstance(call, Take) else (None, LOOK)
-            cost = check_line(call.limiter, "limiter's name"), _key(call.key), check_n(call.n)
+            cost = *_subject(call.limiter, call.key), check_n(call.n)
             items.append((cost, mode, NO_OPTIONS.changed(call.tier, request_id, fail)))
         results = await self._engine.batch(self._runtime, items) if items else []
         for result in () if return_errors else results:
@@ -103,7 +107,9 @@ class ClientMethods(ABC):
         if burst is not None and not 0 < check_n(burst) <= MAX_LIMIT:
             raise BadValueError(f"burst must be positive and at most 10^12, not {burst}")
         length = None if ttl is None else positive_microseconds(ttl, "ttl")
-        return await self._admin.set_override(self._runtime, limiter, _key(key), str(limit), burst, length)
+        return await self._admin.set_override(
+            self._runtime, *_subject(limiter, key), str(limit), burst, length
+        )
 
 
 class SyncClientMethods(ClientMethods):
@@ -192,15 +198,17 @@ class SyncClientMethods(ClientMethods):
 
     def clear_override(self, limiter: str, key: str | None) -> bool:
         """End an override, and say whether there was one."""
-        return run_sync(self._admin.clear_override(self._runtime, limiter, _key(key)))
+        return run_sync(self._admin.clear_override(self._runtime, *_subject(limiter, key)))
 
     def list_overrides(self, limiter: str | None = None) -> list[Override]:
         """The overrides in force, on one limiter or on all."""
-        return run_sync(self._admin.list_overrides(self._runtime, limiter))
+        return run_sync(self._admin.list_overrides(self._runtime, _name(limiter) if limiter else None))
 
     def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
         """The rule in force for a key, where it comes from, and what is used and left."""
-        return run_sync(self._admin.inspect(self._runtime, limiter, _key(key), tier or ""))
+        return run_sync(
+            self._admin.inspect(self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier)
+        )
 
     def close(self) -> None:
         run_sync(self._close())
@@ -279,13 +287,15 @@ class AsyncClientMethods(ClientMethods):
         return await self._set_override(limiter, key, limit, burst, ttl)
 
     async def clear_override(self, limiter: str, key: str | None) -> bool:
-        return await self._admin.clear_override(self._runtime, limiter, _key(key))
+        return await self._admin.clear_override(self._runtime, *_subject(limiter, key))
 
     async def list_overrides(self, limiter: str | None = None) -> list[Override]:
-        return await self._admin.list_overrides(self._runtime, limiter)
+        return await self._admin.list_overrides(self._runtime, _name(limiter) if limiter else None)
 
     async def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
-        return await self._admin.inspect(self._runtime, limiter, _key(key), tier or "")
+        return await self._admin.inspect(
+            self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier
+        )
 
     async def close(self) -> None:
         await self._close()

@@ -86,7 +86,8 @@ class LimiterMethods:
         return [member for member in self._members if member.keyed or not key]
 
     async def _block(self, key: str, seconds: Duration) -> None:
-        members = self._reached_by(check_key(key))
+        if not (members := self._reached_by(check_key(key))):
+            raise BadValueError("all keys share this limiter's limits, so no one key can be blocked")
         if microseconds(seconds, "a block") != 0:  # It is 0 after `Retry-After: 0`.
             for member in members:
                 await self._engine.block(
@@ -192,6 +193,8 @@ class AsyncSingle(LimiterMethods):
     _runtime, _keyed = ASYNCIO, False
 
     async def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
+        if tier is None and request_id is None:  # A subclass may have a `take` without these.
+            return (await self.take(n)).allowed
         return (await self.take(n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
@@ -228,6 +231,8 @@ class AsyncKeyed(LimiterMethods):
     async def allow(
         self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
     ) -> bool:
+        if tier is None and request_id is None:  # A subclass may have a `take` without these.
+            return (await self.take(key, n)).allowed
         return (await self.take(key, n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:

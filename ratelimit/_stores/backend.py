@@ -56,6 +56,9 @@ class Backend(ABC):
     def check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
         """Raise ValueError if this store cannot serve such a limiter."""
 
+    def report(self, error: StoreError) -> None:  # noqa: B027
+        """Hand a failure to the user's `on_error`."""
+
     def shortcut(self, limit: Limit) -> "Shortcut | None":
         """A quicker way than `decide` to look at or take from this one limit, if there is any."""
         return None

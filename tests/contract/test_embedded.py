@@ -143,7 +143,8 @@ def test_in_an_outage_the_limiters_policy_answers_and_a_settlement_can_be_repeat
             assert (denial.reason, denial.limit, held.settle({"api": 1})) == ("outage", 50, False)
             with pytest.raises(StoreError):
                 client.keyed("api").block("ann", 5)
-        assert (held.settle({"api": 1}), client.inspect("api", "ann").used, len(errors)) == (True, 1, 3)
+        assert (held.settle({"api": 1}), client.inspect("api", "ann").used, len(errors)) == (True, 1, 4)
+        assert "cannot follow changes to overrides" in str(errors[0])
 
 
 def test_on_redis_it_can_be_pickled(shared):

@@ -122,3 +122,20 @@ def test_a_result_built_by_hand_still_equals_a_real_one(clock):
     api = ratelimit.TokenBucket(1, 1, store=MemoryStore(clock=clock), name="api")
     api.take()
     assert api.take() == Result(False, 1, 0, 1.0)
+
+
+def test_a_request_id_does_not_pass_from_one_unnamed_limiter_to_another():
+    store = MemoryStore()
+    one, other = (ratelimit.KeyedTokenBucket(1, 1, store=store) for _ in range(2))
+    assert one.take("key", request_id="same")
+    with pytest.raises(InvalidRequestError, match="other charges"):
+        other.take("key", request_id="same")
+
+
+async def test_a_subclass_may_have_a_take_without_options():
+    class Folding(ratelimit.aio.KeyedFixedWindow):
+        async def take(self, key, n=1):
+            return await super().take(key.lower(), n)
+
+    api = Folding(1, "year")
+    assert [await api.allow("A"), await api.allow("a")] == [True, False]
