@@ -7,7 +7,8 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
-from ratelimit._core import Failure, Reason, Verdict, likely_reason, named
+from ratelimit._core import TAKE, Failure, Mode, Reason, Ticket, Verdict, likely_reason, named
+from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
 
 CAUSE_TRAILER: Final = "ratelimit-cause"
@@ -63,3 +64,12 @@ def read_result(message: result_pb2.Result) -> Verdict:
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
     return named((allowed, message.limit, message.remaining, wait, reset, reason, failure))
+
+
+def read_options(request: Any, mode: Mode) -> CallOptions:
+    """Of a request to check, take or reserve."""
+    tier, request_id = request.tier, request.request_id if mode is TAKE else ""
+    if request.HasField("ticket"):
+        sent = request.ticket
+        return CallOptions(tier, request_id, ticket=Ticket(sent.id, sent.priority, read_time(sent.waited)))
+    return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS

@@ -18,7 +18,7 @@ from ratelimit._base import (
     WaitTimeoutError,
     microseconds,
 )
-from ratelimit._core import LOOK, TAKE, Mode, Result, build_key, check_n
+from ratelimit._core import LOOK, TAKE, Mode, Result, Ticket, build_key, check_n
 from ratelimit._engine import wait
 from ratelimit._runtime import Runtime
 
@@ -50,8 +50,10 @@ class _LimiterCaller:
         options = {"tier": tier} if tier and self.has_tiers else {}
         denial, asked_at = None, 0.0
 
-        async def ask(mode: Mode) -> Result:
+        async def ask(mode: Mode, ticket: Ticket | None = None) -> Result:
             nonlocal denial, asked_at
+            if ticket and mode is LOOK and denial is not None:  # It hands in a ticket that was never sent.
+                return denial
             method = self._limiter.check if mode is LOOK else self._limiter.take
             answer: Result = await outcome(self._runtime, method(key, n, **options))
             denial, asked_at = None if answer else answer, time.monotonic()

@@ -1,6 +1,7 @@
 """Pure decisions and their types. Nothing here does I/O, takes a lock or reads a clock."""
 
 from ratelimit._core.algorithms.bucket import BUCKET
+from ratelimit._core.algorithms.concurrency import ASK_AGAIN
 from ratelimit._core.algorithms.sliding_log import SLIDING_LOG
 from ratelimit._core.algorithms.step import (
     BLOCK,
@@ -8,6 +9,7 @@ from ratelimit._core.algorithms.step import (
     INSPECT,
     LATEST,
     LOOK,
+    LOWER,
     MAX_USED,
     REFUND,
     TAKE,
@@ -60,6 +62,7 @@ from ratelimit._core.rules import (
     with_no_capacity,
     with_no_limit,
 )
+from ratelimit._core.tickets import GRACE, LONGEST_SLEEP, MAX_TICKET_ID_BYTES, MAX_TICKETS, Ticket
 from ratelimit._core.verdicts import (
     BareVerdict,
     Failure,
@@ -74,14 +77,14 @@ from ratelimit._core.verdicts import (
 )
 
 __all__ = [
-    "ALGORITHM_NAMES", "BLOCK", "BUCKET", "FORCE", "INSPECT", "LATEST", "LOOK", "MAX_CHARGES",
-    "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY",
-    "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict",
-    "Charge", "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Reason", "RecordOp",
-    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Verdict", "Vote", "admits",
-    "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n",
-    "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never", "pack_verdicts",
-    "parse_duration", "parse_limit", "parse_number", "parse_whole_number", "read_charge", "refusers",
-    "result_of", "tightest", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity", "with_no_limit",
-    "zone_named",
+    "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BUCKET", "FORCE", "GRACE", "INSPECT", "LATEST", "LONGEST_SLEEP",
+    "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_TICKETS",
+    "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG",
+    "TAKE", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Failure", "Group",
+    "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Reason", "RecordOp", "RecordReply", "RecordRequest",
+    "RecordStatus", "Result", "Rule", "State", "Ticket", "Verdict", "Vote", "admits", "assemble", "build_key",
+    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
+    "exceeded", "likely_reason", "named", "never", "pack_verdicts", "parse_duration", "parse_limit",
+    "parse_number", "parse_whole_number", "read_charge", "refusers", "result_of", "tightest",
+    "unpack_verdicts", "verdict_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
 ]  # fmt: skip

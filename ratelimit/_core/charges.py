@@ -9,6 +9,7 @@ from ratelimit._base import BadValueError, StoreError
 from ratelimit._core.algorithms.step import LATEST, Mode
 from ratelimit._core.limit import Limit
 from ratelimit._core.records import RecordReply, RecordRequest
+from ratelimit._core.tickets import Ticket
 from ratelimit._core.verdicts import Verdict
 
 MAX_CHARGES: Final = 128
@@ -54,6 +55,8 @@ class Group:
 
     charges: Sequence[Charge]
     record: RecordRequest | None = None
+    ticket: Ticket | None = None
+    """With one, the looks and takes must fit after those of the tickets ahead."""
 
 
 @dataclass(slots=True)

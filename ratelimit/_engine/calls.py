@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from ratelimit._base import BadValueError
-from ratelimit._core import MAX_KEY_BYTES, MAX_USED, SHARED_KEY, Mode, Verdict, check_key, check_n
+from ratelimit._core import MAX_KEY_BYTES, MAX_USED, SHARED_KEY, Mode, Ticket, Verdict, check_key, check_n
 
 MAX_BATCH_ITEMS: Final = 1000
 MAX_REQUEST_ID_BYTES: Final = 256
@@ -54,6 +54,7 @@ class CallOptions:
     request_id: str = ""
     fail: str = ""
     """What answers when a server cannot be asked, in place of the client's policy."""
+    ticket: Ticket | None = None
 
     def changed(
         self, tier: str | None = None, request_id: str | None = None, fail: str | None = None

@@ -53,6 +53,10 @@ class Engine(ABC):
     async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None: ...
 
     @abstractmethod
+    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
+        """Returns how many units are left afterwards."""
+
+    @abstractmethod
     async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
         """Forget one key, or all of them for None."""
 

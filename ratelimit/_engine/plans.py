@@ -22,6 +22,10 @@ from ratelimit._base import (
 )
 from ratelimit._core import (
     BLOCK,
+    LOWER,
+    MAX_RECOVERY,
+    MAX_TICKET_ID_BYTES,
+    MAX_USED,
     REQUIRED,
     TAKE,
     Charge,
@@ -31,13 +35,14 @@ from ratelimit._core import (
     RecordOp,
     RecordRequest,
     RecordStatus,
+    Ticket,
     Verdict,
     Vote,
     check_group_size,
     check_key,
     cost_of,
 )
-from ratelimit._engine.calls import MAX_REQUEST_ID_BYTES, BatchItem, Cost
+from ratelimit._engine.calls import MAX_REQUEST_ID_BYTES, NO_OPTIONS, BatchItem, CallOptions, Cost
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._stores import Overrides
 
@@ -111,11 +116,17 @@ class Planner:
             for name, key, n in costs
         ]
 
-    def decision(self, charges: Sequence[Charge], tier: str, request_id: str) -> Group:
+    def decision(self, charges: Sequence[Charge], options: CallOptions) -> Group:
         """A check or a take. `verdicts_of` reads its outcome."""
-        if request_id and charges[0].mode is TAKE:
-            return Group(charges, self.new_record(charges, tier, request_id))
-        return Group(charges)
+        if options is NO_OPTIONS:
+            return Group(charges)
+        takes = charges[0].mode is TAKE
+        record = (
+            self.new_record(charges, options.tier, options.request_id)
+            if options.request_id and takes
+            else None
+        )
+        return Group(charges, record, checked_ticket(options.ticket, leaves=not takes))
 
     def new_record(
         self, charges: Sequence[Charge], tier: str, request_id: str, ttl: int = 0
@@ -135,6 +146,29 @@ class Planner:
         length = length and check_length(length, "a block", 366)
         charge = Charge(self.in_force(name, check_key(key)).limit, key, 0, BLOCK, block_for=length)
         return Plan(Group([charge]), lambda outcome: carried_out(outcome).verdicts[0].wait)
+
+    def lower_remaining(self, name: str, key: str, remaining: int, tier: str) -> Plan[int]:
+        """Answers how many units are now left."""
+        limit = self.in_force(name, check_key(key), tier).limit
+        if limit.is_concurrency:
+            raise InvalidRequestError(
+                f"{quoted(limit.name)} limits concurrency, and only reservations hold its units"
+            )
+        if remaining < 0:
+            raise InvalidRequestError(f"remaining must be 0 or more, not {remaining}")
+        group = Group([Charge(limit, key, min(remaining, MAX_USED), LOWER)])
+        return Plan(group, lambda outcome: max(carried_out(outcome).verdicts[0].left, 0))
+
+
+def checked_ticket(ticket: Ticket | None, *, leaves: bool = False) -> Ticket | None:
+    """A ticket on a check leaves its lines."""
+    if ticket is None:
+        return None
+    if not 0 < len(ticket.id.encode()) <= MAX_TICKET_ID_BYTES:
+        raise InvalidRequestError(f"a ticket's id must be 1 to {MAX_TICKET_ID_BYTES} bytes of UTF-8")
+    if not 0 <= ticket.waited <= MAX_RECOVERY:
+        raise InvalidRequestError("a ticket's `waited` must be from 0 to 100 years")
+    return ticket._replace(leaves=leaves)
 
 
 def check_length(length: int, what: str, most_days: int) -> int:
@@ -175,8 +209,8 @@ def plan_batch(
     mistakes: list[Exception | None] = []
     for (name, key, n), mode, options in items:
         try:
-            charge = planner.charge(name, key, n, mode, tier := options.tier)
-            groups.append(planner.decision((charge,), tier, options.request_id))
+            charge = planner.charge(name, key, n, mode, options.tier)
+            groups.append(planner.decision((charge,), options))
             mistakes.append(None)
         except (RateLimitError, BadValueError) as mistake:
             mistakes.append(mistake.with_traceback(None))

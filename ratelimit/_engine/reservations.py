@@ -20,7 +20,15 @@ from ratelimit._core import (
     RecordStatus,
 )
 from ratelimit._engine.calls import CallOptions, Cost, Grant
-from ratelimit._engine.plans import Plan, Planner, carried_out, check_length, proof_of, verdicts_of
+from ratelimit._engine.plans import (
+    Plan,
+    Planner,
+    carried_out,
+    check_length,
+    checked_ticket,
+    proof_of,
+    verdicts_of,
+)
 from ratelimit._engine.reservation_id import ReservationId
 
 DEFAULT_TTL: Final = 60 * SECOND
@@ -38,7 +46,7 @@ def plan_reserve(planner: Planner, costs: Sequence[Cost], ttl: int, options: Cal
         # A repeat may find that the reservation has ended.
         return Grant(verdicts, str(reservation), outcome.record.open_until or outcome.at)
 
-    return Plan(Group(charges, request), answer)
+    return Plan(Group(charges, request, checked_ticket(options.ticket)), answer)
 
 
 def plan_settle(planner: Planner, reservation: str, costs: Mapping[int, int] | None) -> Plan[bool]:

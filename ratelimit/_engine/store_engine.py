@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias, TypeVar, cast
 
 from ratelimit._base import BadValueError, RateLimitError, StoreError
 from ratelimit._core import Charge, Group, Limit, Mode, Outcome, Result, Verdict, result_of
-from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant
+from ratelimit._engine.calls import NO_OPTIONS, BatchItem, CallOptions, Cost, Grant
 from ratelimit._engine.engine import Engine
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
@@ -85,10 +85,8 @@ class StoreEngine(Engine):
         if self._with_overrides:
             await self.catch_up(runtime)
         charge = self.planner.charge(name, key, n, mode, options.tier)
-        if self._with_overrides or options.request_id:
-            outcomes = await self._run(
-                runtime, (self.planner.decision((charge,), options.tier, options.request_id),)
-            )
+        if self._with_overrides or options is not NO_OPTIONS:
+            outcomes = await self._run(runtime, (self.planner.decision((charge,), options),))
             return result_of(verdicts_of(outcomes[0])[0], (charge.limit.name,))
         # The library's own limiters have no shadow, concurrency or observer, and so nothing to conclude.
         outcomes = await self._backend.decide(runtime, (Group((charge,)),))
@@ -99,7 +97,7 @@ class StoreEngine(Engine):
     ) -> list[Verdict]:
         await self.catch_up(runtime)
         charges = self.planner.charges(costs, mode, options.tier)
-        group = self.planner.decision(charges, options.tier, options.request_id)
+        group = self.planner.decision(charges, options)
         return verdicts_of((await self._run(runtime, (group,)))[0])
 
     async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
@@ -129,6 +127,9 @@ class StoreEngine(Engine):
 
     async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None:
         await self.carry_out(runtime, Planner.block, name, key, length)
+
+    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
+        return await self.carry_out(runtime, Planner.lower_remaining, name, key, remaining, tier)
 
     async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
         limit = self.planner.limiter(name).limit

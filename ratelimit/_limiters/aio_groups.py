@@ -16,6 +16,6 @@ async def check_all(charges: Charges) -> MultiResult:
     return await group_call(ASYNCIO, charges).decide(LOOK)
 
 
-async def wait_all(charges: Charges, *, timeout: Duration | None = None) -> MultiResult:
+async def wait_all(charges: Charges, *, timeout: Duration | None = None, priority: int = 0) -> MultiResult:
     """`ratelimit.wait_all` as a coroutine."""
-    return await group_call(ASYNCIO, charges).wait(timeout)
+    return await group_call(ASYNCIO, charges).wait(timeout, priority)

@@ -73,7 +73,12 @@ class RateLimitClient(Protocol):
     async def take_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult: ...
     async def check_all(self, charges: NamedCharges, **options: Unpack[GroupOptions]) -> MultiResult: ...
     async def wait_all(
-        self, charges: NamedCharges, *, timeout: Duration | None = None, **options: Unpack[GroupOptions]
+        self,
+        charges: NamedCharges,
+        *,
+        timeout: Duration | None = None,
+        priority: int = 0,
+        **options: Unpack[GroupOptions],
     ) -> MultiResult: ...
     @overload
     async def batch(
@@ -93,6 +98,7 @@ class RateLimitClient(Protocol):
         *,
         ttl: Duration = 60,
         wait: Duration | None = None,
+        priority: int = 0,
         **options: Unpack[GroupOptions],
     ) -> AsyncReservation: ...
     def reservation(self, reservation_id: str) -> AsyncReservation: ...

@@ -136,11 +136,12 @@ class SyncClientMethods(ClientMethods):
         charges: NamedCharges,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         **options: Unpack[GroupOptions],
     ) -> MultiResult:
         """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
-        return run_sync(self._group(charges, options).wait(timeout, cancel))
+        return run_sync(self._group(charges, options).wait(timeout, priority, cancel))
 
     @overload
     def batch(
@@ -170,11 +171,12 @@ class SyncClientMethods(ClientMethods):
         *,
         ttl: Duration = 60,
         wait: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         **options: Unpack[GroupOptions],
     ) -> Reservation:
         """`take_all`, to be corrected within `ttl`. With `wait`, it waits that long, as `wait_all` does."""
-        return run_sync(Reservation._make(self._group(charges, options), ttl, wait, cancel))
+        return run_sync(Reservation._make(self._group(charges, options), ttl, wait, priority, cancel))
 
     def reservation(self, reservation_id: str) -> Reservation:
         """The reservation with this id, to settle, cancel or renew. It knows no balances and no expiry."""
@@ -238,9 +240,14 @@ class AsyncClientMethods(ClientMethods):
         return await self._group(charges, options).decide(LOOK)
 
     async def wait_all(
-        self, charges: NamedCharges, *, timeout: Duration | None = None, **options: Unpack[GroupOptions]
+        self,
+        charges: NamedCharges,
+        *,
+        timeout: Duration | None = None,
+        priority: int = 0,
+        **options: Unpack[GroupOptions],
     ) -> MultiResult:
-        return await self._group(charges, options).wait(timeout)
+        return await self._group(charges, options).wait(timeout, priority)
 
     @overload
     async def batch(
@@ -265,9 +272,10 @@ class AsyncClientMethods(ClientMethods):
         *,
         ttl: Duration = 60,
         wait: Duration | None = None,
+        priority: int = 0,
         **options: Unpack[GroupOptions],
     ) -> AsyncReservation:
-        return await AsyncReservation._make(self._group(charges, options), ttl, wait)
+        return await AsyncReservation._make(self._group(charges, options), ttl, wait, priority)
 
     def reservation(self, reservation_id: str) -> AsyncReservation:
         return AsyncReservation._with_id(self._engine, reservation_id)

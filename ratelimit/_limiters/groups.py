@@ -38,7 +38,11 @@ def check_all(charges: Charges) -> MultiResult:
 
 
 def wait_all(
-    charges: Charges, *, timeout: Duration | None = None, cancel: threading.Event | None = None
+    charges: Charges,
+    *,
+    timeout: Duration | None = None,
+    priority: int = 0,
+    cancel: threading.Event | None = None,
 ) -> MultiResult:
     """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
-    return run_sync(group_call(BLOCKING, charges).wait(timeout, cancel))
+    return run_sync(group_call(BLOCKING, charges).wait(timeout, priority, cancel))

@@ -6,16 +6,17 @@ makes it safe to repeat.
 
 import threading
 from collections.abc import Coroutine, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from ratelimit._base import Duration, microseconds, positive_microseconds
+from ratelimit._base import BadValueError, Duration, microseconds, positive_microseconds
 from ratelimit._core import (
     LOOK,
     SHARED_KEY,
     TAKE,
     Mode,
     Result,
+    Ticket,
     check_key,
     check_n,
     refusers,
@@ -60,9 +61,17 @@ class LimiterMethods:
         return GroupCall(self._runtime, self._engine, costs, options, [one.label for one in self._members])
 
     def _ask(
-        self, key: str, n: int, mode: Mode, tier: str | None, request_id: str | None = None
+        self,
+        key: str,
+        n: int,
+        mode: Mode,
+        tier: str | None,
+        request_id: str | None = None,
+        ticket: Ticket | None = None,
     ) -> Coroutine[Any, Any, Result]:
         options = self._options if tier is request_id is None else self._options.changed(tier, request_id)
+        if ticket:
+            options = replace(options, ticket=ticket)
         if self._lone_name is not None:
             return self._engine.decide(self._runtime, self._lone_name, key, n, mode, options)
         return _as_one(self._call(key, n, options), mode)
@@ -72,13 +81,22 @@ class LimiterMethods:
         key: str,
         n: int,
         timeout: Duration | None,
+        priority: int,
         cancel: threading.Event | None,
         tier: str | None,
         request_id: str | None,
     ) -> Result:
-        ask = partial(self._ask, key, n, tier=tier, request_id=request_id)
-        return await self._call(key, n, self._options.changed(tier, request_id)).wait_for(
-            ask, timeout, cancel
+        call = self._call(key, n, self._options.changed(tier, request_id))
+        return await call.wait_for(
+            lambda mode, ticket: self._ask(key, n, mode, tier, request_id, ticket), timeout, priority, cancel
+        )
+
+    async def _lower_remaining(self, key: str, remaining: int, tier: str | None) -> int:
+        if len(self._members) > 1:
+            raise BadValueError("lower_remaining acts on one limit; call it on each limiter of the group")
+        ((name, key, remaining),) = self._call(key, remaining, NO_OPTIONS).costs
+        return await self._engine.lower_remaining(
+            self._runtime, name, key, remaining, self._options.changed(tier).tier
         )
 
     def _reached_by(self, key: str | None) -> list[Member]:
@@ -134,11 +152,16 @@ class Single(LimiterMethods):
         n: int = 1,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return run_sync(self._wait(SHARED_KEY, n, timeout, cancel, tier, request_id))
+        return run_sync(self._wait(SHARED_KEY, n, timeout, priority, cancel, tier, request_id))
+
+    def lower_remaining(self, remaining: int, *, tier: str | None = None) -> int:
+        """Spend units until at most `remaining` are left, and return how many are. None come back."""
+        return run_sync(self._lower_remaining(SHARED_KEY, remaining, tier))
 
     def block(self, seconds: Duration) -> None:
         """Deny the shared state to every caller for at least this long, or until a reset."""
@@ -172,11 +195,16 @@ class Keyed(LimiterMethods):
         n: int = 1,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return run_sync(self._wait(key, n, timeout, cancel, tier, request_id))
+        return run_sync(self._wait(key, n, timeout, priority, cancel, tier, request_id))
+
+    def lower_remaining(self, key: str, remaining: int, *, tier: str | None = None) -> int:
+        """Spend units until at most `remaining` are left, and return how many are. None come back."""
+        return run_sync(self._lower_remaining(key, remaining, tier))
 
     def block(self, key: str, seconds: Duration) -> None:
         """Deny the key to every caller for at least this long, or until a reset."""
@@ -212,10 +240,15 @@ class AsyncSingle(LimiterMethods):
         n: int = 1,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return await self._wait(SHARED_KEY, n, timeout, None, tier, request_id)
+        return await self._wait(SHARED_KEY, n, timeout, priority, None, tier, request_id)
+
+    async def lower_remaining(self, remaining: int, *, tier: str | None = None) -> int:
+        """Spend units until at most `remaining` are left, and return how many are. None come back."""
+        return await self._lower_remaining(SHARED_KEY, remaining, tier)
 
     async def block(self, seconds: Duration) -> None:
         """Deny the shared state to every caller for at least this long, or until a reset."""
@@ -253,10 +286,15 @@ class AsyncKeyed(LimiterMethods):
         n: int = 1,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         tier: str | None = None,
         request_id: str | None = None,
     ) -> Result:
-        return await self._wait(key, n, timeout, None, tier, request_id)
+        return await self._wait(key, n, timeout, priority, None, tier, request_id)
+
+    async def lower_remaining(self, key: str, remaining: int, *, tier: str | None = None) -> int:
+        """Spend units until at most `remaining` are left, and return how many are. None come back."""
+        return await self._lower_remaining(key, remaining, tier)
 
     async def block(self, key: str, seconds: Duration) -> None:
         """Deny the key to every caller for at least this long, or until a reset."""

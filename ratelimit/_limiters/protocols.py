@@ -82,6 +82,7 @@ class RateLimitClient(Protocol):
         charges: NamedCharges,
         *,
         timeout: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         **options: Unpack[GroupOptions],
     ) -> MultiResult: ...
@@ -103,6 +104,7 @@ class RateLimitClient(Protocol):
         *,
         ttl: Duration = 60,
         wait: Duration | None = None,
+        priority: int = 0,
         cancel: threading.Event | None = None,
         **options: Unpack[GroupOptions],
     ) -> Reservation: ...

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import ClassVar, Self
 
 from ratelimit._base import SECOND, BadValueError, Duration, RateLimitError, positive_microseconds
-from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Verdict, check_n, exceeded
-from ratelimit._engine import DEFAULT_TTL, Engine, Grant, GroupCall, ReservationId
+from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Ticket, Verdict, check_n, exceeded
+from ratelimit._engine import DEFAULT_TTL, CallOptions, Engine, Grant, GroupCall, ReservationId
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 Costs = Mapping[str, int] | Mapping[int, int] | Mapping[str | int, int]
@@ -27,29 +27,35 @@ class _Reservation(MultiResult):
 
     @classmethod
     async def _make(
-        cls, call: GroupCall, ttl: Duration, patience: Duration | None, cancel: threading.Event | None = None
+        cls,
+        call: GroupCall,
+        ttl: Duration,
+        patience: Duration | None,
+        priority: int,
+        cancel: threading.Event | None = None,
     ) -> Self:
-        runtime, engine, costs, options, labels = call
+        runtime, engine, costs, _, labels = call
         length = positive_microseconds(ttl, "ttl")
 
-        async def reserve() -> Self:
+        async def reserve(options: CallOptions) -> Self:
             return cls(engine, labels, length, await engine.reserve(runtime, costs, length, options))
 
-        async def ask(mode: Mode) -> Self:
+        async def ask(mode: Mode, ticket: Ticket | None) -> Self:
+            options = call.holding(ticket)
             if mode is LOOK:
                 return cls(
                     engine, labels, length, Grant(await engine.decide_all(runtime, costs, LOOK, options))
                 )
             if runtime.blocking or options.request_id:  # A repeat would get the cancelled reservation.
-                return await reserve()
-            reserving: asyncio.Task[Self] = asyncio.create_task(reserve())
+                return await reserve(options)
+            reserving: asyncio.Task[Self] = asyncio.create_task(reserve(options))
             try:
                 return await asyncio.shield(reserving)
             except asyncio.CancelledError:
                 ASYNCIO.spawn(_give_back(reserving))
                 raise
 
-        return await (ask(TAKE) if patience is None else call.wait_for(ask, patience, cancel))
+        return await (ask(TAKE, None) if patience is None else call.wait_for(ask, patience, priority, cancel))
 
     @classmethod
     def _with_id(cls, engine: Engine, reservation: str) -> Self:

@@ -5,6 +5,7 @@ is plainly denied takes nothing. Then each part is taken, atomically. If one of 
 in between, the others are given back. Each limit is only ever taken from when it has room.
 
 Each part keeps its own record, so it is charged once and settled once, whatever fails in between.
+A waiter stands in a slot's lines only while that part is denied, so no two can wait for each other.
 """
 
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
@@ -23,6 +24,7 @@ from ratelimit._core import (
     RecordReply,
     RecordRequest,
     RecordStatus,
+    Ticket,
     Vote,
     admits,
     never,
@@ -45,11 +47,13 @@ def _parts(charges: dict[int, Charge], place_of: _PlaceOf) -> list[_Part]:
     return list(by_slot.values())
 
 
-def _groups(parts: Sequence[_Part], request: RecordRequest | None, op: RecordOp | None = None) -> list[Group]:
+def _groups(
+    parts: Sequence[_Part], request: RecordRequest | None, ticket: Ticket | None, op: RecordOp | None = None
+) -> list[Group]:
     if request and op is not None:
         request = replace(request, op=op)
     listed = (list(part.values()) for part in parts)
-    return [Group(charges, request and replace(request, home=charges[0].key)) for charges in listed]
+    return [Group(charges, request and replace(request, home=charges[0].key), ticket) for charges in listed]
 
 
 def _joined_reply(request: RecordRequest | None, outcomes: Sequence[Outcome]) -> RecordReply | None:
@@ -93,11 +97,11 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     charges, request = dict(enumerate(group.charges)), group.record
     parts = _parts(charges, place_of)
     if len(parts) == 1 or (request and request.amends):
-        return _joined(group, None, parts, (yield _groups(parts, request)))
+        return _joined(group, None, parts, (yield _groups(parts, request, group.ticket)))
 
     harmless = {i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()}
     looks = _parts(harmless, place_of)
-    looked = _joined(group, None, looks, (yield _groups(looks, request, RecordOp.PEEK)))
+    looked = _joined(group, None, looks, (yield _groups(looks, request, group.ticket, RecordOp.PEEK)))
     if request and looked.record and looked.record.status is RecordStatus.REPLAYED:
         # An earlier attempt may have reached only some slots, and one secret must settle them all.
         request = replace(request, secret=looked.record.secret)
@@ -112,7 +116,7 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     if not (parts := _parts(takes, place_of)):
         return looked
 
-    outcomes = yield _groups(parts, request)
+    outcomes = yield _groups(parts, request, group.ticket)
     taken = _joined(group, looked, parts, outcomes)
     undos = [
         {
@@ -130,7 +134,7 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     if undos:
         for index in (index for part in undos for index, undo in part.items() if undo.n):
             taken.verdicts[index] = looked.verdicts[index]
-        yield _groups(undos, request, RecordOp.REVOKE)
+        yield _groups(undos, request, None, RecordOp.REVOKE)
     return taken
 
 
@@ -142,7 +146,7 @@ def _under_one_id(group: Group, request: RecordRequest, place_of: _PlaceOf) -> _
         if reply.status is RecordStatus.CONFLICT:
             return Outcome(False, [never(0)] * len(group.charges), claimed.at, record=reply)
         request = replace(request, secret=reply.secret)
-    outcome = yield from _in_parts(Group(group.charges, request), place_of)
+    outcome = yield from _in_parts(Group(group.charges, request, group.ticket), place_of)
     if _is_new(claimed) and (outcome.error or not outcome.admitted):
         yield [Group([], replace(claim, op=RecordOp.REVOKE))]
     return outcome

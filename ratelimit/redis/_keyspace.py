@@ -43,6 +43,9 @@ class Keyspace:
         plain = key and "%" not in key and "{" not in key and "}" not in key
         return f"{self._root}{limit.key_prefix}{{{key if plain else hash_tag(key)}}}".encode()
 
+    def line(self, limit: Limit, key: str) -> bytes:
+        return f"{self._root}@line:{limit.key_prefix}{{{hash_tag(key)}}}".encode()
+
     def record(self, request: RecordRequest) -> bytes:
         place = (
             f"{{{request.name}}}" if request.home is None else f"{request.name}:{{{hash_tag(request.home)}}}"

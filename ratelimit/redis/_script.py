@@ -23,13 +23,18 @@ from ratelimit.redis._transport import Command, register, slot_of, with_source
 
 _ALGORITHMS: Final = ("step", "bucket", "fixed_window", "sliding_log", "sliding_counter", "concurrency")
 _DIGEST: Final = register(
-    *(f"_core/algorithms/{name}" for name in _ALGORITHMS), "redis/counters", "redis/groups", "redis/decide"
+    *(f"_core/algorithms/{name}" for name in _ALGORITHMS),
+    "redis/counters",
+    "redis/groups",
+    "redis/lines",
+    "redis/decide",
 )
 
 _HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
 _RULE: Final = Struct("<2s4q?")  # algorithm, capacity, count, period, ceiling, whether boundaries follow
 _BOUNDARIES: Final = Struct("<4q")
 _RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, memory
+_TICKET: Final = Struct("<B8sqq?")  # 254, id, priority, waited, whether it leaves
 _RECORD_REPLY: Final = Struct("<B16sq")
 _CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, count_if_denied, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
@@ -49,6 +54,8 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
     numbers: dict[int, int] = {}
     rules, body, keys, strays = [], bytearray(), [], []
     for group in groups:
+        if ticket := group.ticket:
+            body += _TICKET.pack(254, ticket.digest(), ticket.priority, ticket.waited, ticket.leaves)
         if request := group.record:
             body += _RECORD_REQUEST.pack(
                 255, request.op, request.proof, request.secret, request.ttl, request.memory
@@ -76,6 +83,8 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
                 charge.block_for if charge.mode is BLOCK else charge.at,
             )
             keys.append(keyspace.counter(charge.limit, charge.key))
+        if ticket:
+            keys += [keyspace.line(charge.limit, charge.key) for charge in group.charges]
     keys += strays
     argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
     return b"EVALSHA", _DIGEST, len(keys), *keys, argument

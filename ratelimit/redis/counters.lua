@@ -44,7 +44,7 @@ end
 
 local VERDICT, VERDICT_SIZE = '<Bi8i8i8i8', 33
 -- A verdict's first byte; see verdicts.py.
-local LIMIT, ALLOWED, BLOCKED, NEVER, CONCURRENCY = 0, 1, 2, 3, 4
+local LIMIT, ALLOWED, BLOCKED, NEVER, CONCURRENCY, QUEUE = 0, 1, 2, 3, 4, 5
 
 -- A block is a prefix of the state, "B" and its end, so that the usual call reads no second key.
 -- The `at` of a BLOCK is its length.
@@ -78,6 +78,10 @@ local function apply(rule, key, n, mode, at)
   if n > rule.capacity and ASKS[mode] then return false, pack(VERDICT, NEVER, rule.capacity, 0, 0, 0) end
   local old, block_ends = states[key] or rule.in_place and redis.call('LINDEX', key, '0'), 0
   if old and old:byte() == 66 then block_ends, old = unpack_state('>i8', old, 2), old:sub(10) end
+  if mode == LOWER then
+    n = max(select(2, rule.step(rule, old, now, 0, LOOK, at, key)) - n, 0)
+    mode = n > 0 and FORCE or LOOK
+  end
   local denial, allowed, left, wait, reset, state, expires = rule.is_concurrency and CONCURRENCY or LIMIT
   if block_ends > now or IS_ABOUT_BLOCK[mode] then
     allowed, left, wait, reset, state, expires = apply_blocked(rule, key, old, block_ends, n, mode, at)

@@ -1,10 +1,11 @@
 -- Decides a batch of groups. _script.py puts the other files in front of this one, packs ARGV[1] and unpacks
 -- the reply. KEYS has, for each group, its record if it has one and then a counter for each charge.
+-- A group with a ticket also has, after those, a line for each charge.
 local CHARGE, CHARGE_SIZE = '<HBBBi8i8', 21
-local HAS_RECORD = 255
+local HAS_RECORD, HAS_TICKET = 255, 254
 
-local function decide(size, from, first_key, request)
-  if size == 1 and not request then
+local function decide(size, from, first_key, request, ticket)
+  if size == 1 and not request and not ticket then
     local rule, mode, _, count_if_denied, n, at = unpack_state(CHARGE, input, from)
     if count_if_denied == 0 then return (select(2, apply(rules[rule], KEYS[first_key], n, mode, at))) end
   end
@@ -14,20 +15,27 @@ local function decide(size, from, first_key, request)
     local key = KEYS[first_key + index - 1]
     charges[index] = { rule = rules[rule], key = key, mode = mode, vote = vote, count_if_denied = count_if_denied == 1, n = n, at = at }
   end
-  if request then return decide_with_record(charges, request) end
-  return (decide_group(charges))
+  local finish_turn, verdicts, reply = ticket and take_turn(ticket, charges, first_key + size)
+  if request then verdicts, reply = decide_with_record(charges, request) else verdicts = decide_group(charges) end
+  if ticket then finish_turn() end
+  return verdicts, reply
 end
 
 local packed, errors, replies, first_key = { pack('<i8', now) }, {}, {}, 1
 for index = 1, group_count do
-  local size, request = input:byte(offset), nil
+  local size, request, ticket = input:byte(offset), nil, nil
+  if size == HAS_TICKET then
+    ticket = {}
+    ticket.id, ticket.priority, ticket.waited, ticket.leaves, offset = unpack_state('<c8i8i8B', input, offset + 1)
+    size, ticket.leaves = input:byte(offset), ticket.leaves == 1
+  end
   if size == HAS_RECORD then
     request, first_key = { key = KEYS[first_key] }, first_key + 1
     request.op, request.proof, request.secret, request.ttl, request.memory, offset =
       unpack_state('<Bc16c16i8i8', input, offset + 1)
     size = input:byte(offset)
   end
-  local ok, answer, reply = pcall(decide, size, offset + 1, first_key, request)
+  local ok, answer, reply = pcall(decide, size, offset + 1, first_key, request, ticket)
   if not ok then
     local message = type(answer) == 'table' and answer.err or tostring(answer)
     -- A replica has written nothing, so the whole batch can go to the primary instead.
@@ -38,6 +46,6 @@ for index = 1, group_count do
     replies[#replies + 1] = { index - 1, reply }
   end
   packed[index + 1] = answer
-  offset, first_key = offset + 1 + size * CHARGE_SIZE, first_key + size
+  offset, first_key = offset + 1 + size * CHARGE_SIZE, first_key + (ticket and 2 * size or size)
 end
 return { table.concat(packed), errors, replies }

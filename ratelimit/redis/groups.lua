@@ -17,7 +17,7 @@ local function decide_group(charges)
   for index, charge in ipairs(charges) do
     if ASKS[charge.mode] then
       claimed[charge.key] = (claimed[charge.key] or 0) + charge.n
-      fits[index], verdicts[index] = apply(charge.rule, charge.key, claimed[charge.key], LOOK, charge.at)
+      fits[index], verdicts[index] = (charge.look or apply)(charge.rule, charge.key, claimed[charge.key], LOOK, charge.at)
     end
     if charge.vote == REQUIRED and not fits[index] then refused = true end
     if charge.vote == QUOTA then quota = quota or fits[index] end

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from ratelimit.v1 import result_pb2 as _result_pb2
+from ratelimit.v1 import ticket_pb2 as _ticket_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -31,6 +32,7 @@ class BatchItem(_message.Message):
     TIER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     key: _builtins.str
@@ -45,6 +47,10 @@ class BatchItem(_message.Message):
     """As in KeyedResultLimiterService. A check ignores it."""
     check: _builtins.bool
     """Only say whether the units would fit."""
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """For a caller that waits in line. On a check, it leaves the line."""
+
     def __init__(
         self,
         *,
@@ -54,10 +60,11 @@ class BatchItem(_message.Message):
         tier: _builtins.str = ...,
         request_id: _builtins.str = ...,
         check: _builtins.bool = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "_n", b"_n", "key", b"key", "n", b"n"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "_n", b"_n", "key", b"key", "n", b"n", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "_n", b"_n", "check", b"check", "key", b"key", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "_n", b"_n", "check", b"check", "key", b"key", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "ticket", b"ticket", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
     _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015

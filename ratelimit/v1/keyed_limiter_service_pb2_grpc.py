@@ -61,6 +61,11 @@ class KeyedLimiterServiceStub(object):
                 request_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllResponse.FromString,
                 _registered_method=True)
+        self.LowerRemaining = channel.unary_unary(
+                '/ratelimit.v1.KeyedLimiterService/LowerRemaining',
+                request_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingResponse.FromString,
+                _registered_method=True)
 
 
 class KeyedLimiterServiceServicer(object):
@@ -107,6 +112,14 @@ class KeyedLimiterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LowerRemaining(self, request, context):
+        """Spends units until at most `remaining` are left, to follow what another
+        party has counted. It never gives any back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_KeyedLimiterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +142,11 @@ def add_KeyedLimiterServiceServicer_to_server(servicer, server):
                     servicer.ResetAll,
                     request_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllResponse.SerializeToString,
+            ),
+            'LowerRemaining': grpc.unary_unary_rpc_method_handler(
+                    servicer.LowerRemaining,
+                    request_deserializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -246,6 +264,33 @@ class KeyedLimiterService(object):
             '/ratelimit.v1.KeyedLimiterService/ResetAll',
             ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllRequest.SerializeToString,
             ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceResetAllResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LowerRemaining(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.KeyedLimiterService/LowerRemaining',
+            ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingRequest.SerializeToString,
+            ratelimit_dot_v1_dot_keyed__limiter__service__pb2.KeyedLimiterServiceLowerRemainingResponse.FromString,
             options,
             channel_credentials,
             insecure,

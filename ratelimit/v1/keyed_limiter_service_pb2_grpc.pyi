@@ -58,6 +58,10 @@ class KeyedLimiterServiceStub:
     atomic: a key charged meanwhile may keep that charge.
     UNAVAILABLE when the store could not carry it out.
     """
+    LowerRemaining: _grpc.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingResponse]
+    """Spends units until at most `remaining` are left, to follow what another
+    party has counted. It never gives any back.
+    """
 
 @_typing.type_check_only
 class KeyedLimiterServiceAsyncStub(KeyedLimiterServiceStub):
@@ -88,6 +92,10 @@ class KeyedLimiterServiceAsyncStub(KeyedLimiterServiceStub):
     """Restores every key of one limiter, and its shared state too. It is not
     atomic: a key charged meanwhile may keep that charge.
     UNAVAILABLE when the store could not carry it out.
+    """
+    LowerRemaining: _aio.UnaryUnaryMultiCallable[_keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingRequest, _keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingResponse]  # type: ignore[assignment]
+    """Spends units until at most `remaining` are left, to follow what another
+    party has counted. It never gives any back.
     """
 
 class KeyedLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -140,6 +148,16 @@ class KeyedLimiterServiceServicer(metaclass=_abc_1.ABCMeta):
         """Restores every key of one limiter, and its shared state too. It is not
         atomic: a key charged meanwhile may keep that charge.
         UNAVAILABLE when the store could not carry it out.
+        """
+
+    @_abc_1.abstractmethod
+    def LowerRemaining(
+        self,
+        request: _keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingResponse, _abc.Awaitable[_keyed_limiter_service_pb2.KeyedLimiterServiceLowerRemainingResponse]]:
+        """Spends units until at most `remaining` are left, to follow what another
+        party has counted. It never gives any back.
         """
 
 def add_KeyedLimiterServiceServicer_to_server(servicer: KeyedLimiterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

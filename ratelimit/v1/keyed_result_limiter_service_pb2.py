@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from ratelimit.v1 import result_pb2 as ratelimit_dot_v1_dot_result__pb2
+from ratelimit.v1 import ticket_pb2 as ratelimit_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/ratelimit/v1/keyed_result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\"i\n%KeyedResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x04 \x01(\tB\x04\n\x02_n\"N\n&KeyedResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"|\n$KeyedResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x04\n\x02_n\"M\n%KeyedResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\x85\x02\n\x19KeyedResultLimiterService\x12w\n\x05\x43heck\x12\x33.ratelimit.v1.KeyedResultLimiterServiceCheckRequest\x1a\x34.ratelimit.v1.KeyedResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12o\n\x04Take\x12\x32.ratelimit.v1.KeyedResultLimiterServiceTakeRequest\x1a\x33.ratelimit.v1.KeyedResultLimiterServiceTakeResponseBd\n\x0cratelimit.v1B\x1eKeyedResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/ratelimit/v1/keyed_result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\x8f\x01\n%KeyedResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12$\n\x06ticket\x18\x05 \x01(\x0b\x32\x14.ratelimit.v1.TicketB\x04\n\x02_n\"N\n&KeyedResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"\xa2\x01\n$KeyedResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x01n\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12$\n\x06ticket\x18\x06 \x01(\x0b\x32\x14.ratelimit.v1.TicketB\x04\n\x02_n\"M\n%KeyedResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\x85\x02\n\x19KeyedResultLimiterService\x12w\n\x05\x43heck\x12\x33.ratelimit.v1.KeyedResultLimiterServiceCheckRequest\x1a\x34.ratelimit.v1.KeyedResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12o\n\x04Take\x12\x32.ratelimit.v1.KeyedResultLimiterServiceTakeRequest\x1a\x33.ratelimit.v1.KeyedResultLimiterServiceTakeResponseBd\n\x0cratelimit.v1B\x1eKeyedResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +36,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\036KeyedResultLimiterServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
   _globals['_KEYEDRESULTLIMITERSERVICE'].methods_by_name['Check']._loaded_options = None
   _globals['_KEYEDRESULTLIMITERSERVICE'].methods_by_name['Check']._serialized_options = b'\220\002\001'
-  _globals['_KEYEDRESULTLIMITERSERVICECHECKREQUEST']._serialized_start=92
-  _globals['_KEYEDRESULTLIMITERSERVICECHECKREQUEST']._serialized_end=197
-  _globals['_KEYEDRESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=199
-  _globals['_KEYEDRESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=277
-  _globals['_KEYEDRESULTLIMITERSERVICETAKEREQUEST']._serialized_start=279
-  _globals['_KEYEDRESULTLIMITERSERVICETAKEREQUEST']._serialized_end=403
-  _globals['_KEYEDRESULTLIMITERSERVICETAKERESPONSE']._serialized_start=405
-  _globals['_KEYEDRESULTLIMITERSERVICETAKERESPONSE']._serialized_end=482
-  _globals['_KEYEDRESULTLIMITERSERVICE']._serialized_start=485
-  _globals['_KEYEDRESULTLIMITERSERVICE']._serialized_end=746
+  _globals['_KEYEDRESULTLIMITERSERVICECHECKREQUEST']._serialized_start=120
+  _globals['_KEYEDRESULTLIMITERSERVICECHECKREQUEST']._serialized_end=263
+  _globals['_KEYEDRESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=265
+  _globals['_KEYEDRESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=343
+  _globals['_KEYEDRESULTLIMITERSERVICETAKEREQUEST']._serialized_start=346
+  _globals['_KEYEDRESULTLIMITERSERVICETAKEREQUEST']._serialized_end=508
+  _globals['_KEYEDRESULTLIMITERSERVICETAKERESPONSE']._serialized_start=510
+  _globals['_KEYEDRESULTLIMITERSERVICETAKERESPONSE']._serialized_end=587
+  _globals['_KEYEDRESULTLIMITERSERVICE']._serialized_start=590
+  _globals['_KEYEDRESULTLIMITERSERVICE']._serialized_end=851
 # @@protoc_insertion_point(module_scope)

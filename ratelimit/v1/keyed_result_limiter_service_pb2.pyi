@@ -6,6 +6,7 @@ isort:skip_file
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from ratelimit.v1 import result_pb2 as _result_pb2
+from ratelimit.v1 import ticket_pb2 as _ticket_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -27,6 +28,7 @@ class KeyedResultLimiterServiceCheckRequest(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     key: _builtins.str
@@ -41,6 +43,10 @@ class KeyedResultLimiterServiceCheckRequest(_message.Message):
     """One of the limiter's `tiers`, whose limit then judges the same counter. An
     unknown tier is INVALID_ARGUMENT.
     """
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """Takes this ticket out of line."""
+
     def __init__(
         self,
         *,
@@ -48,10 +54,11 @@ class KeyedResultLimiterServiceCheckRequest(_message.Message):
         key: _builtins.str = ...,
         n: _builtins.int | None = ...,
         tier: _builtins.str = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "key", b"key", "limiter", b"limiter", "n", b"n", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "key", b"key", "limiter", b"limiter", "n", b"n", "ticket", b"ticket", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -94,6 +101,7 @@ class KeyedResultLimiterServiceTakeRequest(_message.Message):
     N_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     limiter: _builtins.str
     """The limiter's name in the server's configuration."""
     key: _builtins.str
@@ -114,6 +122,10 @@ class KeyedResultLimiterServiceTakeRequest(_message.Message):
     repeat gets that answer and is not charged. The same id with other charges
     is INVALID_ARGUMENT.
     """
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """For a caller that waits in line."""
+
     def __init__(
         self,
         *,
@@ -122,10 +134,11 @@ class KeyedResultLimiterServiceTakeRequest(_message.Message):
         n: _builtins.int | None = ...,
         tier: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "key", b"key", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "key", b"key", "limiter", b"limiter", "n", b"n", "request_id", b"request_id", "ticket", b"ticket", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015

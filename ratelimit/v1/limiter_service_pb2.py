@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"ratelimit/v1/limiter_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"e\n\x1aLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\x04\n\x02_n\"@\n\x1bLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"-\n\x1aLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"\x1d\n\x1bLimiterServiceResetResponse\"Z\n\x1aLimiterServiceBlockRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"K\n\x1bLimiterServiceBlockResponse\x12,\n\tremaining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration2\xaa\x02\n\x0eLimiterService\x12\\\n\x05\x41llow\x12(.ratelimit.v1.LimiterServiceAllowRequest\x1a).ratelimit.v1.LimiterServiceAllowResponse\x12\\\n\x05Reset\x12(.ratelimit.v1.LimiterServiceResetRequest\x1a).ratelimit.v1.LimiterServiceResetResponse\x12\\\n\x05\x42lock\x12(.ratelimit.v1.LimiterServiceBlockRequest\x1a).ratelimit.v1.LimiterServiceBlockResponseBY\n\x0cratelimit.v1B\x13LimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"ratelimit/v1/limiter_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"e\n\x1aLimiterServiceAllowRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\x04\n\x02_n\"@\n\x1bLimiterServiceAllowResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\x08\"-\n\x1aLimiterServiceResetRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\"\x1d\n\x1bLimiterServiceResetResponse\"Z\n\x1aLimiterServiceBlockRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"K\n\x1bLimiterServiceBlockResponse\x12,\n\tremaining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"j\n#LimiterServiceLowerRemainingRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x16\n\tremaining\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\tB\x0c\n\n_remaining\"9\n$LimiterServiceLowerRemainingResponse\x12\x11\n\tremaining\x18\x01 \x01(\x03\x32\xa3\x03\n\x0eLimiterService\x12\\\n\x05\x41llow\x12(.ratelimit.v1.LimiterServiceAllowRequest\x1a).ratelimit.v1.LimiterServiceAllowResponse\x12\\\n\x05Reset\x12(.ratelimit.v1.LimiterServiceResetRequest\x1a).ratelimit.v1.LimiterServiceResetResponse\x12\\\n\x05\x42lock\x12(.ratelimit.v1.LimiterServiceBlockRequest\x1a).ratelimit.v1.LimiterServiceBlockResponse\x12w\n\x0eLowerRemaining\x12\x31.ratelimit.v1.LimiterServiceLowerRemainingRequest\x1a\x32.ratelimit.v1.LimiterServiceLowerRemainingResponseBY\n\x0cratelimit.v1B\x13LimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,6 +45,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LIMITERSERVICEBLOCKREQUEST']._serialized_end=421
   _globals['_LIMITERSERVICEBLOCKRESPONSE']._serialized_start=423
   _globals['_LIMITERSERVICEBLOCKRESPONSE']._serialized_end=498
-  _globals['_LIMITERSERVICE']._serialized_start=501
-  _globals['_LIMITERSERVICE']._serialized_end=799
+  _globals['_LIMITERSERVICELOWERREMAININGREQUEST']._serialized_start=500
+  _globals['_LIMITERSERVICELOWERREMAININGREQUEST']._serialized_end=606
+  _globals['_LIMITERSERVICELOWERREMAININGRESPONSE']._serialized_start=608
+  _globals['_LIMITERSERVICELOWERREMAININGRESPONSE']._serialized_end=665
+  _globals['_LIMITERSERVICE']._serialized_start=668
+  _globals['_LIMITERSERVICE']._serialized_end=1087
 # @@protoc_insertion_point(module_scope)

@@ -177,3 +177,57 @@ class LimiterServiceBlockResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LimiterServiceBlockResponse: _TypeAlias = LimiterServiceBlockResponse  # noqa: Y015
+
+@_typing.final
+class LimiterServiceLowerRemainingRequest(_message.Message):
+    """Says how many units may be left."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """The limiter's name in the server's configuration. Not a concurrency limit."""
+    remaining: _builtins.int
+    """0 or more. It must be given."""
+    tier: _builtins.str
+    """The tier by whose limit the units are reckoned."""
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        remaining: _builtins.int | None = ...,
+        tier: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_remaining", b"_remaining", "remaining", b"remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_remaining", b"_remaining", "limiter", b"limiter", "remaining", b"remaining", "tier", b"tier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__remaining: _TypeAlias = _typing.Literal["remaining"]  # noqa: Y015
+    _WhichOneofArgType__remaining: _TypeAlias = _typing.Literal["_remaining", b"_remaining"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__remaining) -> _WhichOneofReturnType__remaining | None: ...
+
+Global___LimiterServiceLowerRemainingRequest: _TypeAlias = LimiterServiceLowerRemainingRequest  # noqa: Y015
+
+@_typing.final
+class LimiterServiceLowerRemainingResponse(_message.Message):
+    """Says how many are left."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMAINING_FIELD_NUMBER: _builtins.int
+    remaining: _builtins.int
+    """At most the request's."""
+    def __init__(
+        self,
+        *,
+        remaining: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["remaining", b"remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimiterServiceLowerRemainingResponse: _TypeAlias = LimiterServiceLowerRemainingResponse  # noqa: Y015

@@ -55,6 +55,11 @@ class LimiterServiceStub(object):
                 request_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.FromString,
                 _registered_method=True)
+        self.LowerRemaining = channel.unary_unary(
+                '/ratelimit.v1.LimiterService/LowerRemaining',
+                request_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingResponse.FromString,
+                _registered_method=True)
 
 
 class LimiterServiceServicer(object):
@@ -91,6 +96,14 @@ class LimiterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LowerRemaining(self, request, context):
+        """Spends units until at most `remaining` are left, to follow what another
+        party has counted. It never gives any back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LimiterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +121,11 @@ def add_LimiterServiceServicer_to_server(servicer, server):
                     servicer.Block,
                     request_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.SerializeToString,
+            ),
+            'LowerRemaining': grpc.unary_unary_rpc_method_handler(
+                    servicer.LowerRemaining,
+                    request_deserializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -197,6 +215,33 @@ class LimiterService(object):
             '/ratelimit.v1.LimiterService/Block',
             ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockRequest.SerializeToString,
             ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceBlockResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LowerRemaining(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.LimiterService/LowerRemaining',
+            ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingRequest.SerializeToString,
+            ratelimit_dot_v1_dot_limiter__service__pb2.LimiterServiceLowerRemainingResponse.FromString,
             options,
             channel_credentials,
             insecure,

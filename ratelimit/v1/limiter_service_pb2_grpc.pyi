@@ -52,6 +52,10 @@ class LimiterServiceStub:
     """Denies the shared state to every caller for a time. A block only ever grows longer,
     and a reset lifts it. UNAVAILABLE when the store could not carry it out.
     """
+    LowerRemaining: _grpc.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceLowerRemainingRequest, _limiter_service_pb2.LimiterServiceLowerRemainingResponse]
+    """Spends units until at most `remaining` are left, to follow what another
+    party has counted. It never gives any back.
+    """
 
 @_typing.type_check_only
 class LimiterServiceAsyncStub(LimiterServiceStub):
@@ -76,6 +80,10 @@ class LimiterServiceAsyncStub(LimiterServiceStub):
     Block: _aio.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceBlockRequest, _limiter_service_pb2.LimiterServiceBlockResponse]  # type: ignore[assignment]
     """Denies the shared state to every caller for a time. A block only ever grows longer,
     and a reset lifts it. UNAVAILABLE when the store could not carry it out.
+    """
+    LowerRemaining: _aio.UnaryUnaryMultiCallable[_limiter_service_pb2.LimiterServiceLowerRemainingRequest, _limiter_service_pb2.LimiterServiceLowerRemainingResponse]  # type: ignore[assignment]
+    """Spends units until at most `remaining` are left, to follow what another
+    party has counted. It never gives any back.
     """
 
 class LimiterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -116,6 +124,16 @@ class LimiterServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_limiter_service_pb2.LimiterServiceBlockResponse, _abc.Awaitable[_limiter_service_pb2.LimiterServiceBlockResponse]]:
         """Denies the shared state to every caller for a time. A block only ever grows longer,
         and a reset lifts it. UNAVAILABLE when the store could not carry it out.
+        """
+
+    @_abc_1.abstractmethod
+    def LowerRemaining(
+        self,
+        request: _limiter_service_pb2.LimiterServiceLowerRemainingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_limiter_service_pb2.LimiterServiceLowerRemainingResponse, _abc.Awaitable[_limiter_service_pb2.LimiterServiceLowerRemainingResponse]]:
+        """Spends units until at most `remaining` are left, to follow what another
+        party has counted. It never gives any back.
         """
 
 def add_LimiterServiceServicer_to_server(servicer: LimiterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

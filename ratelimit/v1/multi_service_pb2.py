@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from ratelimit.v1 import charge_pb2 as ratelimit_dot_v1_dot_charge__pb2
 from ratelimit.v1 import result_pb2 as ratelimit_dot_v1_dot_result__pb2
+from ratelimit.v1 import ticket_pb2 as ratelimit_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ratelimit/v1/multi_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\"O\n\x18MultiServiceCheckRequest\x12%\n\x07\x63harges\x18\x01 \x03(\x0b\x32\x14.ratelimit.v1.Charge\x12\x0c\n\x04tier\x18\x02 \x01(\t\"\xbc\x01\n\x19MultiServiceCheckResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07results\x18\x03 \x03(\x0b\x32\x14.ratelimit.v1.Result\x12$\n\x06reason\x18\x04 \x01(\x0e\x32\x14.ratelimit.v1.Reason\x12\x11\n\tdenied_by\x18\x05 \x03(\t\"b\n\x17MultiServiceTakeRequest\x12%\n\x07\x63harges\x18\x01 \x03(\x0b\x32\x14.ratelimit.v1.Charge\x12\x0c\n\x04tier\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\xbb\x01\n\x18MultiServiceTakeResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07results\x18\x03 \x03(\x0b\x32\x14.ratelimit.v1.Result\x12$\n\x06reason\x18\x04 \x01(\x0e\x32\x14.ratelimit.v1.Reason\x12\x11\n\tdenied_by\x18\x05 \x03(\t2\xbf\x01\n\x0cMultiService\x12X\n\x05\x43heck\x12&.ratelimit.v1.MultiServiceCheckRequest\x1a\'.ratelimit.v1.MultiServiceCheckResponse\x12U\n\x04Take\x12%.ratelimit.v1.MultiServiceTakeRequest\x1a&.ratelimit.v1.MultiServiceTakeResponseBW\n\x0cratelimit.v1B\x11MultiServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ratelimit/v1/multi_service.proto\x12\x0cratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"u\n\x18MultiServiceCheckRequest\x12%\n\x07\x63harges\x18\x01 \x03(\x0b\x32\x14.ratelimit.v1.Charge\x12\x0c\n\x04tier\x18\x02 \x01(\t\x12$\n\x06ticket\x18\x03 \x01(\x0b\x32\x14.ratelimit.v1.Ticket\"\xbc\x01\n\x19MultiServiceCheckResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07results\x18\x03 \x03(\x0b\x32\x14.ratelimit.v1.Result\x12$\n\x06reason\x18\x04 \x01(\x0e\x32\x14.ratelimit.v1.Reason\x12\x11\n\tdenied_by\x18\x05 \x03(\t\"\x88\x01\n\x17MultiServiceTakeRequest\x12%\n\x07\x63harges\x18\x01 \x03(\x0b\x32\x14.ratelimit.v1.Charge\x12\x0c\n\x04tier\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12$\n\x06ticket\x18\x04 \x01(\x0b\x32\x14.ratelimit.v1.Ticket\"\xbb\x01\n\x18MultiServiceTakeResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07results\x18\x03 \x03(\x0b\x32\x14.ratelimit.v1.Result\x12$\n\x06reason\x18\x04 \x01(\x0e\x32\x14.ratelimit.v1.Reason\x12\x11\n\tdenied_by\x18\x05 \x03(\t2\xbf\x01\n\x0cMultiService\x12X\n\x05\x43heck\x12&.ratelimit.v1.MultiServiceCheckRequest\x1a\'.ratelimit.v1.MultiServiceCheckResponse\x12U\n\x04Take\x12%.ratelimit.v1.MultiServiceTakeRequest\x1a&.ratelimit.v1.MultiServiceTakeResponseBW\n\x0cratelimit.v1B\x11MultiServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +36,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratelimit.v1.multi_service_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\021MultiServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
-  _globals['_MULTISERVICECHECKREQUEST']._serialized_start=136
-  _globals['_MULTISERVICECHECKREQUEST']._serialized_end=215
-  _globals['_MULTISERVICECHECKRESPONSE']._serialized_start=218
-  _globals['_MULTISERVICECHECKRESPONSE']._serialized_end=406
-  _globals['_MULTISERVICETAKEREQUEST']._serialized_start=408
-  _globals['_MULTISERVICETAKEREQUEST']._serialized_end=506
-  _globals['_MULTISERVICETAKERESPONSE']._serialized_start=509
-  _globals['_MULTISERVICETAKERESPONSE']._serialized_end=696
-  _globals['_MULTISERVICE']._serialized_start=699
-  _globals['_MULTISERVICE']._serialized_end=890
+  _globals['_MULTISERVICECHECKREQUEST']._serialized_start=163
+  _globals['_MULTISERVICECHECKREQUEST']._serialized_end=280
+  _globals['_MULTISERVICECHECKRESPONSE']._serialized_start=283
+  _globals['_MULTISERVICECHECKRESPONSE']._serialized_end=471
+  _globals['_MULTISERVICETAKEREQUEST']._serialized_start=474
+  _globals['_MULTISERVICETAKEREQUEST']._serialized_end=610
+  _globals['_MULTISERVICETAKERESPONSE']._serialized_start=613
+  _globals['_MULTISERVICETAKERESPONSE']._serialized_end=800
+  _globals['_MULTISERVICE']._serialized_start=803
+  _globals['_MULTISERVICE']._serialized_end=994
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from ratelimit.v1 import charge_pb2 as _charge_pb2
 from ratelimit.v1 import result_pb2 as _result_pb2
+from ratelimit.v1 import ticket_pb2 as _ticket_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -29,6 +30,7 @@ class MultiServiceCheckRequest(_message.Message):
 
     CHARGES_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     tier: _builtins.str
     """Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
     those lacks it, or if none has any.
@@ -37,15 +39,20 @@ class MultiServiceCheckRequest(_message.Message):
     def charges(self) -> _containers.RepeatedCompositeFieldContainer[_charge_pb2.Charge]:
         """1 to 128 charges. Charges on one limiter and key add up."""
 
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """Takes this ticket out of line."""
+
     def __init__(
         self,
         *,
         charges: _abc.Iterable[_charge_pb2.Charge] | None = ...,
         tier: _builtins.str = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "ticket", b"ticket", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,6 +115,7 @@ class MultiServiceTakeRequest(_message.Message):
     CHARGES_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     tier: _builtins.str
     """Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
     those lacks it, or if none has any.
@@ -122,16 +130,21 @@ class MultiServiceTakeRequest(_message.Message):
     def charges(self) -> _containers.RepeatedCompositeFieldContainer[_charge_pb2.Charge]:
         """1 to 128 charges. Charges on one limiter and key add up."""
 
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """For a caller that waits in line."""
+
     def __init__(
         self,
         *,
         charges: _abc.Iterable[_charge_pb2.Charge] | None = ...,
         tier: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "request_id", b"request_id", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "request_id", b"request_id", "ticket", b"ticket", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

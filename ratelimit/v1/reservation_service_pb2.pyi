@@ -11,6 +11,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from ratelimit.v1 import charge_pb2 as _charge_pb2
 from ratelimit.v1 import result_pb2 as _result_pb2
+from ratelimit.v1 import ticket_pb2 as _ticket_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -32,6 +33,7 @@ class ReservationServiceReserveRequest(_message.Message):
     TIER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     tier: _builtins.str
     """Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
     those lacks it, or if none has any.
@@ -50,6 +52,10 @@ class ReservationServiceReserveRequest(_message.Message):
     def ttl(self) -> _duration_pb2.Duration:
         """How long it stays open: above 0, and at most 24 hours. 60 seconds when unset."""
 
+    @_builtins.property
+    def ticket(self) -> _ticket_pb2.Ticket:
+        """For a caller that waits in line."""
+
     def __init__(
         self,
         *,
@@ -57,10 +63,11 @@ class ReservationServiceReserveRequest(_message.Message):
         tier: _builtins.str = ...,
         request_id: _builtins.str = ...,
         ttl: _duration_pb2.Duration | None = ...,
+        ticket: _ticket_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "request_id", b"request_id", "tier", b"tier", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charges", b"charges", "request_id", b"request_id", "ticket", b"ticket", "tier", b"tier", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from ratelimit.v1 import result_pb2 as ratelimit_dot_v1_dot_result__pb2
+from ratelimit.v1 import ticket_pb2 as ratelimit_dot_v1_dot_ticket__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)ratelimit/v1/result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\"W\n ResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\tB\x04\n\x02_n\"I\n!ResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"j\n\x1fResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\x04\n\x02_n\"H\n ResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\xec\x01\n\x14ResultLimiterService\x12m\n\x05\x43heck\x12..ratelimit.v1.ResultLimiterServiceCheckRequest\x1a/.ratelimit.v1.ResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12\x65\n\x04Take\x12-.ratelimit.v1.ResultLimiterServiceTakeRequest\x1a..ratelimit.v1.ResultLimiterServiceTakeResponseB_\n\x0cratelimit.v1B\x19ResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)ratelimit/v1/result_limiter_service.proto\x12\x0cratelimit.v1\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"}\n ResultLimiterServiceCheckRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12$\n\x06ticket\x18\x04 \x01(\x0b\x32\x14.ratelimit.v1.TicketB\x04\n\x02_n\"I\n!ResultLimiterServiceCheckResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result\"\x90\x01\n\x1fResultLimiterServiceTakeRequest\x12\x0f\n\x07limiter\x18\x01 \x01(\t\x12\x0e\n\x01n\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12$\n\x06ticket\x18\x05 \x01(\x0b\x32\x14.ratelimit.v1.TicketB\x04\n\x02_n\"H\n ResultLimiterServiceTakeResponse\x12$\n\x06result\x18\x01 \x01(\x0b\x32\x14.ratelimit.v1.Result2\xec\x01\n\x14ResultLimiterService\x12m\n\x05\x43heck\x12..ratelimit.v1.ResultLimiterServiceCheckRequest\x1a/.ratelimit.v1.ResultLimiterServiceCheckResponse\"\x03\x90\x02\x01\x12\x65\n\x04Take\x12-.ratelimit.v1.ResultLimiterServiceTakeRequest\x1a..ratelimit.v1.ResultLimiterServiceTakeResponseB_\n\x0cratelimit.v1B\x19ResultLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +36,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014ratelimit.v1B\031ResultLimiterServiceProtoP\001Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1'
   _globals['_RESULTLIMITERSERVICE'].methods_by_name['Check']._loaded_options = None
   _globals['_RESULTLIMITERSERVICE'].methods_by_name['Check']._serialized_options = b'\220\002\001'
-  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_start=86
-  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_end=173
-  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=175
-  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=248
-  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_start=250
-  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_end=356
-  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_start=358
-  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_end=430
-  _globals['_RESULTLIMITERSERVICE']._serialized_start=433
-  _globals['_RESULTLIMITERSERVICE']._serialized_end=669
+  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_start=113
+  _globals['_RESULTLIMITERSERVICECHECKREQUEST']._serialized_end=238
+  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_start=240
+  _globals['_RESULTLIMITERSERVICECHECKRESPONSE']._serialized_end=313
+  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_start=316
+  _globals['_RESULTLIMITERSERVICETAKEREQUEST']._serialized_end=460
+  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_start=462
+  _globals['_RESULTLIMITERSERVICETAKERESPONSE']._serialized_end=534
+  _globals['_RESULTLIMITERSERVICE']._serialized_start=537
+  _globals['_RESULTLIMITERSERVICE']._serialized_end=773
 # @@protoc_insertion_point(module_scope)

@@ -28,12 +28,14 @@ from ratelimit._core.limit import Limit
 from ratelimit._core.limit_text import parse_limit
 from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
+from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Ticket
 from ratelimit._engine import plans as plans_module
 from ratelimit._engine.calls import MAX_BATCH_ITEMS
 from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.local_line import waiting
 from ratelimit._engine.plans import Planner
 from ratelimit._engine.reservation_id import ReservationId
-from ratelimit._engine.waiting import waiting
+from ratelimit._engine.waiting import wait
 from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module

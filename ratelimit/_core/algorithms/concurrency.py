@@ -12,7 +12,7 @@ from ratelimit._core.verdicts import BareVerdict
 # The expiry, and then for each hold its end and its units.
 _EXPIRY, _HOLD = Struct(">q"), Struct(">2q")
 
-_ASK_AGAIN: Final = 50_000
+ASK_AGAIN: Final = 50_000
 """A holder may finish at any moment, so a waiter is never told to sleep for longer."""
 
 
@@ -32,7 +32,7 @@ def step(
 
     if n <= left:
         return (True, rule.capacity, left, 0, 0, None, None), state
-    return (False, rule.capacity, left, min(min(holds) - now, _ASK_AGAIN), 0, "concurrency", None), state
+    return (False, rule.capacity, left, min(min(holds) - now, ASK_AGAIN), 0, "concurrency", None), state
 
 
 CONCURRENCY: Final[Algorithm] = Algorithm("cc", step)

@@ -1,6 +1,6 @@
 -- What the algorithms share; see step.py. A step takes its key as well, and returns allowed, left, wait, reset and, if the
 -- state changed, the new state and its expiry.
-local LOOK, TAKE, FORCE, REFUND, UNDO, BLOCK, UNBLOCK, INSPECT = 0, 1, 2, 3, 4, 5, 6, 7
+local LOOK, TAKE, FORCE, REFUND, UNDO, BLOCK, UNBLOCK, INSPECT, LOWER = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local ASKS, GIVES_BACK = { [LOOK] = true, [TAKE] = true }, { [REFUND] = true, [UNDO] = true }
 local IS_ABOUT_BLOCK = { [BLOCK] = true, [UNBLOCK] = true, [INSPECT] = true }
 local LATEST = 2 ^ 53

@@ -27,6 +27,8 @@ class Mode(IntEnum):
     UNBLOCK = 6
     INSPECT = 7
     """Change nothing."""
+    LOWER = 8
+    """Force as many units as it takes to leave at most n. No algorithm sees this."""
 
     def __init__(self, _: int) -> None:
         # Attributes and not properties, because every decision reads them.
@@ -45,6 +47,7 @@ UNDO: Final = Mode.UNDO
 BLOCK: Final = Mode.BLOCK
 UNBLOCK: Final = Mode.UNBLOCK
 INSPECT: Final = Mode.INSPECT
+LOWER: Final = Mode.LOWER
 
 LATEST: Final = 2**53
 """As the time of a refund: return the units that were counted last, whenever that was."""

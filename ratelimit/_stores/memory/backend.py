@@ -9,8 +9,10 @@ from typing import Final, NamedTuple, NoReturn
 from ratelimit._base import StoreError
 from ratelimit._core import (
     BLOCK,
+    FORCE,
     LATEST,
     LOOK,
+    LOWER,
     MAX_CHARGES,
     REQUIRED,
     SLIDING_LOG,
@@ -36,7 +38,8 @@ from ratelimit._core import (
 from ratelimit._runtime import Runtime, fork_safe_lock
 from ratelimit._stores.backend import Backend, Shortcut
 from ratelimit._stores.fail_policy import fall_back
-from ratelimit._stores.memory.groups import Record, decide_group, decide_with_record
+from ratelimit._stores.memory.groups import Record, Step, decide_group, decide_with_record
+from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.table import Table
 from ratelimit._stores.overrides import Overrides
 
@@ -50,6 +53,7 @@ class _Ledger(NamedTuple):
     blocks: Table
     answers: Table
     held: Table
+    lines: Table
 
 
 class MemoryBackend(Backend):
@@ -64,7 +68,8 @@ class MemoryBackend(Backend):
 
     @cached_property
     def _ledger(self) -> _Ledger:
-        return _Ledger(Table(self._max_keys), Table(self._max_keys), Table(MAX_HELD + MAX_CHARGES + 1))
+        most = self._max_keys
+        return _Ledger(Table(most), Table(most), Table(MAX_HELD + MAX_CHARGES + 1), Table(most))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -75,6 +80,9 @@ class MemoryBackend(Backend):
     def step(self, now: int, charge: Charge, n: int, mode: Mode) -> Verdict:
         """Apply one charge, with that n and mode. The caller holds the lock."""
         limit, key = charge.limit, charge.key
+        if mode is LOWER:
+            n = max(named(self._count(limit, key, 0, LOOK, charge.at, now)).left - n, 0)
+            mode = FORCE if n else LOOK
         if now >= self._blocked_until and not mode.is_about_block:
             return named(self._count(limit, key, n, mode, charge.at, now))
         blocked_for = self._block(now, charge, mode)
@@ -166,24 +174,39 @@ class MemoryBackend(Backend):
         with self.lock:
             now = self.nanoseconds() // 1000
             for group in groups:
-                if group.record:
-                    outcomes.append(self._decide_with_record(group, group.record, now))
-                elif len(charges := group.charges) == 1 and not (charge := charges[0]).count_if_denied:
+                if (
+                    group.record
+                    or group.ticket
+                    or len(charges := group.charges) != 1
+                    or (charge := charges[0]).count_if_denied
+                ):
+                    outcomes.append(self._decide_group(group, now))
+                else:
                     verdict = self.step(now, charge, charge.n, charge.mode)
                     admitted = verdict.allowed if charge.vote is REQUIRED else admits(charges, [verdict])
                     outcomes.append(Outcome(admitted, [verdict], now))
-                else:
-                    outcomes.append(decide_group(charges, partial(self.step, now), now))
         return outcomes
 
-    def _decide_with_record(self, group: Group, request: RecordRequest, now: int) -> Outcome:
-        _, answers, held = self._ledger
+    def _decide_group(self, group: Group, now: int) -> Outcome:
+        step: Step = partial(self.step, now)
+        if turn := group.ticket and Turn(self._ledger.lines, group.ticket, group.charges, step, now):
+            step = turn.step
+        if group.record:
+            outcome = self._decide_with_record(group, group.record, step, now)
+        else:
+            outcome = decide_group(group.charges, step, now)
+        if turn:
+            turn.finish()
+        return outcome
+
+    def _decide_with_record(self, group: Group, request: RecordRequest, step: Step, now: int) -> Outcome:
+        _, answers, held, _ = self._ledger
         if now >= min(answers.sweep_due, held.sweep_due):
             self._sweep(now)
         record = Record.read(held.pop(request.name) or answers.pop(request.name), now)
         if record is None and request.ttl and request.op is RecordOp.ISSUE and held.size >= MAX_HELD:
             return self.fall_back(group, StoreError("too many reservations are open"))
-        outcome, record = decide_with_record(group.charges, request, record, partial(self.step, now), now)
+        outcome, record = decide_with_record(group.charges, request, record, step, now)
         if record and max(record.open_until, record.remembered_until) > now:
             (held if record.open_until > now else answers).put(request.name, record.packed(), now)
         return outcome

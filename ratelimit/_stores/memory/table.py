@@ -62,6 +62,9 @@ class Table:
             self.make_room(shard, now)
         shard[slot] = state
 
+    def get(self, slot: str) -> State | None:
+        return self.shards[hash(slot) & self.mask].get(slot)
+
     def pop(self, slot: str) -> State | None:
         if (state := self.shards[hash(slot) & self.mask].pop(slot, None)) is not None:
             self.size -= 1

@@ -12,6 +12,7 @@ Tier = Annotated[str | None, typer.Option(metavar="NAME", help="Judge by this ti
 RequestId = Annotated[
     str | None, typer.Option(metavar="TEXT", help="A repeat gets the first answer, and is charged once.")
 ]
+Priority = Annotated[int, typer.Option(metavar="N", help="Among those who wait, higher goes first.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
 
 DURATION_HELP = "seconds, or 500ms or 2m"

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, RequestId, Tier, seconds
+from ratelimit_server._cli.arguments import (
+    DURATION_HELP,
+    Json,
+    Key,
+    Limiter,
+    Priority,
+    RequestId,
+    Tier,
+    seconds,
+)
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status
 from ratelimit_server._cli.output import explained, result_fields, show
@@ -59,6 +68,7 @@ def wait(
         str | None,
         typer.Option(metavar="DURATION", help=f"Give up if it would take longer: {DURATION_HELP}."),
     ] = None,
+    priority: Priority = 0,
     tier: Tier = None,
     request_id: RequestId = None,
     as_json: Json = False,
@@ -66,7 +76,7 @@ def wait(
     """Wait until units fit, then take them."""
     with remote.connected(waiting=True) as client:
         ask = client.limiter(limiter).wait if key is None else partial(client.keyed(limiter).wait, key)
-        result = ask(n, timeout=seconds(timeout), tier=tier, request_id=request_id)
+        result = ask(n, timeout=seconds(timeout), priority=priority, tier=tier, request_id=request_id)
     _report(result, n, as_json)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from ratelimit._base import quoted
-from ratelimit_server._cli.arguments import DURATION_HELP, Json, RequestId, Tier, seconds
+from ratelimit_server._cli.arguments import DURATION_HELP, Json, Priority, RequestId, Tier, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with, exiting
 from ratelimit_server._cli.output import DEGRADED, explained, moment, result_fields, show, whose
@@ -54,6 +54,7 @@ def reserve(
     wait: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Wait up to this long for all to fit.")
     ] = None,
+    priority: Priority = 0,
     tier: Tier = None,
     request_id: RequestId = None,
     as_json: Json = False,
@@ -65,7 +66,9 @@ def reserve(
     if not charges:
         exit_with(Status.MISTAKE, f"nothing to reserve; {_CHARGE_FORMS}")
     with remote.connected(waiting=True) as client:
-        held = client.reserve(charges, ttl=seconds(ttl), wait=seconds(wait), tier=tier, request_id=request_id)
+        held = client.reserve(
+            charges, ttl=seconds(ttl), wait=seconds(wait), priority=priority, tier=tier, request_id=request_id
+        )
     printed_id = (held.id or _NO_ID) if held else None
     if as_json:
         results = list(map(result_fields, held.results))

@@ -10,8 +10,7 @@ from ratelimit_server._config.source import Source
 from ratelimit_server._config.tls import Certificates, bears_name, certificates_of, client_names
 
 __all__ = [
-    "POLL_INTERVAL", "UNITS", "Caller", "Certificates", "DescriptorRule", "EnvoySettings",
-    "FileSource", "Level",
-    "Settings", "Source", "StartError", "Token", "Unit", "bears_name", "certificates_of", "client_names",
-    "find_token", "load_settings",
+    "POLL_INTERVAL", "UNITS", "Caller", "Certificates", "DescriptorRule", "EnvoySettings", "FileSource",
+    "Level", "Settings", "Source", "StartError", "Token", "Unit", "bears_name", "certificates_of",
+    "client_names", "find_token", "load_settings",
 ]  # fmt: skip

@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from typing import Final
 
 from ratelimit._core import LOOK, TAKE, Outcome, Verdict
-from ratelimit._engine import MAX_BATCH_ITEMS, NO_OPTIONS, BatchItem, CallOptions, cost_in, plan_batch
-from ratelimit._wire import write_result
+from ratelimit._engine import MAX_BATCH_ITEMS, BatchItem, cost_in, plan_batch
+from ratelimit._wire import read_options, write_result
 from ratelimit.v1 import batch_service_pb2 as api
 from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, refusal_of
 
 
 def _item(item: api.BatchItem) -> BatchItem:
-    tier, request_id = item.tier, item.request_id
-    return (
-        cost_in(item),
-        LOOK if item.check else TAKE,
-        CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS,
-    )
+    mode = LOOK if item.check else TAKE
+    return cost_in(item), mode, read_options(item, mode)
 
 
 def _batch(

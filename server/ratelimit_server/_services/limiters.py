@@ -6,10 +6,10 @@ from typing import Any, Final
 from google.protobuf.message import Message
 
 from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Outcome, Verdict, check_key
-from ratelimit._engine import verdicts_of
+from ratelimit._engine import NO_OPTIONS, CallOptions, verdicts_of
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Backend
-from ratelimit._wire import read_time, write_result, write_time
+from ratelimit._wire import read_options, read_time, write_result, write_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
     keyed_result_limiter_service_pb2,
@@ -31,6 +31,12 @@ def _every(_: Any) -> None:
     return None
 
 
+def _allow_options(request: Any, _: Mode) -> CallOptions:
+    """`Allow` has no ticket, as its answer would not say when to ask again."""
+    tier, request_id = request.tier, request.request_id
+    return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS
+
+
 def _write_allowed(response: Any, verdict: Verdict, _: str) -> None:
     response.allowed, response.degraded = verdict.allowed, verdict.failure is not None
 
@@ -42,16 +48,18 @@ def _write_result(response: Any, verdict: Verdict, limiter: str) -> None:
 def _deciding(
     mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict, str], None]
 ) -> Handler:
+    read = _allow_options if write is _write_allowed else read_options
+
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
             write(response, verdicts_of(outcomes[0])[0], name)
             return response
 
-        planner, name, tier = scope.planner, request.limiter, request.tier
-        charge = planner.charge(name, key_of(request), request.n if request.HasField("n") else 1, mode, tier)
-        return DecisionPlan(
-            (planner.decision((charge,), tier, request.request_id if mode is TAKE else ""),), respond
+        planner, name, options = scope.planner, request.limiter, read(request, mode)
+        charge = planner.charge(
+            name, key_of(request), request.n if request.HasField("n") else 1, mode, options.tier
         )
+        return DecisionPlan((planner.decision((charge,), options),), respond)
 
     return plan
 
@@ -62,6 +70,18 @@ def _blocking(key_of: Callable[[Any], str]) -> Handler:
             raise invalid("a block needs a duration")
         block = scope.planner.block(request.limiter, key_of(request), read_time(request.duration))
         return responding(block, response, lambda response, left: write_time(response.remaining, left))
+
+    return plan
+
+
+def _lowering(key_of: Callable[[Any], str]) -> Handler:
+    def plan(scope: Scope, request: Any, response: Any) -> DecisionPlan:
+        if not request.HasField("remaining"):
+            raise invalid("give `remaining`, the most units that may be left")
+        lower = scope.planner.lower_remaining(
+            request.limiter, key_of(request), request.remaining, request.tier
+        )
+        return responding(lower, response, lambda response, left: setattr(response, "remaining", left))
 
     return plan
 
@@ -88,6 +108,7 @@ RPCS: Final = [
         Allow=_deciding(TAKE, _shared, _write_allowed),
         Reset=_resetting(_shared),
         Block=_blocking(_shared),
+        LowerRemaining=_lowering(_shared),
     ),
     *methods_of(
         result_limiter_service_pb2.DESCRIPTOR.services_by_name["ResultLimiterService"],
@@ -99,6 +120,7 @@ RPCS: Final = [
         Allow=_deciding(TAKE, _named, _write_allowed),
         Reset=_resetting(_named),
         Block=_blocking(_named),
+        LowerRemaining=_lowering(_named),
         ResetAll=_resetting(_every),
     ),
     *methods_of(

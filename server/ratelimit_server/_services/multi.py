@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from ratelimit._core import LOOK, TAKE, Mode, Verdict, check_group_size, refusers, tightest
 from ratelimit._engine import Cost, Plan, cost_in, verdicts_of
-from ratelimit._wire import write_denial, write_result, write_time
+from ratelimit._wire import read_options, write_denial, write_result, write_time
 from ratelimit.v1 import multi_service_pb2
 from ratelimit_server._calls import DecisionPlan, Handler, Scope, methods_of, responding
 
@@ -30,7 +30,7 @@ def write_group(response: Any, costs: Sequence[Cost], verdicts: Sequence[Verdict
 def _deciding(mode: Mode) -> Handler:
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         charges = scope.planner.charges(costs := read_costs(request), mode, request.tier)
-        group = scope.planner.decision(charges, request.tier, request.request_id if mode is TAKE else "")
+        group = scope.planner.decision(charges, read_options(request, mode))
         return responding(
             Plan(group, verdicts_of), response, lambda _, verdicts: write_group(response, costs, verdicts)
         )

@@ -2,9 +2,9 @@
 
 from typing import Any, Final
 
-from ratelimit._core import MAX_CHARGES
-from ratelimit._engine import DEFAULT_TTL, CallOptions, Grant, plan_renew, plan_reserve, plan_settle
-from ratelimit._wire import read_time, write_time
+from ratelimit._core import MAX_CHARGES, TAKE
+from ratelimit._engine import DEFAULT_TTL, Grant, plan_renew, plan_reserve, plan_settle
+from ratelimit._wire import read_options, read_time, write_time
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, responding
 from ratelimit_server._services.multi import read_costs, write_group
@@ -20,7 +20,7 @@ def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, respon
         response.reservation_id = grant.id
         write_time(response.expires_at, grant.expires)
 
-    costs, options = read_costs(request), CallOptions(request.tier, request.request_id)
+    costs, options = read_costs(request), read_options(request, TAKE)
     return responding(plan_reserve(scope.planner, costs, _ttl(request), options), response, write)
 
 

@@ -5,7 +5,18 @@ from datetime import timedelta
 from typing import Any
 
 from ratelimit._base import RateLimitError, StoreError
-from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Result, Verdict, never, result_of, verdict_of
+from ratelimit._core import (
+    LOOK,
+    MAX_USED,
+    SHARED_KEY,
+    TAKE,
+    Mode,
+    Result,
+    Verdict,
+    never,
+    result_of,
+    verdict_of,
+)
 from ratelimit._engine import NO_OPTIONS, BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Reporter, blind_verdict
@@ -19,8 +30,10 @@ from ratelimit.v1 import (
 from ratelimit_client._transport import Answer, Coalescer, Connection, Item, Rpc, send
 
 _CHECK, _TAKE = Rpc.all_of(multi_service_pb2, "Check", "Take")
-_RESET, _BLOCK = Rpc.all_of(limiter_service_pb2, "Reset", "Block")
-_KEYED_RESET, _RESET_ALL, _KEYED_BLOCK = Rpc.all_of(keyed_limiter_service_pb2, "Reset", "ResetAll", "Block")
+_RESET, _BLOCK, _LOWER = Rpc.all_of(limiter_service_pb2, "Reset", "Block", "LowerRemaining")
+_KEYED_RESET, _RESET_ALL, _KEYED_BLOCK, _KEYED_LOWER = Rpc.all_of(
+    keyed_limiter_service_pb2, "Reset", "ResetAll", "Block", "LowerRemaining"
+)
 _RESERVE, _SETTLE, _CANCEL, _RENEW = Rpc.all_of(
     reservation_service_pb2, "Reserve", "Settle", "Cancel", "Renew"
 )
@@ -36,6 +49,12 @@ def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
         fields["tier"] = options.tier
     if options.request_id and mode is TAKE:
         fields["request_id"] = options.request_id
+    if ticket := options.ticket:
+        fields["ticket"] = {
+            "id": ticket.id,
+            "priority": ticket.priority,
+            "waited": wire_duration(ticket.waited),
+        }
     return fields
 
 
@@ -136,6 +155,12 @@ class RemoteEngine(Engine):
         rpc = _KEYED_BLOCK if key else _BLOCK
         await self._connection.call(
             runtime, rpc, **charge_fields(name, key, 1), duration=wire_duration(length)
+        )
+
+    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
+        fields = charge_fields(name, key, 1) | {"remaining": max(-1, min(remaining, MAX_USED)), "tier": tier}
+        return int(
+            (await self._connection.call(runtime, _KEYED_LOWER if key else _LOWER, **fields)).remaining
         )
 
     async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:

@@ -1,0 +1,149 @@
+"""The line in which one process's waiters on the same counters stand. Only its first asks the store.
+
+An event loop can stop or close with tasks still in line, and tells nobody. So a task has its place only
+while its loop runs, and the foremost waiter of each other loop, and of the threads, keeps watch.
+"""
+
+import itertools
+import math
+import threading
+from asyncio import AbstractEventLoop
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, Final
+
+from ratelimit._base import ON_ADVANCE
+from ratelimit._runtime import PerProcess, Signal
+
+MAX_RELEASED: Final = 64
+
+_STANDING: Final = attrgetter("standing")
+_URGENCY: Final = attrgetter("urgency")
+_arrivals: Final = itertools.count()
+
+
+class Waiter:
+    def __init__(self, costs: Sequence[int], priority: int, deadline: float, signal: Signal) -> None:
+        self.smallest_cost, self.cost, self.deadline, self.signal = min(costs), max(costs), deadline, signal
+        arrival = next(_arrivals)
+        # The greatest comes first, and lies at the end of its list, where a removal moves no other.
+        self.standing, self.urgency = (priority, -arrival), (-deadline, -arrival)
+        self.released = False
+        """There was room for this waiter and all ahead of it, so it need not wait for its turn."""
+        self.asleep = False
+
+
+def _remove(waiters: list[Waiter], waiter: Waiter, key: Callable[[Waiter], Any]) -> None:
+    if (index := bisect_left(waiters, key(waiter), key=key)) < len(waiters) and waiters[index] is waiter:
+        del waiters[index]
+
+
+class LocalLine:
+    """Its methods take a time that does not depend on how many are waiting."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+        self.by_loop: dict[AbstractEventLoop | None, list[Waiter]] = {}
+        """The waiters of each event loop, with the threads under None."""
+        self._by_deadline: list[Waiter] = []
+        self._closed_until, self._closed_to = 0.0, 0
+        self.was_denied = False
+
+    def add(self, waiter: Waiter) -> None:
+        insort(self.by_loop.setdefault(waiter.signal.loop, []), waiter, key=_STANDING)
+        if waiter.deadline < math.inf:
+            insort(self._by_deadline, waiter, key=_URGENCY)
+
+    def _front(self, most: int) -> list[Waiter]:
+        """The foremost waiters that can run now, in order."""
+        ends = [
+            waiters[-most:]
+            for loop, waiters in list(self.by_loop.items())
+            if loop is None or loop.is_running()
+        ]
+        return sorted(chain(*ends), key=_STANDING, reverse=True)[:most]
+
+    def is_first(self, waiter: Waiter) -> bool:
+        with self._lock:
+            return self._front(1) == [waiter]
+
+    def keeps_watch(self, waiter: Waiter) -> bool:
+        with self._lock:
+            return self.by_loop[waiter.signal.loop][-1] is waiter
+
+    def closed_until(self, waiter: Waiter) -> float:
+        """A time before which this waiter surely has no room, because one that wants no more had none."""
+        return self._closed_until if waiter.smallest_cost >= self._closed_to else 0.0
+
+    def close(self, denied: Waiter, until: float) -> None:
+        """`until` is when there is room for it at the earliest, or 0 if that is not known."""
+        with self._lock:
+            self.was_denied, self._closed_until, self._closed_to = True, until, denied.cost
+            while self._by_deadline and self._by_deadline[-1].deadline < until:
+                self._by_deadline.pop().signal.set()
+
+    def remove(self, waiter: Waiter, room: int) -> None:
+        if (peers := self.by_loop.get(waiter.signal.loop)) is None:
+            return  # Its loop has closed, and it was dropped.
+        was_first, was_foremost = self.is_first(waiter), self.keeps_watch(waiter)
+        _remove(peers, waiter, _STANDING)
+        _remove(self._by_deadline, waiter, _URGENCY)
+        if peers and was_foremost:
+            peers[-1].signal.set()
+        for loop, waiters in list(self.by_loop.items()):
+            if not waiters or (loop is not None and loop.is_closed()):
+                self.by_loop.pop(loop, None)
+        if was_first:
+            self._closed_until = 0.0
+            for index, behind in enumerate(self._front(max(min(room // waiter.cost, MAX_RELEASED), 1))):
+                behind.released = (room := room - behind.cost) >= 0
+                if index and not behind.released:
+                    break
+                behind.signal.set()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        # Reentrant, because collecting an abandoned task makes it leave at any point.
+        self._lock = threading.RLock()
+        self._lines: dict[Hashable, LocalLine] = {}
+
+    def join(self, place: Hashable, waiter: Waiter) -> LocalLine:
+        with self._lock:
+            line = self._lines.get(place) or self._lines.setdefault(place, LocalLine(self._lock))
+            line.add(waiter)
+            return line
+
+    def leave(self, place: Hashable, line: LocalLine, waiter: Waiter, room: int) -> None:
+        with self._lock:
+            line.remove(waiter, room)
+            if not line.by_loop and self._lines.get(place) is line:
+                del self._lines[place]
+
+    def everyone(self) -> list[Waiter]:
+        with self._lock:
+            lines = list(self._lines.values())
+            return [
+                waiter
+                for line in lines
+                for waiters in list(line.by_loop.values())
+                for waiter in list(waiters)
+            ]
+
+
+LINES: Final = PerProcess(_Lines)
+
+
+def _wake_all() -> None:
+    for waiter in LINES.get().everyone():
+        waiter.signal.set()
+
+
+ON_ADVANCE.append(_wake_all)
+
+
+def waiting() -> int:
+    """How many waiters are asleep, which tells a test when to move its clock."""
+    return sum(waiter.asleep and not waiter.signal.raised for waiter in LINES.get().everyone())
