@@ -36,7 +36,9 @@ type BatchItem struct {
 	// As in KeyedResultLimiterService. A check ignores it.
 	RequestId string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Only say whether the units would fit.
-	Check         bool `protobuf:"varint,6,opt,name=check,proto3" json:"check,omitempty"`
+	Check bool `protobuf:"varint,6,opt,name=check,proto3" json:"check,omitempty"`
+	// For a caller that waits in line. On a check, it leaves the line.
+	Ticket        *Ticket `protobuf:"bytes,7,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -111,6 +113,13 @@ func (x *BatchItem) GetCheck() bool {
 		return x.Check
 	}
 	return false
+}
+
+func (x *BatchItem) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 // Asks for the items.
@@ -351,7 +360,7 @@ var File_ratelimit_v1_batch_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_batch_service_proto_rawDesc = "" +
 	"\n" +
-	" ratelimit/v1/batch_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\"\xa6\x01\n" +
+	" ratelimit/v1/batch_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\xd4\x01\n" +
 	"\tBatchItem\x12\x18\n" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x15\n" +
 	"\x03key\x18\x02 \x01(\tH\x00R\x03key\x88\x01\x01\x12\x11\n" +
@@ -359,7 +368,8 @@ const file_ratelimit_v1_batch_service_proto_rawDesc = "" +
 	"\x04tier\x18\x04 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x05 \x01(\tR\trequestId\x12\x14\n" +
-	"\x05check\x18\x06 \x01(\bR\x05checkB\x06\n" +
+	"\x05check\x18\x06 \x01(\bR\x05check\x12,\n" +
+	"\x06ticket\x18\a \x01(\v2\x14.ratelimit.v1.TicketR\x06ticketB\x06\n" +
 	"\x04_keyB\x04\n" +
 	"\x02_n\"I\n" +
 	"\x18BatchServiceBatchRequest\x12-\n" +
@@ -397,20 +407,22 @@ var file_ratelimit_v1_batch_service_proto_goTypes = []any{
 	(*BatchError)(nil),                // 2: ratelimit.v1.BatchError
 	(*BatchAnswer)(nil),               // 3: ratelimit.v1.BatchAnswer
 	(*BatchServiceBatchResponse)(nil), // 4: ratelimit.v1.BatchServiceBatchResponse
-	(*Result)(nil),                    // 5: ratelimit.v1.Result
+	(*Ticket)(nil),                    // 5: ratelimit.v1.Ticket
+	(*Result)(nil),                    // 6: ratelimit.v1.Result
 }
 var file_ratelimit_v1_batch_service_proto_depIdxs = []int32{
-	0, // 0: ratelimit.v1.BatchServiceBatchRequest.items:type_name -> ratelimit.v1.BatchItem
-	5, // 1: ratelimit.v1.BatchAnswer.result:type_name -> ratelimit.v1.Result
-	2, // 2: ratelimit.v1.BatchAnswer.error:type_name -> ratelimit.v1.BatchError
-	3, // 3: ratelimit.v1.BatchServiceBatchResponse.answers:type_name -> ratelimit.v1.BatchAnswer
-	1, // 4: ratelimit.v1.BatchService.Batch:input_type -> ratelimit.v1.BatchServiceBatchRequest
-	4, // 5: ratelimit.v1.BatchService.Batch:output_type -> ratelimit.v1.BatchServiceBatchResponse
-	5, // [5:6] is the sub-list for method output_type
-	4, // [4:5] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	5, // 0: ratelimit.v1.BatchItem.ticket:type_name -> ratelimit.v1.Ticket
+	0, // 1: ratelimit.v1.BatchServiceBatchRequest.items:type_name -> ratelimit.v1.BatchItem
+	6, // 2: ratelimit.v1.BatchAnswer.result:type_name -> ratelimit.v1.Result
+	2, // 3: ratelimit.v1.BatchAnswer.error:type_name -> ratelimit.v1.BatchError
+	3, // 4: ratelimit.v1.BatchServiceBatchResponse.answers:type_name -> ratelimit.v1.BatchAnswer
+	1, // 5: ratelimit.v1.BatchService.Batch:input_type -> ratelimit.v1.BatchServiceBatchRequest
+	4, // 6: ratelimit.v1.BatchService.Batch:output_type -> ratelimit.v1.BatchServiceBatchResponse
+	6, // [6:7] is the sub-list for method output_type
+	5, // [5:6] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_batch_service_proto_init() }
@@ -419,6 +431,7 @@ func file_ratelimit_v1_batch_service_proto_init() {
 		return
 	}
 	file_ratelimit_v1_result_proto_init()
+	file_ratelimit_v1_ticket_proto_init()
 	file_ratelimit_v1_batch_service_proto_msgTypes[0].OneofWrappers = []any{}
 	file_ratelimit_v1_batch_service_proto_msgTypes[3].OneofWrappers = []any{
 		(*BatchAnswer_Result)(nil),

@@ -451,6 +451,125 @@ func (x *KeyedLimiterServiceBlockResponse) GetRemaining() *durationpb.Duration {
 	return nil
 }
 
+// Says how many units may be left.
+type KeyedLimiterServiceLowerRemainingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The limiter's name in the server's configuration. Not a concurrency limit.
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// Whose units these are: 1 to 1,024 bytes of UTF-8.
+	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// 0 or more. It must be given.
+	Remaining *int64 `protobuf:"varint,3,opt,name=remaining,proto3,oneof" json:"remaining,omitempty"`
+	// The tier by whose limit the units are reckoned.
+	Tier          string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) Reset() {
+	*x = KeyedLimiterServiceLowerRemainingRequest{}
+	mi := &file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeyedLimiterServiceLowerRemainingRequest) ProtoMessage() {}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeyedLimiterServiceLowerRemainingRequest.ProtoReflect.Descriptor instead.
+func (*KeyedLimiterServiceLowerRemainingRequest) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_keyed_limiter_service_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) GetRemaining() int64 {
+	if x != nil && x.Remaining != nil {
+		return *x.Remaining
+	}
+	return 0
+}
+
+func (x *KeyedLimiterServiceLowerRemainingRequest) GetTier() string {
+	if x != nil {
+		return x.Tier
+	}
+	return ""
+}
+
+// Says how many are left.
+type KeyedLimiterServiceLowerRemainingResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most the request's.
+	Remaining     int64 `protobuf:"varint,1,opt,name=remaining,proto3" json:"remaining,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeyedLimiterServiceLowerRemainingResponse) Reset() {
+	*x = KeyedLimiterServiceLowerRemainingResponse{}
+	mi := &file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeyedLimiterServiceLowerRemainingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeyedLimiterServiceLowerRemainingResponse) ProtoMessage() {}
+
+func (x *KeyedLimiterServiceLowerRemainingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeyedLimiterServiceLowerRemainingResponse.ProtoReflect.Descriptor instead.
+func (*KeyedLimiterServiceLowerRemainingResponse) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_keyed_limiter_service_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *KeyedLimiterServiceLowerRemainingResponse) GetRemaining() int64 {
+	if x != nil {
+		return x.Remaining
+	}
+	return 0
+}
+
 var File_ratelimit_v1_keyed_limiter_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_keyed_limiter_service_proto_rawDesc = "" +
@@ -479,12 +598,22 @@ const file_ratelimit_v1_keyed_limiter_service_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x125\n" +
 	"\bduration\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bduration\"[\n" +
 	" KeyedLimiterServiceBlockResponse\x127\n" +
-	"\tremaining\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\tremaining2\xbe\x03\n" +
+	"\tremaining\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\tremaining\"\x9b\x01\n" +
+	"(KeyedLimiterServiceLowerRemainingRequest\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12!\n" +
+	"\tremaining\x18\x03 \x01(\x03H\x00R\tremaining\x88\x01\x01\x12\x12\n" +
+	"\x04tier\x18\x04 \x01(\tR\x04tierB\f\n" +
+	"\n" +
+	"_remaining\"I\n" +
+	")KeyedLimiterServiceLowerRemainingResponse\x12\x1c\n" +
+	"\tremaining\x18\x01 \x01(\x03R\tremaining2\xc2\x04\n" +
 	"\x13KeyedLimiterService\x12f\n" +
 	"\x05Allow\x12-.ratelimit.v1.KeyedLimiterServiceAllowRequest\x1a..ratelimit.v1.KeyedLimiterServiceAllowResponse\x12f\n" +
 	"\x05Reset\x12-.ratelimit.v1.KeyedLimiterServiceResetRequest\x1a..ratelimit.v1.KeyedLimiterServiceResetResponse\x12f\n" +
 	"\x05Block\x12-.ratelimit.v1.KeyedLimiterServiceBlockRequest\x1a..ratelimit.v1.KeyedLimiterServiceBlockResponse\x12o\n" +
-	"\bResetAll\x120.ratelimit.v1.KeyedLimiterServiceResetAllRequest\x1a1.ratelimit.v1.KeyedLimiterServiceResetAllResponseB^\n" +
+	"\bResetAll\x120.ratelimit.v1.KeyedLimiterServiceResetAllRequest\x1a1.ratelimit.v1.KeyedLimiterServiceResetAllResponse\x12\x81\x01\n" +
+	"\x0eLowerRemaining\x126.ratelimit.v1.KeyedLimiterServiceLowerRemainingRequest\x1a7.ratelimit.v1.KeyedLimiterServiceLowerRemainingResponseB^\n" +
 	"\fratelimit.v1B\x18KeyedLimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
 
 var (
@@ -499,34 +628,38 @@ func file_ratelimit_v1_keyed_limiter_service_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_keyed_limiter_service_proto_rawDescData
 }
 
-var file_ratelimit_v1_keyed_limiter_service_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_ratelimit_v1_keyed_limiter_service_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_ratelimit_v1_keyed_limiter_service_proto_goTypes = []any{
-	(*KeyedLimiterServiceAllowRequest)(nil),     // 0: ratelimit.v1.KeyedLimiterServiceAllowRequest
-	(*KeyedLimiterServiceAllowResponse)(nil),    // 1: ratelimit.v1.KeyedLimiterServiceAllowResponse
-	(*KeyedLimiterServiceResetRequest)(nil),     // 2: ratelimit.v1.KeyedLimiterServiceResetRequest
-	(*KeyedLimiterServiceResetResponse)(nil),    // 3: ratelimit.v1.KeyedLimiterServiceResetResponse
-	(*KeyedLimiterServiceResetAllRequest)(nil),  // 4: ratelimit.v1.KeyedLimiterServiceResetAllRequest
-	(*KeyedLimiterServiceResetAllResponse)(nil), // 5: ratelimit.v1.KeyedLimiterServiceResetAllResponse
-	(*KeyedLimiterServiceBlockRequest)(nil),     // 6: ratelimit.v1.KeyedLimiterServiceBlockRequest
-	(*KeyedLimiterServiceBlockResponse)(nil),    // 7: ratelimit.v1.KeyedLimiterServiceBlockResponse
-	(*durationpb.Duration)(nil),                 // 8: google.protobuf.Duration
+	(*KeyedLimiterServiceAllowRequest)(nil),           // 0: ratelimit.v1.KeyedLimiterServiceAllowRequest
+	(*KeyedLimiterServiceAllowResponse)(nil),          // 1: ratelimit.v1.KeyedLimiterServiceAllowResponse
+	(*KeyedLimiterServiceResetRequest)(nil),           // 2: ratelimit.v1.KeyedLimiterServiceResetRequest
+	(*KeyedLimiterServiceResetResponse)(nil),          // 3: ratelimit.v1.KeyedLimiterServiceResetResponse
+	(*KeyedLimiterServiceResetAllRequest)(nil),        // 4: ratelimit.v1.KeyedLimiterServiceResetAllRequest
+	(*KeyedLimiterServiceResetAllResponse)(nil),       // 5: ratelimit.v1.KeyedLimiterServiceResetAllResponse
+	(*KeyedLimiterServiceBlockRequest)(nil),           // 6: ratelimit.v1.KeyedLimiterServiceBlockRequest
+	(*KeyedLimiterServiceBlockResponse)(nil),          // 7: ratelimit.v1.KeyedLimiterServiceBlockResponse
+	(*KeyedLimiterServiceLowerRemainingRequest)(nil),  // 8: ratelimit.v1.KeyedLimiterServiceLowerRemainingRequest
+	(*KeyedLimiterServiceLowerRemainingResponse)(nil), // 9: ratelimit.v1.KeyedLimiterServiceLowerRemainingResponse
+	(*durationpb.Duration)(nil),                       // 10: google.protobuf.Duration
 }
 var file_ratelimit_v1_keyed_limiter_service_proto_depIdxs = []int32{
-	8, // 0: ratelimit.v1.KeyedLimiterServiceBlockRequest.duration:type_name -> google.protobuf.Duration
-	8, // 1: ratelimit.v1.KeyedLimiterServiceBlockResponse.remaining:type_name -> google.protobuf.Duration
-	0, // 2: ratelimit.v1.KeyedLimiterService.Allow:input_type -> ratelimit.v1.KeyedLimiterServiceAllowRequest
-	2, // 3: ratelimit.v1.KeyedLimiterService.Reset:input_type -> ratelimit.v1.KeyedLimiterServiceResetRequest
-	6, // 4: ratelimit.v1.KeyedLimiterService.Block:input_type -> ratelimit.v1.KeyedLimiterServiceBlockRequest
-	4, // 5: ratelimit.v1.KeyedLimiterService.ResetAll:input_type -> ratelimit.v1.KeyedLimiterServiceResetAllRequest
-	1, // 6: ratelimit.v1.KeyedLimiterService.Allow:output_type -> ratelimit.v1.KeyedLimiterServiceAllowResponse
-	3, // 7: ratelimit.v1.KeyedLimiterService.Reset:output_type -> ratelimit.v1.KeyedLimiterServiceResetResponse
-	7, // 8: ratelimit.v1.KeyedLimiterService.Block:output_type -> ratelimit.v1.KeyedLimiterServiceBlockResponse
-	5, // 9: ratelimit.v1.KeyedLimiterService.ResetAll:output_type -> ratelimit.v1.KeyedLimiterServiceResetAllResponse
-	6, // [6:10] is the sub-list for method output_type
-	2, // [2:6] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	10, // 0: ratelimit.v1.KeyedLimiterServiceBlockRequest.duration:type_name -> google.protobuf.Duration
+	10, // 1: ratelimit.v1.KeyedLimiterServiceBlockResponse.remaining:type_name -> google.protobuf.Duration
+	0,  // 2: ratelimit.v1.KeyedLimiterService.Allow:input_type -> ratelimit.v1.KeyedLimiterServiceAllowRequest
+	2,  // 3: ratelimit.v1.KeyedLimiterService.Reset:input_type -> ratelimit.v1.KeyedLimiterServiceResetRequest
+	6,  // 4: ratelimit.v1.KeyedLimiterService.Block:input_type -> ratelimit.v1.KeyedLimiterServiceBlockRequest
+	4,  // 5: ratelimit.v1.KeyedLimiterService.ResetAll:input_type -> ratelimit.v1.KeyedLimiterServiceResetAllRequest
+	8,  // 6: ratelimit.v1.KeyedLimiterService.LowerRemaining:input_type -> ratelimit.v1.KeyedLimiterServiceLowerRemainingRequest
+	1,  // 7: ratelimit.v1.KeyedLimiterService.Allow:output_type -> ratelimit.v1.KeyedLimiterServiceAllowResponse
+	3,  // 8: ratelimit.v1.KeyedLimiterService.Reset:output_type -> ratelimit.v1.KeyedLimiterServiceResetResponse
+	7,  // 9: ratelimit.v1.KeyedLimiterService.Block:output_type -> ratelimit.v1.KeyedLimiterServiceBlockResponse
+	5,  // 10: ratelimit.v1.KeyedLimiterService.ResetAll:output_type -> ratelimit.v1.KeyedLimiterServiceResetAllResponse
+	9,  // 11: ratelimit.v1.KeyedLimiterService.LowerRemaining:output_type -> ratelimit.v1.KeyedLimiterServiceLowerRemainingResponse
+	7,  // [7:12] is the sub-list for method output_type
+	2,  // [2:7] is the sub-list for method input_type
+	2,  // [2:2] is the sub-list for extension type_name
+	2,  // [2:2] is the sub-list for extension extendee
+	0,  // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_keyed_limiter_service_proto_init() }
@@ -535,13 +668,14 @@ func file_ratelimit_v1_keyed_limiter_service_proto_init() {
 		return
 	}
 	file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[0].OneofWrappers = []any{}
+	file_ratelimit_v1_keyed_limiter_service_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_keyed_limiter_service_proto_rawDesc), len(file_ratelimit_v1_keyed_limiter_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	KeyedLimiterService_Allow_FullMethodName    = "/ratelimit.v1.KeyedLimiterService/Allow"
-	KeyedLimiterService_Reset_FullMethodName    = "/ratelimit.v1.KeyedLimiterService/Reset"
-	KeyedLimiterService_Block_FullMethodName    = "/ratelimit.v1.KeyedLimiterService/Block"
-	KeyedLimiterService_ResetAll_FullMethodName = "/ratelimit.v1.KeyedLimiterService/ResetAll"
+	KeyedLimiterService_Allow_FullMethodName          = "/ratelimit.v1.KeyedLimiterService/Allow"
+	KeyedLimiterService_Reset_FullMethodName          = "/ratelimit.v1.KeyedLimiterService/Reset"
+	KeyedLimiterService_Block_FullMethodName          = "/ratelimit.v1.KeyedLimiterService/Block"
+	KeyedLimiterService_ResetAll_FullMethodName       = "/ratelimit.v1.KeyedLimiterService/ResetAll"
+	KeyedLimiterService_LowerRemaining_FullMethodName = "/ratelimit.v1.KeyedLimiterService/LowerRemaining"
 )
 
 // KeyedLimiterServiceClient is the client API for KeyedLimiterService service.
@@ -51,6 +52,9 @@ type KeyedLimiterServiceClient interface {
 	// atomic: a key charged meanwhile may keep that charge.
 	// UNAVAILABLE when the store could not carry it out.
 	ResetAll(ctx context.Context, in *KeyedLimiterServiceResetAllRequest, opts ...grpc.CallOption) (*KeyedLimiterServiceResetAllResponse, error)
+	// Spends units until at most `remaining` are left, to follow what another
+	// party has counted. It never gives any back.
+	LowerRemaining(ctx context.Context, in *KeyedLimiterServiceLowerRemainingRequest, opts ...grpc.CallOption) (*KeyedLimiterServiceLowerRemainingResponse, error)
 }
 
 type keyedLimiterServiceClient struct {
@@ -101,6 +105,16 @@ func (c *keyedLimiterServiceClient) ResetAll(ctx context.Context, in *KeyedLimit
 	return out, nil
 }
 
+func (c *keyedLimiterServiceClient) LowerRemaining(ctx context.Context, in *KeyedLimiterServiceLowerRemainingRequest, opts ...grpc.CallOption) (*KeyedLimiterServiceLowerRemainingResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(KeyedLimiterServiceLowerRemainingResponse)
+	err := c.cc.Invoke(ctx, KeyedLimiterService_LowerRemaining_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // KeyedLimiterServiceServer is the server API for KeyedLimiterService service.
 // All implementations must embed UnimplementedKeyedLimiterServiceServer
 // for forward compatibility.
@@ -127,6 +141,9 @@ type KeyedLimiterServiceServer interface {
 	// atomic: a key charged meanwhile may keep that charge.
 	// UNAVAILABLE when the store could not carry it out.
 	ResetAll(context.Context, *KeyedLimiterServiceResetAllRequest) (*KeyedLimiterServiceResetAllResponse, error)
+	// Spends units until at most `remaining` are left, to follow what another
+	// party has counted. It never gives any back.
+	LowerRemaining(context.Context, *KeyedLimiterServiceLowerRemainingRequest) (*KeyedLimiterServiceLowerRemainingResponse, error)
 	mustEmbedUnimplementedKeyedLimiterServiceServer()
 }
 
@@ -148,6 +165,9 @@ func (UnimplementedKeyedLimiterServiceServer) Block(context.Context, *KeyedLimit
 }
 func (UnimplementedKeyedLimiterServiceServer) ResetAll(context.Context, *KeyedLimiterServiceResetAllRequest) (*KeyedLimiterServiceResetAllResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ResetAll not implemented")
+}
+func (UnimplementedKeyedLimiterServiceServer) LowerRemaining(context.Context, *KeyedLimiterServiceLowerRemainingRequest) (*KeyedLimiterServiceLowerRemainingResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method LowerRemaining not implemented")
 }
 func (UnimplementedKeyedLimiterServiceServer) mustEmbedUnimplementedKeyedLimiterServiceServer() {}
 func (UnimplementedKeyedLimiterServiceServer) testEmbeddedByValue()                             {}
@@ -242,6 +262,24 @@ func _KeyedLimiterService_ResetAll_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _KeyedLimiterService_LowerRemaining_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(KeyedLimiterServiceLowerRemainingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyedLimiterServiceServer).LowerRemaining(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: KeyedLimiterService_LowerRemaining_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyedLimiterServiceServer).LowerRemaining(ctx, req.(*KeyedLimiterServiceLowerRemainingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // KeyedLimiterService_ServiceDesc is the grpc.ServiceDesc for KeyedLimiterService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -264,6 +302,10 @@ var KeyedLimiterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ResetAll",
 			Handler:    _KeyedLimiterService_ResetAll_Handler,
+		},
+		{
+			MethodName: "LowerRemaining",
+			Handler:    _KeyedLimiterService_LowerRemaining_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

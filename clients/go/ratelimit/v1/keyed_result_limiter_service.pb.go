@@ -34,7 +34,9 @@ type KeyedResultLimiterServiceCheckRequest struct {
 	N *int64 `protobuf:"varint,3,opt,name=n,proto3,oneof" json:"n,omitempty"`
 	// One of the limiter's `tiers`, whose limit then judges the same counter. An
 	// unknown tier is INVALID_ARGUMENT.
-	Tier          string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
+	Tier string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
+	// Takes this ticket out of line.
+	Ticket        *Ticket `protobuf:"bytes,5,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -95,6 +97,13 @@ func (x *KeyedResultLimiterServiceCheckRequest) GetTier() string {
 		return x.Tier
 	}
 	return ""
+}
+
+func (x *KeyedResultLimiterServiceCheckRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 // The verdict of a check.
@@ -161,7 +170,9 @@ type KeyedResultLimiterServiceTakeRequest struct {
 	// one token. For 10 minutes after an admitted answer that is not degraded, a
 	// repeat gets that answer and is not charged. The same id with other charges
 	// is INVALID_ARGUMENT.
-	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// For a caller that waits in line.
+	Ticket        *Ticket `protobuf:"bytes,6,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -231,6 +242,13 @@ func (x *KeyedResultLimiterServiceTakeRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *KeyedResultLimiterServiceTakeRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
+}
+
 // The verdict of a take.
 type KeyedResultLimiterServiceTakeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -281,22 +299,24 @@ var File_ratelimit_v1_keyed_result_limiter_service_proto protoreflect.FileDescri
 
 const file_ratelimit_v1_keyed_result_limiter_service_proto_rawDesc = "" +
 	"\n" +
-	"/ratelimit/v1/keyed_result_limiter_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\"\x80\x01\n" +
+	"/ratelimit/v1/keyed_result_limiter_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\xae\x01\n" +
 	"%KeyedResultLimiterServiceCheckRequest\x12\x18\n" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x11\n" +
 	"\x01n\x18\x03 \x01(\x03H\x00R\x01n\x88\x01\x01\x12\x12\n" +
-	"\x04tier\x18\x04 \x01(\tR\x04tierB\x04\n" +
+	"\x04tier\x18\x04 \x01(\tR\x04tier\x12,\n" +
+	"\x06ticket\x18\x05 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticketB\x04\n" +
 	"\x02_n\"V\n" +
 	"&KeyedResultLimiterServiceCheckResponse\x12,\n" +
-	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result\"\x9e\x01\n" +
+	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result\"\xcc\x01\n" +
 	"$KeyedResultLimiterServiceTakeRequest\x12\x18\n" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x11\n" +
 	"\x01n\x18\x03 \x01(\x03H\x00R\x01n\x88\x01\x01\x12\x12\n" +
 	"\x04tier\x18\x04 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x05 \x01(\tR\trequestIdB\x04\n" +
+	"request_id\x18\x05 \x01(\tR\trequestId\x12,\n" +
+	"\x06ticket\x18\x06 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticketB\x04\n" +
 	"\x02_n\"U\n" +
 	"%KeyedResultLimiterServiceTakeResponse\x12,\n" +
 	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result2\x85\x02\n" +
@@ -323,20 +343,23 @@ var file_ratelimit_v1_keyed_result_limiter_service_proto_goTypes = []any{
 	(*KeyedResultLimiterServiceCheckResponse)(nil), // 1: ratelimit.v1.KeyedResultLimiterServiceCheckResponse
 	(*KeyedResultLimiterServiceTakeRequest)(nil),   // 2: ratelimit.v1.KeyedResultLimiterServiceTakeRequest
 	(*KeyedResultLimiterServiceTakeResponse)(nil),  // 3: ratelimit.v1.KeyedResultLimiterServiceTakeResponse
-	(*Result)(nil), // 4: ratelimit.v1.Result
+	(*Ticket)(nil), // 4: ratelimit.v1.Ticket
+	(*Result)(nil), // 5: ratelimit.v1.Result
 }
 var file_ratelimit_v1_keyed_result_limiter_service_proto_depIdxs = []int32{
-	4, // 0: ratelimit.v1.KeyedResultLimiterServiceCheckResponse.result:type_name -> ratelimit.v1.Result
-	4, // 1: ratelimit.v1.KeyedResultLimiterServiceTakeResponse.result:type_name -> ratelimit.v1.Result
-	0, // 2: ratelimit.v1.KeyedResultLimiterService.Check:input_type -> ratelimit.v1.KeyedResultLimiterServiceCheckRequest
-	2, // 3: ratelimit.v1.KeyedResultLimiterService.Take:input_type -> ratelimit.v1.KeyedResultLimiterServiceTakeRequest
-	1, // 4: ratelimit.v1.KeyedResultLimiterService.Check:output_type -> ratelimit.v1.KeyedResultLimiterServiceCheckResponse
-	3, // 5: ratelimit.v1.KeyedResultLimiterService.Take:output_type -> ratelimit.v1.KeyedResultLimiterServiceTakeResponse
-	4, // [4:6] is the sub-list for method output_type
-	2, // [2:4] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	4, // 0: ratelimit.v1.KeyedResultLimiterServiceCheckRequest.ticket:type_name -> ratelimit.v1.Ticket
+	5, // 1: ratelimit.v1.KeyedResultLimiterServiceCheckResponse.result:type_name -> ratelimit.v1.Result
+	4, // 2: ratelimit.v1.KeyedResultLimiterServiceTakeRequest.ticket:type_name -> ratelimit.v1.Ticket
+	5, // 3: ratelimit.v1.KeyedResultLimiterServiceTakeResponse.result:type_name -> ratelimit.v1.Result
+	0, // 4: ratelimit.v1.KeyedResultLimiterService.Check:input_type -> ratelimit.v1.KeyedResultLimiterServiceCheckRequest
+	2, // 5: ratelimit.v1.KeyedResultLimiterService.Take:input_type -> ratelimit.v1.KeyedResultLimiterServiceTakeRequest
+	1, // 6: ratelimit.v1.KeyedResultLimiterService.Check:output_type -> ratelimit.v1.KeyedResultLimiterServiceCheckResponse
+	3, // 7: ratelimit.v1.KeyedResultLimiterService.Take:output_type -> ratelimit.v1.KeyedResultLimiterServiceTakeResponse
+	6, // [6:8] is the sub-list for method output_type
+	4, // [4:6] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_keyed_result_limiter_service_proto_init() }
@@ -345,6 +368,7 @@ func file_ratelimit_v1_keyed_result_limiter_service_proto_init() {
 		return
 	}
 	file_ratelimit_v1_result_proto_init()
+	file_ratelimit_v1_ticket_proto_init()
 	file_ratelimit_v1_keyed_result_limiter_service_proto_msgTypes[0].OneofWrappers = []any{}
 	file_ratelimit_v1_keyed_result_limiter_service_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}

@@ -339,6 +339,116 @@ func (x *LimiterServiceBlockResponse) GetRemaining() *durationpb.Duration {
 	return nil
 }
 
+// Says how many units may be left.
+type LimiterServiceLowerRemainingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The limiter's name in the server's configuration. Not a concurrency limit.
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// 0 or more. It must be given.
+	Remaining *int64 `protobuf:"varint,2,opt,name=remaining,proto3,oneof" json:"remaining,omitempty"`
+	// The tier by whose limit the units are reckoned.
+	Tier          string `protobuf:"bytes,3,opt,name=tier,proto3" json:"tier,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LimiterServiceLowerRemainingRequest) Reset() {
+	*x = LimiterServiceLowerRemainingRequest{}
+	mi := &file_ratelimit_v1_limiter_service_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LimiterServiceLowerRemainingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LimiterServiceLowerRemainingRequest) ProtoMessage() {}
+
+func (x *LimiterServiceLowerRemainingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_limiter_service_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LimiterServiceLowerRemainingRequest.ProtoReflect.Descriptor instead.
+func (*LimiterServiceLowerRemainingRequest) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_limiter_service_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *LimiterServiceLowerRemainingRequest) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *LimiterServiceLowerRemainingRequest) GetRemaining() int64 {
+	if x != nil && x.Remaining != nil {
+		return *x.Remaining
+	}
+	return 0
+}
+
+func (x *LimiterServiceLowerRemainingRequest) GetTier() string {
+	if x != nil {
+		return x.Tier
+	}
+	return ""
+}
+
+// Says how many are left.
+type LimiterServiceLowerRemainingResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most the request's.
+	Remaining     int64 `protobuf:"varint,1,opt,name=remaining,proto3" json:"remaining,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LimiterServiceLowerRemainingResponse) Reset() {
+	*x = LimiterServiceLowerRemainingResponse{}
+	mi := &file_ratelimit_v1_limiter_service_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LimiterServiceLowerRemainingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LimiterServiceLowerRemainingResponse) ProtoMessage() {}
+
+func (x *LimiterServiceLowerRemainingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_limiter_service_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LimiterServiceLowerRemainingResponse.ProtoReflect.Descriptor instead.
+func (*LimiterServiceLowerRemainingResponse) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_limiter_service_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *LimiterServiceLowerRemainingResponse) GetRemaining() int64 {
+	if x != nil {
+		return x.Remaining
+	}
+	return 0
+}
+
 var File_ratelimit_v1_limiter_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_limiter_service_proto_rawDesc = "" +
@@ -361,11 +471,20 @@ const file_ratelimit_v1_limiter_service_proto_rawDesc = "" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x125\n" +
 	"\bduration\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bduration\"V\n" +
 	"\x1bLimiterServiceBlockResponse\x127\n" +
-	"\tremaining\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\tremaining2\xaa\x02\n" +
+	"\tremaining\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\tremaining\"\x84\x01\n" +
+	"#LimiterServiceLowerRemainingRequest\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12!\n" +
+	"\tremaining\x18\x02 \x01(\x03H\x00R\tremaining\x88\x01\x01\x12\x12\n" +
+	"\x04tier\x18\x03 \x01(\tR\x04tierB\f\n" +
+	"\n" +
+	"_remaining\"D\n" +
+	"$LimiterServiceLowerRemainingResponse\x12\x1c\n" +
+	"\tremaining\x18\x01 \x01(\x03R\tremaining2\xa3\x03\n" +
 	"\x0eLimiterService\x12\\\n" +
 	"\x05Allow\x12(.ratelimit.v1.LimiterServiceAllowRequest\x1a).ratelimit.v1.LimiterServiceAllowResponse\x12\\\n" +
 	"\x05Reset\x12(.ratelimit.v1.LimiterServiceResetRequest\x1a).ratelimit.v1.LimiterServiceResetResponse\x12\\\n" +
-	"\x05Block\x12(.ratelimit.v1.LimiterServiceBlockRequest\x1a).ratelimit.v1.LimiterServiceBlockResponseBY\n" +
+	"\x05Block\x12(.ratelimit.v1.LimiterServiceBlockRequest\x1a).ratelimit.v1.LimiterServiceBlockResponse\x12w\n" +
+	"\x0eLowerRemaining\x121.ratelimit.v1.LimiterServiceLowerRemainingRequest\x1a2.ratelimit.v1.LimiterServiceLowerRemainingResponseBY\n" +
 	"\fratelimit.v1B\x13LimiterServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
 
 var (
@@ -380,27 +499,31 @@ func file_ratelimit_v1_limiter_service_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_limiter_service_proto_rawDescData
 }
 
-var file_ratelimit_v1_limiter_service_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_ratelimit_v1_limiter_service_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_ratelimit_v1_limiter_service_proto_goTypes = []any{
-	(*LimiterServiceAllowRequest)(nil),  // 0: ratelimit.v1.LimiterServiceAllowRequest
-	(*LimiterServiceAllowResponse)(nil), // 1: ratelimit.v1.LimiterServiceAllowResponse
-	(*LimiterServiceResetRequest)(nil),  // 2: ratelimit.v1.LimiterServiceResetRequest
-	(*LimiterServiceResetResponse)(nil), // 3: ratelimit.v1.LimiterServiceResetResponse
-	(*LimiterServiceBlockRequest)(nil),  // 4: ratelimit.v1.LimiterServiceBlockRequest
-	(*LimiterServiceBlockResponse)(nil), // 5: ratelimit.v1.LimiterServiceBlockResponse
-	(*durationpb.Duration)(nil),         // 6: google.protobuf.Duration
+	(*LimiterServiceAllowRequest)(nil),           // 0: ratelimit.v1.LimiterServiceAllowRequest
+	(*LimiterServiceAllowResponse)(nil),          // 1: ratelimit.v1.LimiterServiceAllowResponse
+	(*LimiterServiceResetRequest)(nil),           // 2: ratelimit.v1.LimiterServiceResetRequest
+	(*LimiterServiceResetResponse)(nil),          // 3: ratelimit.v1.LimiterServiceResetResponse
+	(*LimiterServiceBlockRequest)(nil),           // 4: ratelimit.v1.LimiterServiceBlockRequest
+	(*LimiterServiceBlockResponse)(nil),          // 5: ratelimit.v1.LimiterServiceBlockResponse
+	(*LimiterServiceLowerRemainingRequest)(nil),  // 6: ratelimit.v1.LimiterServiceLowerRemainingRequest
+	(*LimiterServiceLowerRemainingResponse)(nil), // 7: ratelimit.v1.LimiterServiceLowerRemainingResponse
+	(*durationpb.Duration)(nil),                  // 8: google.protobuf.Duration
 }
 var file_ratelimit_v1_limiter_service_proto_depIdxs = []int32{
-	6, // 0: ratelimit.v1.LimiterServiceBlockRequest.duration:type_name -> google.protobuf.Duration
-	6, // 1: ratelimit.v1.LimiterServiceBlockResponse.remaining:type_name -> google.protobuf.Duration
+	8, // 0: ratelimit.v1.LimiterServiceBlockRequest.duration:type_name -> google.protobuf.Duration
+	8, // 1: ratelimit.v1.LimiterServiceBlockResponse.remaining:type_name -> google.protobuf.Duration
 	0, // 2: ratelimit.v1.LimiterService.Allow:input_type -> ratelimit.v1.LimiterServiceAllowRequest
 	2, // 3: ratelimit.v1.LimiterService.Reset:input_type -> ratelimit.v1.LimiterServiceResetRequest
 	4, // 4: ratelimit.v1.LimiterService.Block:input_type -> ratelimit.v1.LimiterServiceBlockRequest
-	1, // 5: ratelimit.v1.LimiterService.Allow:output_type -> ratelimit.v1.LimiterServiceAllowResponse
-	3, // 6: ratelimit.v1.LimiterService.Reset:output_type -> ratelimit.v1.LimiterServiceResetResponse
-	5, // 7: ratelimit.v1.LimiterService.Block:output_type -> ratelimit.v1.LimiterServiceBlockResponse
-	5, // [5:8] is the sub-list for method output_type
-	2, // [2:5] is the sub-list for method input_type
+	6, // 5: ratelimit.v1.LimiterService.LowerRemaining:input_type -> ratelimit.v1.LimiterServiceLowerRemainingRequest
+	1, // 6: ratelimit.v1.LimiterService.Allow:output_type -> ratelimit.v1.LimiterServiceAllowResponse
+	3, // 7: ratelimit.v1.LimiterService.Reset:output_type -> ratelimit.v1.LimiterServiceResetResponse
+	5, // 8: ratelimit.v1.LimiterService.Block:output_type -> ratelimit.v1.LimiterServiceBlockResponse
+	7, // 9: ratelimit.v1.LimiterService.LowerRemaining:output_type -> ratelimit.v1.LimiterServiceLowerRemainingResponse
+	6, // [6:10] is the sub-list for method output_type
+	2, // [2:6] is the sub-list for method input_type
 	2, // [2:2] is the sub-list for extension type_name
 	2, // [2:2] is the sub-list for extension extendee
 	0, // [0:2] is the sub-list for field type_name
@@ -412,13 +535,14 @@ func file_ratelimit_v1_limiter_service_proto_init() {
 		return
 	}
 	file_ratelimit_v1_limiter_service_proto_msgTypes[0].OneofWrappers = []any{}
+	file_ratelimit_v1_limiter_service_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_limiter_service_proto_rawDesc), len(file_ratelimit_v1_limiter_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

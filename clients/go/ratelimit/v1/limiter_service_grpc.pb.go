@@ -19,9 +19,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	LimiterService_Allow_FullMethodName = "/ratelimit.v1.LimiterService/Allow"
-	LimiterService_Reset_FullMethodName = "/ratelimit.v1.LimiterService/Reset"
-	LimiterService_Block_FullMethodName = "/ratelimit.v1.LimiterService/Block"
+	LimiterService_Allow_FullMethodName          = "/ratelimit.v1.LimiterService/Allow"
+	LimiterService_Reset_FullMethodName          = "/ratelimit.v1.LimiterService/Reset"
+	LimiterService_Block_FullMethodName          = "/ratelimit.v1.LimiterService/Block"
+	LimiterService_LowerRemaining_FullMethodName = "/ratelimit.v1.LimiterService/LowerRemaining"
 )
 
 // LimiterServiceClient is the client API for LimiterService service.
@@ -45,6 +46,9 @@ type LimiterServiceClient interface {
 	// Denies the shared state to every caller for a time. A block only ever grows longer,
 	// and a reset lifts it. UNAVAILABLE when the store could not carry it out.
 	Block(ctx context.Context, in *LimiterServiceBlockRequest, opts ...grpc.CallOption) (*LimiterServiceBlockResponse, error)
+	// Spends units until at most `remaining` are left, to follow what another
+	// party has counted. It never gives any back.
+	LowerRemaining(ctx context.Context, in *LimiterServiceLowerRemainingRequest, opts ...grpc.CallOption) (*LimiterServiceLowerRemainingResponse, error)
 }
 
 type limiterServiceClient struct {
@@ -85,6 +89,16 @@ func (c *limiterServiceClient) Block(ctx context.Context, in *LimiterServiceBloc
 	return out, nil
 }
 
+func (c *limiterServiceClient) LowerRemaining(ctx context.Context, in *LimiterServiceLowerRemainingRequest, opts ...grpc.CallOption) (*LimiterServiceLowerRemainingResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LimiterServiceLowerRemainingResponse)
+	err := c.cc.Invoke(ctx, LimiterService_LowerRemaining_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // LimiterServiceServer is the server API for LimiterService service.
 // All implementations must embed UnimplementedLimiterServiceServer
 // for forward compatibility.
@@ -106,6 +120,9 @@ type LimiterServiceServer interface {
 	// Denies the shared state to every caller for a time. A block only ever grows longer,
 	// and a reset lifts it. UNAVAILABLE when the store could not carry it out.
 	Block(context.Context, *LimiterServiceBlockRequest) (*LimiterServiceBlockResponse, error)
+	// Spends units until at most `remaining` are left, to follow what another
+	// party has counted. It never gives any back.
+	LowerRemaining(context.Context, *LimiterServiceLowerRemainingRequest) (*LimiterServiceLowerRemainingResponse, error)
 	mustEmbedUnimplementedLimiterServiceServer()
 }
 
@@ -124,6 +141,9 @@ func (UnimplementedLimiterServiceServer) Reset(context.Context, *LimiterServiceR
 }
 func (UnimplementedLimiterServiceServer) Block(context.Context, *LimiterServiceBlockRequest) (*LimiterServiceBlockResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Block not implemented")
+}
+func (UnimplementedLimiterServiceServer) LowerRemaining(context.Context, *LimiterServiceLowerRemainingRequest) (*LimiterServiceLowerRemainingResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method LowerRemaining not implemented")
 }
 func (UnimplementedLimiterServiceServer) mustEmbedUnimplementedLimiterServiceServer() {}
 func (UnimplementedLimiterServiceServer) testEmbeddedByValue()                        {}
@@ -200,6 +220,24 @@ func _LimiterService_Block_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _LimiterService_LowerRemaining_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LimiterServiceLowerRemainingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LimiterServiceServer).LowerRemaining(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: LimiterService_LowerRemaining_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LimiterServiceServer).LowerRemaining(ctx, req.(*LimiterServiceLowerRemainingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // LimiterService_ServiceDesc is the grpc.ServiceDesc for LimiterService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -218,6 +256,10 @@ var LimiterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Block",
 			Handler:    _LimiterService_Block_Handler,
+		},
+		{
+			MethodName: "LowerRemaining",
+			Handler:    _LimiterService_LowerRemaining_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

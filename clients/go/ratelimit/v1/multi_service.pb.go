@@ -29,7 +29,9 @@ type MultiServiceCheckRequest struct {
 	Charges []*Charge `protobuf:"bytes,1,rep,name=charges,proto3" json:"charges,omitempty"`
 	// Applies to each limiter that has `tiers`. It is INVALID_ARGUMENT if one of
 	// those lacks it, or if none has any.
-	Tier          string `protobuf:"bytes,2,opt,name=tier,proto3" json:"tier,omitempty"`
+	Tier string `protobuf:"bytes,2,opt,name=tier,proto3" json:"tier,omitempty"`
+	// Takes this ticket out of line.
+	Ticket        *Ticket `protobuf:"bytes,3,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -76,6 +78,13 @@ func (x *MultiServiceCheckRequest) GetTier() string {
 		return x.Tier
 	}
 	return ""
+}
+
+func (x *MultiServiceCheckRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 // The verdict on the group, and on each of its charges.
@@ -174,7 +183,9 @@ type MultiServiceTakeRequest struct {
 	// one token. For 10 minutes after an admitted answer that is not degraded, a
 	// repeat gets that answer and is not charged. The same id with other charges
 	// is INVALID_ARGUMENT.
-	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// For a caller that waits in line.
+	Ticket        *Ticket `protobuf:"bytes,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -228,6 +239,13 @@ func (x *MultiServiceTakeRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *MultiServiceTakeRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 // The verdict on the group, and on each of its charges.
@@ -318,22 +336,24 @@ var File_ratelimit_v1_multi_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_multi_service_proto_rawDesc = "" +
 	"\n" +
-	" ratelimit/v1/multi_service.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\"^\n" +
+	" ratelimit/v1/multi_service.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\x8c\x01\n" +
 	"\x18MultiServiceCheckRequest\x12.\n" +
 	"\acharges\x18\x01 \x03(\v2\x14.ratelimit.v1.ChargeR\acharges\x12\x12\n" +
-	"\x04tier\x18\x02 \x01(\tR\x04tier\"\xec\x01\n" +
+	"\x04tier\x18\x02 \x01(\tR\x04tier\x12,\n" +
+	"\x06ticket\x18\x03 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticket\"\xec\x01\n" +
 	"\x19MultiServiceCheckResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12.\n" +
 	"\aresults\x18\x03 \x03(\v2\x14.ratelimit.v1.ResultR\aresults\x12,\n" +
 	"\x06reason\x18\x04 \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
-	"\tdenied_by\x18\x05 \x03(\tR\bdeniedBy\"|\n" +
+	"\tdenied_by\x18\x05 \x03(\tR\bdeniedBy\"\xaa\x01\n" +
 	"\x17MultiServiceTakeRequest\x12.\n" +
 	"\acharges\x18\x01 \x03(\v2\x14.ratelimit.v1.ChargeR\acharges\x12\x12\n" +
 	"\x04tier\x18\x02 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\"\xeb\x01\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12,\n" +
+	"\x06ticket\x18\x04 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticket\"\xeb\x01\n" +
 	"\x18MultiServiceTakeResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
@@ -365,28 +385,31 @@ var file_ratelimit_v1_multi_service_proto_goTypes = []any{
 	(*MultiServiceTakeRequest)(nil),   // 2: ratelimit.v1.MultiServiceTakeRequest
 	(*MultiServiceTakeResponse)(nil),  // 3: ratelimit.v1.MultiServiceTakeResponse
 	(*Charge)(nil),                    // 4: ratelimit.v1.Charge
-	(*durationpb.Duration)(nil),       // 5: google.protobuf.Duration
-	(*Result)(nil),                    // 6: ratelimit.v1.Result
-	(Reason)(0),                       // 7: ratelimit.v1.Reason
+	(*Ticket)(nil),                    // 5: ratelimit.v1.Ticket
+	(*durationpb.Duration)(nil),       // 6: google.protobuf.Duration
+	(*Result)(nil),                    // 7: ratelimit.v1.Result
+	(Reason)(0),                       // 8: ratelimit.v1.Reason
 }
 var file_ratelimit_v1_multi_service_proto_depIdxs = []int32{
 	4,  // 0: ratelimit.v1.MultiServiceCheckRequest.charges:type_name -> ratelimit.v1.Charge
-	5,  // 1: ratelimit.v1.MultiServiceCheckResponse.retry_after:type_name -> google.protobuf.Duration
-	6,  // 2: ratelimit.v1.MultiServiceCheckResponse.results:type_name -> ratelimit.v1.Result
-	7,  // 3: ratelimit.v1.MultiServiceCheckResponse.reason:type_name -> ratelimit.v1.Reason
-	4,  // 4: ratelimit.v1.MultiServiceTakeRequest.charges:type_name -> ratelimit.v1.Charge
-	5,  // 5: ratelimit.v1.MultiServiceTakeResponse.retry_after:type_name -> google.protobuf.Duration
-	6,  // 6: ratelimit.v1.MultiServiceTakeResponse.results:type_name -> ratelimit.v1.Result
-	7,  // 7: ratelimit.v1.MultiServiceTakeResponse.reason:type_name -> ratelimit.v1.Reason
-	0,  // 8: ratelimit.v1.MultiService.Check:input_type -> ratelimit.v1.MultiServiceCheckRequest
-	2,  // 9: ratelimit.v1.MultiService.Take:input_type -> ratelimit.v1.MultiServiceTakeRequest
-	1,  // 10: ratelimit.v1.MultiService.Check:output_type -> ratelimit.v1.MultiServiceCheckResponse
-	3,  // 11: ratelimit.v1.MultiService.Take:output_type -> ratelimit.v1.MultiServiceTakeResponse
-	10, // [10:12] is the sub-list for method output_type
-	8,  // [8:10] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	5,  // 1: ratelimit.v1.MultiServiceCheckRequest.ticket:type_name -> ratelimit.v1.Ticket
+	6,  // 2: ratelimit.v1.MultiServiceCheckResponse.retry_after:type_name -> google.protobuf.Duration
+	7,  // 3: ratelimit.v1.MultiServiceCheckResponse.results:type_name -> ratelimit.v1.Result
+	8,  // 4: ratelimit.v1.MultiServiceCheckResponse.reason:type_name -> ratelimit.v1.Reason
+	4,  // 5: ratelimit.v1.MultiServiceTakeRequest.charges:type_name -> ratelimit.v1.Charge
+	5,  // 6: ratelimit.v1.MultiServiceTakeRequest.ticket:type_name -> ratelimit.v1.Ticket
+	6,  // 7: ratelimit.v1.MultiServiceTakeResponse.retry_after:type_name -> google.protobuf.Duration
+	7,  // 8: ratelimit.v1.MultiServiceTakeResponse.results:type_name -> ratelimit.v1.Result
+	8,  // 9: ratelimit.v1.MultiServiceTakeResponse.reason:type_name -> ratelimit.v1.Reason
+	0,  // 10: ratelimit.v1.MultiService.Check:input_type -> ratelimit.v1.MultiServiceCheckRequest
+	2,  // 11: ratelimit.v1.MultiService.Take:input_type -> ratelimit.v1.MultiServiceTakeRequest
+	1,  // 12: ratelimit.v1.MultiService.Check:output_type -> ratelimit.v1.MultiServiceCheckResponse
+	3,  // 13: ratelimit.v1.MultiService.Take:output_type -> ratelimit.v1.MultiServiceTakeResponse
+	12, // [12:14] is the sub-list for method output_type
+	10, // [10:12] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_multi_service_proto_init() }
@@ -396,6 +419,7 @@ func file_ratelimit_v1_multi_service_proto_init() {
 	}
 	file_ratelimit_v1_charge_proto_init()
 	file_ratelimit_v1_result_proto_init()
+	file_ratelimit_v1_ticket_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

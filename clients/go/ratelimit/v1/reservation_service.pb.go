@@ -37,7 +37,9 @@ type ReservationServiceReserveRequest struct {
 	// is INVALID_ARGUMENT.
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// How long it stays open: above 0, and at most 24 hours. 60 seconds when unset.
-	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// For a caller that waits in line.
+	Ticket        *Ticket `protobuf:"bytes,5,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -96,6 +98,13 @@ func (x *ReservationServiceReserveRequest) GetRequestId() string {
 func (x *ReservationServiceReserveRequest) GetTtl() *durationpb.Duration {
 	if x != nil {
 		return x.Ttl
+	}
+	return nil
+}
+
+func (x *ReservationServiceReserveRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
 	}
 	return nil
 }
@@ -565,13 +574,14 @@ var File_ratelimit_v1_reservation_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_reservation_service_proto_rawDesc = "" +
 	"\n" +
-	"&ratelimit/v1/reservation_service.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\"\xb2\x01\n" +
+	"&ratelimit/v1/reservation_service.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19ratelimit/v1/charge.proto\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\xe0\x01\n" +
 	" ReservationServiceReserveRequest\x12.\n" +
 	"\acharges\x18\x01 \x03(\v2\x14.ratelimit.v1.ChargeR\acharges\x12\x12\n" +
 	"\x04tier\x18\x02 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x03 \x01(\tR\trequestId\x12+\n" +
-	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"\xd6\x02\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12,\n" +
+	"\x06ticket\x18\x05 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticket\"\xd6\x02\n" +
 	"!ReservationServiceReserveResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12:\n" +
 	"\vretry_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
@@ -633,33 +643,35 @@ var file_ratelimit_v1_reservation_service_proto_goTypes = []any{
 	(*ReservationServiceRenewResponse)(nil),  // 8: ratelimit.v1.ReservationServiceRenewResponse
 	(*Charge)(nil),                           // 9: ratelimit.v1.Charge
 	(*durationpb.Duration)(nil),              // 10: google.protobuf.Duration
-	(*Result)(nil),                           // 11: ratelimit.v1.Result
-	(*timestamppb.Timestamp)(nil),            // 12: google.protobuf.Timestamp
-	(Reason)(0),                              // 13: ratelimit.v1.Reason
+	(*Ticket)(nil),                           // 11: ratelimit.v1.Ticket
+	(*Result)(nil),                           // 12: ratelimit.v1.Result
+	(*timestamppb.Timestamp)(nil),            // 13: google.protobuf.Timestamp
+	(Reason)(0),                              // 14: ratelimit.v1.Reason
 }
 var file_ratelimit_v1_reservation_service_proto_depIdxs = []int32{
 	9,  // 0: ratelimit.v1.ReservationServiceReserveRequest.charges:type_name -> ratelimit.v1.Charge
 	10, // 1: ratelimit.v1.ReservationServiceReserveRequest.ttl:type_name -> google.protobuf.Duration
-	10, // 2: ratelimit.v1.ReservationServiceReserveResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 3: ratelimit.v1.ReservationServiceReserveResponse.results:type_name -> ratelimit.v1.Result
-	12, // 4: ratelimit.v1.ReservationServiceReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
-	13, // 5: ratelimit.v1.ReservationServiceReserveResponse.reason:type_name -> ratelimit.v1.Reason
-	2,  // 6: ratelimit.v1.ReservationServiceSettleRequest.costs:type_name -> ratelimit.v1.Cost
-	10, // 7: ratelimit.v1.ReservationServiceRenewRequest.ttl:type_name -> google.protobuf.Duration
-	12, // 8: ratelimit.v1.ReservationServiceRenewResponse.expires_at:type_name -> google.protobuf.Timestamp
-	0,  // 9: ratelimit.v1.ReservationService.Reserve:input_type -> ratelimit.v1.ReservationServiceReserveRequest
-	3,  // 10: ratelimit.v1.ReservationService.Settle:input_type -> ratelimit.v1.ReservationServiceSettleRequest
-	5,  // 11: ratelimit.v1.ReservationService.Cancel:input_type -> ratelimit.v1.ReservationServiceCancelRequest
-	7,  // 12: ratelimit.v1.ReservationService.Renew:input_type -> ratelimit.v1.ReservationServiceRenewRequest
-	1,  // 13: ratelimit.v1.ReservationService.Reserve:output_type -> ratelimit.v1.ReservationServiceReserveResponse
-	4,  // 14: ratelimit.v1.ReservationService.Settle:output_type -> ratelimit.v1.ReservationServiceSettleResponse
-	6,  // 15: ratelimit.v1.ReservationService.Cancel:output_type -> ratelimit.v1.ReservationServiceCancelResponse
-	8,  // 16: ratelimit.v1.ReservationService.Renew:output_type -> ratelimit.v1.ReservationServiceRenewResponse
-	13, // [13:17] is the sub-list for method output_type
-	9,  // [9:13] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	11, // 2: ratelimit.v1.ReservationServiceReserveRequest.ticket:type_name -> ratelimit.v1.Ticket
+	10, // 3: ratelimit.v1.ReservationServiceReserveResponse.retry_after:type_name -> google.protobuf.Duration
+	12, // 4: ratelimit.v1.ReservationServiceReserveResponse.results:type_name -> ratelimit.v1.Result
+	13, // 5: ratelimit.v1.ReservationServiceReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
+	14, // 6: ratelimit.v1.ReservationServiceReserveResponse.reason:type_name -> ratelimit.v1.Reason
+	2,  // 7: ratelimit.v1.ReservationServiceSettleRequest.costs:type_name -> ratelimit.v1.Cost
+	10, // 8: ratelimit.v1.ReservationServiceRenewRequest.ttl:type_name -> google.protobuf.Duration
+	13, // 9: ratelimit.v1.ReservationServiceRenewResponse.expires_at:type_name -> google.protobuf.Timestamp
+	0,  // 10: ratelimit.v1.ReservationService.Reserve:input_type -> ratelimit.v1.ReservationServiceReserveRequest
+	3,  // 11: ratelimit.v1.ReservationService.Settle:input_type -> ratelimit.v1.ReservationServiceSettleRequest
+	5,  // 12: ratelimit.v1.ReservationService.Cancel:input_type -> ratelimit.v1.ReservationServiceCancelRequest
+	7,  // 13: ratelimit.v1.ReservationService.Renew:input_type -> ratelimit.v1.ReservationServiceRenewRequest
+	1,  // 14: ratelimit.v1.ReservationService.Reserve:output_type -> ratelimit.v1.ReservationServiceReserveResponse
+	4,  // 15: ratelimit.v1.ReservationService.Settle:output_type -> ratelimit.v1.ReservationServiceSettleResponse
+	6,  // 16: ratelimit.v1.ReservationService.Cancel:output_type -> ratelimit.v1.ReservationServiceCancelResponse
+	8,  // 17: ratelimit.v1.ReservationService.Renew:output_type -> ratelimit.v1.ReservationServiceRenewResponse
+	14, // [14:18] is the sub-list for method output_type
+	10, // [10:14] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_reservation_service_proto_init() }
@@ -669,6 +681,7 @@ func file_ratelimit_v1_reservation_service_proto_init() {
 	}
 	file_ratelimit_v1_charge_proto_init()
 	file_ratelimit_v1_result_proto_init()
+	file_ratelimit_v1_ticket_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -31,7 +31,9 @@ type ResultLimiterServiceCheckRequest struct {
 	N *int64 `protobuf:"varint,2,opt,name=n,proto3,oneof" json:"n,omitempty"`
 	// One of the limiter's `tiers`, whose limit then judges the same counter. An
 	// unknown tier is INVALID_ARGUMENT.
-	Tier          string `protobuf:"bytes,3,opt,name=tier,proto3" json:"tier,omitempty"`
+	Tier string `protobuf:"bytes,3,opt,name=tier,proto3" json:"tier,omitempty"`
+	// Takes this ticket out of line.
+	Ticket        *Ticket `protobuf:"bytes,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -85,6 +87,13 @@ func (x *ResultLimiterServiceCheckRequest) GetTier() string {
 		return x.Tier
 	}
 	return ""
+}
+
+func (x *ResultLimiterServiceCheckRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 // The verdict of a check.
@@ -148,7 +157,9 @@ type ResultLimiterServiceTakeRequest struct {
 	// one token. For 10 minutes after an admitted answer that is not degraded, a
 	// repeat gets that answer and is not charged. The same id with other charges
 	// is INVALID_ARGUMENT.
-	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// For a caller that waits in line.
+	Ticket        *Ticket `protobuf:"bytes,5,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -211,6 +222,13 @@ func (x *ResultLimiterServiceTakeRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *ResultLimiterServiceTakeRequest) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
+}
+
 // The verdict of a take.
 type ResultLimiterServiceTakeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -261,20 +279,22 @@ var File_ratelimit_v1_result_limiter_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_result_limiter_service_proto_rawDesc = "" +
 	"\n" +
-	")ratelimit/v1/result_limiter_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\"i\n" +
+	")ratelimit/v1/result_limiter_service.proto\x12\fratelimit.v1\x1a\x19ratelimit/v1/result.proto\x1a\x19ratelimit/v1/ticket.proto\"\x97\x01\n" +
 	" ResultLimiterServiceCheckRequest\x12\x18\n" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x11\n" +
 	"\x01n\x18\x02 \x01(\x03H\x00R\x01n\x88\x01\x01\x12\x12\n" +
-	"\x04tier\x18\x03 \x01(\tR\x04tierB\x04\n" +
+	"\x04tier\x18\x03 \x01(\tR\x04tier\x12,\n" +
+	"\x06ticket\x18\x04 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticketB\x04\n" +
 	"\x02_n\"Q\n" +
 	"!ResultLimiterServiceCheckResponse\x12,\n" +
-	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result\"\x87\x01\n" +
+	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result\"\xb5\x01\n" +
 	"\x1fResultLimiterServiceTakeRequest\x12\x18\n" +
 	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x11\n" +
 	"\x01n\x18\x02 \x01(\x03H\x00R\x01n\x88\x01\x01\x12\x12\n" +
 	"\x04tier\x18\x03 \x01(\tR\x04tier\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x04 \x01(\tR\trequestIdB\x04\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\x12,\n" +
+	"\x06ticket\x18\x05 \x01(\v2\x14.ratelimit.v1.TicketR\x06ticketB\x04\n" +
 	"\x02_n\"P\n" +
 	" ResultLimiterServiceTakeResponse\x12,\n" +
 	"\x06result\x18\x01 \x01(\v2\x14.ratelimit.v1.ResultR\x06result2\xec\x01\n" +
@@ -301,20 +321,23 @@ var file_ratelimit_v1_result_limiter_service_proto_goTypes = []any{
 	(*ResultLimiterServiceCheckResponse)(nil), // 1: ratelimit.v1.ResultLimiterServiceCheckResponse
 	(*ResultLimiterServiceTakeRequest)(nil),   // 2: ratelimit.v1.ResultLimiterServiceTakeRequest
 	(*ResultLimiterServiceTakeResponse)(nil),  // 3: ratelimit.v1.ResultLimiterServiceTakeResponse
-	(*Result)(nil),                            // 4: ratelimit.v1.Result
+	(*Ticket)(nil),                            // 4: ratelimit.v1.Ticket
+	(*Result)(nil),                            // 5: ratelimit.v1.Result
 }
 var file_ratelimit_v1_result_limiter_service_proto_depIdxs = []int32{
-	4, // 0: ratelimit.v1.ResultLimiterServiceCheckResponse.result:type_name -> ratelimit.v1.Result
-	4, // 1: ratelimit.v1.ResultLimiterServiceTakeResponse.result:type_name -> ratelimit.v1.Result
-	0, // 2: ratelimit.v1.ResultLimiterService.Check:input_type -> ratelimit.v1.ResultLimiterServiceCheckRequest
-	2, // 3: ratelimit.v1.ResultLimiterService.Take:input_type -> ratelimit.v1.ResultLimiterServiceTakeRequest
-	1, // 4: ratelimit.v1.ResultLimiterService.Check:output_type -> ratelimit.v1.ResultLimiterServiceCheckResponse
-	3, // 5: ratelimit.v1.ResultLimiterService.Take:output_type -> ratelimit.v1.ResultLimiterServiceTakeResponse
-	4, // [4:6] is the sub-list for method output_type
-	2, // [2:4] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	4, // 0: ratelimit.v1.ResultLimiterServiceCheckRequest.ticket:type_name -> ratelimit.v1.Ticket
+	5, // 1: ratelimit.v1.ResultLimiterServiceCheckResponse.result:type_name -> ratelimit.v1.Result
+	4, // 2: ratelimit.v1.ResultLimiterServiceTakeRequest.ticket:type_name -> ratelimit.v1.Ticket
+	5, // 3: ratelimit.v1.ResultLimiterServiceTakeResponse.result:type_name -> ratelimit.v1.Result
+	0, // 4: ratelimit.v1.ResultLimiterService.Check:input_type -> ratelimit.v1.ResultLimiterServiceCheckRequest
+	2, // 5: ratelimit.v1.ResultLimiterService.Take:input_type -> ratelimit.v1.ResultLimiterServiceTakeRequest
+	1, // 6: ratelimit.v1.ResultLimiterService.Check:output_type -> ratelimit.v1.ResultLimiterServiceCheckResponse
+	3, // 7: ratelimit.v1.ResultLimiterService.Take:output_type -> ratelimit.v1.ResultLimiterServiceTakeResponse
+	6, // [6:8] is the sub-list for method output_type
+	4, // [4:6] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_result_limiter_service_proto_init() }
@@ -323,6 +346,7 @@ func file_ratelimit_v1_result_limiter_service_proto_init() {
 		return
 	}
 	file_ratelimit_v1_result_proto_init()
+	file_ratelimit_v1_ticket_proto_init()
 	file_ratelimit_v1_result_limiter_service_proto_msgTypes[0].OneofWrappers = []any{}
 	file_ratelimit_v1_result_limiter_service_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
