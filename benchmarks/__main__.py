@@ -9,7 +9,17 @@ from functools import partial
 from typing import Final
 from urllib.parse import urlsplit
 
-from benchmarks import _cost, _envoy_rules, _footprint, _in_process, _listeners, _on_redis, _scale, _sdk
+from benchmarks import (
+    _cost,
+    _envoy_rules,
+    _footprint,
+    _in_process,
+    _listeners,
+    _on_redis,
+    _scale,
+    _sdk,
+    _waiting,
+)
 from benchmarks._measure import BenchmarkError, Figure
 from ratelimit_server._listeners.sockets import is_loopback
 
@@ -21,6 +31,7 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "sdk": _sdk.run,
     "scale": _scale.run,
     "redis": _on_redis.run,
+    "waiting": _waiting.run,
     "footprint": _footprint.run,
     "envoy-rules": _envoy_rules.run,
 }
