@@ -48,4 +48,3 @@ limiters:
   rpm: {limit: 480/minute, burst: 12, fail: closed}
   tpm: {limit: 185_000/minute, burst: 3_000, fail: closed}
   inflight: {algorithm: concurrency, limit: 8, fail: closed}
-  turnstile: {algorithm: concurrency, limit: 1, fail: closed}

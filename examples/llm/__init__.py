@@ -1,1 +1,1 @@
-"""Fifty workers share one LLM account. From a clone: `python -m examples.llm`."""
+"""Interactive and batch workers share one LLM account. From a clone: `python -m examples.llm`."""

@@ -1,9 +1,10 @@
-"""Runs a server, a stand-in upstream and fifty workers on loopback, and kills one process midway."""
+"""Runs six processes of workers on one Redis against a stand-in upstream, and kills one midway."""
 
 import argparse
 import asyncio
 import multiprocessing
-import os
+import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,34 +16,40 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Final
 
-from ratelimit_client import Client
+import yaml
+
+from ratelimit import ConfigError, EmbeddedClient, RateLimitError
 
 from . import worker
 from .report import report
 from .upstream import Account, Upstream
 
 _LIMITS: Final = Path(__file__).parent.parent / "limits.yaml"
-# (prompt, max_tokens) for each process. The large requests have one to themselves, where no queue helps them.
-_SIZES: Final = [(1_100, 400), *[(200, 100)] * 4]
-_LARGE, _VICTIM, _SMALL_SURVIVORS = 0, 1, (2, 3, 4)
+# One for each process. The large requests have one to themselves, so only the line in Redis can help them.
+_LOADS: Final = [
+    worker.Load(1_100, 400),
+    *[worker.Load(200, 100)] * 4,
+    worker.Load(700, 300, workers=2, priority=10, pause=1 / 15),
+]
+_LARGE, _VICTIM, _SMALL_SURVIVORS, _INTERACTIVE = 0, 1, (2, 3, 4), 5
 _PATIENCE: Final = 60
 
 
 @contextmanager
-def _server(minute: float) -> Iterator[str]:
-    """Serves the example's limits with a minute of that many seconds, and gives the address."""
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as limits:
-        print(_LIMITS.read_text().replace("/minute", f"/{minute:f}s"), file=limits, flush=True)
-        command = [str(Path(sys.executable).with_name("ratelimit")), "serve", "--config", limits.name]
-        environment = {name: text for name, text in os.environ.items() if not name.startswith("RATELIMIT_")}
-        environment |= {"RATELIMIT_LISTEN": "127.0.0.1:0", "RATELIMIT_LOG_LEVEL": "warning"}
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+def _own_redis() -> Iterator[str]:
+    """Gives the URL of an empty Redis that saves nothing."""
+    if shutil.which("redis-server") is None:
+        sys.exit("redis-server is not on PATH; install it, or give --redis URL")
+    with tempfile.TemporaryDirectory() as directory:
+        path = f"{directory}/redis.sock"
+        command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--dir", directory]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as redis:
             try:
-                if not (server.stdout and (listening := server.stdout.readline())):
-                    sys.exit("the server did not start")
-                yield listening.split()[2]
+                if not any("ready to accept" in line.lower() for line in redis.stdout or ()):
+                    sys.exit("redis-server did not start")
+                yield f"unix://{path}"
             finally:
-                server.terminate()
+                redis.terminate()
 
 
 async def _supervise(
@@ -67,22 +74,25 @@ async def _supervise(
     return end
 
 
-def _run(minute: float, minutes: float, turnstile: bool) -> list[str]:
-    account, turn_ttl = Account(minute), minute / 40 if turnstile else None
+def _run(minute: float, minutes: float, redis_url: str | None) -> list[str]:
+    # Each run has a key of its own, so it disturbs nothing in a Redis that you give it.
+    account, key = Account(minute), f"example-{secrets.token_hex(4)}"
+    config = yaml.safe_load(_LIMITS.read_text().replace("/minute", f"/{minute:f}s"))
     with ExitStack() as stack:
-        server = stack.enter_context(_server(minute))
+        config |= {"store": redis_url or stack.enter_context(_own_redis()), "store_timeout": "30s"}
+        client = stack.enter_context(EmbeddedClient(config))
+        client.inspect("inflight", key)  # Raises if Redis cannot be reached.
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         processes = []
-        for index, (prompt, max_tokens) in enumerate(_SIZES):
-            job = worker.Job(index, prompt, max_tokens, server, listener.getsockname()[1], turn_ttl)
+        for index, load in enumerate(_LOADS):
+            job = worker.Job(index, load, config, key, listener.getsockname()[1], minute)
             process = multiprocessing.get_context("fork").Process(target=worker.run, args=(job,))
             process.start()
             stack.callback(process.kill)
             processes.append(process)
         end = asyncio.run(_supervise(account, listener, processes, minutes * minute))
-        with Client(server, timeout=_PATIENCE) as client:
-            print(f"slots still held: {client.inspect('inflight', worker.ACCOUNT).used}")
-    faults = report(account, end, _LARGE, _SMALL_SURVIVORS)
+        print(f"slots still held: {client.inspect('inflight', key).used}")
+    faults = report(account, end, _LARGE, _SMALL_SURVIVORS, _INTERACTIVE)
     return faults + [
         f"process {index} failed"
         for index, process in enumerate(processes)
@@ -94,11 +104,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.llm", description=__doc__)
     parser.add_argument("--minute", type=float, default=60, metavar="SECONDS", help="default: 60")
     parser.add_argument("--minutes", type=float, default=1.25, help="how long to run; default: 1.25")
-    parser.add_argument("--no-turnstile", action="store_true", help="see large requests starve")
+    parser.add_argument("--redis", metavar="URL", help="default: start a redis-server")
     options = parser.parse_args()
     if not (0.1 <= options.minute <= 60 and 0 < options.minutes <= 60):
         parser.error("--minute must be from 0.1 to 60, and --minutes above 0 and at most 60")
-    if faults := _run(options.minute, options.minutes, not options.no_turnstile):
+    try:
+        faults = _run(options.minute, options.minutes, options.redis)
+    except (ConfigError, RateLimitError) as error:
+        sys.exit(str(error))
+    if faults:
         sys.exit(f"failed: {'; '.join(faults)}")
     print("passed")
 

@@ -17,6 +17,8 @@ class Call(NamedTuple):
     at: float
     process: int
     tokens: int
+    asked_at: float = 0
+    """When its worker began to wait for the budget. Only the report reads it."""
 
 
 @dataclass
@@ -59,9 +61,9 @@ class Upstream:
             writer.write(json.dumps({"tokens": await self._complete(**json.loads(line))}).encode())
         writer.close()
 
-    async def _complete(self, process: int, prompt: int, max_tokens: int) -> int | None:
+    async def _complete(self, process: int, prompt: int, max_tokens: int, asked_at: float) -> int | None:
         tokens = prompt + random.randint(1, max_tokens)
-        if not self._account.admit(Call(time.monotonic(), process, tokens)):
+        if not self._account.admit(Call(time.monotonic(), process, tokens, asked_at)):
             return None
         self._arrivals[process].set()
         await asyncio.sleep(random.uniform(0.4, 1.2) * self._account.minute / 60)
@@ -69,12 +71,11 @@ class Upstream:
         return tokens
 
 
-async def complete(port: int, process: int, prompt: int, max_tokens: int) -> int | None:
+async def complete(port: int, process: int, prompt: int, max_tokens: int, asked_at: float) -> int | None:
     """The provider's client. Returns the tokens used, or None if the call was refused."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(
-        json.dumps({"process": process, "prompt": prompt, "max_tokens": max_tokens}).encode() + b"\n"
-    )
+    request = {"process": process, "prompt": prompt, "max_tokens": max_tokens, "asked_at": asked_at}
+    writer.write(json.dumps(request).encode() + b"\n")
     tokens: int | None = json.loads(await reader.read())["tokens"]
     writer.close()
     return tokens

@@ -1,16 +1,15 @@
-"""One process of workers. `_reserve` and `_work` are the recipe."""
+"""One process of workers. `_ask` is the recipe."""
 
 import asyncio
+import random
 import signal
+import time
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
-from ratelimit_client import AsyncClient, AsyncReservation
+from ratelimit import aio
 
 from .upstream import complete
-
-WORKERS_A_PROCESS: Final = 10
-ACCOUNT: Final = "account"
 
 _CALL_TTL: Final = 10
 """Longer than any call. Not scaled, because a slot that lapsed in use would let a ninth call in."""
@@ -18,39 +17,46 @@ _PATIENCE: Final = 600
 
 
 @dataclass(frozen=True)
-class Job:
-    process: int
+class Load:
     prompt: int
     max_tokens: int
-    server: str
+    workers: int = 10
+    priority: int = 0
+    pause: float = 0
+    """The mean time between a worker's calls, in minutes."""
+
+
+@dataclass(frozen=True)
+class Job:
+    process: int
+    load: Load
+    config: dict[str, Any]
+    account: str
     upstream_port: int
-    turn_ttl: float | None
-    """None to do without the turnstile."""
+    minute: float
 
 
-async def _reserve(client: AsyncClient, job: Job) -> AsyncReservation:
+async def _ask(client: aio.EmbeddedClient, job: Job) -> None:
+    load, asked_at = job.load, time.monotonic()
     # The estimate is the most that the call can cost, so settling only ever gives back.
-    estimate = job.prompt + job.max_tokens
-    charges = [("rpm", ACCOUNT, 1), ("tpm", ACCOUNT, estimate), ("inflight", ACCOUNT, 1)]
-    if job.turn_ttl is None:
-        return await client.reserve(charges, ttl=_CALL_TTL, wait=_PATIENCE)
-    # Only the holder of the turnstile waits for the budget, so small requests cannot keep draining it.
-    async with await client.reserve([("turnstile", ACCOUNT)], ttl=job.turn_ttl, wait=_PATIENCE):
-        return await client.reserve(charges, ttl=_CALL_TTL, wait=_PATIENCE)
+    estimate = load.prompt + load.max_tokens
+    charges = [("rpm", job.account, 1), ("tpm", job.account, estimate), ("inflight", job.account, 1)]
+    async with await client.reserve(charges, ttl=_CALL_TTL, wait=_PATIENCE, priority=load.priority) as held:
+        tokens = await complete(job.upstream_port, job.process, load.prompt, load.max_tokens, asked_at)
+        await held.settle({"tpm": tokens or 0})
 
 
-async def _work(client: AsyncClient, job: Job, stop: asyncio.Event) -> None:
+async def _work(client: aio.EmbeddedClient, job: Job, stop: asyncio.Event) -> None:
     while not stop.is_set():
-        async with await _reserve(client, job) as reservation:
-            tokens = await complete(job.upstream_port, job.process, job.prompt, job.max_tokens)
-            await reservation.settle({"tpm": tokens or 0})
+        await _ask(client, job)
+        await asyncio.sleep(random.uniform(0.5, 1.5) * job.load.pause * job.minute)
 
 
 async def _work_until_stopped(job: Job) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with AsyncClient(job.server, timeout=30, fail="closed") as client:
-        await asyncio.gather(*(_work(client, job, stop) for _ in range(WORKERS_A_PROCESS)))
+    async with aio.EmbeddedClient(job.config) as client:
+        await asyncio.gather(*(_work(client, job, stop) for _ in range(job.load.workers)))
 
 
 def run(job: Job) -> None:

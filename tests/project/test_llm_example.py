@@ -1,6 +1,5 @@
 """examples/llm. How much of the limit it uses depends on the machine, so only a run by hand judges that."""
 
-import re
 import subprocess
 import sys
 
@@ -19,12 +18,28 @@ def account_after(calls):
     return account
 
 
-def test_the_job_survives_a_kill_with_no_refusal_and_serves_large_requests():
-    command = [sys.executable, "-m", "examples.llm", "--minute", "1"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+def run_example(*options):
+    command = [sys.executable, "-m", "examples.llm", *options]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_the_job_survives_a_kill_with_no_refusal_and_starves_nobody():
+    done = run_example("--minute", "6")
     assert "upstream refusals: 0\n" in done.stdout, done.stderr
     assert "killed process 1 during a call" in done.stdout
-    assert re.search(r"large requests served: [1-9]", done.stdout)
+    assert done.stderr in ("", "failed: under 90% of the binding limit was used\n"), done.stdout
+
+
+def test_the_job_runs_on_a_redis_that_it_is_given(redis_server):
+    done = run_example("--minute", "1", "--minutes", "0.5", "--redis", redis_server.url)
+    assert "interactive requests served" in done.stdout, done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_bad_url_is_refused_before_any_worker_starts():
+    done = run_example("--redis", "nonsense")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "store" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -50,6 +65,12 @@ def test_the_upstream_refuses_a_ninth_call_in_flight():
     ],
 )
 def test_the_report_names_each_missed_target(tokens, small_calls, refusals, faults):
-    account = account_after([Call(0, 0, tokens), *[Call(1, 1, 1)] * small_calls])
+    account = account_after([Call(0, 0, tokens), *[Call(1, 1, 1)] * small_calls, Call(2, 2, 1)])
     account.refusals = refusals
-    assert report(account, end=60, large=0, small=[1]) == faults
+    assert report(account, end=60, large=0, small=[1], interactive=2) == faults
+
+
+@pytest.mark.parametrize(("ahead", "faults"), [(16, []), (17, ["interactive requests were starved"])])
+def test_the_report_counts_the_calls_that_went_before_an_interactive_one(ahead, faults):
+    calls = [Call(0, 0, 180_000), Call(0, 1, 1), *[Call(2, 0, 1)] * ahead, Call(3, 2, 1, asked_at=1)]
+    assert report(account_after(calls), end=60, large=0, small=[1], interactive=2) == faults
