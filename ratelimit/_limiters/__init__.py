@@ -4,6 +4,7 @@ from ratelimit._limiters.client import AsyncClientMethods, ClientMethods, Client
 from ratelimit._limiters.constructors import LocalLimiter
 from ratelimit._limiters.embedded import EmbeddedClient
 from ratelimit._limiters.groups import check_all, take_all, wait_all
+from ratelimit._limiters.members import members_of, reserve_members
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Single, is_keyed
 from ratelimit._limiters.protocols import (
     KeyedLimiter,
@@ -34,5 +35,5 @@ __all__ = [
     "KeyedMulti", "KeyedResultLimiter", "KeyedSlidingWindow", "KeyedSlidingWindowCounter", "KeyedTokenBucket",
     "LeakyBucket", "Limiter", "LimiterMethods", "LocalLimiter", "Multi", "RateLimitClient", "Reservation",
     "ResultLimiter", "Single", "SlidingWindow", "SlidingWindowCounter", "SyncClientMethods", "TokenBucket",
-    "check_all", "is_keyed", "take_all", "wait_all",
+    "check_all", "is_keyed", "members_of", "reserve_members", "take_all", "wait_all",
 ]  # fmt: skip
