@@ -8,7 +8,7 @@ from typing import Final
 from .upstream import IN_FLIGHT, REQUESTS_A_MINUTE, TOKENS_A_MINUTE, Account
 
 _LEAST_USE: Final = 0.9
-_LEAST_SHARE: Final = 0.5
+_LEAST_SHARE: Final = 0.8
 """Of the calls of a process with small requests, that the one with large requests must get."""
 _MOST_AHEAD: Final = 2 * IN_FLIGHT
 """Calls that may reach the upstream while a typical interactive one waits. Some forty are in line."""

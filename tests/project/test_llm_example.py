@@ -58,14 +58,14 @@ def test_the_upstream_refuses_a_ninth_call_in_flight():
 @pytest.mark.parametrize(
     ("tokens", "small_calls", "refusals", "faults"),
     [
-        (180_000, 2, 0, []),
-        (180_000, 2, 1, ["the upstream refused calls"]),
-        (179_000, 2, 0, ["under 90% of the binding limit was used"]),
-        (180_000, 3, 0, ["large requests were starved"]),
+        (180_000, 5, 0, []),
+        (180_000, 5, 1, ["the upstream refused calls"]),
+        (179_000, 5, 0, ["under 90% of the binding limit was used"]),
+        (180_000, 6, 0, ["large requests were starved"]),
     ],
 )
 def test_the_report_names_each_missed_target(tokens, small_calls, refusals, faults):
-    account = account_after([Call(0, 0, tokens), *[Call(1, 1, 1)] * small_calls, Call(2, 2, 1)])
+    account = account_after([*[Call(0, 0, tokens // 4)] * 4, *[Call(1, 1, 1)] * small_calls, Call(2, 2, 1)])
     account.refusals = refusals
     assert report(account, end=60, large=0, small=[1], interactive=2) == faults
 
