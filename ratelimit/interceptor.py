@@ -95,8 +95,8 @@ class _Interceptor(Generic[_L]):
 
         async def decide(request: Any, context: Any) -> Result | None:
             call = _call(path, None if handler.request_streaming else request, context)
-            result = await self._request_limiter.decide(call)
-            return None if result else result
+            decision = await self._request_limiter.decide(call)
+            return None if decision is None or decision[0] else decision[0]
 
         kind = _KINDS[handler.request_streaming, handler.response_streaming]
         behavior = self._wrap(getattr(handler, kind), decide, streams=handler.response_streaming)

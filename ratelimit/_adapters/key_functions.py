@@ -1,12 +1,13 @@
-"""Whose budget a request is charged to."""
+"""Whose budget a request is charged to. Each function takes our `Request`, or a framework's own."""
 
+import functools
 import re
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ratelimit._adapters.paths import resolved
-from ratelimit._adapters.request import Request
+from ratelimit._adapters.request import as_request
 from ratelimit._adapters.user_input import Key, check_function, fit_key
 from ratelimit._base import BadValueError
 from ratelimit._core import build_key
@@ -39,6 +40,11 @@ def _key_of(address: _Address | None) -> str:
     return str(address or _NO_ADDRESS)
 
 
+@functools.lru_cache(maxsize=4096)
+def _key_of_peer(peer: str | None) -> str:
+    return _key_of(_address(peer))
+
+
 def _network(cidr: str) -> IPv4Network | IPv6Network:
     try:
         network = ip_network(str(cidr))
@@ -48,12 +54,12 @@ def _network(cidr: str) -> IPv4Network | IPv6Network:
     return network if mapped is None else IPv4Network((mapped, network.prefixlen - 96))
 
 
-def by_address(request: Request) -> str:
+def by_address(request: Any) -> str:
     """The peer's address, or its /64 for IPv6. Peers that have none share the key "unix"."""
-    return _key_of(_address(request.peer))
+    return _key_of_peer(as_request(request).peer)
 
 
-def by_forwarded(*trusted: str) -> Callable[[Request], str]:
+def by_forwarded(*trusted: str) -> Callable[[Any], str]:
     """The first hop of X-Forwarded-For, from the right, that is in none of the `trusted` CIDRs.
 
     "unix" trusts a peer that has no address. From any other untrusted peer the header is ignored.
@@ -65,8 +71,8 @@ def by_forwarded(*trusted: str) -> Callable[[Request], str]:
     def is_trusted(address: _Address | None) -> bool:
         return _NO_ADDRESS in trusted if address is None else any(address in net for net in networks)
 
-    def key(request: Request) -> str:
-        client = _address(request.peer)
+    def key(request: Any) -> str:
+        client = _address((request := as_request(request)).peer)
         for hop in reversed(request.header("x-forwarded-for").split(",")):
             # Nothing to the left of a garbled hop can be trusted, so charge the proxy that wrote it.
             if not is_trusted(client) or (address := _address(hop)) is None:
@@ -77,7 +83,7 @@ def by_forwarded(*trusted: str) -> Callable[[Request], str]:
     return key
 
 
-def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> Callable[[Request], str]:
+def by_header(name: str, *, fallback: Callable[[Any], Key] = by_address) -> Callable[[Any], str]:
     """`build_key(name.lower(), value)`, which equals no address; or `fallback` if it is absent or empty.
 
     All requests whose lines of that header disagree share one key.
@@ -87,8 +93,8 @@ def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> 
     check_key_function(fallback, "fallback", blocking=True)
     name = name.lower()
 
-    def key(request: Request) -> str:
-        value, *others = set(request._lines_of(name)) or {""}
+    def key(request: Any) -> str:
+        value, *others = set(as_request(request)._lines_of(name)) or {""}
         if others:
             # The app may accept any one of the lines, so nothing that the client can vary may pick the key.
             return build_key(name, "")
@@ -97,12 +103,12 @@ def by_header(name: str, *, fallback: Callable[[Request], Key] = by_address) -> 
     return key
 
 
-def by_path(request: Request) -> str:
+def by_path(request: Any) -> str:
     """The path, with `//`, `.`, `..` and a last slash resolved."""
-    return build_key("/" + "/".join(resolved(request.path)))
+    return build_key("/" + "/".join(resolved(as_request(request).path)))
 
 
-def combine(*functions: Callable[[Request], Key]) -> Callable[[Request], str]:
+def combine(*functions: Callable[[Any], Key]) -> Callable[[Any], str]:
     """One budget for each combination of the functions' keys."""
     if not functions:
         raise BadValueError("combine needs at least one key function")

@@ -5,10 +5,18 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from ratelimit._adapters.headers import Quota
 from ratelimit._adapters.key_functions import check_key_function
 from ratelimit._adapters.paths import PathTable
 from ratelimit._adapters.request import Request
-from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, takes_tiers
+from ratelimit._adapters.user_input import (
+    Key,
+    check_function,
+    check_limiter,
+    fit_key,
+    own_limiter,
+    takes_tiers,
+)
 from ratelimit._base import (
     SECOND,
     BadValueError,
@@ -18,8 +26,9 @@ from ratelimit._base import (
     WaitTimeoutError,
     microseconds,
 )
-from ratelimit._core import LOOK, TAKE, Mode, Result, Ticket, build_key, check_n
+from ratelimit._core import LOOK, TAKE, Mode, Result, Ticket, build_key, check_n, verdict_of
 from ratelimit._engine import wait
+from ratelimit._limiters import policies_of
 from ratelimit._runtime import Runtime
 
 R = TypeVar("R", bound=Request)
@@ -45,6 +54,9 @@ class _LimiterCaller:
         self._runtime = runtime
         self._limiter = limiter
         self.has_tiers = takes_tiers(limiter)
+        own = own_limiter(limiter)
+        policies = policies_of(own) if own else []
+        self.policy = policies[0] if len(policies) == 1 else ("", 0)
 
     async def take(self, key: str, n: int, tier: str | None, deadline: float) -> Result:
         options = {"tier": tier} if tier and self.has_tiers else {}
@@ -113,8 +125,11 @@ class RequestLimiter(Generic[R]):
     def covers(self, path: str) -> bool:
         return bool(self._paths.find(path))
 
-    async def decide(self, request: R, budget: str | None = None) -> Result | None:
-        """Return None if the request is not limited. A named `budget` is counted apart from the key's own."""
+    async def decide(self, request: R, budget: str | None = None) -> tuple[Result, list[Quota]] | None:
+        """Return the tightest result, and each limit's quota.
+
+        Return None if the request is not limited. A named `budget` is counted apart from the key's own.
+        """
         runtime, callers = self._runtime, self._paths.find(request.path)
         if not callers or (self._skip and await outcome(runtime, self._skip(request))):
             return None
@@ -125,9 +140,10 @@ class RequestLimiter(Generic[R]):
         if budget:
             key = build_key(budget, key)
         tier = await outcome(runtime, self._tier(request)) if self._tier else None
-        deadline, results = time.monotonic() + self.patience, []
+        deadline, results, quotas = time.monotonic() + self.patience, [], []
         for caller in callers:
-            if not (result := await caller.take(key, n, tier, deadline)):
-                return result
-            results.append(result)
-        return min(results, key=lambda result: result.remaining)
+            results.append(result := await caller.take(key, n, tier, deadline))
+            quotas.append(Quota(verdict_of(result), *caller.policy))
+            if not result:
+                return result, quotas
+        return min(results, key=lambda result: result.remaining), quotas

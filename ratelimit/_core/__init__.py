@@ -42,8 +42,10 @@ from ratelimit._core.keys import (
 from ratelimit._core.limit import Limit, Policy
 from ratelimit._core.limit_text import (
     SHORTEST_TIME,
+    Rate,
     parse_duration,
     parse_limit,
+    parse_limits,
     parse_number,
     parse_whole_number,
 )
@@ -81,10 +83,11 @@ __all__ = [
     "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_TICKETS",
     "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG",
     "TAKE", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Failure", "Group",
-    "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Reason", "RecordOp", "RecordReply", "RecordRequest",
-    "RecordStatus", "Result", "Rule", "State", "Ticket", "Verdict", "Vote", "admits", "assemble", "build_key",
-    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
-    "exceeded", "likely_reason", "named", "never", "pack_verdicts", "parse_duration", "parse_limit",
-    "parse_number", "parse_whole_number", "read_charge", "refusers", "result_of", "tightest",
-    "unpack_verdicts", "verdict_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
+    "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp", "RecordReply",
+    "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Ticket", "Verdict", "Vote", "admits",
+    "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n",
+    "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never", "pack_verdicts",
+    "parse_duration", "parse_limit", "parse_limits", "parse_number", "parse_whole_number", "read_charge",
+    "refusers", "result_of", "tightest", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity",
+    "with_no_limit", "zone_named",
 ]  # fmt: skip

@@ -125,10 +125,6 @@ async def _as_one(call: GroupCall, mode: Mode) -> Result:
     return result_of(tightest(verdicts), refusers(call.labels, verdicts))
 
 
-def is_keyed(limiter: LimiterMethods) -> bool:
-    return limiter._keyed
-
-
 class Single(LimiterMethods):
     _runtime, _keyed = BLOCKING, False
 

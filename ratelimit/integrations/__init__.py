@@ -1,1 +1,1 @@
-"""Covers for other packages. Each module needs the package that it is named for, and none is imported here."""
+"""Covers for other packages. Each module needs the package it is named for, so none is imported here."""

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, Final, TypeAlias
 
-from ratelimit._adapters import Request
-from ratelimit._core import Result
+from ratelimit._adapters import ASGIRequest, Request, asgi_headers
 from ratelimit._limiters.aio_protocols import KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO
-from ratelimit.middleware._core import Headers, Middleware
+from ratelimit.middleware._core import Decision, Middleware
 
 # Frameworks type these in ways that exclude each other, so only Any suits them all.
 _Message: TypeAlias = MutableMapping[str, Any]
@@ -19,19 +18,6 @@ _App: TypeAlias = Callable[[Any, Any, Any], Awaitable[None]]
 
 _MAX_READ_AHEAD: Final = 65_536
 _MAX_MESSAGES_AHEAD: Final = 64
-
-
-def _request(scope: _Message) -> Request:
-    path, root = scope["path"], scope.get("root_path", "").rstrip("/")
-    if f"{path}/".startswith(f"{root}/"):
-        path = path.removeprefix(root)
-    headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
-    peer, *_ = scope.get("client") or [None]
-    return Request(scope["method"], path or "/", peer=peer or None, headers=headers, raw=scope)
-
-
-def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 
 class _ReadAhead:
@@ -69,7 +55,7 @@ class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
     async def __call__(self, scope: Any, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request = _request(scope)
+        request = ASGIRequest(scope)
         # A read would answer `Expect` with 100 Continue, and invite a body that may yet be denied.
         if not self._request_limiter.patience or request.header("expect"):
             return await self._answer(request, await self._decide(request), receive, send)
@@ -82,21 +68,24 @@ class ASGIMiddleware(Middleware[_App, KeyedResultLimiter]):
             decision.cancel()
             client.close()
 
-    async def _answer(self, request: Request, result: Result | None, receive: _Receive, send: _Send) -> None:
-        if result is None:
+    async def _answer(
+        self, request: Request, decision: Decision | None, receive: _Receive, send: _Send
+    ) -> None:
+        if decision is None:
             return await self.app(request.raw, receive, send)
+        result, quotas = decision
         if not result:
-            status, headers, body = await self._refusal(request, result)
-            await send({"type": "http.response.start", "status": status, "headers": _encoded(headers)})
+            status, headers, body = await self._refusal(request, result, quotas)
+            await send({"type": "http.response.start", "status": status, "headers": asgi_headers(headers)})
             return await send({"type": "http.response.body", "body": body})
 
-        quota_headers = self._admit(request, result)
+        quota_headers = self._admit(request, quotas)
 
         async def send_with_quota(message: _Message) -> None:
             if message["type"] == "http.response.start":
                 own = list(message.get("headers", ()))
                 added = quota_headers(name.decode("latin-1") for name, _ in own)
-                message = {**message, "headers": own + _encoded(added)}
+                message = {**message, "headers": own + asgi_headers(added)}
             await send(message)
 
         return await self.app(request.raw, receive, send_with_quota)

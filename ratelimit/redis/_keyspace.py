@@ -64,4 +64,4 @@ class Keyspace:
 
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""
-        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.key_prefix).encode() + b"{*"
+        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.key_prefix).encode() + b"*"

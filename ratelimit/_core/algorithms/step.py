@@ -78,6 +78,11 @@ class Rule:
     last_window: list[int] = field(default_factory=lambda: [0, 0], init=False, compare=False, repr=False)
     """What `window_at` last returned. A step looks here first, as division is a tenth of its time."""
 
+    @property
+    def refill_time(self) -> int:
+        """How long all of the capacity takes to come back, or 0 for concurrency."""
+        return self.count and self.capacity * self.period // self.count
+
     def window_at(self, time: int) -> tuple[int, int]:
         """The start and the end of the window that holds this time."""
         if self.calendar:

@@ -1,0 +1,93 @@
+"""How answers read in HTTP: `X-RateLimit-*`, or the IETF draft's `RateLimit` and `RateLimit-Policy`."""
+
+import time
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from urllib.parse import quote
+
+from ratelimit._base import SECOND, BadValueError
+from ratelimit._core import Verdict, tightest
+
+HeaderStyle: TypeAlias = Literal["x", "ietf", "both"] | None
+Headers: TypeAlias = list[tuple[str, str]]
+
+_X_NAMES: Final = frozenset({"x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"})
+_IETF_NAMES: Final = frozenset({"ratelimit", "ratelimit-policy"})
+_NOTED: Final = "ratelimit.admissions"
+
+
+class Quota(NamedTuple):
+    """One limit's answer to a request."""
+
+    verdict: Verdict
+    name: str = ""
+    window: int = 0
+    """The microseconds in which the whole limit comes back, or 0 if that is not known here."""
+
+
+def check_style(style: HeaderStyle) -> HeaderStyle:
+    if style not in ("x", "ietf", "both", None):
+        raise BadValueError(f"headers must be 'x', 'ietf', 'both' or None, not {style!r}")
+    return style
+
+
+def with_earlier(raw: MutableMapping[str, Any], source: object, quotas: Sequence[Quota]) -> list[Quota]:
+    """These quotas, and those that outer limits on the same request noted in its scope or environ.
+
+    The innermost limit sees the response first, and so reports for them all.
+    """
+    noted: dict[int, Sequence[Quota]] = raw.setdefault(_NOTED, {})
+    noted[id(source)] = quotas
+    return [quota for own in noted.values() for quota in own]
+
+
+def _seconds(length: int) -> int:
+    return -(-length // SECOND)
+
+
+def quota_headers(style: HeaderStyle, quotas: Sequence[Quota], present: Iterable[str]) -> Headers:
+    """The headers to add to a response that has those `present`. Only what is known is told."""
+    taken, headers = set(map(str.lower, present)), []
+    denials = [quota.verdict for quota in quotas if not quota.verdict.allowed]
+    if denials and (wait := tightest(denials).wait) and "retry-after" not in taken:
+        headers.append(("Retry-After", str(_seconds(wait))))
+    known = [quota for quota in quotas if not quota.verdict.failure]
+    if not known or (denials and tightest(denials).failure):
+        return headers
+    # If a response has any header of a kind, ours would describe another limit.
+    if style in ("x", "both") and taken.isdisjoint(_X_NAMES):
+        headers += _x_headers(tightest(denials) if denials else min(known, key=_scarcity).verdict)
+    if style in ("ietf", "both") and taken.isdisjoint(_IETF_NAMES):
+        headers += _ietf_headers(known)
+    return headers
+
+
+def _scarcity(quota: Quota) -> tuple[int, int]:
+    return max(quota.verdict.left, 0), -quota.verdict.reset
+
+
+def _x_headers(verdict: Verdict) -> Headers:
+    headers = [("X-RateLimit-Limit", str(verdict.limit))]
+    if verdict.allowed or verdict.wait:
+        headers.append(("X-RateLimit-Remaining", str(max(verdict.left, 0))))
+    if reset := verdict.reset or (verdict.wait and time.time_ns() // 1000 + verdict.wait):
+        headers.append(("X-RateLimit-Reset", str(_seconds(reset))))
+    return headers
+
+
+def _ietf_headers(quotas: Sequence[Quota]) -> Headers:
+    """As in draft-ietf-httpapi-ratelimit-headers-10."""
+    policies, limits, names = [], [], set()
+    for index, (verdict, label, window) in enumerate(quotas, 1):
+        name = quote(label or "default", safe=" /:")  # What is left needs no escape in a structured field.
+        names.add(name := f"{name} #{index}" if name in names else name)
+        policies.append(f'"{name}";q={verdict.limit}' + (f";w={_seconds(window)}" if window else ""))
+        until = verdict.wait or (
+            verdict.reset and min(max(verdict.reset - time.time_ns() // 1000, 1), window or verdict.reset)
+        )
+        limits.append(f'"{name}";r={max(verdict.left, 0)}' + (f";t={_seconds(until)}" if until else ""))
+    return [("RateLimit-Policy", ", ".join(policies)), ("RateLimit", ", ".join(limits))]
+
+
+def asgi_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]

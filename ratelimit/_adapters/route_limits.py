@@ -1,0 +1,304 @@
+"""What `RouteLimits` does in every framework. A cover only finds a request's view, and words a denial."""
+
+import functools
+import inspect
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
+
+from ratelimit._adapters.admission import Admission, Claim
+from ratelimit._adapters.headers import Headers, HeaderStyle, check_style, quota_headers, with_earlier
+from ratelimit._adapters.key_functions import by_address
+from ratelimit._adapters.request import Request, budget_of
+from ratelimit._adapters.request_limiter import outcome
+from ratelimit._adapters.route_rules import UNAPPLIED, RouteRule, mark, marks_of, read_methods, reservable
+from ratelimit._adapters.text_limits import IN_FLIGHT, TextLimits, limiter_name, read_limits
+from ratelimit._adapters.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
+from ratelimit._base import BadValueError
+from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
+from ratelimit._engine import NO_OPTIONS, check_line
+from ratelimit._limiters import LimiterMethods, call_on, can_reserve, is_keyed, policies_of
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._stores import MemoryStore, Store
+
+T = TypeVar("T")
+
+_log = logging.getLogger("ratelimit")
+
+
+class RouteOptions(TypedDict, total=False):
+    store: str | Store | None
+    """A Redis URL or a store, for limits that are text. By default they count in memory."""
+    default: Any
+    """The limit of each route that has none of its own and is not exempt."""
+    key: Callable[[Any], Any]
+    """For each limit that names none, and for a request whose own key is missing. By default `by_address`."""
+    algorithm: str
+    """For limits that are text. By default "sliding_window_counter"."""
+    fail: Policy
+    """What answers for limits that are text when Redis cannot."""
+    headers: HeaderStyle
+    enabled: bool
+
+
+def open_route_store(store: str | Store | None) -> Store:
+    if store is None or store == "memory":
+        return MemoryStore()
+    if isinstance(store, Store):
+        return store
+    from ratelimit.redis import RedisStore  # It loads redis-py.
+
+    return RedisStore(store)
+
+
+class BaseRouteLimits(ABC):
+    _blocking: ClassVar[bool]
+    """Whether every user's function must be sync."""
+    _aborts: ClassVar[tuple[type[Exception], ...]]
+    """What a key function raises on purpose, to answer the request."""
+
+    def __init__(self, **options: Unpack[RouteOptions]) -> None:
+        if unknown := options.keys() - RouteOptions.__optional_keys__:
+            raise TypeError(f"ratelimit: RouteLimits has no option {min(unknown)!r}")
+        self._enabled = options.get("enabled", True)
+        self._style = check_style(options.get("headers", "x"))
+        self._texts = TextLimits(open_route_store(options.get("store")), options.get("fail", "open"))
+        self._key, self._algorithm = (
+            options.get("key", by_address),
+            options.get("algorithm", "sliding_window_counter"),
+        )
+        self._limiters: dict[int, Any] = {}
+        self._warned: set[object] = set()
+        default = options.get("default")
+        rule = self._rule("unlimited" if default is None else default)
+        self._default = () if default is None else (rule,)
+
+    @property
+    def enabled(self) -> bool:
+        """Set it to False, as in tests, and no limit applies."""
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def limit(
+        self,
+        limit: Any,
+        *,
+        key: Callable[[Any], Any] | None = None,
+        cost: int | Callable[[Any], Any] = 1,
+        tier: str | Callable[[Any], Any] | None = None,
+        methods: Iterable[str] | None = None,
+        scope: str | None = None,
+        skip: Callable[[Any], Any] | None = None,
+        count_if: Callable[[Any], Any] | None = None,
+        algorithm: str | None = None,
+    ) -> Callable[[T], T]:
+        """Limit a view, a class-based view, or each route of a router or blueprint.
+
+        `limit` is text such as "100/minute;1000/day", a limiter, or a function of the request that gives
+        either. Each route counts apart, unless several name one `scope`. With `count_if`, a request counts
+        only if that function of its response is true. The other functions get the request.
+        """
+        rule = self._rule(
+            limit,
+            key,
+            algorithm,
+            cost=cost,
+            tier=tier,
+            methods=read_methods(methods),
+            scope=scope,
+            skip=skip,
+            count_if=count_if,
+        )
+
+        def decorate(target: T) -> T:
+            return self._apply(target, rule)
+
+        # Without its brackets, this takes the view for a limit function, and is itself routed as the view.
+        vars(decorate)[UNAPPLIED] = True
+        return decorate
+
+    def exempt(self, target: T) -> T:
+        """Spare a view, a class, a router or a blueprint the default and the limits of those around it."""
+        return self._apply(target, None)
+
+    def reset(self) -> None:
+        """Forget all usage, as between tests. That includes every key of the limiters given to `limit`."""
+        run_sync(self._texts.reset(BLOCKING))
+        for limiter in list(self._limiters.values()):
+            call = call_on(limiter, "key", 1, None)
+            for name, _, _ in call.costs:
+                run_sync(call.engine.reset(BLOCKING, name, None))
+
+    @abstractmethod
+    def _apply(self, target: T, rule: RouteRule | None) -> T: ...
+
+    def _rule(
+        self,
+        limit: Any,
+        key: Callable[[Any], Any] | None = None,
+        algorithm: str | None = None,
+        **options: Any,
+    ) -> RouteRule:
+        rule = RouteRule(limit, self._key if key is None else key, algorithm or self._algorithm, **options)
+        rule.check(blocking=self._blocking)
+        if own := own_limiter(limit):
+            self._limiters[id(own)] = own
+        return rule
+
+    def _rules_of(self, layers: Iterable[object]) -> tuple[RouteRule, ...]:
+        """Of a route, from its view outwards to its routers. An exemption ends the search."""
+        rules: dict[RouteRule, None] = {}
+        for layer in layers:
+            own, exempt = marks_of(layer, self)
+            rules |= dict.fromkeys(own)
+            if exempt:
+                return tuple(rules)
+        return tuple(rules) or self._default
+
+    def _call(self, runtime: Runtime, function: Callable[[Any], Any], request: Any) -> Any:
+        return function(request)
+
+    async def _value(self, runtime: Runtime, option: Any, request: Any) -> Any:
+        return await outcome(runtime, self._call(runtime, option, request))
+
+    async def _key_of(
+        self, runtime: Runtime, function: Callable[[Any], Any], request: Any, seen: Request
+    ) -> str:
+        """A request without a usable key is counted by the default key, and at last by its address."""
+        if function is by_address:
+            return by_address(seen)
+        try:
+            if (key := await self._value(runtime, function, request)) not in (None, "", b""):
+                return fit_key(key)
+        except self._aborts:
+            raise
+        except Exception as error:
+            if function not in self._warned:
+                self._warned.add(function)
+                _log.warning(
+                    "the key function %r raised %s, so such requests count by address",
+                    function,
+                    type(error).__name__,
+                )
+        fallback = by_address if function is self._key else self._key
+        # Apart from real keys, or a caller could spend another's budget by sending their address as a key.
+        return build_key("no key", await self._key_of(runtime, fallback, request, seen))
+
+    async def _admit(
+        self, runtime: Runtime, route: str, rules: Sequence[RouteRule], request: Any, seen: Request
+    ) -> Admission:
+        """`request` is the framework's own, and `seen` is our view of it."""
+        admission, budget = Admission(runtime), budget_of(seen)
+        for index, rule in enumerate(rules):
+            if (rule.methods and seen.method not in rule.methods) or (
+                rule.skip and await self._value(runtime, rule.skip, request)
+            ):
+                continue
+            n = check_n(await self._value(runtime, rule.cost, request)) if callable(rule.cost) else rule.cost
+            limit = await self._value(runtime, rule.limit, request) if rule.is_dynamic else rule.limit
+            if n and limit is not None:
+                key = await self._key_of(runtime, rule.key, request, seen)
+                tier = await self._value(runtime, rule.tier, request) if callable(rule.tier) else rule.tier
+                counter = f"scope {rule.scope}" if rule.scope else f"{route} #{index}"
+                self._claim(
+                    admission, rule, limit, counter, build_key(budget, key) if budget else key, n, tier
+                )
+        await admission.decide()
+        return admission
+
+    def _claim(
+        self,
+        admission: Admission,
+        rule: RouteRule,
+        limit: Any,
+        counter: str,
+        key: str,
+        n: int,
+        tier: str | None,
+    ) -> None:
+        texts, count_if, in_flight = self._texts.engine, rule.count_if, None
+        if count_if:
+            in_flight = Claim(
+                (limiter_name(IN_FLIGHT, "", counter), key, min(max(n, 1), MAX_LIMIT)), shown=False
+            )
+            admission.add(texts, NO_OPTIONS, in_flight)
+        if isinstance(limit, str):
+            for text, period in read_limits(limit, rule.algorithm):
+                cost = limiter_name(rule.algorithm, text, counter), key, n
+                admission.add(texts, NO_OPTIONS, Claim(cost, text, period, count_if, in_flight))
+        elif count_if or (isinstance(limit, LimiterMethods) and can_reserve(limit)):
+            call = call_on(own := reservable(limit), key, n, tier)
+            for cost, (name, window) in zip(call.costs, policies_of(own), strict=True):
+                admission.add(call.engine, call.options, Claim(cost, name, window, count_if, in_flight))
+        elif hasattr(limit, "take"):
+            keyed = (inner := own_limiter(limit)) is None or is_keyed(inner)
+            keywords = {"tier": tier} if tier and takes_tiers(limit) else {}
+            admission.add_foreign(limit, keywords, Claim(("", key if keyed else SHARED_KEY, n)))
+        else:
+            raise BadValueError(
+                f"a limit function must return text, a limiter or None, not {type(limit).__name__}"
+            )
+
+    async def _take(self, runtime: Runtime, limit: Any, key: Key, n: int, scope: str) -> Result:
+        admission = Admission(runtime)
+        if self.enabled and check_n(n):
+            rule = RouteRule(limit, self._key, self._algorithm)
+            self._claim(admission, rule, limit, f"scope {check_line(scope, 'scope')}", fit_key(key), n, None)
+            await admission.decide()
+            await admission.settle(None)
+        return admission.result()
+
+    def _headers(self, seen: Request, admission: Admission, present: Iterable[str]) -> Headers:
+        return quota_headers(self._style, with_earlier(seen.raw, admission, admission.quotas()), present)
+
+
+class AppRouteLimits(BaseRouteLimits):
+    """For a framework with an app object, whose hook enforces what the decorators have only noted."""
+
+    def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
+        super().__init__(**options)
+        self._texts.check(BLOCKING if self._blocking else ASYNCIO)
+        self._marked: list[tuple[Any, RouteRule]] = []
+        self._changes = 0
+        """Tells a hook that it must look at the routes again."""
+        self._has_app = False
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Any) -> None:
+        """For an app that is made later, as in a factory."""
+        self._install(app)
+        self._has_app = True
+
+    @abstractmethod
+    def _install(self, app: Any) -> None: ...
+
+    def _apply(self, target: T, rule: RouteRule | None) -> T:
+        mark(target, self, rule)
+        self._changes += 1
+        if rule is None:
+            return target
+        self._marked.append((target, rule))
+        is_plain = inspect.isfunction(target) and not (
+            inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
+        )
+        return self._needing_app(target) if is_plain and not self._has_app else target
+
+    def _needing_app(self, view: Any) -> Any:
+        """If `init_app` is forgotten, no hook runs. The view must then fail, not serve unlimited."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.enabled and not self._has_app:
+                raise RuntimeError(
+                    "ratelimit: this view has a limit, but limits.init_app(app) was never called"
+                )
+            return view(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            return await call(*args, **kwargs)
+
+        return functools.wraps(view)(call_async if is_async(view) else call)

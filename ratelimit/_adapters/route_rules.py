@@ -1,0 +1,167 @@
+"""What one `@limits.limit(...)` says, and how it is noted on a view, a class or a router."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final, NamedTuple
+
+from ratelimit._adapters.key_functions import check_key_function
+from ratelimit._adapters.text_limits import read_limits
+from ratelimit._adapters.user_input import check_function, is_async, own_limiter, takes_tiers
+from ratelimit._base import BadValueError, problem_of
+from ratelimit._core import ALGORITHM_NAMES, check_n
+from ratelimit._engine import check_line
+from ratelimit._limiters import LimiterMethods, call_on, can_reserve
+
+_MARKS: Final = "_ratelimit_marks"
+UNAPPLIED: Final = "_ratelimit_unapplied"
+_METHODS: Final = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT")
+
+_log = logging.getLogger("ratelimit")
+
+
+@dataclass(frozen=True, eq=False)
+class RouteRule:
+    limit: Any
+    """Text, a limiter, or a function of the request that gives either."""
+    key: Callable[[Any], Any]
+    algorithm: str
+    cost: int | Callable[[Any], Any] = 1
+    tier: str | Callable[[Any], Any] | None = None
+    methods: frozenset[str] | None = None
+    scope: str | None = None
+    skip: Callable[[Any], Any] | None = None
+    count_if: Callable[[Any], Any] | None = None
+
+    @functools.cached_property
+    def is_dynamic(self) -> bool:
+        return callable(self.limit) and not hasattr(self.limit, "take")
+
+    def check(self, *, blocking: bool) -> None:
+        """Raises ValueError for whatever would go wrong at each request."""
+        check_key_function(self.key, "key", blocking=blocking)
+        functions = {"key": self.key, "skip": self.skip, "count_if": self.count_if}
+        functions |= {
+            what: one for what, one in {"cost": self.cost, "tier": self.tier}.items() if callable(one)
+        }
+        for what, function in (functions | ({"limit": self.limit} if self.is_dynamic else {})).items():
+            if function is not None:
+                check_function(function, what, blocking=blocking)
+                _check_one_argument(function, what)
+        if not callable(self.cost) and check_n(self.cost) < 0:
+            raise BadValueError(f"cost must not be negative, but is {self.cost}")
+        if self.scope is not None:
+            check_line(self.scope, "scope")
+        if self.algorithm not in ALGORITHM_NAMES:
+            raise BadValueError(
+                f"unknown algorithm {self.algorithm!r}; use one of {', '.join(ALGORITHM_NAMES)}"
+            )
+        if not self.is_dynamic:
+            self._check_limit(blocking=blocking)
+
+    def _check_limit(self, *, blocking: bool) -> None:
+        if isinstance(self.limit, str):
+            try:
+                read_limits(self.limit, self.algorithm)
+            except ValueError as error:
+                raise BadValueError(problem_of(error)) from None
+        elif isinstance(self.limit, type) or not callable(take := getattr(self.limit, "take", None)):
+            raise BadValueError(
+                f"a limit must be text, a limiter or a function, not {type(self.limit).__name__}"
+            )
+        elif own := own_limiter(self.limit):
+            call = call_on(own, "key", 1, None)
+            call.engine.place(call.costs, call.options)  # An embedded client refuses a misspelt name here.
+        elif blocking and is_async(take):
+            raise BadValueError("a sync view cannot await an async limiter of your own")
+        if self.tier is not None and (isinstance(self.limit, str) or not takes_tiers(self.limit)):
+            raise BadValueError(
+                "tier needs a client's limiter; for text, give a function that returns the limit"
+            )
+        if self.count_if and not isinstance(self.limit, str):
+            reservable(self.limit)
+
+
+def reservable(limiter: object) -> LimiterMethods:
+    if (own := own_limiter(limiter)) is None or not can_reserve(own):
+        raise BadValueError("count_if needs text, or a limiter of this package whose limits are in one store")
+    return own
+
+
+def _check_one_argument(function: Callable[..., Any], what: str) -> None:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        given = "response" if what == "count_if" else "request"
+        raise BadValueError(f"the {what} function must take one argument, the {given}") from None
+    except ValueError:  # A built-in has no signature.
+        pass
+
+
+def read_methods(methods: Iterable[str] | str | None) -> frozenset[str] | None:
+    if methods is None:
+        return None
+    names = {str(name).upper() for name in ([methods] if isinstance(methods, str) else methods)}
+    if not names or not names <= set(_METHODS):
+        raise BadValueError(f"methods must list some of {', '.join(_METHODS)}, not {methods!r}")
+    # Frameworks answer HEAD with the GET view.
+    return frozenset(names | {"HEAD"} if "GET" in names else names)
+
+
+class Marks(NamedTuple):
+    rules: tuple[RouteRule, ...] = ()
+    exempt: bool = False
+
+
+def marks_of(target: object, owner: object) -> Marks:
+    """`functools.wraps` passes these on to a wrapper, and a class to its subclasses."""
+    marks = getattr(target.func if isinstance(target, partial) else target, _MARKS, {})
+    return marks.get(owner, Marks())  # type: ignore[no-any-return]
+
+
+def mark(target: object, owner: object, rule: RouteRule | None) -> None:
+    """None marks it as exempt."""
+    rules, exempt = marks_of(target, owner)
+    marks = Marks((*rules, rule), exempt) if rule else Marks(rules, exempt=True)
+    holder = target.func if isinstance(target, partial) else getattr(target, "__func__", target)
+    setattr(holder, _MARKS, {**getattr(holder, _MARKS, {}), owner: marks})
+
+
+def handlers_of(view_class: type) -> dict[str, Any]:
+    """The methods of a class-based view, by the HTTP method that each answers."""
+    handlers = {method: getattr(view_class, method.lower(), None) for method in _METHODS}
+    return handlers | {"HEAD": handlers["HEAD"] or handlers["GET"]}
+
+
+def _inside(view: object, depth: int = 8) -> Iterator[object]:
+    """The functions that a view's decorators may have wrapped, with or without `functools.wraps`."""
+    held = [getattr(view, name, None) for name in ("__wrapped__", "__func__", "func")]
+    for cell in getattr(view, "__closure__", None) or ():
+        with suppress(ValueError):  # It is empty.
+            held.append(cell.cell_contents)
+    for inner in filter(inspect.isfunction, held if depth else ()):
+        yield inner
+        yield from _inside(inner, depth - 1)
+
+
+def check_marks(
+    marked: Iterable[tuple[Any, RouteRule]], in_force: Collection[RouteRule], views: Sequence[object]
+) -> None:
+    """Refuse a limit that another decorator keeps from its route, and warn of one that is on no route."""
+    if any(hasattr(view, UNAPPLIED) for view in views):
+        raise BadValueError("@limits.limit needs a limit, as in @limits.limit('100/minute')")
+    if not (lost := [target for target, rule in marked if rule not in in_force]):
+        return
+    served = {id(function) for view in views for function in (view, *_inside(view))}
+    for target in lost:
+        name = getattr(target, "__qualname__", None) or getattr(target, "name", "a router")
+        if id(target) in served or id(inspect.unwrap(target)) in served:
+            raise BadValueError(
+                f"another decorator keeps the limit on {name} from its route; put @limits.limit directly "
+                "below the route's decorator"
+            )
+        _log.warning("the limit on %s has no effect, because no route of this app leads to it", name)
