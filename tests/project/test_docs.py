@@ -10,6 +10,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 import tomllib
 from urllib.parse import urlsplit
 
@@ -31,6 +32,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 CLIENT_PAGES = sorted(ROOT.glob("clients/*/README.md"))
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_REDIS = "redis://localhost:6379/0"
+DJANGO_PROJECT = """
+SECRET_KEY, ROOT_URLCONF, ALLOWED_HOSTS = "test", "__main__", ["testserver"]
+INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes"]
+"""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -43,12 +48,31 @@ class Reader:
         self.address = address
         self.directory = directory
         self.names = {"__name__": "__main__"}
+        self.django_blocks = []
 
     def run_python(self, code, line):
         """What the code prints must be what its `# prints:` comments say."""
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile("\n" * line + code, str(self.page), "exec"), self.names)
         assert printed.getvalue().splitlines() == re.findall(r"# prints: (.*)", code)
+
+    def run_django(self, code, _):
+        """A process can set Django up only once. The first block is the settings, the rest one URLconf."""
+        self.django_blocks.append(code)
+        if code != re.findall(r"```python django\n(.*?)```", self.page.read_text(), re.DOTALL)[-1]:
+            return
+        settings, *blocks = self.django_blocks
+        (self.directory / "settings.py").write_text(settings + DJANGO_PROJECT)
+        (self.directory / "urls.py").write_text("\n".join(["import django; django.setup()", *blocks]))
+        environment = {**clean_environment(), "DJANGO_SETTINGS_MODULE": "settings"}
+        done = subprocess.run(
+            [sys.executable, self.directory / "urls.py"],
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.stdout.splitlines() == re.findall(r"# prints: (.*)", "".join(blocks)), done.stderr
 
     def load_yaml(self, text, line):
         file = self.directory / f"block-at-line-{line}.yaml"
@@ -101,6 +125,7 @@ class Reader:
 
 TREATMENTS = {
     "python": Reader.run_python,
+    "python django": Reader.run_django,
     "yaml": Reader.load_yaml,
     "yaml envoy": Reader.load_envoy_rules,
     "yaml proxy": Reader.find_in_proxy_example,
