@@ -1,9 +1,10 @@
 """The limits that outgoing requests spend: what a request takes from them, and what its response corrects."""
 
+import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
@@ -19,7 +20,7 @@ from ratelimit._base import (
 from ratelimit._core import check_key, check_n
 from ratelimit._engine import check_priority
 from ratelimit._limiters import AsyncReservation, LocalLimiter, Reservation, members_of, reserve_members
-from ratelimit._runtime import Runtime
+from ratelimit._runtime import Runtime, Signal
 from ratelimit.integrations._httpx_headers import count_in, retry_after
 
 T = TypeVar("T")
@@ -96,6 +97,7 @@ class Budget:
         self._remaining_headers = self._headers_by_name(remaining_header)
         self._reserves = self._can_reserve and (self._is_group or settle is not None)
         self._warned_at: dict[str, float] = {}
+        self._unfinished: set[Signal] = set()
 
     def _require_client(self, what: str) -> None:
         if not self._can_reserve:
@@ -156,10 +158,12 @@ class Budget:
         return Admission(key, tier, reservation if reservation.id else None)
 
     async def obey_retry_after(self, admission: Admission, response: Any) -> None:
+        async def block() -> None:
+            if seconds := min(retry_after(response.headers), self._max_block):
+                await outcome(self.runtime, self._limiter.block(admission.key, seconds))
+
         if response.status_code in _BLOCKING_STATUSES:
-            with self.logging_failure("block a key after Retry-After"):
-                if seconds := min(retry_after(response.headers), self._max_block):
-                    await outcome(self.runtime, self._limiter.block(admission.key, seconds))
+            await self.shielded("block a key after Retry-After", block)
 
     async def lower_remaining(self, admission: Admission, response: Any) -> None:
         for name, header in self._remaining_headers.items():
@@ -181,6 +185,30 @@ class Budget:
         if self.settle is None or (costs := self.settle(response)) is None:
             return {}
         return {name: n for name, n in self._by_name(costs).items() if name in reservation.limiters}
+
+    async def shielded(self, action: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Wait for `work`, which goes on to its end even if the waiting task is cancelled."""
+        self._unfinished.add(done := self.runtime.signal())
+
+        async def run() -> None:
+            try:
+                with self.logging_failure(action):
+                    await work()
+            finally:
+                self._unfinished.remove(done)
+                done.set()
+
+        if self.runtime.blocking:
+            await run()
+        else:
+            self.runtime.spawn(run())
+            await done.wait(math.inf)
+
+    async def finish(self) -> None:
+        """Wait for the work that cancelled tasks left behind, because the limiter may be closed next."""
+        for done in list(self._unfinished):
+            if done.loop is asyncio.get_running_loop():  # Work on a loop that has closed never ends.
+                await done.wait(math.inf)
 
     @contextmanager
     def logging_failure(self, action: str) -> Iterator[None]:

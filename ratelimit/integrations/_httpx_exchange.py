@@ -4,6 +4,7 @@
 imports neither, and uses the package that the request came from.
 """
 
+import asyncio
 import functools
 import sys
 import time
@@ -57,7 +58,13 @@ async def exchange(budget: Budget, request: Any, send: Callable[[Any], Any]) -> 
 
 
 def _errors_before_sending(package: ModuleType) -> tuple[type[Exception], ...]:
-    return package.ConnectError, package.ConnectTimeout, package.PoolTimeout, package.UnsupportedProtocol
+    return (
+        package.ConnectError,
+        package.ConnectTimeout,
+        package.PoolTimeout,
+        package.ProxyError,
+        package.UnsupportedProtocol,
+    )
 
 
 async def _call(budget: Budget, method: Callable[[], Any]) -> None:
@@ -127,7 +134,7 @@ class _Stream:
     def __iter__(self) -> Iterator[bytes]:
         try:
             yield from map(self._body.keep, self._body.stream)
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             self.close()
             raise
 
@@ -143,7 +150,7 @@ class _AsyncStream:
         try:
             async for chunk in self._body.stream:
                 yield self._body.keep(chunk)
-        except Exception:
+        except (Exception, asyncio.CancelledError):
             await self.aclose()
             raise
 

@@ -1,6 +1,5 @@
 """A request's reservation, kept open from before the request is sent until its response is closed."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -8,7 +7,7 @@ from typing import Any, Final
 
 from ratelimit._adapters import outcome
 from ratelimit._limiters import AsyncReservation, Reservation
-from ratelimit._runtime import Runtime, Signal
+from ratelimit._runtime import Signal
 from ratelimit.integrations._httpx_budget import Budget
 
 _RENEWALS_PER_TTL: Final = 3  # So one can fail without the reservation expiring.
@@ -24,11 +23,7 @@ class Lease:
         """Stop renewing and run `ending`. Only the first call does anything."""
         if self._first.acquire(blocking=False):
             self._ended.set()
-            await _shielded(self._budget.runtime, self._logging_failure(ending()))
-
-    async def _logging_failure(self, ending: Coroutine[Any, Any, None]) -> None:
-        with self._budget.logging_failure("end a reservation"):
-            await ending
+            await self._budget.shielded("end a reservation", ending)
 
 
 async def _renew(
@@ -44,20 +39,3 @@ async def _renew(
             await outcome(budget.runtime, reservation.settle() if dropped else reservation.renew())
         if dropped:
             return
-
-
-async def _shielded(runtime: Runtime, work: Coroutine[Any, Any, None]) -> None:
-    """Wait for `work`, which goes on to its end even if the waiting task is cancelled."""
-    if runtime.blocking:
-        await work
-        return
-    done = runtime.signal()
-
-    async def run() -> None:
-        try:
-            await work
-        finally:
-            done.set()
-
-    runtime.spawn(run())
-    await done.wait(math.inf)

@@ -124,6 +124,7 @@ class AsyncRateLimitTransport(_Transport):
     async def aclose(self) -> None:
         for transport in self._all_wrapped():
             await transport.aclose()
+        await self._budget.finish()
 
     async def __aenter__(self) -> Self:
         if self._given is not None:
@@ -133,3 +134,4 @@ class AsyncRateLimitTransport(_Transport):
     async def __aexit__(self, *error: object) -> None:
         for transport in self._all_wrapped():
             await transport.__aexit__(*error)
+        await self._budget.finish()

@@ -60,6 +60,10 @@ class Provider(BaseHTTPRequestHandler):
     def do_POST(self):
         self.do_GET()
 
+    def do_CONNECT(self):
+        self.send_response_only(403)
+        self.end_headers()
+
 
 @pytest.fixture
 def provider():
@@ -124,6 +128,17 @@ def caller(is_async, clock, loop, provider):
     yield caller
     if caller.http:
         caller.close(caller.http)
+
+
+@pytest.fixture
+def on_redis(is_async, redis_server, prefix, loop, provider):
+    config = {"limiters": LIMITERS, "store": redis_server.url, "store_prefix": prefix, "store_timeout": "20s"}
+    with EmbeddedClient(config) as other:
+        limits = (aio.EmbeddedClient if is_async else EmbeddedClient)(config)
+        caller = Caller(is_async, limits, other, loop, provider.url)
+        yield caller
+        caller.close(caller.http)
+        caller.run(limits.close)
 
 
 @pytest.fixture
@@ -250,6 +265,47 @@ def test_a_block_holds_requests_back_until_it_ends(caller, clock):
     assert caller.get().status_code == 200
 
 
+@pytest.mark.parametrize("names", [("rpm",), BUDGET])
+def test_a_429_blocks_the_key_for_another_worker_on_redis(on_redis, provider, names):
+    on_redis.connect(*names)
+    assert on_redis.get(status=429, retry_after=200).status_code == 429
+    transport = RateLimitTransport(on_redis.other.keyed(*names))
+    with httpx.Client(transport=transport) as http, pytest.raises(WaitTimeoutError):
+        http.get(provider.url)
+    assert provider.seen == ["/"]
+    assert 200 - PATIENCE < on_redis.blocked_for() <= 200
+
+
+@only_async
+@pytest.mark.parametrize("closing", ["aclose", "__aexit__"])
+def test_a_cancelled_request_has_blocked_and_freed_its_slot_once_the_client_closes(on_redis, loop, closing):
+    def cancel_until_done(task):
+        if task.cancel():
+            task.get_loop().call_soon(cancel_until_done, task)
+
+    def busy(request):
+        cancel_until_done(asyncio.current_task())
+        return httpx.Response(429, headers={"retry-after": "200"})
+
+    async def request_then_close():
+        await asyncio.wait([task := asyncio.create_task(on_redis.http.get("/"))])
+        await getattr(on_redis.http, closing)()
+        # The loop stands still during these calls, so nothing can finish late.
+        blocked = [on_redis.other.inspect(name, HOST).blocked_for > 0 for name in BUDGET]
+        return task.cancelled(), blocked, on_redis.used()[2]
+
+    on_redis.connect(*BUDGET, transport=httpx.MockTransport(busy))
+    assert loop.call(request_then_close) == (True, [True] * 3, 0)
+
+
+def test_a_cost_of_0_is_neither_blocked_nor_settled(caller):
+    caller.connect(*BUDGET, cost={"tpm": 0}, settle=usage)
+    caller.get(status=429, retry_after=30)
+    caller.close(caller.http)
+    caller.connect(*BUDGET, cost=0, settle=usage)
+    assert (caller.get().status_code, caller.used()) == (200, (1, 0, 0))
+
+
 @pytest.mark.parametrize(("left", "used"), [("3", 7), ("0", 10), ("500", 1), ("-1", 1), ("3.5", 1), ("x", 1)])
 def test_a_reported_balance_only_ever_lowers_ours(caller, caplog, left, used):
     caller.connect("rpm", remaining_header="Left")
@@ -339,6 +395,36 @@ def test_a_request_that_could_not_connect_is_given_back(caller):
     with pytest.raises(httpx.ConnectError):
         caller.get(f"http://{HOST}:{free_port()}")
     assert caller.used() == (0, 0, 0)
+
+
+def test_a_request_whose_tunnel_was_refused_is_given_back(caller, provider):
+    wrapped = (httpx.AsyncHTTPTransport if caller.is_async else httpx.HTTPTransport)(proxy=provider.url)
+    caller.connect(*BUDGET, cost={"tpm": 300}, transport=wrapped)
+    with pytest.raises(httpx.ProxyError):
+        caller.get(provider.url.replace("http", "https"))
+    assert caller.used() == (0, 0, 0)
+
+
+@only_async
+def test_a_cancelled_read_frees_its_slot(caller, loop):
+    caller.connect(*BUDGET)
+    response = caller.stream("/slow")
+    with pytest.raises(TimeoutError):
+        loop.call(asyncio.wait_for, response.aread(), 0.01)
+    assert caller.used() == (1, 1, 0)
+
+
+@pytest.mark.parametrize("is_async", [False])
+def test_an_interrupted_read_frees_its_slot(caller):
+    def body():
+        yield b"{"
+        raise KeyboardInterrupt
+
+    caller.connect(*BUDGET, transport=httpx.MockTransport(lambda _: httpx.Response(200, content=body())))
+    response = caller.stream()
+    with pytest.raises(KeyboardInterrupt):
+        response.read()
+    assert caller.used() == (1, 1, 0)
 
 
 @only_async
