@@ -7,7 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
-from ratelimit._core import TAKE, Failure, Mode, Reason, Ticket, Verdict, likely_reason, named
+from ratelimit._core import TAKE, Failure, Mode, Reason, Run, Ticket, Verdict, likely_reason, named
 from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
 
@@ -71,5 +71,7 @@ def read_options(request: Any, mode: Mode) -> CallOptions:
     tier, request_id = request.tier, request.request_id if mode is TAKE else ""
     if request.HasField("ticket"):
         sent = request.ticket
-        return CallOptions(tier, request_id, ticket=Ticket(sent.id, sent.priority, read_time(sent.waited)))
+        runs = tuple(Run(run.size, run.priority, read_time(run.waited)) for run in sent.followers)
+        ticket = Ticket(sent.id, sent.priority, read_time(sent.waited), False, sent.local_line, runs)
+        return CallOptions(tier, request_id, ticket=ticket)
     return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS

@@ -6,7 +6,9 @@ while its loop runs, and the foremost waiter of each other loop, and of the thre
 
 import itertools
 import math
+import secrets
 import threading
+import time
 from asyncio import AbstractEventLoop
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +16,8 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, Final
 
-from ratelimit._base import ON_ADVANCE
+from ratelimit._base import ON_ADVANCE, SECOND
+from ratelimit._core import MAX_RUNS, Run
 from ratelimit._runtime import PerProcess, Signal
 
 MAX_RELEASED: Final = 64
@@ -27,12 +30,15 @@ _arrivals: Final = itertools.count()
 class Waiter:
     def __init__(self, costs: Sequence[int], priority: int, deadline: float, signal: Signal) -> None:
         self.smallest_cost, self.cost, self.deadline, self.signal = min(costs), max(costs), deadline, signal
-        arrival = next(_arrivals)
+        self.priority, self.began, arrival = priority, time.monotonic(), next(_arrivals)
         # The greatest comes first, and lies at the end of its list, where a removal moves no other.
         self.standing, self.urgency = (priority, -arrival), (-deadline, -arrival)
         self.released = False
         """There was room for this waiter and all ahead of it, so it need not wait for its turn."""
         self.asleep = False
+
+    def waited(self, now: float) -> int:
+        return max(round((now - self.began) * SECOND), 0)
 
 
 def _remove(waiters: list[Waiter], waiter: Waiter, key: Callable[[Waiter], Any]) -> None:
@@ -41,7 +47,7 @@ def _remove(waiters: list[Waiter], waiter: Waiter, key: Callable[[Waiter], Any])
 
 
 class LocalLine:
-    """Its methods take a time that does not depend on how many are waiting."""
+    """No method visits every waiter. They search in halves, and joining shifts a list by one memory move."""
 
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
@@ -50,11 +56,41 @@ class LocalLine:
         self._by_deadline: list[Waiter] = []
         self._closed_until, self._closed_to = 0.0, 0
         self.was_denied = False
+        self.name = secrets.token_hex(8)
+        self.has_runs = False
+        """Whether the store may still hold places for followers."""
+        self._grew = False
+        self._listener: Waiter | None = None
 
     def add(self, waiter: Waiter) -> None:
         insort(self.by_loop.setdefault(waiter.signal.loop, []), waiter, key=_STANDING)
         if waiter.deadline < math.inf:
             insort(self._by_deadline, waiter, key=_URGENCY)
+        self._grew = True
+        if self._listener:
+            self._listener.signal.set()
+
+    def followers(self, waiter: Waiter, now: float) -> tuple[Run, ...]:
+        """Those behind it on its own loop, in runs that double in size. None until room has run short."""
+        runs: list[Run] = []
+        with self._lock:
+            if self.was_denied:
+                self._grew, self._listener, peers = False, None, self.by_loop[waiter.signal.loop]
+                end = bisect_left(peers, waiter.standing, key=_STANDING)
+                while end and len(runs) < MAX_RUNS:
+                    start = 0 if len(runs) == MAX_RUNS - 1 else max(end - 2 ** len(runs), 0)
+                    if peers[start].priority != (priority := peers[end - 1].priority):
+                        start = bisect_left(peers, (priority,), start, end, key=_STANDING)
+                    runs.append(Run(end - start, priority, peers[start].waited(now)))
+                    end = start
+        return tuple(runs)
+
+    def listen(self, first: Waiter) -> None:
+        """Wake it once there are followers that the store has not been told of."""
+        with self._lock:
+            self._listener = first
+            if self._grew and len(self.by_loop[first.signal.loop]) > 1:
+                first.signal.set()
 
     def _front(self, most: int) -> list[Waiter]:
         """The foremost waiters that can run now, in order."""
@@ -74,7 +110,7 @@ class LocalLine:
             return self.by_loop[waiter.signal.loop][-1] is waiter
 
     def closed_until(self, waiter: Waiter) -> float:
-        """A time before which this waiter surely has no room, because one that wants no more had none."""
+        """A time before which this waiter has no room, unless some was freed since the first last asked."""
         return self._closed_until if waiter.smallest_cost >= self._closed_to else 0.0
 
     def close(self, denied: Waiter, until: float) -> None:
@@ -83,6 +119,13 @@ class LocalLine:
             self.was_denied, self._closed_until, self._closed_to = True, until, denied.cost
             while self._by_deadline and self._by_deadline[-1].deadline < until:
                 self._by_deadline.pop().signal.set()
+
+    def reopen(self) -> None:
+        """There is room sooner than the first was told."""
+        with self._lock:
+            self._closed_until = 0.0
+            for first in self._front(1):
+                first.signal.set()
 
     def remove(self, waiter: Waiter, room: int) -> None:
         if (peers := self.by_loop.get(waiter.signal.loop)) is None:
@@ -116,11 +159,13 @@ class _Lines:
             line.add(waiter)
             return line
 
-    def leave(self, place: Hashable, line: LocalLine, waiter: Waiter, room: int) -> None:
+    def leave(self, place: Hashable, line: LocalLine, waiter: Waiter, room: int) -> bool:
+        """Returns whether it was the last."""
         with self._lock:
             line.remove(waiter, room)
             if not line.by_loop and self._lines.get(place) is line:
                 del self._lines[place]
+            return not line.by_loop
 
     def everyone(self) -> list[Waiter]:
         with self._lock:

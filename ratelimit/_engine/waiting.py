@@ -1,8 +1,8 @@
 """Wait, for every limiter: ask, sleep for `retry_after`, and ask again.
 
 Waiters go by priority and then by arrival. They stand in two lines. In `local_line.py` stand those of this
-process, and only the first of them asks. Its calls carry a ticket, which holds its place among other
-processes in the store's own line.
+process, and only the first of them asks. Its calls carry a ticket, which holds its place and those of its
+followers among other processes, in the store's own line.
 """
 
 import asyncio
@@ -20,14 +20,13 @@ from ratelimit._base import (
     Duration,
     ExceedsLimitError,
     InvalidNError,
-    RateLimitError,
     WaitCancelledError,
     WaitTimeoutError,
     microseconds,
 )
 from ratelimit._core import LONGEST_SLEEP, LOOK, TAKE, Mode, Result, Ticket, check_n, verdict_of
 from ratelimit._engine.local_line import LINES, MAX_RELEASED, LocalLine, Waiter
-from ratelimit._runtime import Runtime
+from ratelimit._runtime import Runtime, Signal
 
 R = TypeVar("R", bound=Result)
 
@@ -35,6 +34,8 @@ Ask: TypeAlias = Callable[[Mode, Ticket | None], Awaitable[R]]
 
 _CANCEL_POLL: Final = 0.02  # A thread cannot sleep on two events at once.
 _WATCH_INTERVAL: Final = 0.1
+_NEWS_INTERVAL: Final = 0.05  # The store is told of new followers no more often.
+_HAND_IN_PATIENCE: Final = 0.1
 _MAX_PRIORITY: Final = 2**31 - 1
 
 
@@ -54,10 +55,11 @@ def _earliest_room(denial: Result) -> float:
 
 
 class _Wait(Generic[R]):
-    def __init__(self, ask: Ask[R], waiter: Waiter, priority: int, cancel: threading.Event | None) -> None:
-        self._ask, self._waiter, self._cancel = ask, waiter, cancel
-        self._ticket, self._began = Ticket(secrets.token_hex(8), priority), time.monotonic()
-        self._holds_ticket = False
+    def __init__(
+        self, runtime: Runtime, ask: Ask[R], waiter: Waiter, line: LocalLine, cancel: threading.Event | None
+    ) -> None:
+        self._runtime, self._ask, self._waiter, self._line, self._cancel = runtime, ask, waiter, line, cancel
+        self._ticket, self._holds_ticket = Ticket(secrets.token_hex(8), waiter.priority), False
 
     def _check_cancel(self) -> None:
         if self._cancel is not None and self._cancel.is_set():
@@ -76,41 +78,72 @@ class _Wait(Generic[R]):
             await waiter.signal.wait(left if self._cancel is None else min(left, _CANCEL_POLL))
         waiter.asleep = False
 
-    async def run(self, line: LocalLine) -> R:
-        waiter, waited = self._waiter, 0
-        # A cost that can never fit, or not in time, is refused now and not when its turn comes.
+    async def _look(self) -> None:
+        """Give up if the store says that the cost can never fit, or not in time."""
+        if not (answer := await self._ask(LOOK, None)):
+            self._check_deadline(_earliest_room(answer))
+
+    async def _take(self, now: float) -> R:
+        waiter, line = self._waiter, self._line
+        waiter.released, self._holds_ticket = False, True
+        followers, line.has_runs = line.followers(waiter, now), False
+        ticket = self._ticket._replace(waited=waiter.waited(now), local_line=line.name, followers=followers)
+        try:
+            answer = await self._ask(TAKE, ticket)
+        finally:
+            if followers:  # This call may have reached the store after a later one.
+                line.has_runs = True
+        self._holds_ticket = not answer and not answer.degraded and answer.retry_after > 0
+        return answer
+
+    async def run(self) -> R:
+        waiter, line, now = self._waiter, self._line, self._waiter.began
         if waiter.cost > 1 and not line.is_first(waiter):
-            if not (answer := await self._ask(LOOK, None)):
-                self._check_deadline(_earliest_room(answer))
-            waited = self._waited()
+            await self._look()
+            now = time.monotonic()
         while True:
             waiter.signal.clear()
             self._check_cancel()
             first = line.is_first(waiter)
             last_chance = time.monotonic() >= waiter.deadline and not line.was_denied
             if first or waiter.released or last_chance:
-                waiter.released, self._holds_ticket = False, True
-                answer = await self._ask(TAKE, self._ticket._replace(waited=waited))
-                self._holds_ticket = not answer and not answer.degraded and answer.retry_after > 0
-                if answer:
+                if answer := await self._take(now):
                     return answer
                 self._check_deadline(earliest_room := _earliest_room(answer))
                 if first:
                     line.close(waiter, earliest_room)
-                    await self._sleep(min(answer.retry_after, LONGEST_SLEEP / SECOND))
+                    await self._sleep(min(answer.retry_after, _NEWS_INTERVAL))
+                    if (rest := min(answer.retry_after, LONGEST_SLEEP / SECOND) - _NEWS_INTERVAL) > 0:
+                        line.listen(waiter)
+                        await self._sleep(rest)
             else:
-                self._check_deadline(line.closed_until(waiter))
+                if line.closed_until(waiter) > waiter.deadline:
+                    await self._look()
+                    line.reopen()
+                self._check_deadline(0.0)
                 await self._sleep(_WATCH_INTERVAL if line.keeps_watch(waiter) else math.inf)
-            waited = self._waited()
+            now = time.monotonic()
 
-    def _waited(self) -> int:
-        return round((time.monotonic() - self._began) * SECOND)
+    def _hand_in(self, ticket: Ticket) -> Signal:
+        """The store would drop it soon anyway. This lets those behind go on at once."""
+        done = self._runtime.signal()
+
+        async def send() -> None:
+            with suppress(Exception):  # Nobody is left to tell, and the client may have been closed.
+                await self._ask(LOOK, ticket)
+            done.set()
+
+        self._runtime.spawn(send())
+        return done
 
     async def hand_in_ticket(self) -> None:
-        """The store would drop it soon anyway. This lets those behind go on at once."""
+        """Stay for a store that answers promptly, so that the next call does not find this ticket ahead."""
         if self._holds_ticket:
-            with suppress(RateLimitError):
-                await self._ask(LOOK, self._ticket)
+            await self._hand_in(self._ticket).wait(_HAND_IN_PATIENCE)
+
+    def hand_in_runs(self) -> None:
+        if self._line.has_runs:
+            self._hand_in(self._ticket._replace(local_line=self._line.name))
 
 
 async def wait(
@@ -126,20 +159,20 @@ async def wait(
     if (least := min(map(check_n, costs))) <= 0:
         raise InvalidNError(f"n must be positive, not {least}")
     patience = math.inf if timeout in (None, math.inf) else microseconds(timeout, "timeout") / SECOND
-    waiter = Waiter(
-        costs, priority := check_priority(priority), time.monotonic() + patience, runtime.signal()
-    )
-    lines, waiting, room = LINES.get(), _Wait(ask, waiter, priority, cancel), 0
-    line = lines.join(place, waiter)
+    waiter = Waiter(costs, check_priority(priority), time.monotonic() + patience, runtime.signal())
+    line = (lines := LINES.get()).join(place, waiter)
+    waiting, room, can_call = _Wait(runtime, ask, waiter, line, cancel), 0, False
     try:
-        answer = await waiting.run(line)
-        room = MAX_RELEASED * waiter.cost if answer.degraded else answer.remaining
+        answer = await waiting.run()
+        room, can_call = MAX_RELEASED * waiter.cost if answer.degraded else answer.remaining, True
         return answer
     except (WaitTimeoutError, WaitCancelledError, asyncio.CancelledError):
         await waiting.hand_in_ticket()
+        can_call = True
         raise
     finally:
-        lines.leave(place, line, waiter, room)
+        if lines.leave(place, line, waiter, room) and can_call:
+            waiting.hand_in_runs()
 
 
 async def ask_once(ask: Ask[R], priority: int) -> R:

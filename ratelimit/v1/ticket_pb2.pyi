@@ -3,9 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -27,22 +29,74 @@ class Ticket(_message.Message):
     ticket that is 0.6 seconds late is dropped. When the reason is QUEUE or
     CONCURRENCY, `retry_after` is only a hint, and no cause to give up.
 
+    Within a process, waiters on the same counters form a local line, in the same
+    order. Only its first asks, and it lists those behind it as `followers`. When
+    another joins, the first asks again within 50 ms. When the first has its
+    answer or gives up, the next asks at once.
+
     A check with the ticket takes it out of line. A call without a ticket is not
     held back by the line, and an older server ignores tickets.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Run(_message.Message):
+        """Waiters of one priority in a row. They stand where the last of them does."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SIZE_FIELD_NUMBER: _builtins.int
+        PRIORITY_FIELD_NUMBER: _builtins.int
+        WAITED_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
+        """How many they are."""
+        priority: _builtins.int
+        """The priority of each."""
+        @_builtins.property
+        def waited(self) -> _duration_pb2.Duration:
+            """How long the last of them has waited so far."""
+
+        def __init__(
+            self,
+            *,
+            size: _builtins.int = ...,
+            priority: _builtins.int = ...,
+            waited: _duration_pb2.Duration | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["waited", b"waited"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "size", b"size", "waited", b"waited"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     WAITED_FIELD_NUMBER: _builtins.int
+    LOCAL_LINE_FIELD_NUMBER: _builtins.int
+    FOLLOWERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """1 to 64 bytes, random, and the same for all the calls of one wait."""
     priority: _builtins.int
     """Higher goes first."""
+    local_line: _builtins.str
+    """Up to 64 bytes, random, and the same for all the waits of one local line.
+    Needed with `followers`. Each call replaces the followers that were last
+    listed under this name, and is not held back by them.
+    """
     @_builtins.property
     def waited(self) -> _duration_pb2.Duration:
         """How long its owner has waited so far, from which its arrival is reckoned."""
+
+    @_builtins.property
+    def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ticket.Run]:
+        """Those behind the owner in its local line, in order, as at most 6 runs. Each
+        of them is taken to cost as much as the owner. They keep their places for
+        0.6 seconds after the owner's grant, so that the next has time to ask.
+
+        Short runs keep the order of arrival best. Runs of 1, 2, 4, 8, 16 and then
+        the rest do well, each cut short where the priority changes.
+        """
 
     def __init__(
         self,
@@ -50,10 +104,12 @@ class Ticket(_message.Message):
         id: _builtins.str = ...,
         priority: _builtins.int = ...,
         waited: _duration_pb2.Duration | None = ...,
+        local_line: _builtins.str = ...,
+        followers: _abc.Iterable[Global___Ticket.Run] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["waited", b"waited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "priority", b"priority", "waited", b"waited"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["followers", b"followers", "id", b"id", "local_line", b"local_line", "priority", b"priority", "waited", b"waited"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

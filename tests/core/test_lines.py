@@ -22,6 +22,7 @@ from tests.support.internals import (
     Limit,
     RecordOp,
     RecordRequest,
+    Run,
     Ticket,
     backend_of,
     build_rule,
@@ -183,7 +184,7 @@ def test_a_full_line_keeps_its_best_tickets_and_then_expires(twins, redis_server
     assert reasons(twins.ask([(limit, "key", 1)], Ticket("late"))) == ["queue"]
     assert reasons(twins.ask([(limit, "key", 1)], Ticket("urgent", priority=1))) == ["limit"]
     (line,) = redis_server.client.keys(f"*@line:{limit.name}:*")
-    assert redis_server.client.strlen(line) == 8 + 48 * MAX_TICKETS
+    assert redis_server.client.strlen(line) == 16 + 49 * MAX_TICKETS
     assert redis_server.client.pttl(line) > 0
     twins.move_to(SECOND // 100)
     assert [
@@ -192,3 +193,88 @@ def test_a_full_line_keeps_its_best_tickets_and_then_expires(twins, redis_server
     twins.move_to(2 * SECOND)
     assert twins.ask([(limit, "key", 1)], Ticket("late")).admitted
     assert not redis_server.client.exists(line)
+
+
+def leading(name, priority=0, waited=0, *followers):
+    """A ticket of the process whose name is the first letter."""
+    return Ticket(name, priority, waited, local_line=name[0], followers=followers)
+
+
+@pytest.mark.parametrize("kind", ALGORITHMS)
+@pytest.mark.parametrize(("priority", "waited"), [(9, 0), (0, 1000)], ids=["priority", "arrival"])
+def test_room_that_comes_in_a_lump_is_set_aside_for_followers(twins, kind, priority, waited):
+    one = [(limit := limit_of(kind, 4, 1000), "key", 1)]
+    at = twins.ask([(limit, "key", 4)]).at
+    assert not twins.ask(one, leading("b")).admitted
+    assert not twins.ask(one, leading("a0", priority, waited, Run(2, priority, waited))).admitted
+    for store in twins.stores:
+        run_sync(backend_of(store).decide(BLOCKING, [Group([Charge(limit, "key", 3, REFUND, at=at)])]))
+    for index in range(3):
+        assert reasons(twins.ask(one, leading("b"))) == ["queue"]
+        followers = [Run(2 - index, priority, waited)] * (index < 2)
+        assert twins.ask(one, leading(f"a{index}", priority, waited, *followers)).admitted
+    assert reasons(twins.ask(one, leading("b"))) == ["limit"]
+
+
+def test_followers_hold_up_only_those_behind_them_and_not_for_long(twins):
+    one = [(limit_of(period=1000), "key", 1)]
+    assert twins.ask(one, leading("a", 0, 500, Run(2**32 - 1, 0, 300))).admitted
+    assert twins.ask(one, leading("b", 0, 400)).admitted
+    assert reasons(twins.ask(one, leading("c", 0, 200))) == ["queue"]
+    twins.move_to(600_000)
+    assert twins.ask(one, leading("c", 0, 200)).admitted
+
+
+def test_followers_never_stand_ahead_of_their_ticket(twins):
+    one = [(limit := limit_of(count=1), "key", 1)]
+    twins.ask([(limit, "key", 1)])
+    tickets = [leading("a", 0, 2, Run(1, 5, 0), Run(1, 0, 9)), leading("b", 0, 1, Run(1, 5, 0), Run(1, 0, 9))]
+    assert not any(twins.ask(one, ticket).admitted for ticket in tickets)
+    twins.move_to(SECOND)
+    assert twins.ask(one, tickets[0]).admitted
+
+
+def test_a_group_that_is_far_back_in_another_line_holds_up_nobody_here(twins):
+    site, quota = limit_of(), limit_of(count=100, period=3600)
+    twins.ask([(quota, "key", 10)])
+    assert not twins.ask([(quota, "key", 100)], Ticket("large")).admitted
+    assert reasons(twins.ask([(quota, "key", 1), (site, "key", 10)], Ticket("group"))) == ["queue", None]
+    assert twins.ask([(site, "key", 1)], Ticket("other")).admitted
+
+
+def hold_slots(twins, count):
+    slots = limit_of("concurrency", count)
+    record = RecordRequest(RecordOp.ISSUE, unique_name(), bytes(16), bytes(16), ttl=60 * SECOND)
+    assert twins.ask([(slots, "key", count)], record=record).admitted
+    return slots
+
+
+def test_a_group_holds_its_other_limits_only_while_it_is_next_in_a_line_for_slots_that_moves(twins):
+    tokens, slots = limit_of(), hold_slots(twins, 1)
+    group = [(tokens, "key", 6), (slots, "key", 1)]
+
+    def others_get(n):
+        assert not any(twins.ask(group, Ticket(name)).admitted for name in ("next", "later"))
+        return twins.ask([(tokens, "key", n)], Ticket("other", leaves=True), LOOK).admitted
+
+    assert [others_get(4), others_get(5)] == [True, False]
+    for time in range(1, 4):
+        twins.move_to(time * SECOND // 2)
+        assert others_get(10) == (time == 3)
+
+
+def test_those_next_for_a_slot_ask_soonest_and_all_slow_down_while_none_is_freed(twins):
+    one, sleeps = [(hold_slots(twins, 2), "key", 1)], []
+    for time in 0, 16_000, 500_000:
+        twins.move_to(time)
+        sleeps.append([twins.ask(one, Ticket(name)).verdicts[0].wait for name in "abc"])
+    assert sleeps == [[1000, 1000, 11_000], [3000, 3000, 13_000], [50_000] * 3]
+    assert twins.ask(one).verdicts[0].wait == 50_000
+
+
+def test_a_waiter_backs_off_while_one_ahead_leaves_its_room_untaken(twins):
+    limit = limit_of(count=1000)
+    twins.ask([(limit, "key", 100)])
+    waiters = [Waiter(0, 0, 0, [(limit, "key", 1000)], dies_after=1), Waiter(1, 1, 0, [(limit, "key", 1)])]
+    ((last, _),) = play(twins, waiters)
+    assert (last.asked, last.last_asked) == (11, 700_000)

@@ -30,6 +30,11 @@ const (
 // ticket that is 0.6 seconds late is dropped. When the reason is QUEUE or
 // CONCURRENCY, `retry_after` is only a hint, and no cause to give up.
 //
+// Within a process, waiters on the same counters form a local line, in the same
+// order. Only its first asks, and it lists those behind it as `followers`. When
+// another joins, the first asks again within 50 ms. When the first has its
+// answer or gives up, the next asks at once.
+//
 // A check with the ticket takes it out of line. A call without a ticket is not
 // held back by the line, and an older server ignores tickets.
 type Ticket struct {
@@ -39,7 +44,18 @@ type Ticket struct {
 	// Higher goes first.
 	Priority int32 `protobuf:"zigzag32,2,opt,name=priority,proto3" json:"priority,omitempty"`
 	// How long its owner has waited so far, from which its arrival is reckoned.
-	Waited        *durationpb.Duration `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
+	Waited *durationpb.Duration `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
+	// Up to 64 bytes, random, and the same for all the waits of one local line.
+	// Needed with `followers`. Each call replaces the followers that were last
+	// listed under this name, and is not held back by them.
+	LocalLine string `protobuf:"bytes,4,opt,name=local_line,json=localLine,proto3" json:"local_line,omitempty"`
+	// Those behind the owner in its local line, in order, as at most 6 runs. Each
+	// of them is taken to cost as much as the owner. They keep their places for
+	// 0.6 seconds after the owner's grant, so that the next has time to ask.
+	//
+	// Short runs keep the order of arrival best. Runs of 1, 2, 4, 8, 16 and then
+	// the rest do well, each cut short where the priority changes.
+	Followers     []*Ticket_Run `protobuf:"bytes,5,rep,name=followers,proto3" json:"followers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -95,13 +111,98 @@ func (x *Ticket) GetWaited() *durationpb.Duration {
 	return nil
 }
 
+func (x *Ticket) GetLocalLine() string {
+	if x != nil {
+		return x.LocalLine
+	}
+	return ""
+}
+
+func (x *Ticket) GetFollowers() []*Ticket_Run {
+	if x != nil {
+		return x.Followers
+	}
+	return nil
+}
+
+// Waiters of one priority in a row. They stand where the last of them does.
+type Ticket_Run struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many they are.
+	Size uint32 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
+	// The priority of each.
+	Priority int32 `protobuf:"zigzag32,2,opt,name=priority,proto3" json:"priority,omitempty"`
+	// How long the last of them has waited so far.
+	Waited        *durationpb.Duration `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ticket_Run) Reset() {
+	*x = Ticket_Run{}
+	mi := &file_ratelimit_v1_ticket_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ticket_Run) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ticket_Run) ProtoMessage() {}
+
+func (x *Ticket_Run) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_ticket_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ticket_Run.ProtoReflect.Descriptor instead.
+func (*Ticket_Run) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_ticket_proto_rawDescGZIP(), []int{0, 0}
+}
+
+func (x *Ticket_Run) GetSize() uint32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Ticket_Run) GetPriority() int32 {
+	if x != nil {
+		return x.Priority
+	}
+	return 0
+}
+
+func (x *Ticket_Run) GetWaited() *durationpb.Duration {
+	if x != nil {
+		return x.Waited
+	}
+	return nil
+}
+
 var File_ratelimit_v1_ticket_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_ticket_proto_rawDesc = "" +
 	"\n" +
-	"\x19ratelimit/v1/ticket.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"g\n" +
+	"\x19ratelimit/v1/ticket.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa8\x02\n" +
 	"\x06Ticket\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
+	"\bpriority\x18\x02 \x01(\x11R\bpriority\x121\n" +
+	"\x06waited\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x06waited\x12\x1d\n" +
+	"\n" +
+	"local_line\x18\x04 \x01(\tR\tlocalLine\x126\n" +
+	"\tfollowers\x18\x05 \x03(\v2\x18.ratelimit.v1.Ticket.RunR\tfollowers\x1ah\n" +
+	"\x03Run\x12\x12\n" +
+	"\x04size\x18\x01 \x01(\rR\x04size\x12\x1a\n" +
 	"\bpriority\x18\x02 \x01(\x11R\bpriority\x121\n" +
 	"\x06waited\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x06waitedBQ\n" +
 	"\fratelimit.v1B\vTicketProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
@@ -118,18 +219,21 @@ func file_ratelimit_v1_ticket_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_ticket_proto_rawDescData
 }
 
-var file_ratelimit_v1_ticket_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_ratelimit_v1_ticket_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
 var file_ratelimit_v1_ticket_proto_goTypes = []any{
 	(*Ticket)(nil),              // 0: ratelimit.v1.Ticket
-	(*durationpb.Duration)(nil), // 1: google.protobuf.Duration
+	(*Ticket_Run)(nil),          // 1: ratelimit.v1.Ticket.Run
+	(*durationpb.Duration)(nil), // 2: google.protobuf.Duration
 }
 var file_ratelimit_v1_ticket_proto_depIdxs = []int32{
-	1, // 0: ratelimit.v1.Ticket.waited:type_name -> google.protobuf.Duration
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	2, // 0: ratelimit.v1.Ticket.waited:type_name -> google.protobuf.Duration
+	1, // 1: ratelimit.v1.Ticket.followers:type_name -> ratelimit.v1.Ticket.Run
+	2, // 2: ratelimit.v1.Ticket.Run.waited:type_name -> google.protobuf.Duration
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_ticket_proto_init() }
@@ -143,7 +247,7 @@ func file_ratelimit_v1_ticket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_ticket_proto_rawDesc), len(file_ratelimit_v1_ticket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   1,
+			NumMessages:   2,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -54,6 +54,11 @@ def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
             "id": ticket.id,
             "priority": ticket.priority,
             "waited": wire_duration(ticket.waited),
+            "local_line": ticket.local_line,
+            "followers": [
+                {"size": size, "priority": priority, "waited": wire_duration(waited)}
+                for size, priority, waited in ticket.followers
+            ],
         }
     return fields
 
