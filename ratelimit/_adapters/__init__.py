@@ -1,6 +1,6 @@
 """From a request or a function call to a key and an answer, for any framework."""
 
-from ratelimit._adapters.admission import Admission
+from ratelimit._adapters.admission import Admission, check_blocking
 from ratelimit._adapters.decorator import limited
 from ratelimit._adapters.headers import (
     Headers,
@@ -8,6 +8,7 @@ from ratelimit._adapters.headers import (
     Quota,
     asgi_headers,
     check_style,
+    noted_on,
     quota_headers,
     with_earlier,
 )
@@ -17,21 +18,27 @@ from ratelimit._adapters.request import ASGIRequest, Request, WSGIRequest, as_re
 from ratelimit._adapters.request_limiter import Hook, RequestLimiter, outcome
 from ratelimit._adapters.route_limits import AppRouteLimits, BaseRouteLimits, RouteOptions, open_route_store
 from ratelimit._adapters.route_rules import (
+    NEEDS_A_LIMIT,
+    UNAPPLIED,
     Marks,
+    PlacedRules,
     RouteRule,
     check_marks,
     handlers_of,
+    inside,
     mark,
     marks_of,
+    placed,
     read_methods,
 )
 from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, is_async, own_limiter
 
 __all__ = [
-    "ASGIRequest", "Admission", "AppRouteLimits", "BaseRouteLimits", "HeaderStyle", "Headers", "Hook", "Key",
-    "Marks", "Quota", "Request", "RequestLimiter", "RouteOptions", "RouteRule", "WSGIRequest", "as_request",
-    "asgi_headers", "budget_of", "by_address", "by_forwarded", "by_header", "by_path", "check_function",
-    "check_limiter", "check_marks", "check_style", "combine", "fit_key", "handlers_of", "host_of", "is_async",
-    "limited", "mark", "marks_of", "open_route_store", "outcome", "own_limiter", "quota_headers",
-    "read_methods", "resolved", "with_earlier",
+    "NEEDS_A_LIMIT", "UNAPPLIED", "ASGIRequest", "Admission", "AppRouteLimits", "BaseRouteLimits",
+    "HeaderStyle", "Headers", "Hook", "Key", "Marks", "PlacedRules", "Quota", "Request", "RequestLimiter",
+    "RouteOptions", "RouteRule", "WSGIRequest", "as_request", "asgi_headers", "budget_of", "by_address",
+    "by_forwarded", "by_header", "by_path", "check_blocking", "check_function", "check_limiter",
+    "check_marks", "check_style", "combine", "fit_key", "handlers_of", "host_of", "inside", "is_async",
+    "limited", "mark", "marks_of", "noted_on", "open_route_store", "outcome", "own_limiter", "placed",
+    "quota_headers", "read_methods", "resolved", "with_earlier",
 ]  # fmt: skip

@@ -5,24 +5,56 @@ they can be given back if a later one denies. A limit with `count_if` stays rese
 """
 
 import asyncio
+import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from ratelimit._adapters.headers import Quota
 from ratelimit._adapters.request_limiter import outcome
 from ratelimit._adapters.user_input import is_async
-from ratelimit._base import SECOND
-from ratelimit._core import TAKE, UNLIMITED, MultiResult, Verdict, verdict_of
-from ratelimit._engine import CallOptions, Cost, Engine
-from ratelimit._runtime import Runtime
+from ratelimit._base import SECOND, BadValueError, InvalidRequestError
+from ratelimit._core import TAKE, UNLIMITED, Limit, MultiResult, Verdict, build_rule, verdict_of
+from ratelimit._engine import CallOptions, Cost, Engine, StoreEngine
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+
+T = TypeVar("T")
 
 _TTL: Final = 600 * SECOND
 """A view that runs for longer keeps its charge, whatever `count_if` says."""
 _SOON: Final = SECOND
 
 _log = logging.getLogger("ratelimit")
+
+
+@functools.lru_cache(maxsize=256)
+def _serves(engine: Engine, blocking: bool) -> bool:
+    """A store that was given a redis-py client serves only that client's kind of caller."""
+    try:
+        if isinstance(engine, StoreEngine):
+            engine._backend.check(
+                Limit("any", build_rule("fixed_window", 1, 1)), BLOCKING if blocking else ASYNCIO
+            )
+    except ValueError:
+        return False
+    return True
+
+
+def check_blocking(engine: Engine) -> None:
+    if not _serves(engine, blocking=True):
+        raise BadValueError("sync code cannot use a store with an async Redis client; give the store a URL")
+
+
+def _run(
+    runtime: Runtime, engine: Engine, verb: Callable[..., Coroutine[Any, Any, T]], *arguments: object
+) -> Coroutine[Any, Any, T]:
+    """Call an engine's method, in a thread if it would block the loop."""
+    if runtime.blocking:
+        check_blocking(engine)
+    elif not _serves(engine, blocking=False):
+        return asyncio.to_thread(lambda: run_sync(verb(BLOCKING, *arguments)))
+    return verb(runtime, *arguments)
 
 
 @dataclass(slots=True)
@@ -57,20 +89,39 @@ class Admission:
         self._foreign.append((limiter, options, claim))
         self._claims.append(claim)
 
-    async def decide(self) -> None:
+    async def decide(self, *, holds: bool = False) -> None:
+        """With `holds`, all of it stays reserved, for the sake of a limit that is yet to be asked."""
+        try:
+            await self._decide(holds)
+        except BaseException:
+            await self.release(self._runtime)
+            raise
+
+    async def _charge(
+        self, engine: Engine, options: CallOptions, claims: list[Claim], holds: bool
+    ) -> Sequence[Verdict]:
+        runtime, costs = self._runtime, [claim.cost for claim in claims]
+        if not holds:
+            try:
+                if len(costs) == 1:
+                    return [verdict_of(await _run(runtime, engine, engine.decide, *costs[0], TAKE, options))]
+                return await _run(runtime, engine, engine.decide_all, costs, TAKE, options)
+            except InvalidRequestError:
+                # A limit on concurrency asks for a reservation. Any other mistake is raised again there.
+                pass
+        verdicts, reservation, _ = await _run(runtime, engine, engine.reserve, costs, _TTL, options)
+        self._held += [(engine, reservation, claims)] if reservation else []
+        return verdicts
+
+    async def _decide(self, holds: bool) -> None:
         for index, ((engine, options), claims) in enumerate(self._groups.items(), 1):
-            costs = [claim.cost for claim in claims]
-            if (
-                index < len(self._groups)
-                or self._foreign
+            may_return = (
+                holds
+                or index < len(self._groups)
+                or bool(self._foreign)
                 or any(one.count_if or not one.shown for one in claims)
-            ):
-                verdicts, reservation, _ = await engine.reserve(self._runtime, costs, _TTL, options)
-                self._held += [(engine, reservation, claims)] if reservation else []
-            elif len(costs) == 1:
-                verdicts = [verdict_of(await engine.decide(self._runtime, *costs[0], TAKE, options))]
-            else:
-                verdicts = await engine.decide_all(self._runtime, costs, TAKE, options)
+            )
+            verdicts = await self._charge(engine, options, claims, may_return)
             for claim, verdict in zip(claims, verdicts, strict=True):
                 claim.verdict, self.allowed = verdict, self.allowed and verdict.allowed
             if not self.allowed:
@@ -89,12 +140,16 @@ class Admission:
             return await outcome(self._runtime, method(*arguments, **keywords))
         return await asyncio.to_thread(method, *arguments, **keywords)
 
-    async def _deny(self) -> None:
-        self.allowed = False
+    async def release(self, runtime: Runtime) -> None:
+        """Give back all that is still reserved."""
         while self._held:
             engine, reservation, claims = self._held.pop()
-            await engine.settle(self._runtime, reservation, None)
-            _give_back(claims)
+            if await _run(runtime, engine, engine.settle, reservation, None):
+                _give_back(claims)
+
+    async def _deny(self) -> None:
+        self.allowed = False
+        await self.release(self._runtime)
         for claim in self._claims:
             verdict, others = claim.verdict, claim.in_flight and claim.in_flight.verdict
             # Those attempts may turn out not to count, and then there is room.
@@ -113,7 +168,7 @@ class Admission:
             free = {
                 index: claim for index, claim in enumerate(claims) if not counts.get(claim.count_if, True)
             }
-            if await engine.settle(self._runtime, reservation, dict.fromkeys(free, 0)):
+            if await _run(self._runtime, engine, engine.settle, reservation, dict.fromkeys(free, 0)):
                 _give_back(free.values())
 
     async def _counts(self, count_if: Callable[[Any], Any], response: object) -> bool:
@@ -128,11 +183,12 @@ class Admission:
         """Whether `settle` has anything to do."""
         return bool(self._held)
 
-    def quotas(self) -> list[Quota]:
-        return [Quota(one.verdict, one.name, one.window) for one in self._claims if one.verdict and one.shown]
+    def __iter__(self) -> Iterator[Quota]:
+        """The quotas, as they stand now."""
+        return (Quota(one.verdict, one.name, one.window) for one in self._claims if one.verdict and one.shown)
 
     def result(self) -> MultiResult:
-        quotas = self.quotas() or [Quota(Verdict(True, UNLIMITED, UNLIMITED))]
+        quotas = list(self) or [Quota(Verdict(True, UNLIMITED, UNLIMITED))]
         return MultiResult([quota.name for quota in quotas], [quota.verdict for quota in quotas])
 
 

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, NamedTuple, TypeAlias
 from urllib.parse import quote
 
 from ratelimit._base import SECOND, BadValueError
-from ratelimit._core import Verdict, tightest
+from ratelimit._core import UNLIMITED, Verdict, tightest
 
 HeaderStyle: TypeAlias = Literal["x", "ietf", "both"] | None
 Headers: TypeAlias = list[tuple[str, str]]
@@ -31,13 +31,18 @@ def check_style(style: HeaderStyle) -> HeaderStyle:
     return style
 
 
-def with_earlier(raw: MutableMapping[str, Any], source: object, quotas: Sequence[Quota]) -> list[Quota]:
-    """These quotas, and those that outer limits on the same request noted in its scope or environ.
+def noted_on(raw: MutableMapping[str, Any]) -> dict[object, Iterable[Quota]]:
+    """The quotas of the limits that a request has met so far, in its scope or environ, by their source."""
+    return raw.setdefault(_NOTED, {})  # type: ignore[no-any-return]
+
+
+def with_earlier(raw: MutableMapping[str, Any], source: object, quotas: Iterable[Quota]) -> list[Quota]:
+    """These quotas, and those that outer limits on the same request noted.
 
     The innermost limit sees the response first, and so reports for them all.
     """
-    noted: dict[int, Sequence[Quota]] = raw.setdefault(_NOTED, {})
-    noted[id(source)] = quotas
+    noted = noted_on(raw)
+    noted[source] = quotas
     return [quota for own in noted.values() for quota in own]
 
 
@@ -58,7 +63,9 @@ def quota_headers(style: HeaderStyle, quotas: Sequence[Quota], present: Iterable
     if style in ("x", "both") and taken.isdisjoint(_X_NAMES):
         headers += _x_headers(tightest(denials) if denials else min(known, key=_scarcity).verdict)
     if style in ("ietf", "both") and taken.isdisjoint(_IETF_NAMES):
-        headers += _ietf_headers(known)
+        # No limit is no policy, and its number is too long for a structured field.
+        finite = [quota for quota in known if quota.verdict.limit != UNLIMITED]
+        headers += _ietf_headers(finite) if finite else []
     return headers
 
 

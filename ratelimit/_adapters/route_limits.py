@@ -6,20 +6,39 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
-from ratelimit._adapters.admission import Admission, Claim
-from ratelimit._adapters.headers import Headers, HeaderStyle, check_style, quota_headers, with_earlier
+from ratelimit._adapters.admission import Admission, Claim, check_blocking
+from ratelimit._adapters.headers import (
+    Headers,
+    HeaderStyle,
+    check_style,
+    noted_on,
+    quota_headers,
+    with_earlier,
+)
 from ratelimit._adapters.key_functions import by_address
 from ratelimit._adapters.request import Request, budget_of
 from ratelimit._adapters.request_limiter import outcome
-from ratelimit._adapters.route_rules import UNAPPLIED, RouteRule, mark, marks_of, read_methods, reservable
+from ratelimit._adapters.route_rules import (
+    UNAPPLIED,
+    PlacedRules,
+    RouteRule,
+    handlers_of,
+    is_direct,
+    mark,
+    marks_of,
+    placed,
+    read_methods,
+    reservable,
+)
 from ratelimit._adapters.text_limits import IN_FLIGHT, TextLimits, limiter_name, read_limits
 from ratelimit._adapters.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
 from ratelimit._base import BadValueError
 from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
-from ratelimit._engine import NO_OPTIONS, check_line
-from ratelimit._limiters import LimiterMethods, call_on, can_reserve, is_keyed, policies_of
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._engine import NO_OPTIONS, Engine, check_line
+from ratelimit._limiters import call_on, is_keyed, policies_of
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
 from ratelimit._stores import MemoryStore, Store
 
 T = TypeVar("T")
@@ -68,11 +87,12 @@ class BaseRouteLimits(ABC):
             options.get("key", by_address),
             options.get("algorithm", "sliding_window_counter"),
         )
-        self._limiters: dict[int, Any] = {}
+        self._limiters: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
+        """The names of those that `reset` must reach."""
         self._warned: set[object] = set()
         default = options.get("default")
         rule = self._rule("unlimited" if default is None else default)
-        self._default = () if default is None else (rule,)
+        self._default = () if default is None else placed([rule])
 
     @property
     def enabled(self) -> bool:
@@ -126,12 +146,18 @@ class BaseRouteLimits(ABC):
         return self._apply(target, None)
 
     def reset(self) -> None:
-        """Forget all usage, as between tests. That includes every key of the limiters given to `limit`."""
+        """Forget all usage, as between tests. That includes every key of the limiters that it has used."""
+        check_blocking(self._texts.engine)
         run_sync(self._texts.reset(BLOCKING))
-        for limiter in list(self._limiters.values()):
-            call = call_on(limiter, "key", 1, None)
-            for name, _, _ in call.costs:
-                run_sync(call.engine.reset(BLOCKING, name, None))
+        for engine, names in list(self._limiters.items()):
+            check_blocking(engine)
+            for name in list(names):
+                run_sync(engine.reset(BLOCKING, name, None))
+
+    def _remember(self, limit: Any) -> None:
+        if own := own_limiter(limit):
+            call = call_on(own, "key", 1, None)
+            self._limiters.setdefault(call.engine, set()).update(name for name, _, _ in call.costs)
 
     @abstractmethod
     def _apply(self, target: T, rule: RouteRule | None) -> T: ...
@@ -145,19 +171,8 @@ class BaseRouteLimits(ABC):
     ) -> RouteRule:
         rule = RouteRule(limit, self._key if key is None else key, algorithm or self._algorithm, **options)
         rule.check(blocking=self._blocking)
-        if own := own_limiter(limit):
-            self._limiters[id(own)] = own
+        self._remember(limit)
         return rule
-
-    def _rules_of(self, layers: Iterable[object]) -> tuple[RouteRule, ...]:
-        """Of a route, from its view outwards to its routers. An exemption ends the search."""
-        rules: dict[RouteRule, None] = {}
-        for layer in layers:
-            own, exempt = marks_of(layer, self)
-            rules |= dict.fromkeys(own)
-            if exempt:
-                return tuple(rules)
-        return tuple(rules) or self._default
 
     def _call(self, runtime: Runtime, function: Callable[[Any], Any], request: Any) -> Any:
         return function(request)
@@ -174,9 +189,10 @@ class BaseRouteLimits(ABC):
         try:
             if (key := await self._value(runtime, function, request)) not in (None, "", b""):
                 return fit_key(key)
-        except self._aborts:
-            raise
         except Exception as error:
+            # Werkzeug's error for a missing field is both.
+            if isinstance(error, self._aborts) and not isinstance(error, KeyError):
+                raise
             if function not in self._warned:
                 self._warned.add(function)
                 _log.warning(
@@ -189,11 +205,18 @@ class BaseRouteLimits(ABC):
         return build_key("no key", await self._key_of(runtime, fallback, request, seen))
 
     async def _admit(
-        self, runtime: Runtime, route: str, rules: Sequence[RouteRule], request: Any, seen: Request
+        self,
+        runtime: Runtime,
+        route: str,
+        rules: PlacedRules,
+        request: Any,
+        seen: Request,
+        *,
+        holds: bool = False,
     ) -> Admission:
         """`request` is the framework's own, and `seen` is our view of it."""
         admission, budget = Admission(runtime), budget_of(seen)
-        for index, rule in enumerate(rules):
+        for place, rule in rules:
             if (rule.methods and seen.method not in rule.methods) or (
                 rule.skip and await self._value(runtime, rule.skip, request)
             ):
@@ -201,13 +224,20 @@ class BaseRouteLimits(ABC):
             n = check_n(await self._value(runtime, rule.cost, request)) if callable(rule.cost) else rule.cost
             limit = await self._value(runtime, rule.limit, request) if rule.is_dynamic else rule.limit
             if n and limit is not None:
+                if rule.is_dynamic and not isinstance(limit, str):
+                    self._remember(limit)
                 key = await self._key_of(runtime, rule.key, request, seen)
                 tier = await self._value(runtime, rule.tier, request) if callable(rule.tier) else rule.tier
-                counter = f"scope {rule.scope}" if rule.scope else f"{route} #{index}"
+                counter = f"scope {rule.scope}" if rule.scope else f"{route} {place}"
                 self._claim(
                     admission, rule, limit, counter, build_key(budget, key) if budget else key, n, tier
                 )
-        await admission.decide()
+        await admission.decide(holds=holds)
+        noted = noted_on(seen.raw)
+        for outer in () if admission.allowed else list(noted):
+            if isinstance(outer, Admission):
+                await outer.release(runtime)
+        noted[admission] = admission
         return admission
 
     def _claim(
@@ -230,7 +260,7 @@ class BaseRouteLimits(ABC):
             for text, period in read_limits(limit, rule.algorithm):
                 cost = limiter_name(rule.algorithm, text, counter), key, n
                 admission.add(texts, NO_OPTIONS, Claim(cost, text, period, count_if, in_flight))
-        elif count_if or (isinstance(limit, LimiterMethods) and can_reserve(limit)):
+        elif count_if or is_direct(limit):
             call = call_on(own := reservable(limit), key, n, tier)
             for cost, (name, window) in zip(call.costs, policies_of(own), strict=True):
                 admission.add(call.engine, call.options, Claim(cost, name, window, count_if, in_flight))
@@ -247,13 +277,14 @@ class BaseRouteLimits(ABC):
         admission = Admission(runtime)
         if self.enabled and check_n(n):
             rule = RouteRule(limit, self._key, self._algorithm)
+            self._remember(limit)
             self._claim(admission, rule, limit, f"scope {check_line(scope, 'scope')}", fit_key(key), n, None)
             await admission.decide()
             await admission.settle(None)
         return admission.result()
 
     def _headers(self, seen: Request, admission: Admission, present: Iterable[str]) -> Headers:
-        return quota_headers(self._style, with_earlier(seen.raw, admission, admission.quotas()), present)
+        return quota_headers(self._style, with_earlier(seen.raw, admission, admission), present)
 
 
 class AppRouteLimits(BaseRouteLimits):
@@ -261,7 +292,8 @@ class AppRouteLimits(BaseRouteLimits):
 
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         super().__init__(**options)
-        self._texts.check(BLOCKING if self._blocking else ASYNCIO)
+        if self._blocking:
+            check_blocking(self._texts.engine)
         self._marked: list[tuple[Any, RouteRule]] = []
         self._changes = 0
         """Tells a hook that it must look at the routes again."""
@@ -277,16 +309,50 @@ class AppRouteLimits(BaseRouteLimits):
     @abstractmethod
     def _install(self, app: Any) -> None: ...
 
+    @abstractmethod
+    def _guard(self, target: Any) -> None:
+        """Have the requests of a class, router or blueprint pass `_needing_app`."""
+
     def _apply(self, target: T, rule: RouteRule | None) -> T:
         mark(target, self, rule)
         self._changes += 1
         if rule is None:
             return target
         self._marked.append((target, rule))
-        is_plain = inspect.isfunction(target) and not (
-            inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
-        )
-        return self._needing_app(target) if is_plain and not self._has_app else target
+        if self._has_app or inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+            return target
+        if inspect.isfunction(target):
+            return self._needing_app(target)  # type: ignore[no-any-return]
+        self._guard(target)
+        return target
+
+    def _rules_of(
+        self, view_class: type | None, around: Sequence[object], layers: list[object]
+    ) -> dict[str, PlacedRules]:
+        """A route's limits by the HTTP method, and under "" for any other.
+
+        `around` leads from its view out to its routers, and an exemption ends that search. All that was
+        searched is added to `layers`.
+        """
+        shared: dict[RouteRule, None] = {}
+        exempt = False
+        for layer in around:
+            layers.append(layer)
+            own, exempt = marks_of(layer, self)
+            shared |= dict.fromkeys(own)
+            if exempt:
+                break
+        rules = {"": placed(shared) or (() if exempt else self._default)}
+        handlers = handlers_of(view_class) if view_class else {}
+        for method, handler in handlers.items():
+            layers.append(handler)
+            own, exempt = marks_of(handler, self)
+            if own or exempt:
+                # One handler has one counter, though it may answer several methods.
+                first = next(name for name, other in handlers.items() if other == handler)
+                outer = () if exempt else placed(shared)
+                rules[method] = placed(own, f"{first} ") + tuple(one for one in outer if one[1] not in own)
+        return rules
 
     def _needing_app(self, view: Any) -> Any:
         """If `init_app` is forgotten, no hook runs. The view must then fail, not serve unlimited."""

@@ -3,22 +3,23 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
+from ratelimit._adapters.admission import check_blocking
 from ratelimit._adapters.key_functions import check_key_function
 from ratelimit._adapters.text_limits import read_limits
 from ratelimit._adapters.user_input import check_function, is_async, own_limiter, takes_tiers
 from ratelimit._base import BadValueError, problem_of
-from ratelimit._core import ALGORITHM_NAMES, check_n
-from ratelimit._engine import check_line
+from ratelimit._core import ALGORITHM_NAMES, LOOK, check_n
+from ratelimit._engine import StoreEngine, check_line
 from ratelimit._limiters import LimiterMethods, call_on, can_reserve
 
 _MARKS: Final = "_ratelimit_marks"
 UNAPPLIED: Final = "_ratelimit_unapplied"
+NEEDS_A_LIMIT: Final = "@limits.limit needs a limit, as in @limits.limit('100/minute')"
 _METHODS: Final = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT")
 
 _log = logging.getLogger("ratelimit")
@@ -73,17 +74,35 @@ class RouteRule:
             raise BadValueError(
                 f"a limit must be text, a limiter or a function, not {type(self.limit).__name__}"
             )
+        elif blocking and is_async(take) and not is_direct(self.limit):
+            raise BadValueError("a sync view cannot await this async limiter; give it a sync one")
         elif own := own_limiter(self.limit):
-            call = call_on(own, "key", 1, None)
-            call.engine.place(call.costs, call.options)  # An embedded client refuses a misspelt name here.
-        elif blocking and is_async(take):
-            raise BadValueError("a sync view cannot await an async limiter of your own")
+            call = call_on(own, "key", 1, None if callable(self.tier) else self.tier)
+            if blocking:
+                check_blocking(call.engine)
+            if isinstance(
+                call.engine, StoreEngine
+            ):  # An embedded client refuses a misspelt name or tier here.
+                call.engine.planner.charges(call.costs, LOOK, call.options.tier)
         if self.tier is not None and (isinstance(self.limit, str) or not takes_tiers(self.limit)):
             raise BadValueError(
                 "tier needs a client's limiter; for text, give a function that returns the limit"
             )
         if self.count_if and not isinstance(self.limit, str):
             reservable(self.limit)
+
+
+PlacedRules: TypeAlias = tuple[tuple[str, RouteRule], ...]
+"""Each with the name that tells its counter from the others of its route."""
+
+
+def placed(rules: Iterable[RouteRule], prefix: str = "") -> PlacedRules:
+    return tuple((f"{prefix}#{index}", rule) for index, rule in enumerate(rules))
+
+
+def is_direct(limiter: object) -> bool:
+    """Whether its engine can be asked directly, by sync or async code, and can give a charge back."""
+    return isinstance(limiter, LimiterMethods) and can_reserve(limiter)
 
 
 def reservable(limiter: object) -> LimiterMethods:
@@ -119,7 +138,7 @@ class Marks(NamedTuple):
 
 def marks_of(target: object, owner: object) -> Marks:
     """`functools.wraps` passes these on to a wrapper, and a class to its subclasses."""
-    marks = getattr(target.func if isinstance(target, partial) else target, _MARKS, {})
+    marks = getattr(target, _MARKS, None) or getattr(getattr(target, "func", None), _MARKS, {})
     return marks.get(owner, Marks())  # type: ignore[no-any-return]
 
 
@@ -127,7 +146,7 @@ def mark(target: object, owner: object, rule: RouteRule | None) -> None:
     """None marks it as exempt."""
     rules, exempt = marks_of(target, owner)
     marks = Marks((*rules, rule), exempt) if rule else Marks(rules, exempt=True)
-    holder = target.func if isinstance(target, partial) else getattr(target, "__func__", target)
+    holder = getattr(target, "__func__", target)
     setattr(holder, _MARKS, {**getattr(holder, _MARKS, {}), owner: marks})
 
 
@@ -137,31 +156,40 @@ def handlers_of(view_class: type) -> dict[str, Any]:
     return handlers | {"HEAD": handlers["HEAD"] or handlers["GET"]}
 
 
-def _inside(view: object, depth: int = 8) -> Iterator[object]:
-    """The functions that a view's decorators may have wrapped, with or without `functools.wraps`."""
-    held = [getattr(view, name, None) for name in ("__wrapped__", "__func__", "func")]
+def inside(view: object, depth: int = 8) -> Iterator[object]:
+    """A view, and the functions that its decorators may have wrapped, with or without `functools.wraps`."""
+    yield view
+    held = [
+        getattr(view, "__func__", None),
+        getattr(view, "func", None),
+        *getattr(view, "__dict__", {}).values(),
+    ]
     for cell in getattr(view, "__closure__", None) or ():
         with suppress(ValueError):  # It is empty.
             held.append(cell.cell_contents)
     for inner in filter(inspect.isfunction, held if depth else ()):
-        yield inner
-        yield from _inside(inner, depth - 1)
+        if inner is not view:
+            yield from inside(inner, depth - 1)
 
 
-def check_marks(
-    marked: Iterable[tuple[Any, RouteRule]], in_force: Collection[RouteRule], views: Sequence[object]
-) -> None:
-    """Refuse a limit that another decorator keeps from its route, and warn of one that is on no route."""
-    if any(hasattr(view, UNAPPLIED) for view in views):
-        raise BadValueError("@limits.limit needs a limit, as in @limits.limit('100/minute')")
-    if not (lost := [target for target, rule in marked if rule not in in_force]):
-        return
-    served = {id(function) for view in views for function in (view, *_inside(view))}
-    for target in lost:
+def check_marks(owner: object, marked: Iterable[tuple[Any, RouteRule]], layers: Sequence[object]) -> None:
+    """Refuse a limit that something keeps from its route, and warn of one that is on no route.
+
+    `layers` are the app's views, handlers, classes and routers whose marks are in force.
+    """
+    if any(hasattr(layer, UNAPPLIED) for layer in layers):
+        raise BadValueError(NEEDS_A_LIMIT)
+    served: dict[int, set[RouteRule]] = {}
+    for layer in {id(layer): layer for layer in layers if layer is not None}.values():
+        for part in (*inside(layer), *getattr(layer, "__mro__", ())):
+            served.setdefault(id(part), set()).update(marks_of(layer, owner).rules)
+    for target, rule in marked:
+        if rule in served.get(id(getattr(target, "__func__", target)), ()):
+            continue
         name = getattr(target, "__qualname__", None) or getattr(target, "name", "a router")
-        if id(target) in served or id(inspect.unwrap(target)) in served:
+        if any(id(part) in served for part in (inside(target) if inspect.isfunction(target) else [target])):
             raise BadValueError(
-                f"another decorator keeps the limit on {name} from its route; put @limits.limit directly "
-                "below the route's decorator"
+                f"the limit on {name} does not reach its route; put @limits.limit directly below the "
+                "route's decorator, or on the class or its handler"
             )
         _log.warning("the limit on %s has no effect, because no route of this app leads to it", name)

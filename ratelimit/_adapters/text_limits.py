@@ -81,8 +81,5 @@ class TextLimits:
         self._all = _in_space(Limit("all", build_rule("fixed_window", 1, 1), fail), _SPACE)
         self.engine = StoreEngine(store, _Limiters(fail), with_overrides=False)
 
-    def check(self, runtime: Runtime) -> None:
-        self._backend.check(self._all, runtime)
-
     async def reset(self, runtime: Runtime) -> None:
         await self._backend.reset(runtime, self._all, None)

@@ -2,20 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, Final, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
+from django.core import checks
 from django.core.exceptions import BadRequest, ImproperlyConfigured, PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse
-from django.urls import get_resolver
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.urls import URLPattern, URLResolver, get_resolver
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.module_loading import import_string
+from django.utils.translation import get_language
 
 from ratelimit._adapters import (
+    NEEDS_A_LIMIT,
+    UNAPPLIED,
     Admission,
     BaseRouteLimits,
     Key,
@@ -24,16 +29,21 @@ from ratelimit._adapters import (
     RouteOptions,
     RouteRule,
     as_request,
+    check_blocking,
     handlers_of,
+    inside,
     is_async,
     mark,
     marks_of,
+    noted_on,
     open_route_store,
     outcome,
+    placed,
     read_methods,
 )
 from ratelimit._base import BadValueError, RateLimitExceededError
 from ratelimit._core import Result, build_key, exceeded
+from ratelimit._engine import Engine
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 __all__ = ["DefaultLimitMiddleware", "RateLimited", "RouteLimits"]
@@ -42,6 +52,7 @@ T = TypeVar("T")
 
 _MIDDLEWARE: Final = f"{__name__}.DefaultLimitMiddleware"
 _WRAPS: Final = "_ratelimit_wraps"
+_ENTERED: Final = "ratelimit.entered"
 
 _shared_store = functools.cache(open_route_store)
 
@@ -65,6 +76,11 @@ def _refusal(request: Any, result: Result) -> Any:
     return (import_string(handler) if isinstance(handler, str) else handler)(request, RateLimited(result))
 
 
+async def _in_thread(function: Callable[[Any], Any], request: Any) -> Any:
+    """A lambda may only start an async function, whose outcome is then awaited here."""
+    return await outcome(ASYNCIO, await sync_to_async(function)(request))
+
+
 def _by_user(request: Any) -> str | None:
     return build_key("user", str(request.user.pk)) if request.user and request.user.is_authenticated else None
 
@@ -73,11 +89,12 @@ class RouteLimits(BaseRouteLimits):
     """`limits = RouteLimits()`, then `@limits.limit("100/minute")` on a view.
 
     The setting RATELIMIT is a dict of its options, such as {"STORE": "redis://localhost:6379/0"}. All
-    instances share that store and the switch `enabled`.
+    instances share that store, the switch `enabled`, and `reset`.
     """
 
     _blocking, _aborts = False, (Http404, PermissionDenied, BadRequest)
     _all_enabled: ClassVar[bool] = True
+    _all_limiters: ClassVar[WeakKeyDictionary[Engine, set[str]]] = WeakKeyDictionary()
 
     def __init__(self, **options: Unpack[RouteOptions]) -> None:
         if "default" in options:
@@ -92,6 +109,8 @@ class RouteLimits(BaseRouteLimits):
         if "store" not in options:
             merged["store"] = _shared_store(merged.get("store"))
         super().__init__(**merged)
+        self._all_limiters.update(self._limiters)
+        self._limiters = self._all_limiters
 
     @property
     def enabled(self) -> bool:
@@ -128,7 +147,7 @@ class RouteLimits(BaseRouteLimits):
         rule = self._rule(
             limit, key, algorithm, cost=cost, tier=tier, methods=read_methods(methods), scope=scope, skip=skip
         )
-        rule.check(blocking=True)
+        _check_for_sync(self, rule)
 
         class Throttle(BaseThrottle):  # type: ignore[misc]
             def allow_request(self, request: Any, view: Any) -> bool:
@@ -136,7 +155,7 @@ class RouteLimits(BaseRouteLimits):
                     return True
                 place = [*view.throttle_classes, type(self)].index(type(self))
                 route, seen = _route(request, f"throttle {place}"), as_request(request)
-                admission = run_sync(limits._admit(BLOCKING, route, (rule,), request, seen))
+                admission = run_sync(limits._admit(BLOCKING, route, placed([rule]), request, seen))
                 run_sync(admission.settle(None))
                 self._wait = admission.result().retry_after
                 # The framework sends these with any response, and writes Retry-After itself.
@@ -150,30 +169,27 @@ class RouteLimits(BaseRouteLimits):
 
     def _call(self, runtime: Runtime, function: Callable[[Any], Any], request: Any) -> Any:
         """A sync function may use the database, as `request.user` does, which Django forbids on the loop."""
-        return (
-            function(request) if runtime.blocking or is_async(function) else sync_to_async(function)(request)
-        )
+        return function(request) if runtime.blocking or is_async(function) else _in_thread(function, request)
 
     def _apply(self, target: Any, rule: RouteRule | None) -> Any:
-        if isinstance(target, list | tuple):  # URL patterns, or what `include` gives.
-            held: Any = target if isinstance(target, list) else target[0]
-            self._apply_to_patterns(getattr(held, "urlpatterns", held), rule)
+        if isinstance(target, list | tuple | URLPattern | URLResolver):
+            for pattern in _patterns_in(target):
+                if not _marks(pattern.callback).exempt:
+                    # On a copy, since another pattern may lead to the same view.
+                    view = pattern.callback if rule else _limited(pattern.callback, self, ())
+                    pattern.callback = self._apply(view, rule)
             return target
         if isinstance(target, type):
             return self._apply_to_class(target, rule)
+        if isinstance(target, HttpRequest):
+            raise BadValueError(NEEDS_A_LIMIT)
+        if not callable(target):
+            raise BadValueError(
+                f"a limit goes on a view, a class or a list of URLs, not on a {type(target).__name__}"
+            )
         view = self._wrap(target, rule) if rule else target
         mark(view, RouteLimits, rule)
         return view
-
-    def _apply_to_patterns(self, patterns: Iterable[Any], rule: RouteRule | None) -> None:
-        for pattern in patterns:
-            if hasattr(pattern, "url_patterns"):
-                self._apply_to_patterns(pattern.url_patterns, rule)
-            elif not _marks(pattern.callback).exempt:
-                # On a copy, since another pattern may lead to the same view.
-                pattern.callback = self._apply(
-                    pattern.callback if rule else _limited(pattern.callback, self, ()), rule
-                )
 
     def _apply_to_class(self, view_class: Any, rule: RouteRule | None) -> Any:
         if not hasattr(view_class, "as_view"):
@@ -189,11 +205,16 @@ class RouteLimits(BaseRouteLimits):
         return view_class
 
     def _wrap(self, view: Any, rule: RouteRule) -> Any:
-        rule.check(blocking=not iscoroutinefunction(view))
+        if not iscoroutinefunction(view):
+            _check_for_sync(self, rule)
         # `functools.wraps` copies the note to other decorators' wrappers, which must not be skipped.
         wrapper, limits, inner, rules = getattr(view, _WRAPS, (None, None, None, ()))
         is_stacked = wrapper is view and limits is self
-        limited = _limited(inner, self, (*rules, rule)) if is_stacked else _limited(view, self, (rule,))
+        limited = (
+            _limited(inner, self, (*dict.fromkeys((*rules, rule)),))
+            if is_stacked
+            else _limited(view, self, (rule,))
+        )
         vars(limited).update(
             {
                 name: value
@@ -204,51 +225,126 @@ class RouteLimits(BaseRouteLimits):
         return limited
 
 
-def _marks(view: Any, method: str = "") -> Marks:
-    """Whether any `RouteLimits` has limited or exempted this view, or its handler of that method."""
-    view_class = getattr(view, "view_class", None) or getattr(view, "cls", None)
-    action = (getattr(view, "actions", None) or {}).get(method.lower(), "")
-    parts = (
-        (
-            getattr(view_class, "dispatch", None),
-            getattr(view_class, action, None),
-            handlers_of(view_class).get(method),
+@functools.lru_cache(maxsize=1024)  # `method_decorator` decorates anew at each request.
+def _check_for_sync(limits: RouteLimits, rule: RouteRule) -> None:
+    rule.check(blocking=True)
+    if isinstance(rule.limit, str):
+        check_blocking(limits._texts.engine)
+
+
+def _patterns_in(urls: Any) -> Iterator[Any]:
+    """Of a pattern, a list of them, or what `include` gives."""
+    if isinstance(urls, URLPattern):
+        yield urls
+        return
+    if isinstance(urls, tuple) and urls and not isinstance(urls[0], URLPattern | URLResolver):
+        urls = getattr(urls[0], "urlpatterns", urls[0])
+    for one in getattr(urls, "url_patterns", urls):
+        yield from _patterns_in(one)
+
+
+@checks.register(checks.Tags.urls)  # type: ignore[untyped-decorator]
+def _check_views(**_: object) -> list[Any]:
+    patterns = _patterns_in(get_resolver()) if getattr(settings, "ROOT_URLCONF", None) else ()
+    return [
+        checks.Error(NEEDS_A_LIMIT, obj=str(pattern.pattern), id="ratelimit.E001")
+        for pattern in patterns
+        if any(
+            hasattr(part, UNAPPLIED)
+            for part in (pattern.callback, *getattr(_class_of(pattern.callback), "__dict__", {}).values())
         )
-        if view_class
-        else ()
-    )
-    found = [marks_of(one, RouteLimits) for one in (view, *parts)]
+    ]
+
+
+def _class_of(view: Any) -> Any:
+    return getattr(view, "view_class", None) or getattr(view, "cls", None)
+
+
+def _joined(found: Iterable[Marks]) -> Marks:
+    found = list(found)
     return Marks(tuple(chain.from_iterable(one.rules for one in found)), any(one.exempt for one in found))
 
 
+@functools.lru_cache(maxsize=4096)
+def _marks_in_class(view_class: type, action: str, method: str) -> Marks:
+    handler = getattr(view_class, action, None) or handlers_of(view_class).get(method)
+    # The REST framework's `api_view` hides the function in a handler of its own.
+    is_hidden = getattr(handler, "__module__", "") == "rest_framework.decorators"
+    return _joined(marks_of(part, RouteLimits) for part in (inside(handler) if is_hidden else [handler]))
+
+
+def _handler_marks(view_class: type, actions: dict[str, str] | None, method: str) -> Marks:
+    """A view set of the REST framework names its handlers by `actions`."""
+    actions = actions or {}
+    action = actions.get(method.lower()) or actions.get("get" if method == "HEAD" else "", "")
+    return _marks_in_class(view_class, action, method)
+
+
+def _inner_marks(view: Any, method: str, owner: object = None) -> Marks:
+    """Those that a request has yet to meet within a class-based view, or within its owner's `dispatch`."""
+    if view_class := _class_of(view):
+        handler = _handler_marks(view_class, getattr(view, "actions", None), method)
+        return _joined([marks_of(getattr(view_class, "dispatch", None), RouteLimits), handler])
+    if getattr(view, "__name__", "") == "dispatch":
+        return _handler_marks(type(owner), getattr(owner, "action_map", None), method)
+    return Marks()
+
+
+def _marks(view: Any, method: str = "") -> Marks:
+    """Whether any `RouteLimits` has limited or exempted this view, or its handler of that method."""
+    return _joined([marks_of(view, RouteLimits), _inner_marks(view, method)])
+
+
+def _owner(view: Any, args: tuple[Any, ...]) -> object:
+    """The instance, if this is a method. `method_decorator` binds it, and otherwise it comes first."""
+    return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
+
+
 def _route(request: Any, part: str) -> str:
-    return f"{getattr(request.resolver_match, 'route', '')} {part}"
+    """Another language's prefix or a format's suffix is the same route, or each would bring a new budget."""
+    match = request.resolver_match
+    if match is None:
+        return part
+    route = match.view_name if match.url_name else (match.route or "").removeprefix(f"{get_language()}/")
+    return f"{route} {part}"
 
 
 def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> Any:
-    # The depth tells apart two limits on one view that another decorator stands between.
-    depth = len(marks_of(view, RouteLimits).rules)
-    name = f"{getattr(view, '__module__', '')}.{getattr(view, '__qualname__', '')} {depth}"
+    name = f"{getattr(view, '__module__', '')}.{getattr(view, '__qualname__', '')}"
+    own, has_inner = placed(rules), bool(marks_of(view, RouteLimits).rules)
 
     async def serve(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (rules and limits.enabled):
             return await outcome(runtime, view(*args, **kwargs))
         # A method has its view before the request. The REST framework's request wraps Django's.
-        request = next(one for one in args[:2] if isinstance(getattr(one, "_request", one), HttpRequest))
-        seen, response = as_request(request), None
-        admission = await limits._admit(runtime, _route(request, name), rules, request, seen)
+        given = *args[:2], kwargs.get("request")
+        request: Any = next(one for one in given if isinstance(getattr(one, "_request", one), HttpRequest))
+        if (inner := _inner_marks(view, request.method, _owner(view, args))).exempt:
+            return await outcome(runtime, view(*args, **kwargs))
+        seen, response, entered = as_request(request), None, request.META.setdefault(_ENTERED, [])
+        # The count tells apart two limits on one view that another decorator stands between.
+        route = _route(request, f"{name} {entered.count(name)}")
+        holds = has_inner or bool(inner.rules)
+        admission = await limits._admit(runtime, route, own, request, seen, holds=holds)
+        entered.append(name)
         try:
-            if admission.allowed:
-                response = await outcome(runtime, view(*args, **kwargs))
-            else:
-                response = await outcome(
-                    runtime, limits._call(runtime, partial(_refusal, result=admission.result()), request)
-                )
-        finally:
-            await admission.settle(response)
-        return _with_headers(response, limits, seen, admission)
+            try:
+                if admission.allowed:
+                    response = await outcome(runtime, view(*args, **kwargs))
+                else:
+                    refusal = partial(_refusal, result=admission.result())
+                    response = await outcome(runtime, limits._call(runtime, refusal, request))
+            finally:
+                await admission.settle(response)
+            return _with_headers(response, limits, seen, admission)
+        finally:  # A test may send one request object again.
+            entered.pop()
+            del noted_on(seen.raw)[admission]
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        # The `dispatch` of an async class is a sync method, but runs on the loop and returns a coroutine.
+        if getattr(_owner(view, args), "view_is_async", False):
+            return serve(ASYNCIO, args, kwargs)
         return run_sync(serve(BLOCKING, args, kwargs))
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -260,8 +356,9 @@ def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> An
 
 
 def _with_headers(response: Any, limits: RouteLimits, seen: Request, admission: Admission) -> Any:
-    for name, value in limits._headers(seen, admission, response.headers):
-        response[name] = value
+    if isinstance(response, HttpResponseBase):  # Otherwise Django says what is wrong with the view.
+        for name, value in limits._headers(seen, admission, response.headers):
+            response[name] = value
     return response
 
 
@@ -271,6 +368,8 @@ class DefaultLimitMiddleware(MiddlewareMixin):  # type: ignore[misc]
     def __init__(self, get_response: Any) -> None:
         super().__init__(get_response)
         self._limits = RouteLimits()
+        for _, rule in self._limits._default:
+            _check_for_sync(self._limits, rule)
 
     def process_view(self, request: Any, view: Any, *_: object) -> Any:
         limits = self._limits
@@ -280,10 +379,11 @@ class DefaultLimitMiddleware(MiddlewareMixin):  # type: ignore[misc]
         admission = run_sync(
             limits._admit(BLOCKING, _route(request, "default"), limits._default, request, seen)
         )
-        run_sync(admission.settle(None))
         request.META[__name__] = seen, admission
         return None if admission.allowed else _refusal(request, admission.result())
 
     def process_response(self, request: Any, response: Any) -> Any:
-        decided = request.META.pop(__name__, None)
-        return _with_headers(response, self._limits, *decided) if decided else response
+        if not (decided := request.META.pop(__name__, None)):
+            return response
+        run_sync(decided[1].settle(response))
+        return _with_headers(response, self._limits, *decided)

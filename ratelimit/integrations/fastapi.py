@@ -17,11 +17,12 @@ from ratelimit._adapters import (
     AppRouteLimits,
     ASGIRequest,
     Key,
+    PlacedRules,
     RouteOptions,
     RouteRule,
     asgi_headers,
     check_marks,
-    handlers_of,
+    marks_of,
 )
 from ratelimit._core import Result
 from ratelimit._runtime import ASYNCIO
@@ -67,6 +68,16 @@ class RouteLimits(AppRouteLimits):
             self._routers.append(target)
         return super()._apply(target, rule)
 
+    def _guard(self, target: Any) -> None:
+        holder = getattr(target, "router", target)
+        for name in (
+            "dispatch",
+            "handle",
+            "middleware_stack",
+        ):  # Of a class, an included and a mounted router.
+            if entry := getattr(holder, name, None):
+                setattr(holder, name, self._needing_app(entry))
+
     def _install(self, app: Any) -> None:
         table = _RouteTable(self, app)
         app.add_middleware(_Middleware, table)
@@ -76,20 +87,51 @@ class RouteLimits(AppRouteLimits):
             app.openapi = lambda: table.with_429(describe())
 
 
-def _walk(routes: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _routes_in(holder: Any) -> Iterable[Any]:
+    """Of a router, an app or a mount, also where middleware is wrapped around the mounted app."""
+    holder = getattr(holder, "original_router", holder)
+    while holder is not None and not getattr(holder, "routes", None):
+        holder = getattr(holder, "app", None)
+    return () if holder is None else holder.routes
+
+
+def _walk(holder: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each route, with its whole path. Newer releases of FastAPI keep included routers as a tree."""
-    for route in getattr(routing, "iter_route_contexts", iter)(routes):
-        path = prefix + (getattr(route, "path_format", None) or "")
-        if isinstance(getattr(route, "original_route", route), Route | WebSocketRoute):
+    for route in getattr(routing, "iter_route_contexts", iter)(_routes_in(holder)):
+        path = prefix + (getattr(route, "host", None) or getattr(route, "path_format", None) or "")
+        if isinstance(_original(route), Route | WebSocketRoute):
             yield path, route
         else:
-            yield from _walk(getattr(route, "routes", None) or (), path.removesuffix("/{path}"))
+            yield from _walk(route, path.removesuffix("/{path}"))
+
+
+def _original(route: Any) -> Any:
+    return getattr(route, "original_route", route)
+
+
+def _served(route: Any) -> Any:
+    """The copy that serves an included WebSocket or plain route."""
+    served = getattr(route.matches, "__self__", None)
+    return served if isinstance(served, Route | WebSocketRoute) else None
+
+
+def _identity(route: Any) -> int:
+    """Older releases of FastAPI copy the routes that they include, so that only the view stays the same."""
+    copies = hasattr(routing, "APIRouter") and not hasattr(routing, "iter_route_contexts")
+    return id(route.endpoint if copies else _original(route))
+
+
+def _height(holder: Any) -> int:
+    inner = (route for route in _routes_in(holder) if not isinstance(route, Route | WebSocketRoute))
+    return 1 + max(map(_height, inner), default=0)
 
 
 class _Limited(NamedTuple):
     name: str
-    rules: dict[str, tuple[RouteRule, ...]]
-    """By the HTTP method, and under "" for any other."""
+    rules: dict[str, PlacedRules]
+
+    def rules_for(self, method: str) -> PlacedRules:
+        return self.rules.get(method, self.rules[""])
 
 
 class _RouteTable:
@@ -99,48 +141,51 @@ class _RouteTable:
         self.limits, self._app = limits, app
         self.by_route: dict[int, _Limited] = {}
         self._version: object = None
+        self._described: object = None
 
     def refresh(self) -> None:
-        limits, routes = self.limits, self._app.routes
-        if self._version == (version := (limits._changes, len(routes))):
-            return
-        routers = limits._routers
-        # The smaller of two routers that hold a view is the inner one.
-        members = sorted(
-            ((router, [route.endpoint for _, route in _walk(router.routes)]) for router in routers),
-            key=lambda pair: len(pair[1]),
-        )
+        if self._version != (version := (self.limits._changes, len(self._app.routes))):
+            self.scan()
+            self._version = version
+
+    def scan(self) -> None:
+        limits = self.limits
+        members = [(router, {_identity(route) for _, route in _walk(router)}) for router in limits._routers]
+        # Of two routers that hold a route, the inner comes first. In doubt, a limit beats an exemption.
+        members.sort(key=lambda pair: (len(pair[1]), _height(pair[0]), marks_of(pair[0], limits).exempt))
         by_route: dict[int, _Limited] = {}
-        views = []
-        for path, route in _walk(routes):
-            view = route.endpoint
-            around = view, *(router for router, inside in members if view in inside)
-            handlers = handlers_of(view) if isinstance(view, type) else {}
-            rules = {
-                method: limits._rules_of((one, *around)) for method, one in (handlers | {"": None}).items()
-            }
-            limited = _Limited(" ".join([*sorted(getattr(route, "methods", None) or ()), path]), rules)
-            views += [view, *handlers.values()]
-            for served in filter(
-                None, (getattr(route, "original_route", route), getattr(route, "starlette_route", None))
-            ):
+        layers: list[object] = []
+        for path, route in _walk(self._app):
+            view, methods = route.endpoint, sorted(getattr(route, "methods", None) or ())
+            view_class = view if isinstance(view, type) else None
+            entries = (getattr(view_class, name, None) for name in ("on_connect", "dispatch"))
+            routers = (router for router, inside in members if _identity(route) in inside)
+            rules = limits._rules_of(view_class, (*entries, view, *routers), layers)
+            if methods:  # It is also handed other methods, only to answer 405.
+                rules = {method: rules.get(method, rules[""]) for method in methods} | {"": ()}
+            limited = _Limited(" ".join([*methods, path]), rules)
+            for served in filter(None, (_original(route), _served(route))):
                 by_route.setdefault(id(served), limited)
                 if "handle" not in vars(served):
                     served.handle = partial(_handle, id(served), served.handle)
-        in_force = {rule for limited in by_route.values() for own in limited.rules.values() for rule in own}
-        check_marks(limits._marked, in_force, views)
-        self.by_route, self._version = by_route, version
+        check_marks(limits, limits._marked, layers)
+        self.by_route = by_route
 
     def with_429(self, schema: dict[str, Any]) -> dict[str, Any]:
-        self.refresh()
-        for path, route in _walk(self._app.routes):
-            rules = self.by_route[id(getattr(route, "original_route", route))].rules[""]
+        if schema is self._described:
+            return schema
+        self.scan()
+        for path, route in _walk(self._app):
+            limited = self.by_route[id(_original(route))]
             for method in getattr(route, "methods", None) or ():
                 operation = schema.get("paths", {}).get(path, {}).get(method.lower())
-                if operation and any(not rule.methods or method in rule.methods for rule in rules):
+                if operation and any(
+                    not rule.methods or method in rule.methods for _, rule in limited.rules_for(method)
+                ):
                     operation.setdefault("responses", {}).setdefault(
                         "429", {"description": "Too Many Requests"}
                     )
+        self._described = schema
         return schema
 
 
@@ -162,7 +207,8 @@ class _Middleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         table = self._table
         try:
-            table.refresh()
+            # The first request looks again, since the app's own start may add routes.
+            table.scan() if scope["type"] == "lifespan" else table.refresh()
         except ValueError as error:
             if scope["type"] == "lifespan":  # A server that is only raised at would start anyway.
                 await receive()
@@ -203,13 +249,13 @@ async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, s
     async def read_again() -> Message:
         return read.pop(0) if read else await receive()
 
-    for visit in scope.get(_VISITS, ()):
-        limited, is_http = visit.table.by_route.get(route), scope["type"] == "http"
-        if (
-            limited is None
-            or visit.admission
-            or not (rules := limited.rules.get(scope.get("method"), limited.rules[""]))
-        ):
+    visits, is_http = scope.get(_VISITS, ()), scope["type"] == "http"
+    for visit in visits:
+        limited = visit.table.by_route.get(route)
+        if not (limited and (rules := limited.rules_for(scope.get("method", "")))):
+            continue
+        # One `RouteLimits` may be on an app and on another that is mounted in it.
+        if any(other.admission and other.table.limits is visit.table.limits for other in visits):
             continue
         request = Request(scope, read_and_keep) if is_http else WebSocket(scope, receive, send)
         visit.seen = ASGIRequest(scope)

@@ -5,7 +5,7 @@ from typing import Any
 import flask
 from werkzeug.exceptions import HTTPException, TooManyRequests
 
-from ratelimit._adapters import AppRouteLimits, Key, RouteRule, WSGIRequest, check_marks, handlers_of
+from ratelimit._adapters import AppRouteLimits, Key, PlacedRules, WSGIRequest, check_marks
 from ratelimit._core import Result
 from ratelimit._runtime import BLOCKING, run_sync
 
@@ -29,6 +29,13 @@ class RouteLimits(AppRouteLimits):
         """Charge something that is no request, such as a message on a socket."""
         return run_sync(self._take(BLOCKING, limit, key, n, scope))
 
+    def _guard(self, target: Any) -> None:
+        if isinstance(target, flask.Blueprint):
+            # Its `before_request` refuses once it is registered, and the app has copied its hooks by then.
+            target.before_request_funcs[None].append(self._needing_app(lambda: None))
+        elif hasattr(target, "dispatch_request"):
+            target.dispatch_request = self._needing_app(target.dispatch_request)
+
     def _install(self, app: flask.Flask) -> None:
         hooks = _Hooks(self, app)
         app.before_request(hooks.admit)
@@ -38,28 +45,24 @@ class RouteLimits(AppRouteLimits):
 
 class _Hooks:
     def __init__(self, limits: RouteLimits, app: flask.Flask) -> None:
-        self._limits, self._app, self._slot = limits, app, f"ratelimit.route.{id(self)}"
-        self._rules: dict[str, dict[str, tuple[RouteRule, ...]]] = {}
+        self._limits, self._app, self._slot = limits, app, f"ratelimit.route.{id(limits)}"
+        self._rules: dict[str, dict[str, PlacedRules]] = {}
         self._changes = -1
 
     def _scan(self) -> None:
         """Flask has no start of its own, but refuses new routes once it has served a request."""
         app, limits, changes = self._app, self._limits, self._limits._changes
-        rules, views = {}, []
+        rules = {}
+        layers: list[object] = []
         for endpoint, view in app.view_functions.items():
             names = endpoint.split(".")[:-1]
             blueprints = [app.blueprints.get(".".join(names[:depth])) for depth in range(len(names), 0, -1)]
             view_class = getattr(view, "view_class", None)
-            around = view, getattr(view_class, "dispatch_request", None), view_class, *blueprints
-            handlers = handlers_of(view_class) if view_class else {}
-            rules[endpoint] = {
-                method: limits._rules_of((one, *around)) for method, one in (handlers | {"": None}).items()
-            }
+            around = view, getattr(view_class, "dispatch_request", None), view_class, *blueprints, app
+            rules[endpoint] = limits._rules_of(view_class, around, layers)
             if endpoint.rpartition(".")[2] == "static" and rules[endpoint][""] is limits._default:
                 rules[endpoint] = {"": ()}
-            views += [view, *handlers.values()]
-        in_force = {rule for by_method in rules.values() for own in by_method.values() for rule in own}
-        check_marks(limits._marked, in_force, views)
+        check_marks(limits, limits._marked, layers)
         self._rules, self._changes = rules, changes
 
     def admit(self) -> None:
@@ -68,8 +71,7 @@ class _Hooks:
             self._scan()
         if not (limits.enabled and (by_method := self._rules.get(request.endpoint))):
             return
-        method = request.method if request.method in by_method else ""
-        if rules := by_method[method]:
+        if (rules := by_method.get(request.method, by_method[""])) and self._slot not in request.environ:
             seen = WSGIRequest(request.environ, request.path)
             admission = run_sync(limits._admit(BLOCKING, request.endpoint, rules, request, seen))
             request.environ[self._slot] = seen, admission

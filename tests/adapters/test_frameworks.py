@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import ExitStack, asynccontextmanager
 
-import django.conf
 import django.http
 import django.urls
 import fastapi
@@ -22,6 +21,7 @@ from ratelimit_client import AsyncClient, Client
 from tests.support.network import refusing_address
 from tests.support.rules import START
 from tests.support.server import InProcessServer, settings_of
+from tests.support.sites import django_project
 from tests.support.web import call_asgi, quota
 
 CHUNKS = [b"one ", b"two"]
@@ -96,11 +96,9 @@ def server():
 
 @pytest.fixture(params=[on_fastapi, on_flask, on_django_wsgi, on_django_asgi])
 def service(request, loop, server):
-    if not django.conf.settings.configured:
-        django.conf.settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None)
     with Client(server.address, timeout=20) as client:
         client.keyed("api").reset_all()
-    with ExitStack() as cleanup:
+    with django_project(ROOT_URLCONF=__name__), ExitStack() as cleanup:
         yield Service(request.param, loop, cleanup)
 
 
