@@ -1,5 +1,6 @@
 """Limits on the routes of a FastAPI or Starlette app."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -70,11 +71,8 @@ class RouteLimits(AppRouteLimits):
 
     def _guard(self, target: Any) -> None:
         holder = getattr(target, "router", target)
-        for name in (
-            "dispatch",
-            "handle",
-            "middleware_stack",
-        ):  # Of a class, an included and a mounted router.
+        # The ways into a class, an included router, a mounted router, and the start of either.
+        for name in ("dispatch", "handle", "middleware_stack", "lifespan_context"):
             if entry := getattr(holder, name, None):
                 setattr(holder, name, self._needing_app(entry))
 
@@ -121,9 +119,35 @@ def _identity(route: Any) -> int:
     return id(route.endpoint if copies else _original(route))
 
 
+def _branches(holder: Any) -> list[Any]:
+    return [route for route in _routes_in(holder) if not isinstance(route, Route | WebSocketRoute)]
+
+
 def _height(holder: Any) -> int:
-    inner = (route for route in _routes_in(holder) if not isinstance(route, Route | WebSocketRoute))
-    return 1 + max(map(_height, inner), default=0)
+    return 1 + max(map(_height, _branches(holder)), default=0)
+
+
+def _ways_to(router: Any, holder: Any) -> int:
+    if _routes_in(holder) is router.routes:
+        return 1
+    return sum(_ways_to(router, branch) for branch in _branches(holder))
+
+
+def _routers_around(limits: RouteLimits, app: Any) -> dict[int, list[Any]]:
+    """The marked routers of each route, by its identity, from the inside out."""
+    everywhere = Counter(_identity(route) for _, route in _walk(app))
+    members = [
+        (router, Counter(_identity(route) for _, route in _walk(router))) for router in limits._routers
+    ]
+    members.sort(key=lambda pair: (pair[1].total(), _height(pair[0]), marks_of(pair[0], limits).exempt))
+    around: dict[int, list[Any]] = {identity: [] for identity in everywhere}
+    for router, held in members:
+        has_limits, ways = marks_of(router, limits).rules, max(_ways_to(router, app), 1)
+        for identity in held.keys() & everywhere.keys():
+            # A route has the same limits on all of its paths, so an exemption must cover every one.
+            if has_limits or held[identity] * ways >= everywhere[identity]:
+                around[identity].append(router)
+    return around
 
 
 class _Limited(NamedTuple):
@@ -149,18 +173,14 @@ class _RouteTable:
             self._version = version
 
     def scan(self) -> None:
-        limits = self.limits
-        members = [(router, {_identity(route) for _, route in _walk(router)}) for router in limits._routers]
-        # Of two routers that hold a route, the inner comes first. In doubt, a limit beats an exemption.
-        members.sort(key=lambda pair: (len(pair[1]), _height(pair[0]), marks_of(pair[0], limits).exempt))
+        limits, routers = self.limits, _routers_around(self.limits, self._app)
         by_route: dict[int, _Limited] = {}
         layers: list[object] = []
         for path, route in _walk(self._app):
             view, methods = route.endpoint, sorted(getattr(route, "methods", None) or ())
             view_class = view if isinstance(view, type) else None
             entries = (getattr(view_class, name, None) for name in ("on_connect", "dispatch"))
-            routers = (router for router, inside in members if _identity(route) in inside)
-            rules = limits._rules_of(view_class, (*entries, view, *routers), layers)
+            rules = limits._rules_of(view_class, (*entries, view, *routers[_identity(route)]), layers)
             if methods:  # It is also handed other methods, only to answer 405.
                 rules = {method: rules.get(method, rules[""]) for method in methods} | {"": ()}
             limited = _Limited(" ".join([*methods, path]), rules)

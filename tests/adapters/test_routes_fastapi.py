@@ -90,6 +90,22 @@ def test_routers_nest_and_an_exemption_spares_only_what_is_inside_it(site):
     assert {url: site.admitted(url) for url in expected} == expected
 
 
+def test_a_router_that_is_included_twice_has_one_budget_and_no_free_way_in(site):
+    limits = site.start(default="2/day")
+    shared, spared, internal = router_with("/a"), limits.exempt(router_with("/b")), limits.exempt(APIRouter())
+    internal.include_router(shared)
+    for prefix, router in (("/v1", shared), ("/internal", internal), ("/v1", spared), ("/v2", spared)):
+        site.app.include_router(router, prefix=prefix)
+    assert [site.admitted(url) for url in ("/v1/a", "/internal/a", "/v1/b", "/v2/b")] == [2, 0, 6, 6]
+
+
+def test_without_init_app_a_limited_router_stops_the_start(site):
+    app = FastAPI()
+    app.include_router(RouteLimits().limit("1/day")(router_with("/a")))
+    with pytest.raises(RuntimeError, match="init_app"):
+        site.loop.call(events, app, "lifespan", "startup", "shutdown")
+
+
 @pytest.mark.parametrize("how", ["plain", "in middleware", "with its own init_app"])
 def test_a_mounted_app_is_limited_once(site, how):
     limits, mounted = site.start(), FastAPI()
