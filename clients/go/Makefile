@@ -5,7 +5,7 @@ protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 staticcheck := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 
 # Directories are listed too, so that removing a file counts as a change.
-SOURCES := Makefile go.mod go.sum $(wildcard *.go) $(shell find $(wildcard internal ratelimit))
+SOURCES := Makefile go.mod go.sum $(wildcard *.go) $(shell find $(wildcard httplimit internal ratelimit))
 PROTOS := $(shell find ../../proto)
 
 .PHONY: build lint test generate driver example
@@ -31,7 +31,7 @@ driver example: build
 .build/linted: $(SOURCES) .build/generated $(TOOLS)/staticcheck
 	@diff -ru ratelimit .build/stubs/ratelimit || \
 	{ echo 'The Go stubs are stale: run `make generate` and commit them.' >&2; exit 1; }
-	@unformatted=$$(gofmt -l *.go internal) && test -z "$$unformatted" || \
+	@unformatted=$$(gofmt -l *.go httplimit internal) && test -z "$$unformatted" || \
 	{ echo "Run gofmt -w on: $$unformatted" >&2; exit 1; }
 	go mod tidy -diff
 	go vet ./...

@@ -23,8 +23,10 @@ func (c *Client) Allow(ctx context.Context, charge Charge, options ...Option) (b
 
 // Check says whether [Client.Take] would be allowed now, and charges nothing.
 func (c *Client) Check(ctx context.Context, charge Charge, options ...Option) (Result, error) {
-	return only(c.decide(ctx, []Charge{charge}, options,
-		func(ctx context.Context, tier, _ string, trailer grpc.CallOption) ([]*pb.Result, error) {
+	terms := termsOf(options)
+	tier := orEmpty(terms.tier)
+	return only(c.decide(ctx, []Charge{charge}, terms,
+		func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
 			if charge.key == nil {
 				return resultIn(pb.NewResultLimiterServiceClient(c.conn).Check(ctx,
 					&pb.ResultLimiterServiceCheckRequest{Limiter: charge.limiter, N: &charge.n, Tier: tier}, trailer))
@@ -38,52 +40,49 @@ func (c *Client) Check(ctx context.Context, charge Charge, options ...Option) (R
 
 // Take charges the units if they all fit, and nothing otherwise.
 func (c *Client) Take(ctx context.Context, charge Charge, options ...Option) (Result, error) {
-	return only(c.decide(ctx, []Charge{charge}, options,
-		func(ctx context.Context, tier, id string, trailer grpc.CallOption) ([]*pb.Result, error) {
-			if charge.key == nil {
-				return resultIn(pb.NewResultLimiterServiceClient(c.conn).Take(ctx,
-					&pb.ResultLimiterServiceTakeRequest{
-						Limiter: charge.limiter, N: &charge.n, Tier: tier, RequestId: id,
-					}, trailer))
-			}
-			return resultIn(pb.NewKeyedResultLimiterServiceClient(c.conn).Take(ctx,
-				&pb.KeyedResultLimiterServiceTakeRequest{
-					Limiter: charge.limiter, Key: *charge.key, N: &charge.n, Tier: tier, RequestId: id,
-				}, trailer))
-		}))
+	return only(c.take(ctx, charge, termsOf(options)))
 }
 
 // TakeAll takes 1 to 128 charges if they all fit, and none otherwise.
 func (c *Client) TakeAll(ctx context.Context, charges []Charge, options ...Option) (MultiResult, error) {
-	results, err := c.decide(ctx, charges, options,
-		func(ctx context.Context, tier, id string, trailer grpc.CallOption) ([]*pb.Result, error) {
-			request := &pb.MultiServiceTakeRequest{Tier: tier, RequestId: id}
-			for _, charge := range charges {
-				request.Charges = append(request.Charges,
-					&pb.Charge{Limiter: charge.limiter, Key: charge.key, N: &charge.n})
-			}
-			reply, err := pb.NewMultiServiceClient(c.conn).Take(ctx, request, trailer)
-			return reply.GetResults(), err
-		})
-	if err != nil {
-		return MultiResult{}, err
-	}
-	return multiResultOf(charges, results), nil
+	return c.takeAll(ctx, charges, termsOf(options))
 }
 
-type rpc func(ctx context.Context, tier, requestID string, trailer grpc.CallOption) ([]*pb.Result, error)
+func (c *Client) take(ctx context.Context, charge Charge, terms terms) (MultiResult, error) {
+	tier, id := orEmpty(terms.tier), orEmpty(terms.requestID)
+	return c.decide(ctx, []Charge{charge}, terms,
+		func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
+			if charge.key == nil {
+				return resultIn(pb.NewResultLimiterServiceClient(c.conn).Take(ctx,
+					&pb.ResultLimiterServiceTakeRequest{
+						Limiter: charge.limiter, N: &charge.n, Tier: tier, RequestId: id, Ticket: terms.ticket,
+					}, trailer))
+			}
+			return resultIn(pb.NewKeyedResultLimiterServiceClient(c.conn).Take(ctx,
+				&pb.KeyedResultLimiterServiceTakeRequest{
+					Limiter: charge.limiter, Key: *charge.key, N: &charge.n, Tier: tier, RequestId: id, Ticket: terms.ticket,
+				}, trailer))
+		})
+}
+
+func (c *Client) takeAll(ctx context.Context, charges []Charge, terms terms) (MultiResult, error) {
+	return c.decide(ctx, charges, terms, func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
+		reply, err := pb.NewMultiServiceClient(c.conn).Take(ctx, &pb.MultiServiceTakeRequest{
+			Charges: messagesOf(charges), Tier: orEmpty(terms.tier), RequestId: orEmpty(terms.requestID), Ticket: terms.ticket,
+		}, trailer)
+		return reply.GetResults(), err
+	})
+}
+
+type rpc[Reply any] func(ctx context.Context, trailer grpc.CallOption) (Reply, error)
 
 // decide gives a result for each charge: the server's, or else the policy's.
-func (c *Client) decide(ctx context.Context, charges []Charge, options []Option, ask rpc) ([]Result, error) {
-	var terms terms
-	for _, option := range options {
-		option(&terms)
-	}
+func (c *Client) decide(ctx context.Context, charges []Charge, terms terms, ask rpc[[]*pb.Result]) (MultiResult, error) {
 	if err := checkRequest(charges, terms); err != nil {
-		return nil, err
+		return MultiResult{}, err
 	}
 	results := make([]Result, len(charges))
-	messages, err := c.call(ctx, terms, ask)
+	messages, err := call(ctx, c, ask)
 	switch {
 	case errors.Is(err, ErrStore):
 		c.onError(err)
@@ -91,37 +90,38 @@ func (c *Client) decide(ctx context.Context, charges []Charge, options []Option,
 			results[i] = blindResult(charge, c.failClosed, err)
 		}
 	case err != nil:
-		return nil, err
+		return MultiResult{}, err
 	case len(messages) != len(charges):
-		return nil, fmt.Errorf("ratelimit: %s gave %d results for %d charges", c.address, len(messages), len(charges))
+		return MultiResult{}, fmt.Errorf("ratelimit: %s gave %d results for %d charges", c.address, len(messages), len(charges))
 	default:
 		for i, message := range messages {
 			results[i] = resultOf(message)
 		}
 	}
-	return results, nil
+	return multiResultOf(charges, results), nil
 }
 
-func (c *Client) call(ctx context.Context, terms terms, ask rpc) ([]*pb.Result, error) {
+// call makes one RPC. Its error is an ErrStore for an outage, and for nothing else.
+func call[Reply any](ctx context.Context, c *Client, ask rpc[Reply]) (Reply, error) {
 	deadline := time.Now().Add(c.timeout)
 	// The caller's metadata is meant for other servers, and may hold their tokens.
 	bounded, cancel := context.WithDeadline(metadata.NewOutgoingContext(ctx, nil), deadline)
 	defer cancel()
 	var trailer metadata.MD
-	messages, err := ask(bounded, orEmpty(terms.tier), orEmpty(terms.requestID), grpc.Trailer(&trailer))
+	reply, err := ask(bounded, grpc.Trailer(&trailer))
 	callersDeadline, hasDeadline := ctx.Deadline()
 	switch {
 	case err == nil:
-		return messages, nil
+		return reply, nil
 	case ctx.Err() != nil:
-		return nil, ctx.Err()
+		return reply, ctx.Err()
 	case status.Code(err) == codes.DeadlineExceeded && hasDeadline && callersDeadline.Before(deadline):
 		// gRPC can notice the caller's deadline just before the context does.
-		return nil, context.DeadlineExceeded
+		return reply, context.DeadlineExceeded
 	case c.conn.GetState() == connectivity.Shutdown:
-		return nil, errors.New("ratelimit: the client is closed")
+		return reply, errors.New("ratelimit: the client is closed")
 	}
-	return nil, errorFor(c.address, err, trailer)
+	return reply, errorFor(c.address, err, trailer)
 }
 
 func resultIn(reply interface{ GetResult() *pb.Result }, err error) ([]*pb.Result, error) {
@@ -131,9 +131,9 @@ func resultIn(reply interface{ GetResult() *pb.Result }, err error) ([]*pb.Resul
 	return []*pb.Result{reply.GetResult()}, err
 }
 
-func only(results []Result, err error) (Result, error) {
-	if err != nil {
+func only(group MultiResult, err error) (Result, error) {
+	if len(group.Results) == 0 {
 		return Result{}, err
 	}
-	return results[0], nil
+	return group.Results[0], err
 }

@@ -1,5 +1,11 @@
 package ratelimit
 
+import (
+	"time"
+
+	pb "ratelimit-grpc/clients/go/ratelimit/v1"
+)
+
 // Charge is a cost against one limiter. Make one with [Keyed] or [Shared].
 type Charge struct {
 	limiter string
@@ -30,7 +36,39 @@ func Tier(name string) Option { return func(t *terms) { t.tier = &name } }
 // repeat gets the same answer and is not charged. A check ignores it.
 func RequestID(id string) Option { return func(t *terms) { t.requestID = &id } }
 
-type terms struct{ tier, requestID *string }
+// Priority places a wait ahead of those with a lower one. The default is 0.
+func Priority(priority int32) Option { return func(t *terms) { t.priority = priority } }
+
+// TTL is how long a reservation stays open: above 0, and at most 24 hours. The
+// default is a minute.
+func TTL(ttl time.Duration) Option { return func(t *terms) { t.ttl = ttl } }
+
+// WaitForRoom makes [Client.Reserve] wait in line, as [Client.Wait] does.
+func WaitForRoom() Option { return func(t *terms) { t.waits = true } }
+
+type terms struct {
+	tier, requestID *string
+	priority        int32
+	ttl             time.Duration
+	waits           bool
+	ticket          *pb.Ticket
+}
+
+func termsOf(options []Option) terms {
+	terms := terms{ttl: time.Minute}
+	for _, option := range options {
+		option(&terms)
+	}
+	return terms
+}
+
+func messagesOf(charges []Charge) []*pb.Charge {
+	messages := make([]*pb.Charge, len(charges))
+	for i, charge := range charges {
+		messages[i] = &pb.Charge{Limiter: charge.limiter, Key: charge.key, N: &charge.n}
+	}
+	return messages
+}
 
 func orEmpty(text *string) string {
 	if text == nil {

@@ -2,12 +2,26 @@ package ratelimit
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	pb "ratelimit-grpc/clients/go/ratelimit/v1"
 )
 
 const failClosedRetryAfter = time.Second
+
+// Reason says why a call was denied. It is empty when the call was allowed.
+type Reason string
+
+// The reasons for a denial.
+const (
+	ReasonLimit       Reason = "limit"       // The limit has no room at present.
+	ReasonBlocked     Reason = "blocked"     // The key is blocked.
+	ReasonConcurrency Reason = "concurrency" // Too many units of a concurrency limit are held.
+	ReasonNever       Reason = "never"       // The cost can never fit.
+	ReasonQueue       Reason = "queue"       // The room is set aside for waiters ahead.
+	ReasonOutage      Reason = "outage"      // A policy that fails closed answered.
+)
 
 // Result is the decision on one charge.
 type Result struct {
@@ -26,6 +40,8 @@ type Result struct {
 	ResetAt time.Time
 	// Degraded says that a failure policy answered, the client's or the server's.
 	Degraded bool
+	// Reason says why the call was denied.
+	Reason Reason
 
 	// refusal is the ErrStore behind a denial by a policy that fails closed.
 	refusal error
@@ -45,6 +61,8 @@ type MultiResult struct {
 	Results []Result
 	// DeniedBy names the limiters that refused, in order and once each.
 	DeniedBy []string
+	// Reason is that of the refusal that lasts longest.
+	Reason Reason
 }
 
 func resultOf(message *pb.Result) Result {
@@ -54,6 +72,7 @@ func resultOf(message *pb.Result) Result {
 		Remaining:  message.GetRemaining(),
 		RetryAfter: message.GetRetryAfter().AsDuration(),
 		Degraded:   message.GetDegraded(),
+		Reason:     reasonOf(message),
 	}
 	if resetAt := message.GetResetAt(); resetAt != nil {
 		result.ResetAt = resetAt.AsTime()
@@ -64,13 +83,28 @@ func resultOf(message *pb.Result) Result {
 	return result
 }
 
+// reasonOf works out what an older server does not say.
+func reasonOf(message *pb.Result) Reason {
+	switch {
+	case message.GetAllowed():
+		return ""
+	case message.GetReason() != pb.Reason_REASON_UNSPECIFIED:
+		return Reason(strings.ToLower(strings.TrimPrefix(message.GetReason().String(), "REASON_")))
+	case message.GetFailedClosed():
+		return ReasonOutage
+	case message.GetRetryAfter() == nil:
+		return ReasonNever
+	}
+	return ReasonLimit
+}
+
 // blindResult is the answer of the client's policy, which knows nothing of what is left.
 func blindResult(charge Charge, failClosed bool, cause error) Result {
 	switch {
 	case charge.n <= 0:
-		return Result{}
+		return Result{Reason: ReasonNever}
 	case failClosed:
-		return Result{RetryAfter: failClosedRetryAfter, Degraded: true, refusal: cause}
+		return Result{RetryAfter: failClosedRetryAfter, Degraded: true, Reason: ReasonOutage, refusal: cause}
 	}
 	return Result{Allowed: true, Degraded: true}
 }
@@ -84,13 +118,15 @@ func multiResultOf(charges []Charge, results []Result) MultiResult {
 			continue
 		}
 		hopeless = hopeless || result.RetryAfter == 0
-		group.RetryAfter = max(group.RetryAfter, result.RetryAfter)
+		if result.RetryAfter > group.RetryAfter {
+			group.RetryAfter, group.Reason = result.RetryAfter, result.Reason
+		}
 		if name := charges[i].limiter; !slices.Contains(group.DeniedBy, name) {
 			group.DeniedBy = append(group.DeniedBy, name)
 		}
 	}
 	if hopeless {
-		group.RetryAfter = 0
+		group.RetryAfter, group.Reason = 0, ReasonNever
 	}
 	group.Allowed = len(group.DeniedBy) == 0
 	return group

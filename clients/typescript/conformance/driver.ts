@@ -4,12 +4,14 @@ import { createInterface } from "node:readline";
 
 import * as ratelimit from "ratelimit-grpc-client";
 
+import { type Layer, serve } from "./serve.js";
+
 interface Step {
   address: string;
   fail: "open" | "closed";
   call_timeout_ms: number;
   token?: string;
-  call: "allow" | "check" | "take" | "wait" | "take_all";
+  call: string;
   limiter: string;
   key?: string;
   n?: number;
@@ -18,6 +20,12 @@ interface Step {
   request_id?: string;
   timeout_ms?: number;
   cancel_after_ms?: number;
+  priority?: number;
+  ttl_ms?: number;
+  duration_ms?: number;
+  costs?: Record<string, number>;
+  parts: string[];
+  middleware: Layer[];
 }
 
 const ERRORS = Object.entries({
@@ -32,6 +40,7 @@ const ERRORS = Object.entries({
 
 const clients = new Map<string, ratelimit.Client>();
 let reported = 0;
+let held: ratelimit.Reservation;
 
 function clientFor({ address, fail, call_timeout_ms: timeoutMs, token }: Step): ratelimit.Client {
   const place = JSON.stringify([address, fail, timeoutMs, token]);
@@ -42,8 +51,17 @@ function clientFor({ address, fail, call_timeout_ms: timeoutMs, token }: Step): 
   return client;
 }
 
-function common({ allowed, degraded, retryAfterMs }: ratelimit.Result | ratelimit.MultiResult): object {
-  return { allowed, degraded, retry_after: retryAfterMs / 1000, reported };
+function common({
+  allowed,
+  degraded,
+  retryAfterMs,
+  reason,
+}: ratelimit.Result | ratelimit.MultiResult): object {
+  return { allowed, degraded, retry_after: retryAfterMs / 1000, reason: reason ?? "", reported };
+}
+
+function grouped(group: ratelimit.MultiResult): object {
+  return { ...common(group), results: group.results.map((one) => one.remaining), denied_by: group.deniedBy };
 }
 
 async function call(step: Step, signal: AbortSignal | undefined): Promise<object> {
@@ -53,20 +71,41 @@ async function call(step: Step, signal: AbortSignal | undefined): Promise<object
     tier: step.tier,
     requestId: step.request_id,
     timeoutMs: step.timeout_ms,
+    priority: step.priority,
     signal,
   };
-  if (step.call === "take_all") {
-    const charges = step.charges.map((charge) => ({ key: null, ...charge }));
-    const group = await client.takeAll(charges, options);
-    return {
-      ...common(group),
-      results: group.results.map((one) => one.remaining),
-      denied_by: group.deniedBy,
-    };
+  const charges = () => step.charges.map((charge) => ({ key: null, ...charge }));
+  const changed = (changed: boolean) => ({ changed, reported });
+  switch (step.call) {
+    case "take_all":
+      return grouped(await client.takeAll(charges(), options));
+    case "wait_all":
+      return grouped(await client.waitAll(charges(), options));
+    case "reserve":
+      held = await client.reserve(charges(), { ...options, ttlMs: step.ttl_ms, waitMs: step.timeout_ms });
+      return grouped(held);
+    case "settle":
+      return changed(await held.settle(step.costs));
+    case "cancel":
+      return changed(await held.cancel());
+    case "renew":
+      return changed(await held.renew(step.duration_ms));
+    case "close":
+      await held[Symbol.asyncDispose]();
+      return {};
+    case "block": {
+      const target = { limiter: step.limiter, key: step.key ?? null };
+      return { blocked_for: (await client.block(target, step.duration_ms ?? 0)) / 1000 };
+    }
+    case "build_key":
+      return { key: ratelimit.buildKey(...step.parts) };
+    case "serve":
+      return { address: await serve(client, step.middleware) };
   }
+  const verb = step.call as keyof ratelimit.Limiter;
   const result = await (step.key === undefined
-    ? client.limiter(step.limiter)[step.call](options)
-    : client.keyed(step.limiter)[step.call](step.key, options));
+    ? client.limiter(step.limiter)[verb](options)
+    : client.keyed(step.limiter)[verb](step.key, options));
   if (typeof result === "boolean") return { allowed: result };
   const { limit, remaining, resetAt } = result;
   return { ...common(result), limit, remaining, reset_at: resetAt ? resetAt.getTime() / 1000 : null };
@@ -79,6 +118,7 @@ async function answer(step: Step): Promise<object> {
     return await call(step, signal);
   } catch (error) {
     if (signal?.aborted && error === signal.reason) return { error: "cancelled" };
+    if (error instanceof TypeError && step.call === "serve") return { error: "invalid_request" };
     const known = ERRORS.find(([, Kind]) => error instanceof Kind);
     if (!known) throw error;
     return { error: known[0] };

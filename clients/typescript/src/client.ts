@@ -1,15 +1,24 @@
 import { Connection, type ConnectionOptions, type StubClass } from "./connection.js";
-import { Gate } from "./gate.js";
+import { type Answer, Gate, type Question } from "./gate.js";
 import { checkedFail, type ErrorHandler, type Fail, reporter } from "./policy.js";
 import {
   type Charge,
+  checkedMs,
   checkedText,
   type CheckOptions,
+  costOf,
+  costsOf,
+  type ReserveOptions,
   type TakeAllOptions,
   type TakeOptions,
+  type WaitAllOptions,
   type WaitOptions,
 } from "./requests.js";
+import { checkedTtl, type Reservation, reservationOf } from "./reservation.js";
 import type { MultiResult, Result } from "./results.js";
+import { wait } from "./wait.js";
+
+const MAX_BLOCK_MS = 366 * 86_400_000;
 
 interface FailOption {
   /** The answer when the server cannot be asked. A client's is "open" by default. */
@@ -29,7 +38,7 @@ export interface Limiter {
   check(options?: CheckOptions): Promise<Result>;
   /** Charges `n` units if they all fit, and nothing otherwise. */
   take(options?: TakeOptions): Promise<Result>;
-  /** Takes as soon as there is room. */
+  /** Takes as soon as there is room. Waiters of every process go by priority, and then by arrival. */
   wait(options?: WaitOptions): Promise<Result>;
 }
 
@@ -75,7 +84,45 @@ export class Client {
 
   /** Charges every limit if all have room, and none otherwise. */
   async takeAll(charges: readonly Charge[], options: TakeAllOptions & FailOption = {}): Promise<MultiResult> {
-    return this.#gate.takeAll(charges, this.#failOf(options), options);
+    return (await this.#gate.takeAll(this.#question(charges, options))).group;
+  }
+
+  /** Takes the whole group as soon as there is room. */
+  async waitAll(charges: readonly Charge[], options: WaitAllOptions & FailOption = {}): Promise<MultiResult> {
+    const ask = (question: Question) => this.#gate.takeAll(question);
+    return (await this.#wait(this.#question(charges, options), ask, options)).group;
+  }
+
+  /** Charges an estimate, all or nothing, and holds units of concurrency limits. */
+  async reserve(charges: readonly Charge[], options: ReserveOptions & FailOption = {}): Promise<Reservation> {
+    const { ttlMs = 60_000, waitMs, priority } = options;
+    const question = this.#question(charges, options);
+    const ask = (question: Question) => this.#gate.reserve(question, checkedTtl(ttlMs));
+    const answer = await (waitMs === undefined
+      ? ask(question)
+      : wait(this.#gate, question, ask, checkedMs("waitMs", waitMs, 0, Infinity), priority));
+    return reservationOf(
+      this.#gate,
+      question.charges.map(({ limiter }) => limiter),
+      ttlMs,
+      answer,
+    );
+  }
+
+  /**
+   * Denies a key to every caller for a time, and gives the milliseconds that the block now lasts: it only
+   * ever grows longer. No policy answers for it, so an outage rejects with a StoreError.
+   */
+  async block(
+    target: Omit<Charge, "n">,
+    ms: number,
+    options: Pick<CheckOptions, "signal"> = {},
+  ): Promise<number> {
+    return this.#gate.block(
+      costOf(target),
+      checkedMs("a block's length", ms, 0, MAX_BLOCK_MS),
+      options.signal,
+    );
   }
 
   /** A generated service client on this client's channel, with its token and, by default, its deadline. */
@@ -92,15 +139,34 @@ export class Client {
     return checkedFail(fail);
   }
 
+  #question(
+    charges: readonly Charge[],
+    options: TakeAllOptions & FailOption,
+    fail = this.#failOf(options),
+  ): Question {
+    return { charges: costsOf(charges), fail, options };
+  }
+
+  #wait(
+    question: Question,
+    ask: (question: Question) => Promise<Answer>,
+    options: WaitAllOptions,
+  ): Promise<Answer> {
+    const { timeoutMs = Infinity, priority } = options;
+    return wait(this.#gate, question, ask, checkedMs("timeoutMs", timeoutMs, 0, Infinity), priority);
+  }
+
   #state(limiter: string, key: string | null, fail: Fail): Limiter {
-    const charge = ({ n }: CheckOptions) => ({ limiter, key, n });
-    const take = async (options: TakeOptions = {}) =>
-      this.#gate.decide("take", charge(options), fail, options);
+    const question = (options: TakeOptions) =>
+      this.#question([{ limiter, key, n: options.n }], options, fail);
+    const only = async (answer: Promise<Answer>) => (await answer).group.results[0] as Result;
+    const ask = (question: Question) => this.#gate.decide("take", question);
+    const take = async (options: TakeOptions = {}) => only(ask(question(options)));
     return {
       allow: async (options) => (await take(options)).allowed,
-      check: async (options = {}) => this.#gate.decide("check", charge(options), fail, options),
+      check: async (options = {}) => only(this.#gate.decide("check", question(options))),
       take,
-      wait: async (options = {}) => this.#gate.wait(charge(options), fail, options),
+      wait: async (options = {}) => only(this.#wait(question(options), ask, options)),
     };
   }
 }

@@ -1,105 +1,99 @@
-// Decisions: ask the server, let the policy answer if that fails, and wait by asking again.
-
-import { inspect } from "node:util";
+// Decisions: ask the server, and let the policy answer if that fails.
 
 import type { Connection, Rpc } from "./connection.js";
-import {
-  ExceedsLimitError,
-  InvalidNError,
-  InvalidRequestError,
-  RateLimitError,
-  StoreError,
-  WaitTimeoutError,
-} from "./errors.js";
+import { RateLimitError, StoreError } from "./errors.js";
+import { KeyedLimiterServiceClient } from "./gen/ratelimit/v1/keyed_limiter_service.js";
 import { KeyedResultLimiterServiceClient } from "./gen/ratelimit/v1/keyed_result_limiter_service.js";
+import {
+  type LimiterServiceBlockResponse,
+  LimiterServiceClient,
+} from "./gen/ratelimit/v1/limiter_service.js";
 import { MultiServiceClient } from "./gen/ratelimit/v1/multi_service.js";
+import { ReservationServiceClient } from "./gen/ratelimit/v1/reservation_service.js";
 import type * as wire from "./gen/ratelimit/v1/result.js";
 import { ResultLimiterServiceClient } from "./gen/ratelimit/v1/result_limiter_service.js";
+import type { Ticket } from "./gen/ratelimit/v1/ticket.js";
 import { blindVerdict, type Fail } from "./policy.js";
-import { type Charge, costOf, costsOf, type TakeAllOptions, termsOf, type WaitOptions } from "./requests.js";
-import { type MultiResult, multiResultOf, type Result, resultOf } from "./results.js";
+import { type Cost, durationOf, type TakeAllOptions, termsOf } from "./requests.js";
+import { milliseconds, type MultiResult, multiResultOf } from "./results.js";
+
+/** One call's charges, already checked, and all else that it says. */
+export interface Question {
+  charges: Cost[];
+  fail: Fail;
+  options: TakeAllOptions;
+  ticket?: Ticket;
+}
+
+export interface Answer {
+  group: MultiResult;
+  /** Why a policy that fails closed denied it. */
+  refusal: StoreError | undefined;
+  reservationId: string;
+}
+
+interface Reply {
+  result?: wire.Result | undefined;
+  results?: wire.Result[];
+  reservationId?: string;
+}
 
 export class Gate {
-  readonly #connection: Connection;
+  readonly connection: Connection;
+  readonly reservations: ReservationServiceClient;
   readonly #report: (error: StoreError) => void;
   readonly #keyed: KeyedResultLimiterServiceClient;
   readonly #shared: ResultLimiterServiceClient;
   readonly #multi: MultiServiceClient;
 
   constructor(connection: Connection, report: (error: StoreError) => void) {
-    this.#connection = connection;
+    this.connection = connection;
+    this.reservations = connection.stub(ReservationServiceClient);
     this.#report = report;
     this.#keyed = connection.stub(KeyedResultLimiterServiceClient);
     this.#shared = connection.stub(ResultLimiterServiceClient);
     this.#multi = connection.stub(MultiServiceClient);
   }
 
-  async decide(verb: "check" | "take", charge: Charge, fail: Fail, options: TakeAllOptions): Promise<Result> {
-    return resultOf((await this.#verdict(verb, charge, fail, options)).verdict);
-  }
-
-  async takeAll(group: readonly Charge[], fail: Fail, options: TakeAllOptions): Promise<MultiResult> {
-    const charges = costsOf(group);
-    const request = { charges, ...termsOf(options) };
-    const reply = await this.#ask<{ results: wire.Result[] }>(
-      (done) => this.#multi.take(request, done),
-      options.signal,
-    );
-    const verdicts =
-      reply instanceof StoreError ? charges.map(({ n }) => blindVerdict(fail, n)) : reply.results;
-    if (verdicts.length !== charges.length) throw new RateLimitError("the server's reply lacks a result");
-    return multiResultOf(
-      charges.map(({ limiter }) => limiter),
-      verdicts,
+  /** For a question of one charge. */
+  async decide(verb: "check" | "take", question: Question): Promise<Answer> {
+    const { key, ...request } = { ...(question.charges[0] as Cost), ...requestOf(question) };
+    return this.#answer(question, (done) =>
+      key === undefined ? this.#shared[verb](request, done) : this.#keyed[verb]({ ...request, key }, done),
     );
   }
 
-  async wait(charge: Charge, fail: Fail, options: WaitOptions): Promise<Result> {
-    const { timeoutMs = Infinity, signal } = options;
-    if (!(typeof timeoutMs === "number" && timeoutMs >= 0)) {
-      throw new InvalidRequestError(`timeoutMs must be 0 or more, not ${inspect(timeoutMs)}`);
-    }
-    if (costOf(charge).n === 0) throw new InvalidNError(`n must be positive, not ${String(charge.n)}`);
-    // The deadline never cuts a take short, so a wait that times out was not charged.
-    const deadline = performance.now() + timeoutMs;
-    for (;;) {
-      const { verdict, outage } = await this.#verdict("take", charge, fail, options);
-      const result = resultOf(verdict);
-      if (result.allowed) return result;
-      if (verdict.failedClosed) throw outage ?? new StoreError("the server could not ask its store");
-      if (result.retryAfterMs === 0) {
-        throw new ExceedsLimitError(`the cost is above the limit of ${result.limit}, so it can never fit`);
-      }
-      const pause = Math.ceil(result.retryAfterMs);
-      const until = performance.now() + pause;
-      if (until > deadline) {
-        throw new WaitTimeoutError(`the limit has no room within the timeout (none for ${pause} ms)`);
-      }
-      await this.#connection.sleep(until, signal);
-    }
+  async takeAll(question: Question): Promise<Answer> {
+    const request = requestOf(question);
+    return this.#answer(question, (done) => this.#multi.take(request, done));
   }
 
-  async #verdict(
-    verb: "check" | "take",
-    charge: Charge,
-    fail: Fail,
-    options: TakeAllOptions,
-  ): Promise<{ verdict: wire.Result; outage?: StoreError }> {
-    const { key, ...request } = { ...costOf(charge), ...termsOf(options) };
-    const reply = await this.#ask<{ result?: wire.Result }>(
+  async reserve(question: Question, ttlMs: number): Promise<Answer> {
+    const request = { ...requestOf(question), ttl: durationOf(ttlMs) };
+    return this.#answer(question, (done) => this.reservations.reserve(request, done));
+  }
+
+  /** Lets those behind go on at once. If it fails, the server soon drops the ticket anyway. */
+  leaveLine(question: Question): void {
+    this.connection.call((done) => this.#multi.check(requestOf(question), done), undefined).catch(() => {});
+  }
+
+  async block({ limiter, key }: Cost, ms: number, signal: AbortSignal | undefined): Promise<number> {
+    const request = { limiter, duration: durationOf(ms) };
+    const reply = await this.connection.call<LimiterServiceBlockResponse>(
       (done) =>
-        key === undefined ? this.#shared[verb](request, done) : this.#keyed[verb]({ ...request, key }, done),
-      options.signal,
+        key === undefined
+          ? this.connection.stub(LimiterServiceClient).block(request, done)
+          : this.connection.stub(KeyedLimiterServiceClient).block({ ...request, key }, done),
+      signal,
     );
-    if (reply instanceof StoreError) return { verdict: blindVerdict(fail, request.n), outage: reply };
-    if (!reply.result) throw new RateLimitError("the server's reply lacks a result");
-    return { verdict: reply.result };
+    return milliseconds(reply.remaining);
   }
 
   /** An outage is reported and returned. A mistake, or the caller's own abort, is thrown. */
-  async #ask<Reply>(rpc: Rpc<Reply>, signal: AbortSignal | undefined): Promise<Reply | StoreError> {
+  async ask<T>(rpc: Rpc<T>, signal?: AbortSignal): Promise<T | StoreError> {
     try {
-      return await this.#connection.call(rpc, signal);
+      return await this.connection.call(rpc, signal);
     } catch (error) {
       // An abort's reason can be anything, even the StoreError of another call.
       if (signal?.aborted || !(error instanceof StoreError)) throw error;
@@ -107,4 +101,25 @@ export class Gate {
       return error;
     }
   }
+
+  async #answer({ charges, fail, options }: Question, rpc: Rpc<Reply>): Promise<Answer> {
+    const asked = await this.ask(rpc, options.signal);
+    const outage = asked instanceof StoreError ? asked : undefined;
+    const reply: Reply =
+      asked instanceof StoreError ? { results: charges.map(({ n }) => blindVerdict(fail, n)) } : asked;
+    const verdicts = reply.result ? [reply.result] : (reply.results ?? []);
+    if (verdicts.length !== charges.length) throw new RateLimitError("the server's reply lacks a result");
+    const limiters = charges.map(({ limiter }) => limiter);
+    return {
+      group: multiResultOf(limiters, verdicts),
+      refusal: verdicts.some(({ failedClosed }) => failedClosed)
+        ? (outage ?? new StoreError("the server could not ask its store"))
+        : undefined,
+      reservationId: reply.reservationId ?? "",
+    };
+  }
+}
+
+function requestOf({ charges, options, ticket }: Question) {
+  return { charges, ticket, ...termsOf(options) };
 }

@@ -1,4 +1,14 @@
 export { Client, type ClientOptions, type KeyedLimiter, type Limiter } from "./client.js";
 export * from "./errors.js";
-export type { Charge, CheckOptions, TakeAllOptions, TakeOptions, WaitOptions } from "./requests.js";
-export type { MultiResult, Result } from "./results.js";
+export { buildKey } from "./keys.js";
+export type {
+  Charge,
+  CheckOptions,
+  ReserveOptions,
+  TakeAllOptions,
+  TakeOptions,
+  WaitAllOptions,
+  WaitOptions,
+} from "./requests.js";
+export type { Reservation } from "./reservation.js";
+export type { MultiResult, Reason, Result } from "./results.js";

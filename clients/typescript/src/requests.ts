@@ -1,13 +1,16 @@
 // What a caller may ask. It is checked here, so that a mistake is refused during an outage too.
 
+import { inspect } from "node:util";
+
 import { InvalidRequestError } from "./errors.js";
+import type { Duration } from "./gen/google/protobuf/duration.js";
 import type * as wire from "./gen/ratelimit/v1/charge.js";
 
-const MAX_TEXT_BYTES = 1024;
+export const MAX_TEXT_BYTES = 1024;
 const MAX_REQUEST_ID_BYTES = 256;
 const MAX_CHARGES = 128;
 /** Above every limit, and within the wire's int64. */
-const MAX_N = 1e15;
+export const MAX_N = 1e15;
 
 export interface CheckOptions {
   /** The cost in units, an integer. 1 by default. */
@@ -24,11 +27,21 @@ export interface TakeOptions extends CheckOptions {
 }
 
 export interface WaitOptions extends TakeOptions {
+  /** A higher one goes first. 0 by default. */
+  priority?: number | undefined;
   /** The longest time to wait for room. Unbounded by default. */
   timeoutMs?: number | undefined;
 }
 
 export type TakeAllOptions = Omit<TakeOptions, "n">;
+export type WaitAllOptions = Omit<WaitOptions, "n">;
+
+export interface ReserveOptions extends Omit<WaitAllOptions, "timeoutMs"> {
+  /** How long it stays open: above 0, and at most 24 hours. A minute by default. */
+  ttlMs?: number | undefined;
+  /** Waits in line for this long, as `wait` does. By default it asks once. */
+  waitMs?: number | undefined;
+}
 
 /** One part of a group. */
 export interface Charge {
@@ -66,6 +79,9 @@ export function costOf({ limiter, key, n = 1 }: Charge): Cost {
 }
 
 export function costsOf(charges: readonly Charge[]): Cost[] {
+  // Without types, a caller may pass one charge in place of a list.
+  if (!Array.isArray(charges as unknown))
+    throw new InvalidRequestError("a group must be an array of charges");
   if (!(charges.length > 0 && charges.length <= MAX_CHARGES)) {
     throw new InvalidRequestError(`a group takes 1 to ${MAX_CHARGES} charges, not ${charges.length}`);
   }
@@ -82,4 +98,16 @@ export function termsOf(options: TakeAllOptions): { tier: string; requestId: str
     tier: tier === undefined ? "" : checkedText("a tier", tier),
     requestId: requestId === undefined ? "" : checkedText("a request id", requestId, MAX_REQUEST_ID_BYTES),
   };
+}
+
+export function durationOf(ms: number): Duration {
+  return { seconds: Math.floor(ms / 1e3), nanos: Math.min(Math.ceil((ms % 1e3) * 1e6), 1e9 - 1) };
+}
+
+export function checkedMs(what: string, ms: unknown, least: number, most: number): number {
+  if (!(typeof ms === "number" && ms >= least && ms <= most)) {
+    const range = most === Infinity ? `${least} or more` : `${least} to ${most}`;
+    throw new InvalidRequestError(`${what} must be ${range}, not ${inspect(ms)}`);
+  }
+  return ms;
 }

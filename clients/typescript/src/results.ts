@@ -1,5 +1,8 @@
 import type { Duration } from "./gen/google/protobuf/duration.js";
-import type * as wire from "./gen/ratelimit/v1/result.js";
+import * as wire from "./gen/ratelimit/v1/result.js";
+
+/** Why a call was denied. "queue" means that the room is set aside for waiters ahead. */
+export type Reason = "limit" | "blocked" | "concurrency" | "never" | "queue" | "outage";
 
 /** The answer to a check or a take. Like any object it is always truthy, so test `allowed`. */
 export interface Result {
@@ -14,32 +17,45 @@ export interface Result {
   readonly resetAt: Date | undefined;
   /** A failure policy answered: the client's, or the limiter's on the server. */
   readonly degraded: boolean;
+  /** Why it was denied. Absent when it was allowed. */
+  readonly reason?: Reason;
 }
 
 /** The answer to an all-or-nothing group. */
-export interface MultiResult extends Pick<Result, "allowed" | "retryAfterMs" | "degraded"> {
+export interface MultiResult extends Pick<Result, "allowed" | "retryAfterMs" | "degraded" | "reason"> {
   /** One for each charge, in order. On a denial, each is that limit's own, uncharged. */
   readonly results: readonly Result[];
   /** The names of the limiters that refused. */
   readonly deniedBy: readonly string[];
 }
 
-function milliseconds({ seconds, nanos }: Duration = { seconds: 0, nanos: 0 }): number {
+export function milliseconds({ seconds, nanos }: Duration = { seconds: 0, nanos: 0 }): number {
   return seconds * 1e3 + nanos / 1e6;
 }
 
-export function resultOf({ allowed, limit, remaining, retryAfter, resetAt, degraded }: wire.Result): Result {
-  return { allowed, limit, remaining, retryAfterMs: milliseconds(retryAfter), resetAt, degraded };
+/** An older server gives no reason, so it is worked out. */
+function reasonOf({ reason, failedClosed, retryAfter }: wire.Result): Reason {
+  const name = reason > wire.Reason.REASON_UNSPECIFIED ? (wire.Reason[reason] as string | undefined) : "";
+  if (name) return name.replace("REASON_", "").toLowerCase() as Reason;
+  return failedClosed ? "outage" : retryAfter ? "limit" : "never";
+}
+
+export function resultOf(verdict: wire.Result): Result {
+  const { allowed, limit, remaining, retryAfter, resetAt, degraded } = verdict;
+  const result = { allowed, limit, remaining, retryAfterMs: milliseconds(retryAfter), resetAt, degraded };
+  return allowed ? result : { ...result, reason: reasonOf(verdict) };
 }
 
 export function multiResultOf(limiters: readonly string[], verdicts: readonly wire.Result[]): MultiResult {
   const results = verdicts.map(resultOf);
-  const waits = results.filter(({ allowed }) => !allowed).map(({ retryAfterMs }) => retryAfterMs);
+  const denials = results.filter(({ allowed }) => !allowed).sort((a, b) => b.retryAfterMs - a.retryAfterMs);
+  const tightest = denials.find(({ retryAfterMs }) => retryAfterMs === 0) ?? denials[0];
   return {
-    allowed: waits.length === 0,
-    retryAfterMs: waits.includes(0) ? 0 : Math.max(0, ...waits),
+    allowed: !tightest,
+    retryAfterMs: tightest?.retryAfterMs ?? 0,
     degraded: results.some(({ degraded }) => degraded),
     results,
     deniedBy: [...new Set(limiters.filter((_, index) => !results[index]?.allowed))],
+    ...(tightest && { reason: tightest.reason }),
   };
 }

@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { getEventListeners } from "node:events";
+import { readdirSync } from "node:fs";
 import { type TestContext, test } from "node:test";
 import { promisify } from "node:util";
 
@@ -132,4 +133,26 @@ void test("a stub's call has the token and a deadline", async (t) => {
   await new Promise((resolve) => stub.take(keyed.KeyedResultLimiterServiceTakeRequest.create(), resolve));
   assert.deepEqual(calls[0]?.metadata.get("authorization"), ["Bearer secret"]);
   assert.ok(Number.isFinite(Number(calls[0].getDeadline())));
+});
+
+test("a field that is left out, undefined or null is unset, in every message", async () => {
+  interface Codec {
+    create(): object;
+    encode(message: object): { finish(): Uint8Array };
+  }
+  const files = readdirSync(new URL("../src/gen/ratelimit/v1", import.meta.url)).filter((name) =>
+    name.endsWith(".js"),
+  );
+  let messages = 0;
+  for (const file of files) {
+    const module = (await import(`ratelimit-grpc-client/v1/${file.slice(0, -3)}`)) as Record<string, Codec>;
+    for (const [name, codec] of Object.entries(module).filter(([, one]) => "encode" in Object(one))) {
+      for (const value of [undefined, null]) {
+        const blank = Object.fromEntries(Object.keys(codec.create()).map((field) => [field, value]));
+        assert.equal(codec.encode(blank).finish().length + codec.encode({}).finish().length, 0, name);
+      }
+      messages++;
+    }
+  }
+  assert.ok(messages > 50);
 });

@@ -9,6 +9,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"slices"
 	"time"
 
 	ratelimit "ratelimit-grpc/clients/go"
@@ -34,6 +35,12 @@ type step struct {
 	RequestID     *string `json:"request_id"`
 	TimeoutMS     *int    `json:"timeout_ms"`
 	CancelAfterMS *int    `json:"cancel_after_ms"`
+	Priority      int32
+	TTLMS         *int `json:"ttl_ms"`
+	DurationMS    int  `json:"duration_ms"`
+	Costs         map[string]int64
+	Parts         []string
+	Middleware    []middleware
 }
 
 type answer map[string]any
@@ -52,6 +59,8 @@ var errorNames = map[error]string{
 type driver struct {
 	clients  map[connection]*ratelimit.Client
 	reported int
+	held     *ratelimit.Reservation
+	reserved []charge
 }
 
 func main() {
@@ -112,12 +121,19 @@ func (d *driver) run(s step) (answer, error) {
 		ctx, cancel = context.WithTimeout(ctx, milliseconds(*s.TimeoutMS))
 		defer cancel()
 	}
-	var options []ratelimit.Option
+	options := []ratelimit.Option{ratelimit.Priority(s.Priority)}
+	if s.TTLMS != nil {
+		options = append(options, ratelimit.TTL(milliseconds(*s.TTLMS)))
+	}
 	if s.Tier != nil {
 		options = append(options, ratelimit.Tier(*s.Tier))
 	}
 	if s.RequestID != nil {
 		options = append(options, ratelimit.RequestID(*s.RequestID))
+	}
+	var charges []ratelimit.Charge
+	for _, one := range s.Charges {
+		charges = append(charges, one.build())
 	}
 
 	switch s.Call {
@@ -131,13 +147,51 @@ func (d *driver) run(s step) (answer, error) {
 	case "wait":
 		return d.single(client.Wait(ctx, s.build(), options...))
 	case "take_all":
-		var charges []ratelimit.Charge
-		for _, one := range s.Charges {
-			charges = append(charges, one.build())
-		}
 		return d.group(client.TakeAll(ctx, charges, options...))
+	case "wait_all":
+		return d.group(client.WaitAll(ctx, charges, options...))
+	case "reserve":
+		if s.TimeoutMS != nil {
+			options = append(options, ratelimit.WaitForRoom())
+		}
+		held, err := client.Reserve(ctx, charges, options...)
+		if err != nil {
+			return nil, err
+		}
+		d.held, d.reserved = held, s.Charges
+		return d.group(held.MultiResult, nil)
+	case "settle":
+		return d.changed(d.held.Settle(ctx, d.actual(s.Costs)...))
+	case "cancel":
+		return d.changed(d.held.Cancel(ctx))
+	case "renew":
+		return d.changed(d.held.Renew(ctx, milliseconds(s.DurationMS)))
+	case "close":
+		return answer{}, d.held.Close()
+	case "block":
+		blocked, err := client.Block(ctx, s.build(), milliseconds(s.DurationMS))
+		return answer{"blocked_for": blocked.Seconds()}, err
+	case "build_key":
+		return answer{"key": ratelimit.BuildKey(s.Parts...)}, nil
+	case "serve":
+		return serve(client, s.Middleware)
 	}
 	return nil, fmt.Errorf("no call is named %q", s.Call)
+}
+
+func (d *driver) actual(costs map[string]int64) (charges []ratelimit.Charge) {
+	for name, n := range costs {
+		one := charge{Limiter: name}
+		if index := slices.IndexFunc(d.reserved, func(c charge) bool { return c.Limiter == name }); index >= 0 {
+			one = d.reserved[index]
+		}
+		charges = append(charges, one.build().N(n))
+	}
+	return charges
+}
+
+func (d *driver) changed(changed bool, err error) (answer, error) {
+	return answer{"changed": changed, "reported": d.reported}, err
 }
 
 func (c charge) build() ratelimit.Charge {
@@ -152,7 +206,7 @@ func (c charge) build() ratelimit.Charge {
 }
 
 func (d *driver) single(result ratelimit.Result, err error) (answer, error) {
-	reply := d.verdict(result.Allowed, result.Degraded, result.RetryAfter)
+	reply := d.verdict(result.Allowed, result.Degraded, result.RetryAfter, result.Reason)
 	reply["limit"], reply["remaining"], reply["reset_at"] = result.Limit, result.Remaining, nil
 	if !result.ResetAt.IsZero() {
 		reply["reset_at"] = float64(result.ResetAt.UnixMicro()) / 1e6
@@ -165,11 +219,11 @@ func (d *driver) group(group ratelimit.MultiResult, err error) (answer, error) {
 	for _, result := range group.Results {
 		remaining = append(remaining, result.Remaining)
 	}
-	reply := d.verdict(group.Allowed, group.Degraded, group.RetryAfter)
+	reply := d.verdict(group.Allowed, group.Degraded, group.RetryAfter, group.Reason)
 	reply["results"], reply["denied_by"] = remaining, append([]string{}, group.DeniedBy...)
 	return reply, err
 }
 
-func (d *driver) verdict(allowed, degraded bool, retryAfter time.Duration) answer {
-	return answer{"allowed": allowed, "degraded": degraded, "retry_after": retryAfter.Seconds(), "reported": d.reported}
+func (d *driver) verdict(allowed, degraded bool, retryAfter time.Duration, reason ratelimit.Reason) answer {
+	return answer{"allowed": allowed, "degraded": degraded, "retry_after": retryAfter.Seconds(), "reason": reason, "reported": d.reported}
 }

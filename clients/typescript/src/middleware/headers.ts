@@ -1,0 +1,43 @@
+// How a result reads in a response's headers.
+
+import type { ServerResponse } from "node:http";
+
+import type { Result } from "../results.js";
+
+export const HEADER_STYLES = ["x", "ietf", "both", null] as const;
+export type HeaderStyle = (typeof HEADER_STYLES)[number];
+
+const [LIMIT, REMAINING, RESET] = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"];
+
+const seconds = (ms: number) => Math.ceil(ms / 1e3);
+
+/** Under several limits, these headers describe the one that refused, or else the one with the least left. */
+function writeX(response: ServerResponse, result: Result): void {
+  const { allowed, degraded, limit, remaining, retryAfterMs, resetAt, reason } = result;
+  if (allowed && (degraded || Number(response.getHeader(REMAINING)) <= remaining)) return;
+  for (const name of [LIMIT, REMAINING, RESET]) response.removeHeader(name);
+  if (degraded) return;
+  response.setHeader(LIMIT, limit);
+  if (reason !== "never") response.setHeader(REMAINING, remaining);
+  if (resetAt || retryAfterMs)
+    response.setHeader(RESET, seconds(resetAt?.getTime() ?? Date.now() + retryAfterMs));
+}
+
+export function writeHeaders(
+  response: ServerResponse,
+  style: HeaderStyle,
+  limiter: string,
+  result: Result,
+): void {
+  const { degraded, limit, remaining, retryAfterMs, resetAt } = result;
+  if (retryAfterMs) response.setHeader("Retry-After", seconds(retryAfterMs));
+  if (style === "x" || style === "both") writeX(response, result);
+  if ((style === "ietf" || style === "both") && !degraded) {
+    const untilMs = retryAfterMs || (resetAt && Math.max(resetAt.getTime() - Date.now(), 1));
+    response.appendHeader("RateLimit-Policy", `"${limiter}";q=${limit}`);
+    response.appendHeader(
+      "RateLimit",
+      `"${limiter}";r=${remaining}${untilMs ? `;t=${seconds(untilMs)}` : ""}`,
+    );
+  }
+}
