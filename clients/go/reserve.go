@@ -42,7 +42,7 @@ func (c *Client) Reserve(ctx context.Context, charges []Charge, options ...Optio
 		return nil, err
 	}
 	held := &Reservation{client: c, charges: slices.Clone(charges), ttl: given.ttl}
-	ask := func(terms terms) (MultiResult, error) {
+	ask := func(ctx context.Context, terms terms) (MultiResult, error) {
 		return c.decide(ctx, charges, terms, func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
 			reply, err := held.service().Reserve(ctx, &pb.ReservationServiceReserveRequest{
 				Charges: messagesOf(charges), Tier: orEmpty(terms.tier), RequestId: orEmpty(terms.requestID),
@@ -56,7 +56,7 @@ func (c *Client) Reserve(ctx context.Context, charges []Charge, options ...Optio
 	if given.waits {
 		held.MultiResult, err = c.wait(ctx, charges, given, ask)
 	} else {
-		held.MultiResult, err = ask(given)
+		held.MultiResult, err = ask(ctx, given)
 	}
 	if err != nil {
 		return nil, err

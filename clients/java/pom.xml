@@ -32,6 +32,19 @@
       <version>${grpc.version}</version>
       <scope>runtime</scope>
     </dependency>
+    <!-- Only the filter needs it, and then the container brings it. -->
+    <dependency>
+      <groupId>jakarta.servlet</groupId>
+      <artifactId>jakarta.servlet-api</artifactId>
+      <version>6.0.0</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.tomcat.embed</groupId>
+      <artifactId>tomcat-embed-core</artifactId>
+      <version>10.1.48</version>
+      <scope>test</scope>
+    </dependency>
   </dependencies>
 
   <build>

@@ -15,6 +15,12 @@ from ratelimit._engine import LimiterConfig
 from ratelimit._stores import ErrorHandler, MemoryStore, Store
 
 _MAX_STORE_TIMEOUT: Final = 60
+_OTHER_NAMES: Final = {
+    **dict.fromkeys(("redis", "redis_url", "store_url", "storage", "storage_uri", "url"), "store"),
+    **dict.fromkeys(("prefix", "key_prefix"), "store_prefix"),
+    "timeout": "store_timeout",
+}
+"""What `RedisStore` and other packages call these settings."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,9 @@ def read_engine_settings(
     known, fields = ("limiters", *STORE_KEYS), top.entries()
     for name in fields.keys() - known:
         # Other keys are a server's. A misspelt `store` must not pass for one: each process would count alone.
-        if meant := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75):
-            raise fields[name].error(f"unknown key; did you mean {meant[0]!r}?")
+        close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75)
+        if meant := _OTHER_NAMES.get(name.lower()) or next(iter(close), None):
+            raise fields[name].error(f"unknown key; did you mean {meant!r}?")
     if store is not None:
         fields["store"] = Value.from_text("store", store)
     if not (limiters := fields["limiters"].entries() if "limiters" in fields else {}):

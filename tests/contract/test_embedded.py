@@ -59,6 +59,8 @@ def test_it_ignores_every_key_that_only_a_server_reads():
     [
         ({}, "names no limiter"),
         (CONFIG | {"stroe": "redis://localhost"}, "stroe: unknown key; did you mean 'store'"),
+        (CONFIG | {"prefix": "shop"}, "prefix: unknown key; did you mean 'store_prefix'"),
+        (CONFIG | {"redis_url": "redis://localhost"}, "did you mean 'store'"),
         ({"limiters": {"api": "fast"}}, "limiters.api: 'fast' is not a limit"),
         ({"limiters": {"api": {"limit": "1/s", "brust": 2}}}, "did you mean 'burst'"),
         ({"limiters": {"api": object()}}, "use only text, numbers"),

@@ -7,13 +7,15 @@ import socket
 import subprocess
 import threading
 from contextlib import ExitStack, closing
+from functools import partial
+from http.client import HTTPConnection
 
 import pytest
 
 from ratelimit import MemoryStore
 from tests.support import drivers
 from tests.support.backends import in_thread, redis_store
-from tests.support.internals import ASYNCIO, DENIED, backend_of, load_settings
+from tests.support.internals import ASYNCIO, DENIED, Turn, backend_of, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import InProcessServer
@@ -96,6 +98,22 @@ def denials(server):
     return sum(counts[DENIED] for counts in server.dispatcher.metrics.decisions.values())
 
 
+def request(site, names, step):
+    with closing(HTTPConnection(site, timeout=PATIENCE)) as browser:
+        browser.putrequest(step.get("method", "GET"), "/")
+        for name, value in step.get("headers", ()):
+            browser.putheader(name, value)
+        browser.endheaders()
+        response = browser.getresponse()
+        answer = {name: response.getheader(name) for name in names}
+        kind = response.getheader("content-type", "").replace(" ", "").lower()
+        return answer | {"status": response.status, "body": response.read().decode(), "content-type": kind}
+
+
+def present(driver_of):
+    return [driver_of(one) for one in drivers.TOOLCHAINS if os.environ.get("CI") or not drivers.lacking(one)]
+
+
 @each_language
 @pytest.mark.parametrize("listener", LISTENERS)
 def test_the_cases(language, listener, driver_of, server, troubled, clock):
@@ -103,14 +121,24 @@ def test_the_cases(language, listener, driver_of, server, troubled, clock):
     for case in FILE["cases"]:
         client = dict(case.get("client", {}))
         address = troubled.get(client.pop("server", None), server.addresses)[listener]
+        site = None
         for number, step in enumerate(case["steps"]):
+            if step.get("unless") == language:
+                continue
+            if step["call"] == "advance":
+                clock.advance(step["seconds"])
+                continue
             sent = {name: value for name, value in step.items() if name not in ("expect", "then_advance")}
+            if "repeat" in step:
+                sent["parts"] = [part * step["repeat"] for part in step["parts"]]
             before = denials(server)
-            answering = in_thread(driver.ask, connection(address, **client) | sent)
+            ask = partial(request, site, step["expect"]) if step["call"] == "request" else driver.ask
+            answering = in_thread(ask, connection(address, **client) | sent)
             if "then_advance" in step:
                 eventually(lambda before=before: denials(server) > before, "a denial")
                 clock.advance(step["then_advance"])
             answer = answering.result(PATIENCE)
+            site = answer.get("address", site)
             seen = {
                 name: rounded(value) for name, value in answer.items() if name in {*step["expect"], "error"}
             }
@@ -121,28 +149,56 @@ def test_the_cases(language, listener, driver_of, server, troubled, clock):
 
 @pytest.mark.parametrize("listener", LISTENERS)
 def test_all_languages_drain_one_key_together_and_admit_exactly_the_limit(listener, driver_of, server):
-    present = [
-        driver_of(one) for one in drivers.TOOLCHAINS if os.environ.get("CI") or not drivers.lacking(one)
-    ]
+    everyone = present(driver_of)
     take = connection(server.addresses[listener], fail="closed") | {
         "call": "take",
         "limiter": "crowd",
     }
-    rounds = threading.Barrier(len(present), timeout=PATIENCE)
+    rounds = threading.Barrier(len(everyone), timeout=PATIENCE)
 
     def drain(driver):
         answers = []
-        for _ in range(210 // len(present)):
+        for _ in range(210 // len(everyone)):
             rounds.wait()
             answers.append(driver.ask(take | {"key": "all"}))
         return answers
 
-    answers = [job.result(3 * PATIENCE) for job in [in_thread(drain, driver) for driver in present]]
+    answers = [job.result(3 * PATIENCE) for job in [in_thread(drain, driver) for driver in everyone]]
     assert all(own[0]["allowed"] and not own[-1]["allowed"] for own in answers)
     assert not any(answer["degraded"] for own in answers for answer in own)
     assert sorted(answer["remaining"] for own in answers for answer in own if answer["allowed"]) == list(
         range(200)
     )
+
+
+@pytest.mark.parametrize("first", range(len(drivers.TOOLCHAINS)))
+def test_all_languages_wait_in_one_line(first, driver_of, server, clock, monkeypatch):
+    """Each language in turn comes last with a higher priority, and so goes first. The rest go by arrival."""
+    everyone, tickets, begin = present(driver_of), set(), Turn.__init__
+    everyone = everyone[first:] + everyone[:first]
+
+    def noting(turn, table, ticket, *rest):
+        begin(turn, table, ticket, *rest)
+        tickets.add(ticket.id)
+
+    monkeypatch.setattr(Turn, "__init__", noting)
+    step = connection(server.addresses["listen"]) | {"limiter": "quick", "key": "line"}
+    assert everyone[0].ask(step | {"call": "take"})["allowed"]
+    waits = []
+    for driver in everyone:
+        priority = int(driver is everyone[-1])
+        waits.append(
+            in_thread(driver.ask, step | {"call": "wait", "priority": priority, "timeout_ms": 20000})
+        )
+        eventually(lambda: len(tickets) == len(waits), "a ticket")
+        clock.advance(0.005)
+    waits.insert(0, waits.pop())
+    clock.advance(0.025 - 0.005 * len(waits))
+    while waits:
+        # There is room for one, and whoever took it out of turn would keep it from this one.
+        assert waits.pop(0).result(PATIENCE)["allowed"]
+        assert not any(wait.done() for wait in waits)
+        clock.advance(0.025)
 
 
 @pytest.mark.parametrize("language", [language for language in drivers.TOOLCHAINS if language != "python"])

@@ -1,17 +1,24 @@
 """Each language's conformance driver; clients/conformance/README.md has their protocol."""
 
+import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 import threading
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
 
 import ratelimit
 import ratelimit_client
-from ratelimit_client import Client
+from ratelimit.middleware import ASGIMiddleware, by_address, by_forwarded, by_header
+from ratelimit_client import AsyncClient, Client
 from tests.support.polling import PATIENCE
 
 CLIENTS = Path(__file__).parent.parent.parent / "clients"
@@ -68,23 +75,22 @@ class Program:
 
 class Python:
     def __init__(self):
-        self._clients, self._reports = {}, []
+        self._clients, self._reports, self._held, self._stack = {}, [], None, ExitStack()
 
     def ask(self, step):
         self._reports.clear()
         try:
-            result = self._call(self._client(step), step)
+            answer = self._call(self._client(step), step)
         except tuple(_ERRORS) as error:
             return {"error": next(name for kind, name in _ERRORS.items() if isinstance(error, kind))}
-        if step["call"] == "allow":
-            return {"allowed": result}
-        answer = {**result._fields(), "reported": len(self._reports)}
-        if step["call"] == "take_all":
+        if isinstance(result := answer, ratelimit.Result):
+            answer = {**result._fields(), "reason": result.reason or ""}
+        if isinstance(result, ratelimit.MultiResult):
             answer |= {
                 "results": [one.remaining for one in result.results],
                 "denied_by": list(result.denied_by),
             }
-        return answer
+        return answer | {"reported": len(self._reports)}
 
     def _client(self, step):
         address, token, fail, timeout = place = tuple(
@@ -97,21 +103,80 @@ class Python:
         return self._clients[place]
 
     def _call(self, client, step):
-        options = {name: step[name] for name in ("n", "tier", "request_id") if name in step}
-        if step["call"] == "take_all":
-            return client.take_all([tuple(charge.values()) for charge in step["charges"]], **options)
-        if "timeout_ms" in step:
-            options["timeout"] = step["timeout_ms"] / 1000
+        options = {name: step[name] for name in ("n", "tier", "request_id", "priority") if name in step}
+        options |= {name: step[f"{name}_ms"] / 1000 for name in ("timeout", "ttl") if f"{name}_ms" in step}
         if "cancel_after_ms" in step:
             options["cancel"] = threading.Event()
             threading.Timer(step["cancel_after_ms"] / 1000, options["cancel"].set).start()
-        if "key" in step:
-            return getattr(client.keyed(step["limiter"]), step["call"])(step["key"], **options)
-        return getattr(client.limiter(step["limiter"]), step["call"])(**options)
+        charges = [(one["limiter"], one.get("key"), one.get("n", 1)) for one in step.get("charges", ())]
+        duration = step["duration_ms"] / 1000 if "duration_ms" in step else None
+        match call := step["call"]:
+            case "take_all" | "wait_all":
+                return getattr(client, call)(charges, **options)
+            case "reserve":
+                self._held = client.reserve(charges, wait=options.pop("timeout", None), **options)
+                return self._held
+            case "settle":
+                return {"changed": self._held.settle(step["costs"])}
+            case "cancel":
+                return {"changed": self._held.cancel()}
+            case "renew":
+                return {"changed": self._held.renew(duration)}
+            case "close":
+                self._held.__exit__()
+                return {}
+            case "build_key":
+                return {"key": ratelimit.build_key(*step["parts"])}
+            case "serve":
+                return {"address": self._stack.enter_context(serving_middleware(step))}
+        key = [step["key"]] if "key" in step else []
+        limiter = (client.keyed if key else client.limiter)(step["limiter"])
+        method = getattr(limiter, call)
+        if call == "block":
+            method(*key, duration)
+            return {"blocked_for": limiter.check(*key).retry_after}
+        return {"allowed": method(*key, **options)} if call == "allow" else method(*key, **options)
 
     def close(self):
+        self._stack.close()
         for client in self._clients.values():
             client.close()
+
+
+@contextmanager
+def serving_middleware(step):
+    def key_function_of(layer):
+        if "key" in layer:
+            return lambda _: layer["key"]
+        address = by_forwarded(*layer["forwarded"]) if "forwarded" in layer else by_address
+        return by_header(layer["header"], fallback=address) if "header" in layer else address
+
+    async def echo_key(scope, receive, send):
+        await PlainTextResponse(key_function_of(step["middleware"][-1])(Request(scope)))(scope, receive, send)
+
+    app = echo_key
+    timeout = step["call_timeout_ms"] / 1000
+    client = AsyncClient(step["address"], token=step["token"], fail=step["fail"], timeout=timeout)
+    for layer in reversed(step["middleware"]):
+        app = ASGIMiddleware(
+            app,
+            client.keyed(layer["limiter"]),
+            key=key_function_of(layer),
+            cost=lambda _, layer=layer: layer.get("cost", 1),
+            tier=lambda _, layer=layer: layer.get("tier"),
+            headers={"none": None}.get(style := layer.get("headers", "x"), style),
+        )
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", proxy_headers=False, log_config=None))
+
+    async def serve(listener):
+        async with client:
+            await server.serve([listener])
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=asyncio.run, args=[serve(listener)])).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = True
+        thread.join()
 
 
 def start(language):

@@ -40,6 +40,7 @@ from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module
 from ratelimit._stores.memory.backend import MemoryBackend
+from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._stores.overrides import StoredOverride
 from ratelimit._wire import read_result

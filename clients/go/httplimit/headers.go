@@ -3,7 +3,9 @@ package httplimit
 import (
 	"fmt"
 	"net/http"
+	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	ratelimit "ratelimit-grpc/clients/go"
@@ -20,6 +22,8 @@ const (
 	NoHeaders
 )
 
+var unsafeInName = regexp.MustCompile(`[^\w.~ /:-]`)
+
 var xNames = []string{"X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
 
 func (style HeaderStyle) write(header http.Header, limiter string, result ratelimit.Result) {
@@ -30,13 +34,16 @@ func (style HeaderStyle) write(header http.Header, limiter string, result rateli
 		writeX(header, result)
 	}
 	if (style == IETFHeaders || style == BothHeaders) && !result.Degraded {
-		state := fmt.Sprintf("%q;r=%d", limiter, result.Remaining)
+		name := unsafeInName.ReplaceAllStringFunc(limiter, func(text string) string {
+			return "%" + strings.ReplaceAll(fmt.Sprintf("% X", text), " ", "%")
+		})
+		state := fmt.Sprintf("%q;r=%d", name, result.Remaining)
 		if result.RetryAfter > 0 {
 			state += fmt.Sprintf(";t=%d", seconds(result.RetryAfter))
 		} else if !result.ResetAt.IsZero() {
 			state += fmt.Sprintf(";t=%d", max(seconds(time.Until(result.ResetAt)), 1))
 		}
-		header.Add("RateLimit-Policy", fmt.Sprintf("%q;q=%d", limiter, result.Limit))
+		header.Add("RateLimit-Policy", fmt.Sprintf("%q;q=%d", name, result.Limit))
 		header.Add("RateLimit", state)
 	}
 }

@@ -4,7 +4,6 @@ import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
 import java.io.BufferedReader;
-import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.time.Duration;
@@ -13,7 +12,10 @@ import java.time.temporal.ChronoUnit;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.List;
+import java.util.Locale;
 import java.util.Map;
+import java.util.Optional;
+import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import ratelimit.client.AccessDeniedException;
@@ -23,9 +25,12 @@ import ratelimit.client.FailPolicy;
 import ratelimit.client.GroupResult;
 import ratelimit.client.InvalidRequestException;
 import ratelimit.client.InvalidUnitsException;
+import ratelimit.client.Keys;
 import ratelimit.client.Options;
 import ratelimit.client.RateLimitClient;
 import ratelimit.client.RateLimitException;
+import ratelimit.client.Reason;
+import ratelimit.client.Reservation;
 import ratelimit.client.Result;
 import ratelimit.client.StoreException;
 import ratelimit.client.UnknownLimiterException;
@@ -43,6 +48,7 @@ final class Driver {
       Map.of(
           UnknownLimiterException.class, "unknown_limiter",
           InvalidRequestException.class, "invalid_request",
+          IllegalArgumentException.class, "invalid_request",
           AccessDeniedException.class, "access_denied",
           InvalidUnitsException.class, "invalid_n",
           ExceedsLimitException.class, "exceeds_limit",
@@ -53,6 +59,8 @@ final class Driver {
 
   private final Map<List<?>, RateLimitClient> clients = new HashMap<>();
   private int reported;
+  private Reservation held;
+  private Step reserved;
 
   private record Step(
       String address,
@@ -67,7 +75,26 @@ final class Driver {
       String tier,
       String requestId,
       Long timeoutMs,
-      Long cancelAfterMs) {
+      Long cancelAfterMs,
+      int priority,
+      Long ttlMs,
+      Long durationMs,
+      Map<String, Long> costs,
+      String[] parts,
+      List<Sites.Layer> middleware) {
+
+    List<Charge> group() {
+      return charges.stream().map(Step::charge).toList();
+    }
+
+    Charge chargeOn(String name) {
+      var named = charges.stream().filter(one -> one.limiter.equals(name)).map(Step::charge);
+      return named.findFirst().orElse(Charge.shared(name));
+    }
+
+    Duration timeout() {
+      return timeoutMs == null ? ChronoUnit.FOREVER.getDuration() : Duration.ofMillis(timeoutMs);
+    }
 
     Charge charge() {
       Charge one = key == null ? Charge.shared(limiter) : Charge.keyed(limiter, key);
@@ -76,11 +103,13 @@ final class Driver {
 
     Options options() {
       Options options = tier == null ? Options.DEFAULT : Options.DEFAULT.withTier(tier);
+      options = ttlMs == null ? options : options.withTtl(Duration.ofMillis(ttlMs));
+      options = options.withPriority(priority);
       return requestId == null ? options : options.withRequestId(requestId);
     }
   }
 
-  public static void main(String[] args) throws IOException {
+  public static void main(String[] args) throws Exception {
     var driver = new Driver();
     var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
     var output = new PrintStream(System.out, true, UTF_8);
@@ -88,9 +117,10 @@ final class Driver {
       output.println(JSON.toJson(driver.answer(JSON.fromJson(line, Step.class))));
     }
     driver.clients.values().forEach(RateLimitClient::close);
+    System.exit(0); // Tomcat's threads would keep it running.
   }
 
-  private Map<String, ?> answer(Step step) {
+  private Map<String, ?> answer(Step step) throws Exception {
     reported = 0;
     var client =
         clients.computeIfAbsent(
@@ -101,13 +131,38 @@ final class Driver {
         case "allow" -> Map.of("allowed", client.allow(step.charge(), step.options()));
         case "check" -> fields(client.check(step.charge(), step.options()));
         case "take" -> fields(client.take(step.charge(), step.options()));
-        case "wait" -> fields(await(client, step));
-        case "take_all" ->
+        case "wait" ->
+            fields(await(step, () -> client.await(step.charge(), step.timeout(), step.options())));
+        case "take_all" -> fields(client.takeAll(step.group(), step.options()));
+        case "wait_all" ->
             fields(
-                client.takeAll(step.charges.stream().map(Step::charge).toList(), step.options()));
-        default -> throw new IllegalArgumentException("no call is named " + step.call);
+                await(step, () -> client.awaitAll(step.group(), step.timeout(), step.options())));
+        case "reserve" -> fields(await(step, () -> reserve(client, step)));
+        case "settle" ->
+            changed(
+                held.settle(
+                    step.costs.entrySet().stream()
+                        .map(cost -> reserved.chargeOn(cost.getKey()).withUnits(cost.getValue()))
+                        .toArray(Charge[]::new)));
+        case "cancel" -> changed(held.cancel());
+        case "renew" ->
+            changed(
+                step.durationMs == null
+                    ? held.renew()
+                    : held.renew(Duration.ofMillis(step.durationMs)));
+        case "close" -> {
+          held.close();
+          yield Map.of();
+        }
+        case "block" ->
+            Map.of(
+                "blocked_for",
+                seconds(client.block(step.charge(), Duration.ofMillis(step.durationMs))));
+        case "build_key" -> Map.of("key", Keys.build(step.parts));
+        case "serve" -> Map.of("address", Sites.serve(client, step.middleware));
+        default -> throw new IllegalStateException("no call is named " + step.call);
       };
-    } catch (RateLimitException | InterruptedException error) {
+    } catch (RateLimitException | InterruptedException | IllegalArgumentException error) {
       return Map.of("error", ERRORS.getOrDefault(error.getClass(), error.toString()));
     }
   }
@@ -121,11 +176,20 @@ final class Driver {
     return (step.token == null ? builder : builder.token(step.token)).build();
   }
 
-  private static Result await(RateLimitClient client, Step step) throws InterruptedException {
-    Duration timeout =
+  private Reservation reserve(RateLimitClient client, Step step) throws InterruptedException {
+    held =
         step.timeoutMs == null
-            ? ChronoUnit.FOREVER.getDuration()
-            : Duration.ofMillis(step.timeoutMs);
+            ? client.reserve(step.group(), step.options())
+            : client.reserve(step.group(), step.timeout(), step.options());
+    reserved = step;
+    return held;
+  }
+
+  private Map<String, ?> changed(boolean changed) {
+    return Map.of("changed", changed, "reported", reported);
+  }
+
+  private static <T> T await(Step step, Callable<T> wait) throws Exception {
     CompletableFuture<?> interruption =
         step.cancelAfterMs == null
             ? CompletableFuture.completedFuture(null)
@@ -133,7 +197,7 @@ final class Driver {
                 Thread.currentThread()::interrupt,
                 CompletableFuture.delayedExecutor(step.cancelAfterMs, TimeUnit.MILLISECONDS));
     try {
-      return client.await(step.charge(), timeout, step.options());
+      return wait.call();
     } finally {
       // A late interruption must not reach the next step.
       interruption.join();
@@ -142,7 +206,7 @@ final class Driver {
   }
 
   private Map<String, Object> fields(Result result) {
-    var fields = verdict(result.allowed(), result.degraded(), result.retryAfter());
+    var fields = verdict(result.allowed(), result.degraded(), result.retryAfter(), result.reason());
     fields.put("limit", result.limit());
     fields.put("remaining", result.remaining());
     fields.put(
@@ -152,18 +216,20 @@ final class Driver {
   }
 
   private Map<String, Object> fields(GroupResult group) {
-    var fields = verdict(group.allowed(), group.degraded(), group.retryAfter());
+    var fields = verdict(group.allowed(), group.degraded(), group.retryAfter(), group.reason());
     fields.put("results", group.results().stream().map(Result::remaining).toList());
     fields.put("denied_by", group.deniedBy());
     return fields;
   }
 
-  private Map<String, Object> verdict(boolean allowed, boolean degraded, Duration retryAfter) {
+  private Map<String, Object> verdict(
+      boolean allowed, boolean degraded, Duration retryAfter, Optional<Reason> reason) {
     return new HashMap<>(
         Map.of(
             "allowed", allowed,
             "degraded", degraded,
             "retry_after", seconds(retryAfter),
+            "reason", reason.map(one -> one.name().toLowerCase(Locale.ROOT)).orElse(""),
             "reported", reported));
   }
 

@@ -17,6 +17,13 @@ final class Example {
       var group = client.takeAll(List.of(Charge.keyed("api", "team").withUnits(10), alice));
       System.out.println("denied by " + group.deniedBy());
 
+      // Reserve an estimate and a slot, and settle the real cost afterwards.
+      var tokens = Charge.keyed("tpm", "acct");
+      var charges = List.of(tokens.withUnits(1500), Charge.keyed("inflight", "acct"));
+      try (var held = client.reserve(charges, Duration.ofSeconds(30))) {
+        System.out.println("settled: " + held.settle(tokens.withUnits(1240)));
+      }
+
       try {
         client.await(alice, Duration.ofSeconds(1));
       } catch (WaitTimeoutException e) {

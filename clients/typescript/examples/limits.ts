@@ -13,6 +13,18 @@ const group = await client.takeAll([
 ]);
 console.log(`denied by: ${group.deniedBy.join(", ")}`);
 
+// Reserve an estimate and a slot, and settle the real cost afterwards.
+const charges = [
+  { limiter: "tpm", key: "acct", n: 1500 },
+  { limiter: "inflight", key: "acct" },
+];
+const held = await client.reserve(charges, { waitMs: 30_000 });
+try {
+  console.log(`settled: ${String(await held.settle({ tpm: 1240 }))}`);
+} finally {
+  await held.close();
+}
+
 try {
   await demo.wait("alice", { timeoutMs: 2_000 });
 } catch (error) {

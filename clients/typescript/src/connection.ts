@@ -155,11 +155,11 @@ export class Connection {
     });
   }
 
-  /** `until` is a time of `performance.now()`. It loops because a timer is bounded, and can fire early. */
+  /** `until` is a time of `performance.now()`. It loops because a timer can fire early. */
   async sleep(until: number, signal: AbortSignal | undefined): Promise<void> {
     while (performance.now() < until) {
       await this.#interruptibly(signal, (resolve) => {
-        const timer = setTimeout(resolve, Math.min(Math.ceil(until - performance.now()), MAX_TIMER_MS));
+        const timer = setTimeout(resolve, Math.ceil(until - performance.now()));
         return () => {
           clearTimeout(timer);
         };

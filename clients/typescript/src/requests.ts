@@ -79,9 +79,6 @@ export function costOf({ limiter, key, n = 1 }: Charge): Cost {
 }
 
 export function costsOf(charges: readonly Charge[]): Cost[] {
-  // Without types, a caller may pass one charge in place of a list.
-  if (!Array.isArray(charges as unknown))
-    throw new InvalidRequestError("a group must be an array of charges");
   if (!(charges.length > 0 && charges.length <= MAX_CHARGES)) {
     throw new InvalidRequestError(`a group takes 1 to ${MAX_CHARGES} charges, not ${charges.length}`);
   }

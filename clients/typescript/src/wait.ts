@@ -5,6 +5,7 @@ import { inspect } from "node:util";
 
 import { ExceedsLimitError, InvalidNError, InvalidRequestError, WaitTimeoutError } from "./errors.js";
 import type { Answer, Gate, Question } from "./gate.js";
+import { Ticket } from "./gen/ratelimit/v1/ticket.js";
 import { durationOf } from "./requests.js";
 
 /** A waiter that sleeps for longer loses its place. */
@@ -24,7 +25,7 @@ export async function wait(
   if (question.charges.some(({ n }) => n === 0)) throw new InvalidNError("n must be positive");
   const began = performance.now();
   const deadline = began + timeoutMs;
-  const ticket = { id: randomUUID(), priority, waited: durationOf(0) };
+  const ticket = Ticket.create({ id: randomUUID(), priority });
   let inLine = false;
   try {
     for (;;) {

@@ -109,19 +109,19 @@ void test("an abort in flight rejects with its reason, and is no outage", async 
   assert.deepEqual([reports, getEventListeners(controller.signal, "abort")], [[], []]);
 });
 
-void test("a wait of a month sets a timer that Node can hold, and ends when the client closes", async (t) => {
+void test("a wait of a month asks again within a second, and ends when the client closes", async (t) => {
   const { client, api } = await connect(t, (_, reply) => {
     reply(null, { result: Result.create({ limit: 1, retryAfter: { seconds: 31 * 86_400 } }) });
   });
   const realTimer = setTimeout;
   const longDelay = new Promise((resolve) => {
     t.mock.method(globalThis, "setTimeout", (callback: () => void, delay: number) => {
-      if (delay > 86_400_000) resolve(delay);
+      if (delay > 500 && delay < 1_000) resolve(delay);
       return realTimer(callback, delay);
     });
   });
   const waiting = api.wait("k");
-  assert.equal(await longDelay, 2 ** 31 - 1);
+  assert.ok(Number(await longDelay) <= 900);
   client.close();
   await assert.rejects(waiting, /the client is closed/);
   await assert.rejects(api.take("k"), /the client is closed/);
@@ -135,7 +135,7 @@ void test("a stub's call has the token and a deadline", async (t) => {
   assert.ok(Number.isFinite(Number(calls[0].getDeadline())));
 });
 
-test("a field that is left out, undefined or null is unset, in every message", async () => {
+void test("a field that is left out, undefined or null is unset, in every message", async () => {
   interface Codec {
     create(): object;
     encode(message: object): { finish(): Uint8Array };

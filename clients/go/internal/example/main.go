@@ -36,6 +36,20 @@ func main() {
 	}
 	fmt.Printf("allowed: %t, denied by %v\n", group.Allowed, group.DeniedBy)
 
+	// Reserve an estimate and a slot, and settle the real cost afterwards.
+	tokens := ratelimit.Keyed("tpm", "acct")
+	charges := []ratelimit.Charge{tokens.N(1500), ratelimit.Keyed("inflight", "acct")}
+	held, err := client.Reserve(ctx, charges, ratelimit.WaitForRoom())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer held.Close()
+	settled, err := held.Settle(ctx, tokens.N(1240))
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println("settled:", settled)
+
 	// The next unit is 20 s away, so this fails at once.
 	if _, err := client.Wait(ctx, alice); errors.Is(err, ratelimit.ErrWaitTimeout) {
 		fmt.Println("no room before the deadline")

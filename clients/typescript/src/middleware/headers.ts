@@ -9,6 +9,8 @@ export type HeaderStyle = (typeof HEADER_STYLES)[number];
 
 const [LIMIT, REMAINING, RESET] = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"];
 
+const percentEncoded = (text: string) =>
+  Buffer.from(text).toString("hex").toUpperCase().replace(/../g, "%$&");
 const seconds = (ms: number) => Math.ceil(ms / 1e3);
 
 /** Under several limits, these headers describe the one that refused, or else the one with the least left. */
@@ -34,10 +36,8 @@ export function writeHeaders(
   if (style === "x" || style === "both") writeX(response, result);
   if ((style === "ietf" || style === "both") && !degraded) {
     const untilMs = retryAfterMs || (resetAt && Math.max(resetAt.getTime() - Date.now(), 1));
-    response.appendHeader("RateLimit-Policy", `"${limiter}";q=${limit}`);
-    response.appendHeader(
-      "RateLimit",
-      `"${limiter}";r=${remaining}${untilMs ? `;t=${seconds(untilMs)}` : ""}`,
-    );
+    const name = limiter.replace(/[^\w.~ /:-]+/g, percentEncoded);
+    response.appendHeader("RateLimit-Policy", `"${name}";q=${limit}`);
+    response.appendHeader("RateLimit", `"${name}";r=${remaining}${untilMs ? `;t=${seconds(untilMs)}` : ""}`);
   }
 }

@@ -1,13 +1,14 @@
 package ratelimit.client;
 
 import java.time.Duration;
-import java.util.Collections;
+import java.util.Comparator;
 import java.util.List;
+import java.util.Optional;
 import java.util.stream.IntStream;
 
-/** The decision on an all-or-nothing group. Immutable. */
-public final class GroupResult {
-  private final List<Charge> charges;
+/** The decision on an all-or-nothing group. */
+public sealed class GroupResult permits Reservation {
+  final List<Charge> charges;
   private final List<Result> results;
 
   GroupResult(List<Charge> charges, List<Result> results) {
@@ -22,10 +23,20 @@ public final class GroupResult {
 
   /** How long until all of them fit. Zero when allowed, and when one of them never can. */
   public Duration retryAfter() {
-    var waits = results.stream().filter(one -> !one.allowed()).map(Result::retryAfter).toList();
-    return waits.isEmpty() || waits.contains(Duration.ZERO)
-        ? Duration.ZERO
-        : Collections.max(waits);
+    return tightest().map(Result::retryAfter).orElse(Duration.ZERO);
+  }
+
+  /** The reason of the refusal that lasts longest. Empty if the group was allowed. */
+  public Optional<Reason> reason() {
+    return tightest().flatMap(Result::reason);
+  }
+
+  private Optional<Result> tightest() {
+    return results.stream()
+        .filter(one -> !one.allowed())
+        .max(
+            Comparator.comparing((Result one) -> one.retryAfter().isZero())
+                .thenComparing(Result::retryAfter));
   }
 
   /** Whether a failure policy answered for any charge. */

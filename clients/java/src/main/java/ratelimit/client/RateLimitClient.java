@@ -10,8 +10,11 @@ import io.grpc.Metadata;
 import io.grpc.stub.MetadataUtils;
 import java.time.Duration;
 import java.util.List;
+import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
+import java.util.function.Function;
 import java.util.function.Supplier;
+import ratelimit.v1.Ticket;
 
 /**
  * Asks a rate-limit server. Make one and share it between threads.
@@ -60,6 +63,7 @@ public final class RateLimitClient implements AutoCloseable {
   /** As {@link #check(Charge)}, with options. */
   public Result check(Charge charge, Options options) {
     return decide(List.of(charge), options, () -> List.of(rpcs.check(charge.message, options)))
+        .results()
         .get(0);
   }
 
@@ -70,8 +74,7 @@ public final class RateLimitClient implements AutoCloseable {
 
   /** As {@link #take(Charge)}, with options. */
   public Result take(Charge charge, Options options) {
-    return decide(List.of(charge), options, () -> List.of(rpcs.take(charge.message, options)))
-        .get(0);
+    return takeOne(charge, options, null).results().get(0);
   }
 
   /** Takes 1 to 128 charges if all of them fit, and none otherwise. */
@@ -81,16 +84,12 @@ public final class RateLimitClient implements AutoCloseable {
 
   /** As {@link #takeAll(List)}, with options. */
   public GroupResult takeAll(List<Charge> charges, Options options) {
-    List<Charge> group = List.copyOf(charges);
-    if (group.isEmpty() || group.size() > MAX_CHARGES) {
-      throw new InvalidRequestException(
-          "a group takes 1 to " + MAX_CHARGES + " charges, not " + group.size(), null);
-    }
-    return new GroupResult(group, decide(group, options, () -> rpcs.takeAll(group, options)));
+    return takeGroup(groupOf(charges), options, null);
   }
 
   /**
-   * Takes, sleeping until there is room. With a timeout of zero or less it asks once.
+   * Takes, sleeping until there is room. Waiters of every process go by priority, and then by
+   * arrival. With a timeout of zero or less it asks once.
    *
    * @throws WaitTimeoutException as soon as it is known that there is no room within the timeout
    * @throws InvalidUnitsException if the cost is 0 or less
@@ -104,10 +103,53 @@ public final class RateLimitClient implements AutoCloseable {
   /** As {@link #await(Charge, Duration)}, with options. */
   public Result await(Charge charge, Duration timeout, Options options)
       throws InterruptedException {
-    if (charge.message.getN() <= 0) {
-      throw new InvalidUnitsException("the units must be positive, not " + charge.message.getN());
-    }
-    return Waiting.await(() -> take(charge, options), requireNonNull(timeout, "timeout"));
+    return waitFor(List.of(charge), timeout, options, ticket -> takeOne(charge, options, ticket))
+        .results()
+        .get(0);
+  }
+
+  /** As {@link #await(Charge, Duration)}, for a group, which is taken whole. */
+  public GroupResult awaitAll(List<Charge> charges, Duration timeout) throws InterruptedException {
+    return awaitAll(charges, timeout, Options.DEFAULT);
+  }
+
+  /** As {@link #awaitAll(List, Duration)}, with options. */
+  public GroupResult awaitAll(List<Charge> charges, Duration timeout, Options options)
+      throws InterruptedException {
+    List<Charge> group = groupOf(charges);
+    return waitFor(group, timeout, options, ticket -> takeGroup(group, options, ticket));
+  }
+
+  /** Charges an estimate, all or nothing, and holds units of concurrency limits. */
+  public Reservation reserve(List<Charge> charges) {
+    return reserve(charges, Options.DEFAULT);
+  }
+
+  /** As {@link #reserve(List)}, with options. */
+  public Reservation reserve(List<Charge> charges, Options options) {
+    return reserveGroup(groupOf(charges), options, null);
+  }
+
+  /** Reserves, waiting for room as {@link #await(Charge, Duration)} does. */
+  public Reservation reserve(List<Charge> charges, Duration timeout) throws InterruptedException {
+    return reserve(charges, timeout, Options.DEFAULT);
+  }
+
+  /** As {@link #reserve(List, Duration)}, with options. */
+  public Reservation reserve(List<Charge> charges, Duration timeout, Options options)
+      throws InterruptedException {
+    List<Charge> group = groupOf(charges);
+    return waitFor(group, timeout, options, ticket -> reserveGroup(group, options, ticket));
+  }
+
+  /**
+   * Denies the charge's key to every caller for a time.
+   *
+   * @return how long the block now lasts: it only ever grows longer
+   * @throws StoreException in an outage, since no policy answers for it
+   */
+  public Duration block(Charge charge, Duration duration) {
+    return rpcs.block(charge.message, duration);
   }
 
   /**
@@ -124,14 +166,51 @@ public final class RateLimitClient implements AutoCloseable {
     rpcs.connection().channel.shutdown();
   }
 
-  private List<Result> decide(
+  private static List<Charge> groupOf(List<Charge> charges) {
+    List<Charge> group = List.copyOf(charges);
+    if (group.isEmpty() || group.size() > MAX_CHARGES) {
+      throw new InvalidRequestException(
+          "a group takes 1 to " + MAX_CHARGES + " charges, not " + group.size(), null);
+    }
+    return group;
+  }
+
+  private GroupResult takeOne(Charge charge, Options options, Ticket ticket) {
+    return decide(
+        List.of(charge), options, () -> List.of(rpcs.take(charge.message, options, ticket)));
+  }
+
+  private GroupResult takeGroup(List<Charge> group, Options options, Ticket ticket) {
+    return decide(group, options, () -> rpcs.takeAll(group, options, ticket));
+  }
+
+  private Reservation reserveGroup(List<Charge> group, Options options, Ticket ticket) {
+    var id = new AtomicReference<>("");
+    var decided = decide(group, options, () -> rpcs.reserve(group, options, ticket, id::set));
+    return new Reservation(decided, id.get(), options.ttl, rpcs, reporter);
+  }
+
+  private <G extends GroupResult> G waitFor(
+      List<Charge> charges, Duration timeout, Options options, Function<Ticket, G> ask)
+      throws InterruptedException {
+    for (Charge charge : charges) {
+      if (charge.message.getN() <= 0) {
+        throw new InvalidUnitsException("the units must be positive, not " + charge.message.getN());
+      }
+    }
+    return Waiting.await(
+        ask, ticket -> rpcs.leaveLine(charges, options, ticket), timeout, options.priority);
+  }
+
+  private GroupResult decide(
       List<Charge> charges, Options options, Supplier<List<ratelimit.v1.Result>> ask) {
     try {
-      return ask.get().stream().map(Result::new).toList();
+      return new GroupResult(charges, ask.get().stream().map(Result::new).toList());
     } catch (StoreException outage) {
       reporter.report(outage);
       FailPolicy policy = options.failOr(fail);
-      return charges.stream().map(charge -> Result.blind(charge, policy, outage)).toList();
+      return new GroupResult(
+          charges, charges.stream().map(charge -> Result.blind(charge, policy, outage)).toList());
     }
   }
 

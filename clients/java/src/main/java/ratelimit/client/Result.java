@@ -49,8 +49,7 @@ public final class Result {
 
   /** How long until the same call fits. Zero when allowed, and when waiting cannot help. */
   public Duration retryAfter() {
-    var wait = message.getRetryAfter();
-    return Duration.ofSeconds(wait.getSeconds(), wait.getNanos());
+    return Rpcs.durationOf(message.getRetryAfter());
   }
 
   /** The end of the current window, for the algorithms that have one. */
@@ -64,6 +63,23 @@ public final class Result {
   /** Whether a failure policy answered, the client's or the limiter's. */
   public boolean degraded() {
     return message.getDegraded();
+  }
+
+  /** Why the call was denied. Empty if it was allowed. */
+  public Optional<Reason> reason() {
+    if (allowed()) {
+      return Optional.empty();
+    }
+    if (message.getFailedClosed()) {
+      return Optional.of(Reason.OUTAGE);
+    }
+    return Optional.of(
+        switch (message.getReason()) {
+          case REASON_BLOCKED -> Reason.BLOCKED;
+          case REASON_CONCURRENCY -> Reason.CONCURRENCY;
+          case REASON_QUEUE -> Reason.QUEUE;
+          default -> retryAfter().isZero() ? Reason.NEVER : Reason.LIMIT;
+        });
   }
 
   void throwIfFailedClosed() {

@@ -1,16 +1,30 @@
 package ratelimit.client;
 
+import io.grpc.Context;
+import java.time.Duration;
 import java.util.List;
+import java.util.function.Consumer;
+import ratelimit.v1.Cost;
+import ratelimit.v1.KeyedLimiterServiceBlockRequest;
+import ratelimit.v1.KeyedLimiterServiceGrpc;
 import ratelimit.v1.KeyedResultLimiterServiceCheckRequest;
 import ratelimit.v1.KeyedResultLimiterServiceGrpc;
 import ratelimit.v1.KeyedResultLimiterServiceTakeRequest;
+import ratelimit.v1.LimiterServiceBlockRequest;
+import ratelimit.v1.LimiterServiceGrpc;
+import ratelimit.v1.MultiServiceCheckRequest;
 import ratelimit.v1.MultiServiceGrpc;
 import ratelimit.v1.MultiServiceTakeRequest;
+import ratelimit.v1.ReservationServiceGrpc;
+import ratelimit.v1.ReservationServiceRenewRequest;
+import ratelimit.v1.ReservationServiceReserveRequest;
+import ratelimit.v1.ReservationServiceSettleRequest;
 import ratelimit.v1.ResultLimiterServiceCheckRequest;
 import ratelimit.v1.ResultLimiterServiceGrpc;
 import ratelimit.v1.ResultLimiterServiceTakeRequest;
+import ratelimit.v1.Ticket;
 
-/** Puts each verb to the service that answers it. */
+/** Puts each verb to the service that answers it. A call that does not wait has a null ticket. */
 record Rpcs(Connection connection) {
   ratelimit.v1.Result check(ratelimit.v1.Charge charge, Options options) {
     if (charge.hasKey()) {
@@ -34,7 +48,7 @@ record Rpcs(Connection connection) {
     return whole(reply.hasResult(), reply.getResult());
   }
 
-  ratelimit.v1.Result take(ratelimit.v1.Charge charge, Options options) {
+  ratelimit.v1.Result take(ratelimit.v1.Charge charge, Options options, Ticket ticket) {
     if (charge.hasKey()) {
       var request =
           KeyedResultLimiterServiceTakeRequest.newBuilder()
@@ -42,9 +56,9 @@ record Rpcs(Connection connection) {
               .setKey(charge.getKey())
               .setN(charge.getN())
               .setTier(options.tier)
-              .setRequestId(options.requestId)
-              .build();
-      var reply = connection.call(KeyedResultLimiterServiceGrpc.getTakeMethod(), request);
+              .setRequestId(options.requestId);
+      ifGiven(ticket, request::setTicket);
+      var reply = connection.call(KeyedResultLimiterServiceGrpc.getTakeMethod(), request.build());
       return whole(reply.hasResult(), reply.getResult());
     }
     var request =
@@ -52,18 +66,91 @@ record Rpcs(Connection connection) {
             .setLimiter(charge.getLimiter())
             .setN(charge.getN())
             .setTier(options.tier)
-            .setRequestId(options.requestId)
-            .build();
-    var reply = connection.call(ResultLimiterServiceGrpc.getTakeMethod(), request);
+            .setRequestId(options.requestId);
+    ifGiven(ticket, request::setTicket);
+    var reply = connection.call(ResultLimiterServiceGrpc.getTakeMethod(), request.build());
     return whole(reply.hasResult(), reply.getResult());
   }
 
-  List<ratelimit.v1.Result> takeAll(List<Charge> charges, Options options) {
+  List<ratelimit.v1.Result> takeAll(List<Charge> charges, Options options, Ticket ticket) {
     var request =
         MultiServiceTakeRequest.newBuilder().setTier(options.tier).setRequestId(options.requestId);
     charges.forEach(charge -> request.addCharges(charge.message));
+    ifGiven(ticket, request::setTicket);
     var reply = connection.call(MultiServiceGrpc.getTakeMethod(), request.build());
     return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
+  }
+
+  List<ratelimit.v1.Result> reserve(
+      List<Charge> charges, Options options, Ticket ticket, Consumer<String> keepId) {
+    var request =
+        ReservationServiceReserveRequest.newBuilder()
+            .setTier(options.tier)
+            .setRequestId(options.requestId)
+            .setTtl(messageOf(options.ttl));
+    charges.forEach(charge -> request.addCharges(charge.message));
+    ifGiven(ticket, request::setTicket);
+    var reply = connection.call(ReservationServiceGrpc.getReserveMethod(), request.build());
+    keepId.accept(reply.getReservationId());
+    return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
+  }
+
+  boolean settle(String id, List<Cost> costs) {
+    var request = ReservationServiceSettleRequest.newBuilder().setReservationId(id);
+    return connection
+        .call(ReservationServiceGrpc.getSettleMethod(), request.addAllCosts(costs).build())
+        .getSettled();
+  }
+
+  boolean renew(String id, Duration ttl) {
+    var request = ReservationServiceRenewRequest.newBuilder().setReservationId(id);
+    return connection
+        .call(ReservationServiceGrpc.getRenewMethod(), request.setTtl(messageOf(ttl)).build())
+        .getRenewed();
+  }
+
+  Duration block(ratelimit.v1.Charge charge, Duration duration) {
+    if (charge.hasKey()) {
+      var request =
+          KeyedLimiterServiceBlockRequest.newBuilder()
+              .setLimiter(charge.getLimiter())
+              .setKey(charge.getKey())
+              .setDuration(messageOf(duration))
+              .build();
+      return durationOf(
+          connection.call(KeyedLimiterServiceGrpc.getBlockMethod(), request).getRemaining());
+    }
+    var request =
+        LimiterServiceBlockRequest.newBuilder()
+            .setLimiter(charge.getLimiter())
+            .setDuration(messageOf(duration))
+            .build();
+    return durationOf(connection.call(LimiterServiceGrpc.getBlockMethod(), request).getRemaining());
+  }
+
+  /** Lets those behind go on at once. If it fails, the server soon drops the ticket anyway. */
+  void leaveLine(List<Charge> charges, Options options, Ticket ticket) {
+    var request = MultiServiceCheckRequest.newBuilder().setTier(options.tier).setTicket(ticket);
+    charges.forEach(charge -> request.addCharges(charge.message));
+    var stub = MultiServiceGrpc.newFutureStub(connection.channel);
+    Context.ROOT.run(() -> stub.check(request.build()));
+  }
+
+  static com.google.protobuf.Duration messageOf(Duration duration) {
+    return com.google.protobuf.Duration.newBuilder()
+        .setSeconds(duration.getSeconds())
+        .setNanos(duration.getNano())
+        .build();
+  }
+
+  static Duration durationOf(com.google.protobuf.Duration message) {
+    return Duration.ofSeconds(message.getSeconds(), message.getNanos());
+  }
+
+  private static void ifGiven(Ticket ticket, Consumer<Ticket> set) {
+    if (ticket != null) {
+      set.accept(ticket);
+    }
   }
 
   /** Protobuf reads a missing result as a denial, and a group with none would be allowed. */

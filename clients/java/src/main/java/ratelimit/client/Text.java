@@ -17,7 +17,7 @@ final class Text {
           what + " must be at most " + maxBytes + " bytes of UTF-8", null);
     }
     // Protobuf would send each as '?', so that different keys shared a count.
-    if (text.codePoints().anyMatch(point -> Character.getType(point) == Character.SURROGATE)) {
+    if (text.codePoints().anyMatch(Keys::isSurrogate)) {
       throw new InvalidRequestException(
           what + " must be valid Unicode, but has a lone surrogate", null);
     }

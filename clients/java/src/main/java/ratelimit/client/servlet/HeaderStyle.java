@@ -1,0 +1,71 @@
+package ratelimit.client.servlet;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import jakarta.servlet.http.HttpServletResponse;
+import java.time.Duration;
+import java.time.Instant;
+import java.util.HexFormat;
+import java.util.Optional;
+import java.util.regex.Pattern;
+import ratelimit.client.Reason;
+import ratelimit.client.Result;
+
+/** Which headers describe the limit. A denial has Retry-After under each. */
+public enum HeaderStyle {
+  /** X-RateLimit-Limit, -Remaining and -Reset. */
+  X,
+  /** RateLimit and RateLimit-Policy. */
+  IETF,
+  /** Both kinds. */
+  BOTH,
+  /** Neither. */
+  NONE;
+
+  private static final String REMAINING = "X-RateLimit-Remaining";
+  private static final Pattern UNSAFE_IN_NAME = Pattern.compile("[^\\w.~ /:-]");
+  private static final HexFormat PERCENT = HexFormat.of().withPrefix("%").withUpperCase();
+
+  void write(HttpServletResponse response, String limiter, Result result) {
+    var wait = Optional.of(result.retryAfter()).filter(length -> !length.isZero());
+    wait.ifPresent(length -> response.setHeader("Retry-After", seconds(length)));
+    if (result.degraded()) {
+      return;
+    }
+    // Under several limits, these describe the one that refused, or else has the least left.
+    if ((this == X || this == BOTH) && !(result.allowed() && hasScarcer(response, result))) {
+      response.setHeader("X-RateLimit-Limit", Long.toString(result.limit()));
+      if (!result.reason().equals(Optional.of(Reason.NEVER))) {
+        response.setHeader(REMAINING, Long.toString(result.remaining()));
+      }
+      result
+          .resetAt()
+          .or(() -> wait.map(Instant.now()::plus))
+          .map(reset -> seconds(Duration.between(Instant.EPOCH, reset)))
+          .ifPresent(reset -> response.setHeader("X-RateLimit-Reset", reset));
+    }
+    if (this == IETF || this == BOTH) {
+      String name =
+          UNSAFE_IN_NAME
+              .matcher(limiter)
+              .replaceAll(text -> PERCENT.formatHex(text.group().getBytes(UTF_8)));
+      String until =
+          wait.or(() -> result.resetAt().map(reset -> Duration.between(Instant.now(), reset)))
+              .map(length -> ";t=" + seconds(length))
+              .orElse("");
+      response.addHeader("RateLimit-Policy", "\"" + name + "\";q=" + result.limit());
+      response.addHeader("RateLimit", "\"" + name + "\";r=" + result.remaining() + until);
+    }
+  }
+
+  private static boolean hasScarcer(HttpServletResponse response, Result result) {
+    String outer = response.getHeader(REMAINING);
+    return outer != null
+        && outer.matches("\\d{1,18}")
+        && Long.parseLong(outer) <= result.remaining();
+  }
+
+  private static String seconds(Duration length) {
+    return Long.toString(Math.max(length.plusNanos(999_999_999).getSeconds(), 1));
+  }
+}
