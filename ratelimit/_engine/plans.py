@@ -104,7 +104,9 @@ class Planner:
                 f"{quoted(limit.name)} limits concurrency, and a take would never give its units "
                 "back; use `reserve`"
             )
-        return Charge(limit, key, cost_of(n), mode, Vote.ADVISORY if limit.shadow else REQUIRED)
+        # Every decision passes here, so the usual cost is spared a call.
+        cost = n if type(n) is int and 0 < n < MAX_USED else cost_of(n)
+        return Charge(limit, key, cost, mode, Vote.ADVISORY if limit.shadow else REQUIRED)
 
     def charges(
         self, costs: Sequence[Cost], mode: Mode, tier: str, *, reserves: bool = False
