@@ -54,6 +54,7 @@ class Api:
         method = METHODS[name]
         defaults = {"limiter": "api"} | ({"key": "key"} if name in methods_with("key") else {})
         defaults |= {"duration": {"seconds": 1}} if name in methods_with("duration") else {}
+        defaults |= {"remaining": 0} if name in methods_with("remaining") else {}
         request = message_factory.GetMessageClass(method.input_type)(**defaults | fields)
         reply = self.send(name, request.SerializeToString())
         return message_factory.GetMessageClass(method.output_type).FromString(reply)
