@@ -254,6 +254,7 @@ class _Middleware:
         try:
             return await self._app(scope, receive, send_with_quota)
         finally:
+            visit.seen = None  # It leads back to the scope, and a cycle would wait for the garbage collector.
             if visit.admission and visit.admission.is_open:
                 await visit.admission.settle(None)
 
