@@ -1,11 +1,17 @@
 """The classes that users build and call, sync and async side by side."""
 
-from ratelimit._limiters.access import call_on, can_reserve, is_keyed, policies_of
+from ratelimit._limiters.access import (
+    call_on,
+    can_reserve,
+    is_keyed,
+    members_of,
+    policies_of,
+    reserve_members,
+)
 from ratelimit._limiters.client import AsyncClientMethods, ClientMethods, ClientPolicy, SyncClientMethods
 from ratelimit._limiters.constructors import LocalLimiter
 from ratelimit._limiters.embedded import EmbeddedClient
 from ratelimit._limiters.groups import check_all, take_all, wait_all
-from ratelimit._limiters.members import members_of, reserve_members
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Single
 from ratelimit._limiters.protocols import (
     KeyedLimiter,

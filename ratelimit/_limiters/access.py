@@ -1,9 +1,13 @@
 """What code that wraps a limiter may ask of one of ours, beyond its public methods."""
 
+from collections.abc import Mapping
+
+from ratelimit._base import Duration
 from ratelimit._core import SHARED_KEY
 from ratelimit._engine import GroupCall, SpanningEngine
 from ratelimit._limiters.constructors import LocalLimiter
-from ratelimit._limiters.methods import LimiterMethods
+from ratelimit._limiters.methods import AsyncKeyed, Keyed, LimiterMethods
+from ratelimit._limiters.reservation import AsyncReservation, Reservation
 
 
 def is_keyed(limiter: LimiterMethods) -> bool:
@@ -27,3 +31,30 @@ def policies_of(limiter: LimiterMethods) -> list[tuple[str, int]]:
     if isinstance(limiter, LocalLimiter):
         return [(part.limit.name, part.limit.rule.refill_time) for part in limiter._parts]
     return [(member.label, 0) for member in limiter._members]
+
+
+def members_of(limiter: LimiterMethods) -> list[tuple[str, Keyed | AsyncKeyed]]:
+    """Each limit's name in results, and a limiter over that limit alone."""
+    members = []
+    for member in limiter._members:
+        alone = Keyed() if limiter._runtime.blocking else AsyncKeyed()
+        alone._attach(limiter._engine, [member], limiter._options)
+        members.append((member.label, alone))
+    return members
+
+
+async def reserve_members(
+    limiter: LimiterMethods,
+    key: str,
+    costs: Mapping[str, int],
+    *,
+    ttl: Duration,
+    wait: Duration,
+    priority: int,
+    tier: str | None,
+) -> Reservation | AsyncReservation:
+    """`reserve` on the client that made `limiter`, with the limiter's own failure policy."""
+    charges, options = [(name, key, n) for name, n in costs.items()], limiter._options.changed(tier)
+    call = GroupCall(limiter._runtime, limiter._engine, charges, options, list(costs))
+    kind = Reservation if call.runtime.blocking else AsyncReservation
+    return await kind._make(call, ttl, wait, priority)
