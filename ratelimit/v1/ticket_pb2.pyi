@@ -29,10 +29,11 @@ class Ticket(_message.Message):
     ticket that is 0.6 seconds late is dropped. When the reason is QUEUE or
     CONCURRENCY, `retry_after` is only a hint, and no cause to give up.
 
-    Within a process, waiters on the same counters form a local line, in the same
-    order. Only its first asks, and it lists those behind it as `followers`. When
-    another joins, the first asks again within 50 ms. When the first has its
-    answer or gives up, the next asks at once.
+    Each waiter may ask for itself. To save calls, a process's waiters on the same
+    counters may instead form a local line, in the same order. Then only its first
+    asks, and it lists those behind it as `followers`. When another joins, the
+    first asks again within 50 ms. When the first has its answer or gives up, the
+    next asks at once.
 
     A check with the ticket takes it out of line. A call without a ticket is not
     held back by the line, and an older server ignores tickets.
