@@ -11,7 +11,5 @@ plugins:
       - esModuleInterop=true
       - importSuffix=.js
       - outputJsonMethods=false
-      # So that a message field which a request gains breaks no caller's build.
-      - useOptionals=messages
       - useExactTypes=false
       - exportCommonSymbols=false

@@ -35,8 +35,8 @@ export function milliseconds({ seconds, nanos }: Duration = { seconds: 0, nanos:
 
 /** An older server gives no reason, so it is worked out. */
 function reasonOf({ reason, failedClosed, retryAfter }: wire.Result): Reason {
-  const name = reason > wire.Reason.REASON_UNSPECIFIED ? (wire.Reason[reason] as string | undefined) : "";
-  if (name) return name.replace("REASON_", "").toLowerCase() as Reason;
+  const name = reason && (wire.Reason[reason] as string | undefined);
+  if (name && reason !== wire.Reason.UNRECOGNIZED) return name.replace("REASON_", "").toLowerCase() as Reason;
   return failedClosed ? "outage" : retryAfter ? "limit" : "never";
 }
 

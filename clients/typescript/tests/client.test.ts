@@ -3,12 +3,16 @@
 import assert from "node:assert/strict";
 import { getEventListeners } from "node:events";
 import { readdirSync } from "node:fs";
+import { IncomingMessage, ServerResponse } from "node:http";
+import { Socket } from "node:net";
 import { type TestContext, test } from "node:test";
 import { promisify } from "node:util";
 
 import * as grpc from "@grpc/grpc-js";
-import { Client, type ClientOptions, StoreError } from "ratelimit-grpc-client";
+import { buildKey, Client, type ClientOptions, StoreError } from "ratelimit-grpc-client";
+import { rateLimit } from "ratelimit-grpc-client/middleware";
 import * as keyed from "ratelimit-grpc-client/v1/keyed_result_limiter_service";
+import * as reservations from "ratelimit-grpc-client/v1/reservation_service";
 import { Result } from "ratelimit-grpc-client/v1/result";
 
 type Take = keyed.KeyedResultLimiterServiceServer["take"];
@@ -155,4 +159,54 @@ void test("a field that is left out, undefined or null is unset, in every messag
     }
   }
   assert.ok(messages > 50);
+});
+
+void test("messages that are written out with the first release's fields compile and encode", () => {
+  const request: reservations.ReservationServiceReserveRequest = {
+    charges: [],
+    tier: "",
+    requestId: "",
+    ttl: undefined,
+  };
+  const result: Result = {
+    allowed: true,
+    limit: 3,
+    remaining: 2,
+    retryAfter: undefined,
+    resetAt: undefined,
+    degraded: false,
+    failedClosed: false,
+  };
+  const reply: reservations.ReservationServiceReserveResponse = {
+    allowed: true,
+    retryAfter: undefined,
+    results: [result],
+    reservationId: "",
+    expiresAt: undefined,
+  };
+  const { requestSerialize, responseSerialize, responseDeserialize } =
+    reservations.ReservationServiceService.reserve;
+  const read: { results: Result[]; expiresAt: Date | undefined } = responseDeserialize(
+    responseSerialize(reply),
+  );
+  assert.deepEqual([requestSerialize(request).length, read.results], [0, [Result.create(result)]]);
+});
+
+void test("middleware gives each id its own key, and refuses one that it cannot spell", async (t) => {
+  const { client, calls } = await connect(t, (_, reply) => {
+    reply(null, { result: Result.create({ allowed: true }) });
+  });
+  const request = new IncomingMessage(new Socket());
+  const errorWith = (key: unknown) =>
+    new Promise((next) => {
+      rateLimit(client, "api", { key: () => key as never })(request, new ServerResponse(request), next);
+    });
+  const odd = [undefined, null, true, ["a"], { a: 1 }, Object.create(null) as object];
+  for (const key of ["a", 7, 2n ** 64n, ...odd]) assert.equal(await errorWith(key), undefined);
+  for (const key of [Buffer.from("a"), new Date(0)])
+    assert.match(String(await errorWith(key)), /must return text/);
+  assert.deepEqual(
+    calls.map(({ request }) => request.key),
+    ["a", "7", "18446744073709551616", ...odd.map(() => buildKey(""))],
+  );
 });

@@ -11,7 +11,7 @@ type Hook<Request, T> = (request: Request) => T | Promise<T>;
 
 export interface MiddlewareOptions<Request, Response> {
   /** Whose budget is charged, as any text or number. Requests without one share a budget. `byAddress` by default. */
-  key?: Hook<Request, string | number | null | undefined> | undefined;
+  key?: Hook<Request, string | number | bigint | null | undefined> | undefined;
   /** The units to charge. A request that costs 0 is not limited. */
   cost?: Hook<Request, number> | undefined;
   /** One of the limiter's tiers. */
@@ -26,10 +26,18 @@ function tooManyRequests(_: IncomingMessage, response: ServerResponse): void {
   response.writeHead(429, { "Content-Type": "text/plain; charset=utf-8" }).end("Too Many Requests\n");
 }
 
+function textOf(given: unknown): string {
+  if (typeof given === "string" || typeof given === "number" || typeof given === "bigint")
+    return String(given);
+  // A client can send any JSON, or a query's array, and vary its text. So all of those share a budget.
+  const kind: unknown = Object.getPrototypeOf(given ?? {});
+  if ([null, Object.prototype, Array.prototype, Boolean.prototype].includes(kind as never)) return "";
+  // Anything else, such as a database's id, is the app's own, and sharing would lump all its users together.
+  throw new TypeError("ratelimit: a key function must return text or a number, not an instance of a class");
+}
+
 function keyOf({ method, headers }: IncomingMessage, given: unknown): string {
-  const text = typeof given === "number" ? String(given) : (given ?? "");
-  // The text of an object, such as a query's array, is the client's to vary.
-  const plain = typeof text === "string" ? text : "";
+  const plain = textOf(given);
   // A valid key stays as it is, so that its owner can reset or override it by that name.
   const key = isKey(plain) ? plain : buildKey(plain);
   // A browser sends preflights unasked, so they count apart.
