@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	ratelimit "ratelimit-grpc/clients/go"
 	pb "ratelimit-grpc/clients/go/ratelimit/v1"
@@ -31,10 +32,6 @@ type harness struct {
 // serve connects a client to a server that ends every call with the error of answer, or else an empty reply.
 func serve(t *testing.T, answer func(context.Context) error) *harness {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
 	h := &harness{}
 	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 		h.calls.Add(1)
@@ -43,6 +40,16 @@ func serve(t *testing.T, answer func(context.Context) error) *harness {
 		}
 		return stream.SendMsg(&pb.Result{})
 	}))
+	h.connect(t, server)
+	return h
+}
+
+func (h *harness) connect(t *testing.T, server *grpc.Server) {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
 	go server.Serve(listener)
 	t.Cleanup(server.Stop)
 	h.Client, err = ratelimit.NewClient(listener.Addr().String(), ratelimit.Config{
@@ -54,7 +61,6 @@ func serve(t *testing.T, answer func(context.Context) error) *harness {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { h.Close() })
-	return h
 }
 
 func failing(code codes.Code) func(context.Context) error {
@@ -197,5 +203,51 @@ func TestCallsHaveADeadlineAndOnlyTheClientsToken(t *testing.T) {
 	_, err := pb.NewAdminServiceClient(h.Conn()).Inspect(t.Context(), &pb.AdminServiceInspectRequest{})
 	if status.Code(err) != codes.NotFound {
 		t.Fatal(err)
+	}
+}
+
+// The digests are those of Python's build_key on the same bytes, which JSON cannot hold.
+func TestStrayBytesMakeTheSameKeyAsInPython(t *testing.T) {
+	for part, want := range map[string]string{
+		"\xff":         "\x1e8f1d0f9c88065271ef888ba5a7790e55114a56cad91923fc56decd462801f8cb",
+		"a\x80":        "\x1e74eaadc16dfe87cfcf1df1746ab82b13b92c93c8d4b218d35f564347f0a46bb9",
+		"\xe2\x82":     "\x1ec92095bbb9e41323cdad7a2bb6c2ee97c3c676e15584b3477a7b31ae9506e905",
+		"\xed\xa0\x80": "\x1ec6cf31e3133175a9151a49e386a89f972e8fa1c9173b35f0b4a8a052c8f70e86",
+		"\ufffd\xc0":   "\x1e9fd2e3bdbb9fe683e6b67604c4068bcfec2c212552c0f007833e0c88ef9e14c9",
+		"\ufffd":       "\ufffd",
+	} {
+		if got := ratelimit.BuildKey(part); got != want {
+			t.Errorf("%q: got %q, want %q", part, got, want)
+		}
+	}
+}
+
+type refusingGroups struct {
+	pb.UnimplementedMultiServiceServer
+	left chan string
+}
+
+func (refusingGroups) Take(context.Context, *pb.MultiServiceTakeRequest) (*pb.MultiServiceTakeResponse, error) {
+	return &pb.MultiServiceTakeResponse{Results: []*pb.Result{{RetryAfter: durationpb.New(time.Hour)}}}, nil
+}
+
+func (r refusingGroups) Check(_ context.Context, request *pb.MultiServiceCheckRequest) (*pb.MultiServiceCheckResponse, error) {
+	r.left <- request.Charges[0].GetKey()
+	return &pb.MultiServiceCheckResponse{}, nil
+}
+
+func TestAWaitLeavesItsOwnLineThoughTheCallerReusesTheSlice(t *testing.T) {
+	groups := refusingGroups{left: make(chan string, 1)}
+	h, server := &harness{}, grpc.NewServer()
+	pb.RegisterMultiServiceServer(server, groups)
+	h.connect(t, server)
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	defer stop()
+	charges := []ratelimit.Charge{alice}
+	_, err := h.WaitAll(ctx, charges)
+	charges[0] = ratelimit.Keyed("demo", "bob")
+	wantKind(t, "wait", err, ratelimit.ErrWaitTimeout)
+	if key := <-groups.left; key != "alice" {
+		t.Fatalf("left the line of %q", key)
 	}
 }

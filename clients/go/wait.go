@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -51,7 +52,7 @@ func (c *Client) wait(
 	began, inLine := time.Now(), false
 	defer func() {
 		if inLine {
-			go c.leaveLine(charges, terms)
+			go c.leaveLine(slices.Clone(charges), terms) // The caller may reuse its slice.
 		}
 	}()
 	for {
