@@ -22,6 +22,9 @@ const (
 	NoHeaders
 )
 
+// The limit that an unlimited tier or override reports. It is no policy to announce.
+const unlimited = 1e15 - 1
+
 var unsafeInName = regexp.MustCompile(`[^\w.~ /:-]`)
 
 var xNames = []string{"X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
@@ -33,7 +36,7 @@ func (style HeaderStyle) write(header http.Header, limiter string, result rateli
 	if style == XHeaders || style == BothHeaders {
 		writeX(header, result)
 	}
-	if (style == IETFHeaders || style == BothHeaders) && !result.Degraded {
+	if (style == IETFHeaders || style == BothHeaders) && !result.Degraded && result.Limit != unlimited {
 		name := unsafeInName.ReplaceAllStringFunc(limiter, func(text string) string {
 			return "%" + strings.ReplaceAll(fmt.Sprintf("% X", text), " ", "%")
 		})

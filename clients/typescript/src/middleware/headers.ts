@@ -7,6 +7,8 @@ import type { Result } from "../results.js";
 export const HEADER_STYLES = ["x", "ietf", "both", null] as const;
 export type HeaderStyle = (typeof HEADER_STYLES)[number];
 
+/** The limit that an unlimited tier or override reports. It is no policy to announce. */
+const UNLIMITED = 1e15 - 1;
 const [LIMIT, REMAINING, RESET] = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"];
 
 const percentEncoded = (text: string) =>
@@ -34,7 +36,7 @@ export function writeHeaders(
   const { degraded, limit, remaining, retryAfterMs, resetAt } = result;
   if (retryAfterMs) response.setHeader("Retry-After", seconds(retryAfterMs));
   if (style === "x" || style === "both") writeX(response, result);
-  if ((style === "ietf" || style === "both") && !degraded) {
+  if ((style === "ietf" || style === "both") && !degraded && limit !== UNLIMITED) {
     const untilMs = retryAfterMs || (resetAt && Math.max(resetAt.getTime() - Date.now(), 1));
     const name = limiter.replace(/[^\w.~ /:-]+/g, percentEncoded);
     response.appendHeader("RateLimit-Policy", `"${name}";q=${limit}`);

@@ -22,6 +22,8 @@ public enum HeaderStyle {
   /** Neither. */
   NONE;
 
+  // The limit that an unlimited tier or override reports. It is no policy to announce.
+  private static final long UNLIMITED = 999_999_999_999_999L;
   private static final String REMAINING = "X-RateLimit-Remaining";
   private static final Pattern UNSAFE_IN_NAME = Pattern.compile("[^\\w.~ /:-]");
   private static final HexFormat PERCENT = HexFormat.of().withPrefix("%").withUpperCase();
@@ -44,7 +46,7 @@ public enum HeaderStyle {
           .map(reset -> seconds(Duration.between(Instant.EPOCH, reset)))
           .ifPresent(reset -> response.setHeader("X-RateLimit-Reset", reset));
     }
-    if (this == IETF || this == BOTH) {
+    if ((this == IETF || this == BOTH) && result.limit() != UNLIMITED) {
       String name =
           UNSAFE_IN_NAME
               .matcher(limiter)
