@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -17,6 +18,15 @@ def no_polling():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server_module, "_OVERRIDE_INTERVAL", 86_400)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_poller_noise():
+    """Where several loops of a process use grpc.aio, an old grpcio logs an error for a wake-up that it lost.
+
+    That does no harm, but would land in the log of whichever test is running.
+    """
+    logging.getLogger("asyncio").addFilter(lambda record: "PollerCompletionQueue" not in record.getMessage())
 
 
 @pytest.fixture(scope="session")
