@@ -9,6 +9,8 @@ RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-d
 FROM python:3.11-slim
 COPY --from=build /opt/ratelimit /opt/ratelimit
 ENV PATH=/opt/ratelimit/bin:$PATH
+# Not RATELIMIT_TRANSPORT, which would beat a `transport` in the mounted file.
+ENV RATELIMIT_PREFER_FAST=true
 # A number, because Kubernetes cannot tell whether a name is root.
 USER 10001:10001
 EXPOSE 50051 8080

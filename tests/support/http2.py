@@ -50,7 +50,7 @@ class Reply:
 class Peer:
     """One connection. What it is told to send goes out, in one write, at `flush` or when it waits."""
 
-    def __init__(self, address, window=None, receive_buffer=None):
+    def __init__(self, address, window=None, receive_buffer=None, header_bytes=65_536):
         host, _, port = address.rpartition(":")
         self.socket = socket.socket()
         self.socket.settimeout(PATIENCE)
@@ -63,7 +63,9 @@ class Peer:
         except OSError:
             self.socket.close()
             raise
-        self.h2 = ngh2.Connection(ngh2.Role.CLIENT)
+        self.h2 = ngh2.Connection(
+            ngh2.Role.CLIENT, ngh2.Configuration(max_send_header_block_length=header_bytes)
+        )
         self.h2.initiate_connection({} if window is None else {ngh2.Setting.INITIAL_WINDOW_SIZE: window})
         self.replies, self.goaways, self.closed, self._pongs = {}, [], False, 0
 

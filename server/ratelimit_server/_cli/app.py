@@ -72,6 +72,10 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help=f"Or unix:PATH. By default {DEFAULT_ADDRESS}.")
     ] = None,
+    transport: Annotated[
+        str | None,
+        typer.Option(metavar="grpcio|fast", help="What serves --listen: grpcio, or with --envoy-env, fast."),
+    ] = None,
     http_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve JSON, probes and metrics here too.")
     ] = None,
@@ -92,6 +96,7 @@ def serve(
         flags = {
             "store": store,
             "listen": listen,
+            "transport": transport,
             "http_listen": http_listen,
             "fast_listen": fast_listen,
             "workers": workers,

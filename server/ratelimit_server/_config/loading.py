@@ -96,7 +96,23 @@ def load_settings(
         )
     if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
         raise values["workers"].error(obstacle)
+    prefer_fast = variables.get(f"{_VARIABLE_PREFIX}PREFER_FAST")
+    if "transport" not in values and (envoy_env or (prefer_fast and read_switch(prefer_fast))):
+        settings = _preferring_fast(settings)
     return settings
+
+
+def _preferring_fast(settings: Settings) -> Settings:
+    # grpcio admits weak client certificates that Python's ssl refuses, and a default must lock nobody out.
+    if settings.tls_client_ca:
+        return settings
+    if is_installed("fast"):
+        return replace(settings, transport="fast")
+    warning = (
+        "serving on grpcio, which is several times slower than the fast transport; "
+        "install this package as `.[fast]`, or choose --transport grpcio"
+    )
+    return replace(settings, warnings=(*settings.warnings, warning))
 
 
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
@@ -169,9 +185,19 @@ def _read_tracing(value: Value) -> bool:
     return wanted
 
 
-def _read_fast_address(value: Value) -> str:
+def _require_fast(value: Value) -> None:
     if not is_installed("fast"):
         raise value.error("the fast listener needs the extra `fast`; install this package as `.[fast]`")
+
+
+def _read_transport(value: Value) -> str:
+    if (transport := value.choice(("grpcio", "fast"))) == "fast":
+        _require_fast(value)
+    return transport
+
+
+def _read_fast_address(value: Value) -> str:
+    _require_fast(value)
     return value.parsed(_parse_tcp_address)
 
 
@@ -188,6 +214,7 @@ def _parse_tcp_address(text: str) -> str:
 _SETTING_KEYS: dict[str, Reader] = {
     **STORE_KEYS,
     "listen": parsed_by(parse_address),
+    "transport": _read_transport,
     "fast_listen": _read_fast_address,
     "http_listen": parsed_by(_parse_tcp_address),
     "workers": parsed_by(_parse_workers),

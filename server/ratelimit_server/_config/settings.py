@@ -28,6 +28,8 @@ class LoadArguments:
 @dataclass(frozen=True)
 class Settings(EngineSettings):
     listen: str = DEFAULT_ADDRESS
+    transport: str = "grpcio"
+    """What serves `listen`."""
     fast_listen: str | None = None
     http_listen: str | None = None
     workers: int = 1

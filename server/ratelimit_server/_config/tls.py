@@ -1,6 +1,7 @@
 """A listener's certificate, its key and the clients' authority: checked, and read again when they change."""
 
 import asyncio
+import ipaddress
 import logging
 import ssl
 from collections.abc import Iterable
@@ -41,8 +42,11 @@ class Certificates:
         self._problem = ""
         return changed
 
-    def reloading_context(self, protocol: str) -> ssl.SSLContext:
-        """Return a context for Python's ssl, which loads changed files at each handshake."""
+    def reloading_context(self, protocol: str, *, as_grpcio: bool = False) -> ssl.SSLContext:
+        """Return a context for Python's ssl, which loads changed files at each handshake.
+
+        With `as_grpcio`, mutual TLS demands a certificate, and trusts an intermediate without its root.
+        """
         certificates = self
 
         # A swap during the handshake would keep the first context's sessions, and a client of a replaced
@@ -51,6 +55,9 @@ class Certificates:
             def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
                 certificates.refresh()
                 certificates.context.set_alpn_protocols([protocol])
+                if as_grpcio and certificates.pems.client_ca:
+                    certificates.context.verify_mode = ssl.CERT_REQUIRED
+                    certificates.context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
                 return certificates.context.wrap_bio(*arguments, **options)
 
         return Reloading(ssl.PROTOCOL_TLS_SERVER)
@@ -118,4 +125,9 @@ def bears_name(alternative_names: Iterable[str], wanted: str) -> bool:
 def client_names(transport: asyncio.BaseTransport) -> list[str] | None:
     """The alternative names in a connection's verified client certificate, if it has one."""
     certificate = transport.get_extra_info("peercert")
-    return [str(name) for _, name in certificate.get("subjectAltName", ())] if certificate else None
+    if not certificate:
+        return None
+    names = certificate.get("subjectAltName", ())
+    # Python spells an IPv6 address out, and grpcio shortens it. Either form may be the one that is required.
+    short = [str(ipaddress.ip_address(name)) for kind, name in names if kind == "IP Address" and ":" in name]
+    return [*(str(name) for _, name in names), *short]

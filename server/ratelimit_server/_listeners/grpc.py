@@ -1,12 +1,12 @@
-"""The default listener: grpc.aio, with standard health checking and reflection."""
+"""The transport `grpcio`: grpc.aio, with standard health checking and reflection."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from ratelimit_server._calls import (
     MAX_MESSAGE_BYTES,
@@ -19,6 +19,7 @@ from ratelimit_server._calls import (
 )
 from ratelimit_server._config import Caller, Certificates, Settings, StartError, certificates_of
 from ratelimit_server._listeners.health import Health
+from ratelimit_server._listeners.reflection import REFLECTION
 from ratelimit_server._listeners.sockets import check_free, is_local, with_port
 from ratelimit_server._services import METHODS, SERVICES
 
@@ -79,9 +80,7 @@ class GrpcListener:
             }
             self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(states.servicer, self._server)
-        reflection.enable_server_reflection(
-            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(REFLECTION, self._server)  # type: ignore[no-untyped-call]
 
     def _identify(self, context: Any) -> Caller:
         if context.time_remaining() == 0:  # The deadline passed while the call was in gRPC's queue.

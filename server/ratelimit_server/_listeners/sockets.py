@@ -4,7 +4,9 @@ import errno
 import ipaddress
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import unquote
 
 from ratelimit_server._config import StartError
 
@@ -14,7 +16,7 @@ def check_free(address: str) -> None:
     with _explained(address), ExitStack() as probes:
         if not address.startswith("unix:"):
             _claim(address, probes)
-        elif probes.enter_context(socket.socket(socket.AF_UNIX)).connect_ex(address[len("unix:") :]) == 0:
+        elif probes.enter_context(socket.socket(socket.AF_UNIX)).connect_ex(_path_of(address)) == 0:
             raise OSError(errno.EADDRINUSE, "Address already in use")
 
 
@@ -38,12 +40,45 @@ def reserved(address: str) -> Iterator[str]:
         yield with_port(address, port)
 
 
-def listening(address: str, *, shared: bool) -> list[socket.socket]:
-    """Sockets that listen on a TCP address, for the caller to close. `shared` joins a reserved one."""
+def listening(address: str, *, shared: bool, dual_stack: bool = False) -> list[socket.socket]:
+    """Sockets that listen on a TCP address, for the caller to close. `shared` joins a reserved one.
+
+    With `dual_stack`, either wildcard covers both IPv4 and IPv6 where it can, as it does in grpcio.
+    """
+    host, _, port = address.rpartition(":")
+    if dual_stack and host in ("0.0.0.0", "[::]") and socket.has_dualstack_ipv6():
+        with suppress(OSError):
+            place = ("::", int(port))
+            return [
+                socket.create_server(place, family=socket.AF_INET6, reuse_port=shared, dualstack_ipv6=True)
+            ]
     with _explained(address), ExitStack() as stack:
         claims = _claim(address, stack, shared=shared)
         stack.pop_all()
     return claims
+
+
+@contextmanager
+def listening_on_path(address: str) -> Iterator[socket.socket]:
+    """A Unix socket, for the caller to close. It replaces a dead server's file, and its own is removed."""
+    check_free(address)
+    path = Path(_path_of(address))
+    with _explained(address), ExitStack() as stack:
+        if path.is_socket():
+            path.unlink()
+        claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(str(path))
+        claim.listen()
+        stack.pop_all()
+    try:
+        yield claim
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _path_of(address: str) -> str:
+    return unquote(address.removeprefix("unix:"))  # gRPC reads an address as a URI.
 
 
 def is_local(address: str) -> bool:
@@ -99,4 +134,4 @@ def _explained(address: str) -> Iterator[None]:
         yield
     except OSError as error:
         hint = "; stop what holds it, or choose another address" if error.errno == errno.EADDRINUSE else ""
-        raise StartError(f"cannot listen on {address}: {error.strerror}{hint}") from None
+        raise StartError(f"cannot listen on {address}: {error.strerror or error}{hint}") from None

@@ -40,13 +40,15 @@ class ListenerKind(NamedTuple):
 
 
 def _grpc(parts: Parts) -> Listener:
+    if parts.settings.transport == "fast":
+        return _fast(parts, as_grpcio=True)
     return GrpcListener(parts.dispatcher, parts.settings, parts.health)
 
 
-def _fast(parts: Parts) -> Listener:
+def _fast(parts: Parts, *, as_grpcio: bool = False) -> Listener:
     from ratelimit_server._listeners.fast import FastListener
 
-    return FastListener(parts.dispatcher, parts.settings, parts.health)
+    return FastListener(parts.dispatcher, parts.settings, parts.health, as_grpcio=as_grpcio)
 
 
 def _http(parts: Parts) -> Listener:

@@ -139,4 +139,6 @@ def _print_banner(settings: Settings) -> None:
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
     if settings.envoy:
         lines += [f"Envoy domain {domain!r}" for domain in settings.envoy.domains]
+    if settings.transport != "grpcio":
+        lines.append(f"transport: {settings.transport}")
     print("\n".join(lines), flush=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import ngh2
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from ratelimit import MemoryStore
 from ratelimit_client import TLS, Client
@@ -35,7 +36,9 @@ from tests.support.proxy import Proxy
 from tests.support.server import InProcessServer, ServerProcess
 from tests.support.tls import PrivateCA
 
-HEALTH = "/grpc.health.v1.Health/Check"
+HEALTH, WATCH = "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
+REFLECT = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+LIST_SERVICES = framed(ServerReflectionRequest(list_services="").SerializeToString())
 ANN = framed(take_request("ann"))
 NO_ERROR, ANY_STREAM = ngh2.ErrorCode.NO_ERROR, 2**31 - 1
 WINDOW = ngh2.Setting.INITIAL_WINDOW_SIZE
@@ -144,7 +147,7 @@ def test_a_peer_that_does_not_speak_http2_is_dropped(server):
 
 def test_a_call_is_refused_by_its_headers_and_told_to_send_no_more(peer):
     for path, timeout, status in [
-        ("/grpc.health.v1.Health/Watch", None, "UNIMPLEMENTED"),
+        ("/grpc.health.v1.Health/Absent", None, "UNIMPLEMENTED"),
         (TAKE, "soon", "INTERNAL"),
     ]:
         reply = peer.reply(peer.begin(path, {"grpc-timeout": timeout}))
@@ -322,12 +325,65 @@ def test_streams_past_the_bound_are_refused_uncharged(server, monkeypatch):
         assert used(peer, "ann") == 3
 
 
-def test_headers_past_the_bound_end_the_connection_uncharged(server, peer):
+def test_headers_past_the_bound_end_the_call_and_far_past_it_the_connection_uncharged(server, peer):
     size = connection.MAX_HEADER_BYTES
     assert peer.reply(peer.take("ann", headers={"x": "a" * (size - 1000)})).result.allowed
-    peer.take("ann", headers={"x": "a" * size})
-    peer.await_close()
-    assert used_of(server, "ann") == 1
+    for _ in range(2):
+        assert peer.reply(peer.take("ann", headers={"x": "a" * size})).status == "RESOURCE_EXHAUSTED"
+    with Peer(server.fast, header_bytes=2**20) as flooding:
+        count = connection.MAX_DECODED_HEADER_BYTES // size
+        flooding.take("ann", headers={f"x{index}": "a" * size for index in range(count)})
+        flooding.await_close()
+    assert used(peer, "ann") == 1
+
+
+@pytest.mark.parametrize("path", [WATCH, REFLECT])
+def test_a_bad_streaming_request_ends_its_call_alone(peer, path):
+    for body, status in [
+        (framed(b"\xff"), "INVALID_ARGUMENT"),
+        (framed(b"", length=2**31), "RESOURCE_EXHAUSTED"),
+        (framed(b"", length=9), "INTERNAL"),
+        (b"\0", "INTERNAL"),
+    ]:
+        assert peer.reply(peer.send(body, path)).status == status
+    assert peer.reply(peer.begin(path, {"grpc-timeout": "1m"})).status == "DEADLINE_EXCEEDED"
+    assert used(peer, "ann") == 0
+
+
+def test_a_streams_unread_requests_and_unsent_replies_are_bounded(server, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_BUFFERED_BYTES", 1000)
+    with Peer(server.fast, window=0) as peer:
+        assert peer.reply(peer.send(bytes(1001), WATCH)).status == "RESOURCE_EXHAUSTED"
+        stream = peer.send(LIST_SERVICES * 50, REFLECT)
+        peer.until(lambda: peer.replies[stream].headers)
+        (accepted,) = connections_of(server)
+        eventually(lambda: not accepted._streams._open, "the refusal")
+        peer.h2.update_settings({WINDOW: 10_000})
+        assert peer.reply(stream).status == "RESOURCE_EXHAUSTED"
+        assert peer.reply(peer.send(LIST_SERVICES * 2, REFLECT)).status == "OK"
+
+
+def test_a_watch_keeps_its_connection_from_idling_and_ends_with_its_stream_or_connection(server, peer):
+    first, second = (peer.send(framed(b""), WATCH) for _ in range(2))
+    peer.until(lambda: peer.replies[first].body and peer.replies[second].body)
+    (accepted,) = connections_of(server)
+    tasks = [stream.task for stream in accepted._streams._open.values()]
+    accepted._last_answer -= connection.IDLE_TIMEOUT
+    server.loop.call(accepted._check_idle)
+    peer.h2.reset_stream(first)
+    peer.settle()
+    eventually(tasks[0].done, "the first watch to end")
+    assert (peer.goaways, tasks[1].done()) == ([], False)
+    peer.socket.close()
+    eventually(tasks[1].done, "the second watch to end")
+
+
+def test_on_listen_connections_are_neither_counted_nor_ended_for_idling(clock, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 0)
+    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0)
+    with fast_server(MemoryStore(clock=clock), transport="fast") as server, Peer(server.address) as peer:
+        assert [used(peer, "ann") for _ in range(3)] == [0, 1, 2]
+        assert peer.goaways == []
 
 
 def test_unfinished_requests_are_bounded_and_their_bytes_are_freed_however_they_end(peer, monkeypatch):
@@ -479,6 +535,8 @@ def test_connections_and_refused_calls_leave_no_reference_cycles(store, request)
             streams += [peer.send(body) for body in (b"", framed(b"\xff"), framed(b"", length=2**31))]
             streams += [peer.send(ANN, RESET), peer.take("ann", headers={"grpc-timeout": "0n"})]
             streams += [peer.send(framed(b"x", 1), headers={"grpc-encoding": "gzip"})]
+            streams += [peer.send(LIST_SERVICES, REFLECT), peer.send(b"", WATCH)]
+            peer.send(framed(b""), WATCH)
             assert all(peer.reply(stream).status for stream in streams)
             peer.begin()
             peer.settle()

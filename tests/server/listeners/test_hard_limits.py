@@ -254,8 +254,11 @@ def test_the_page_states_the_limits_of_the_code():
         "Descriptors in an Envoy request": MAX_CHARGES,
         "Calls at once on a gRPC connection": f"{dispatcher_module.MAX_STREAMS:,}",
         "Connections to an HTTP listener": f"{http_listener_module._MAX_CONNECTIONS:,}",
-        "Connections to the [fast listener](../operating/fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
+        "Connections to [`fast_listen`](../operating/fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
         "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
+        "Headers that the fast listener decodes in order to refuse a call": (
+            f"{fast.MAX_DECODED_HEADER_BYTES / 2**10:g} KiB, and 64 KiB in one header"
+        ),
         "Unfinished requests on a fast connection": f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB",
         "Replies that flow control holds back on a fast connection": (
             f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB"
@@ -263,7 +266,7 @@ def test_the_page_states_the_limits_of_the_code():
         "Time for a fast connection's TLS handshake, and again for its HTTP/2 greeting": (
             f"{fast.GREETING_TIMEOUT:g} s"
         ),
-        "Time without an answered call on a fast connection": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
+        "Time without an answered call on `fast_listen`": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
         "Calls waiting for the store": f"{dispatcher_module.MAX_WAITING:,}",
         "Size of a configuration or rule file": f"{yaml_module.MAX_FILE_BYTES / 2**20:g} MiB",
         "Nesting in a file": f"{yaml_module.MAX_DEPTH} levels",

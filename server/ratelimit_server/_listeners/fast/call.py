@@ -21,7 +21,7 @@ class Call:
     headers: dict[bytes, bytes]
     method: Method | None = None
     scope: Scope | None = None
-    """None for a health check, which needs no token."""
+    """None for health checks and reflection, which need no token."""
     deadline: float = math.inf
     """By `time.monotonic`."""
     body: bytes | bytearray = b""

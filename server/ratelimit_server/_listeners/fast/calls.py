@@ -4,6 +4,7 @@ import hmac
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Final
 
 from google.protobuf.message import Message
@@ -27,16 +28,19 @@ from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._listeners.fast.decisions import Decisions
 from ratelimit_server._listeners.fast.framing import (
     CONTENT_TYPE,
+    FIELD_OVERHEAD,
+    MAX_HEADER_BYTES,
     Headers,
     check_is_grpc,
     seconds_of,
     unframed,
 )
+from ratelimit_server._listeners.fast.streams import REFLECTION_PATH, WATCH_PATH
 from ratelimit_server._listeners.health import Health
 from ratelimit_server._services import METHODS
 
 _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}
-_HEALTH_PATH: Final = b"/grpc.health.v1.Health/Check"
+_HEALTH_PATHS: Final = (b"/grpc.health.v1.Health/Check", WATCH_PATH)
 
 
 @dataclass(slots=True)
@@ -69,14 +73,20 @@ class Calls:
         """Judge a call by its headers, before any of its message is kept."""
         headers = call.headers
         call.method = _BY_PATH.get(path := headers.get(b":path", b""))
+        if len(b"".join(chain(*sent))) + FIELD_OVERHEAD * len(sent) > MAX_HEADER_BYTES:
+            raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the headers are over {MAX_HEADER_BYTES:,} bytes")
         if headers.get(b"content-type") != CONTENT_TYPE or headers[b":method"] != b"POST":
             check_is_grpc(headers)
         call.deadline = now + (timeout := seconds_of(headers.get(b"grpc-timeout")))
         if call.method is None:
-            if path == _HEALTH_PATH:
+            if path in _HEALTH_PATHS:
+                return
+            if path == REFLECTION_PATH:
+                if self._dispatcher.settings.tls_client_ca and self._caller.certificate is None:
+                    raise CallError(StatusCode.UNAUTHENTICATED, "this server needs a client certificate")
                 return
             name = quoted(path.decode(errors="replace"))
-            raise CallError(StatusCode.UNIMPLEMENTED, f"the fast listener does not serve {name}")
+            raise CallError(StatusCode.UNIMPLEMENTED, f"this server does not serve {name}")
         cached, token = self._cached, headers.get(b"authorization", b"")
         # A proxy's connection carries many callers' tokens, so this must take constant time.
         if not (cached.scope and hmac.compare_digest(token, cached.by_name.get(b"authorization", b""))):

@@ -16,14 +16,19 @@ from ratelimit_server._config import Caller, client_names
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._listeners.fast.calls import Calls
 from ratelimit_server._listeners.fast.framing import (
+    FIELD_OVERHEAD,
+    MAX_HEADER_BYTES,
     OK_TRAILERS,
     REPLY_HEADERS,
     check_beginning,
     framed,
     refusal,
 )
+from ratelimit_server._listeners.fast.streams import SERVICERS, Streams
+from ratelimit_server._listeners.health import Health
 
-MAX_HEADER_BYTES: Final = 16 * 1024
+MAX_DECODED_HEADER_BYTES: Final = 128 * 1024
+"""Headers are decoded up to here, so that one call can be refused. Past it the connection ends."""
 MAX_BUFFERED_BYTES: Final = 2 * MAX_MESSAGE_BYTES
 """The limit on unfinished requests, and separately on replies that flow control holds back."""
 GREETING_TIMEOUT: Final = 10.0
@@ -43,7 +48,8 @@ _SETTINGS: Final = {
 _CONFIGURATION: Final = ngh2.Configuration(
     stream_reset_rate_limit=(2**32, 2**32),
     glitch_rate_limit=(2**32, 2**32),
-    max_inbound_header_list_size=MAX_HEADER_BYTES,
+    max_inbound_header_list_size=MAX_DECODED_HEADER_BYTES,
+    max_inbound_header_count=MAX_DECODED_HEADER_BYTES // FIELD_OVERHEAD,
 )
 _DRAIN_PING: Final = b"draining"
 
@@ -53,12 +59,16 @@ class Connection(asyncio.Protocol):
         self,
         dispatcher: Dispatcher,
         calls: Callable[[Caller, Send], Calls],
-        on_loopback: bool,
+        health: Health,
         enlist: Callable[["Connection"], bool],
+        *,
+        on_loopback: bool,
+        may_idle: bool,
     ) -> None:
         """`enlist` is asked, once the connection is open, whether it may stay."""
         self._dispatcher, self._open_calls = dispatcher, calls
         self._on_loopback, self._enlist = on_loopback, enlist
+        self._health, self._may_idle = health, may_idle
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
@@ -73,6 +83,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast("asyncio.Transport", transport)
         caller = Caller(None, self._on_loopback, client_names(transport))
         self._calls = self._open_calls(caller, self._send)
+        self._streams = Streams(self._h2, self._transport, self._flush, self._health, MAX_BUFFERED_BYTES)
         if not self._enlist(self):
             self.abort()
             return
@@ -80,7 +91,8 @@ class Connection(asyncio.Protocol):
         self._h2.set_local_window_size(_WINDOW)
         self._flush()
         self._after(GREETING_TIMEOUT, "greeting", self.abort)
-        self._after(IDLE_TIMEOUT, "idle", self._check_idle)
+        if not self._may_idle:
+            self._after(IDLE_TIMEOUT, "idle", self._check_idle)
         # Connections that began together must not all end together.
         self._after(
             self._dispatcher.settings.max_connection_age * random.uniform(0.9, 1.1), "age", self._retire
@@ -90,7 +102,7 @@ class Connection(asyncio.Protocol):
         for timer in self._timers.values():
             timer.cancel()
         self._end()
-        del self._calls  # It refers back to this connection.
+        del self._calls, self._streams  # They refer back to this connection.
         self.closed.set_result(None)
 
     def eof_received(self) -> None:
@@ -131,12 +143,16 @@ class Connection(asyncio.Protocol):
                     else:
                         call = unanswered[stream] = receiving[stream] = Call(stream, started, dict(sent))
                         self._calls.admit(call, sent, now)
+                        if call.method is None and call.headers[b":path"] in SERVICERS:
+                            self._streams.start(receiving.pop(stream), event.end_stream)
+                            continue
                     if backed_up:
                         raise CallError(StatusCode.RESOURCE_EXHAUSTED, "read the earlier replies first")
                     if event.end_stream:
                         ended.append(receiving.pop(stream))
                 elif kind is DataReceived or kind is ngh2.TrailersReceived:
                     if (call := receiving.get(event.stream_id)) is None:  # type: ignore[assignment]
+                        self._streams.receive(event)
                         continue
                     if kind is DataReceived and event.end_stream and not call.body:
                         call.body = event.data
@@ -183,6 +199,7 @@ class Connection(asyncio.Protocol):
         if type(event) is StreamClosed:
             if call := self._unanswered.pop(event.stream_id, None):
                 self._stop_receiving(call).deadline = LEFT
+                self._streams.drop(call.stream)
         elif type(event) is ngh2.SettingsReceived:
             self._timers["greeting"].cancel()
         elif type(event) is ngh2.PingAcknowledged and self._draining:
@@ -250,6 +267,8 @@ class Connection(asyncio.Protocol):
         self._after(settings.store_timeout + settings.connection_age_grace, "grace", self.abort)
 
     def _check_idle(self) -> None:
+        if self._streams.are_in_use:
+            self._last_answer = time.monotonic()
         if (left := self._last_answer + IDLE_TIMEOUT - time.monotonic()) > 0:
             self._after(left, "idle", self._check_idle)
         else:
@@ -273,6 +292,7 @@ class Connection(asyncio.Protocol):
         self._ended = True
         for call in self._unanswered.values():
             call.deadline = LEFT
+            self._streams.drop(call.stream)
         self._receiving.clear()
         self._unanswered.clear()
 

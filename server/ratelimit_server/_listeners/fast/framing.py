@@ -15,6 +15,10 @@ from ratelimit_server._calls import MAX_MESSAGE_BYTES, CallError
 
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
+MAX_HEADER_BYTES: Final = 16 * 1024
+FIELD_OVERHEAD: Final = 32
+"""What HTTP/2 counts for each header, beside its name and value."""
+
 CONTENT_TYPE: Final = b"application/grpc"
 REPLY_HEADERS: Final[Headers] = ((b":status", b"200"), (b"content-type", CONTENT_TYPE))
 OK_TRAILERS: Final[Headers] = ((b"grpc-status", b"0"),)
@@ -47,14 +51,18 @@ def framed(message: bytes) -> bytes:
     return _pack_prefix(0, len(message)) + message
 
 
+def first_frame_size(body: bytes | bytearray) -> int:
+    """How many bytes the first message and its prefix take, as far as is known yet."""
+    length: int = _PREFIX.unpack_from(body)[1] if len(body) >= _PREFIX_SIZE else 0
+    if length > MAX_MESSAGE_BYTES:
+        raise _too_large()
+    return _PREFIX_SIZE + length
+
+
 def check_beginning(body: bytes | bytearray) -> None:
     """Refuse, before the rest arrives, a request that cannot be one message within the limit."""
-    if len(body) >= _PREFIX_SIZE:
-        _, length = _PREFIX.unpack_from(body)
-        if length > MAX_MESSAGE_BYTES:
-            raise _too_large()
-        if len(body) > _PREFIX_SIZE + length:
-            raise CallError(StatusCode.INTERNAL, "a unary call takes one message")
+    if len(body) > first_frame_size(body):
+        raise CallError(StatusCode.INTERNAL, "a unary call takes one message")
 
 
 def unframed(body: bytes | bytearray, headers: dict[bytes, bytes]) -> bytes:
@@ -99,11 +107,15 @@ def seconds_of(timeout: bytes | None) -> float:
     return int(timeout[:-1]) * _SECONDS[timeout[-1]]
 
 
-def refusal(error: CallError) -> Headers:
-    """A whole response, which has no message."""
+def status_fields(error: CallError) -> Headers:
     text = quote(str(error)[:_MAX_STATUS_CHARACTERS].strip(), _UNESCAPED, errors="replace")
     fields = (("grpc-status", str(error.code.value[0])), ("grpc-message", text), *error.trailers)
+    return tuple((name.encode(), value.encode()) for name, value in fields)
+
+
+def refusal(error: CallError) -> Headers:
+    """A whole response, which has no message."""
     start = (
         ((b":status", error.status), (b"allow", b"POST")) if type(error) is NotGrpcError else REPLY_HEADERS
     )
-    return (*start, *((name.encode(), value.encode()) for name, value in fields))
+    return (*start, *status_fields(error))

@@ -1,6 +1,7 @@
-"""The listener of `--fast-listen`."""
+"""The listener of `--transport fast` and of `--fast-listen`."""
 
 import asyncio
+from contextlib import ExitStack
 from functools import partial
 from typing import Final
 
@@ -10,14 +11,23 @@ from ratelimit_server._listeners.fast.calls import Calls
 from ratelimit_server._listeners.fast.connection import GREETING_TIMEOUT, Connection
 from ratelimit_server._listeners.fast.decisions import Decisions
 from ratelimit_server._listeners.health import Health
-from ratelimit_server._listeners.sockets import is_local, listening, with_port
+from ratelimit_server._listeners.sockets import is_local, listening, listening_on_path, with_port
 
 MAX_CONNECTIONS: Final = 16_384
 _BACKLOG: Final = 4096
 
 
 class FastListener:
-    def __init__(self, dispatcher: Dispatcher, settings: Settings, health: Health) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, settings: Settings, health: Health, *, as_grpcio: bool
+    ) -> None:
+        """`as_grpcio` is for `listen`, whose clients expect what grpcio does.
+
+        A wildcard then covers IPv4 and IPv6, mutual TLS demands a certificate, and connections are neither
+        counted nor ended for being idle.
+        """
+        self._as_grpcio = as_grpcio
+        self._socket_file = ExitStack()
         self._dispatcher, self._settings, self._health = dispatcher, settings, health
         self._decisions = Decisions(dispatcher)
         self._connections: set[Connection] = set()
@@ -25,15 +35,27 @@ class FastListener:
 
     async def start(self, address: str) -> str:
         calls = partial(Calls, self._dispatcher, self._decisions, self._health)
-        connect = partial(Connection, self._dispatcher, calls, is_local(address), self._enlist)
+        connect = partial(
+            Connection,
+            self._dispatcher,
+            calls,
+            self._health,
+            self._enlist,
+            on_loopback=is_local(address),
+            may_idle=self._as_grpcio,
+        )
         tls = (
-            certificates.reloading_context("h2")
+            certificates.reloading_context("h2", as_grpcio=self._as_grpcio)
             if (certificates := certificates_of(self._settings))
             else None
         )
-        sockets = listening(address, shared=self._settings.shares_ports)
+        loop, is_unix = asyncio.get_running_loop(), address.startswith("unix:")
+        if is_unix:
+            sockets = [self._socket_file.enter_context(listening_on_path(address))]
+        else:
+            sockets = listening(address, shared=self._settings.shares_ports, dual_stack=self._as_grpcio)
         serve = partial(
-            asyncio.get_running_loop().create_server,
+            loop.create_unix_server if is_unix else loop.create_server,
             connect,
             backlog=_BACKLOG,
             ssl=tls,
@@ -41,10 +63,10 @@ class FastListener:
         )
         for socket in sockets:
             self._servers.append(await serve(sock=socket))
-        return with_port(address, sockets[0].getsockname()[1])
+        return address if is_unix else with_port(address, sockets[0].getsockname()[1])
 
     def _enlist(self, connection: Connection) -> bool:
-        if len(self._connections) >= MAX_CONNECTIONS or not self._servers:
+        if not self._servers or (len(self._connections) >= MAX_CONNECTIONS and not self._as_grpcio):
             return False
         self._connections.add(connection)
         connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
@@ -53,6 +75,7 @@ class FastListener:
     async def stop(self, grace: float) -> None:
         while self._servers:
             self._servers.pop().close()
+        self._socket_file.close()
         if not (connections := list(self._connections)):
             return
         for connection in connections:
