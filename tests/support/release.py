@@ -14,13 +14,13 @@ import pytest
 
 from benchmarks._release import CHECKOUT, NoReleaseError, unpack, variables_for
 from tests.support.polling import PATIENCE, eventually
+from tests.support.server import clean_environment
 
 
 class Version:
     def __init__(self, tree):
         self.tree = tree
-        own = {name: text for name, text in os.environ.items() if not name.startswith("RATELIMIT_")}
-        self._environment = own | variables_for(tree)
+        self._environment = clean_environment() | variables_for(tree)
 
     def python(self, *arguments, given=None, **variables):
         return subprocess.run(

@@ -114,7 +114,9 @@ class InProcessServer:
 
 def clean_environment():
     """This process's environment, without a developer's own settings for the command."""
-    return {name: text for name, text in os.environ.items() if not name.startswith("RATELIMIT_")}
+    # Those for statsd would make a server send to a port that no test has opened.
+    own = ("RATELIMIT_", "STATSD_", "STATS_FLUSH_INTERVAL", "USE_STATSD", "USE_DOG_STATSD", "EXTRA_TAGS")
+    return {name: text for name, text in os.environ.items() if not name.startswith(own)}
 
 
 class ServerProcess:

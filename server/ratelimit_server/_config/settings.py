@@ -9,6 +9,7 @@ from ratelimit._base import DEFAULT_ADDRESS
 from ratelimit._config import EngineSettings
 from ratelimit_server._config.access import Token
 from ratelimit_server._config.envoy.rules import EnvoySettings
+from ratelimit_server._config.envoy.statsd import StatsdSettings
 
 LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
@@ -54,6 +55,7 @@ class Settings(EngineSettings):
     envoy_debug_listen: str | None = None
     envoy_metrics_listen: str | None = None
     envoy_metrics_path: str = "/metrics"
+    statsd: StatsdSettings | None = None
     health_needs_domain: bool = False
     health_needs_store: bool = False
     warnings: tuple[str, ...] = field(default=(), compare=False)

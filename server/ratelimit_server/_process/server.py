@@ -13,7 +13,7 @@ from ratelimit_server._config import Settings
 from ratelimit_server._listeners import Health, is_local
 from ratelimit_server._process.chores import Chores
 from ratelimit_server._process.listeners import LISTENERS, Listener, Parts
-from ratelimit_server._telemetry import Exposition
+from ratelimit_server._telemetry import Exposition, Statsd
 
 STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
@@ -34,6 +34,8 @@ class Server:
         self._dispatcher = Dispatcher(settings, self._backend)
         measure = partial(self._dispatcher.metrics.samples, self._backend)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
+        self._worker = worker
+        self._statsd: Statsd | None = None
         self._health = Health()
         self._overrides_are_fresh = True
         self._store_was_examined = False
@@ -61,6 +63,9 @@ class Server:
         except BaseException:
             await self.stop()
             raise
+        if statsd := self._settings.statsd:
+            # Every worker loads the same configuration, so one of them counts the loads.
+            self._statsd = Statsd(self._dispatcher.metrics, counts_loads=self._worker == 0, **vars(statsd))
 
     def apply(self, settings: Settings) -> None:
         """Use these settings from the next call on. Usage is kept, because it lives in the store."""
@@ -79,6 +84,8 @@ class Server:
         await self.begin_stop()
         await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
         self._exposition.publish()
+        if self._statsd:
+            await asyncio.to_thread(self._statsd.close)
         if tracing := self._dispatcher.tracing:
             await asyncio.to_thread(tracing.close)
 

@@ -1,7 +1,8 @@
-"""What a server counts, and where that goes: Prometheus, traces and logs."""
+"""What a server counts, and where that goes: Prometheus, statsd, traces and logs."""
 
 from ratelimit_server._telemetry.exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._telemetry.logs import start_logging
-from ratelimit_server._telemetry.metrics import Metrics
+from ratelimit_server._telemetry.metrics import Metrics, stat_name
+from ratelimit_server._telemetry.statsd import Statsd
 
-__all__ = ["CONTENT_TYPE", "Exposition", "Metrics", "start_logging"]
+__all__ = ["CONTENT_TYPE", "Exposition", "Metrics", "Statsd", "start_logging", "stat_name"]

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple, TypeAlias
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from ratelimit_server._telemetry.metrics import RULE_STATS, Sample, Samples
+from ratelimit_server._telemetry.metrics import ENVOY_METHOD, RULE_STATS, Sample, Samples, error_type
 
 CONTENT_TYPE: Final = CONTENT_TYPE_PLAIN_0_0_4
 
@@ -27,7 +27,6 @@ class _Family(NamedTuple):
 
 
 _REFERENCE: Final = "As in envoyproxy/ratelimit"
-_ENVOY_METHOD: Final = "RateLimitService/ShouldRateLimit"
 _RENAMED: Final = (
     "ratelimit_reloads_total",
     "ratelimit_call_errors_total",
@@ -74,9 +73,9 @@ def _under_reference_names(samples: Samples) -> Samples:
         (errors, "service_error"): 0,
     }
     for (name, *labels), value in samples.items():
-        if name == "ratelimit_call_errors_total" and labels[0] == _ENVOY_METHOD:
-            renamed[errors, "redis_error" if labels[1] == "UNAVAILABLE" else "service_error"] += value
-        elif name.startswith("ratelimit_call_duration") and labels[0] == _ENVOY_METHOD:
+        if name == "ratelimit_call_errors_total" and labels[0] == ENVOY_METHOD:
+            renamed[errors, error_type(labels[1])] += value
+        elif name.startswith("ratelimit_call_duration") and labels[0] == ENVOY_METHOD:
             part = name.rpartition("_")[2]
             renamed[f"ratelimit_service_response_time_seconds_{part}", "ShouldRateLimit", *labels[1:]] = value
             if part == "count":

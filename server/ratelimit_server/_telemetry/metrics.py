@@ -3,11 +3,12 @@
 Every label is a name from the configuration or the code, so callers cannot add a series.
 """
 
+import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Final, TypeAlias
+from typing import Final, Self, TypeAlias
 
 from grpc import StatusCode
 
@@ -24,7 +25,20 @@ RESULTS: Final = ("allowed", "denied", "shadow_denied")
 RULE_STATS: Final = ("total_hits", "within_limit", "over_limit", "near_limit", "shadow_mode")
 """What envoyproxy/ratelimit counts for each rule."""
 
+ENVOY_METHOD: Final = "RateLimitService/ShouldRateLimit"
+
+_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 _BOUNDS: Final = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
+
+
+def stat_name(text: str) -> str:
+    """As envoyproxy/ratelimit writes it: with `_` for `:`, `|` and the dots of an IPv4 address."""
+    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), text)
+
+
+def error_type(code: str) -> str:
+    """What envoyproxy/ratelimit calls a failure with this gRPC status."""
+    return "redis_error" if code == "UNAVAILABLE" else "service_error"
 
 
 class Histogram:
@@ -38,18 +52,38 @@ class Histogram:
         self._counts[bisect_left(_BOUNDS, seconds)] += times
         self._seconds += seconds * times
 
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def catch_up(self, ahead: Self) -> "Histogram":
+        """Take on the buckets of `ahead`, and return what that added to them."""
+        added, counts = Histogram(), ahead._counts.copy()
+        added._counts = [new - old for new, old in zip(counts, self._counts, strict=True)]
+        self._counts = counts
+        return added
+
+    def quantile(self, share: float) -> float:
+        """An estimate, for a share above 0, that takes a bucket's times to be evenly spread."""
+        totals = list(accumulate(self._counts))
+        index = bisect_left(totals, rank := share * totals[-1])
+        low, high = (0.0, *_BOUNDS, _BOUNDS[-1])[index : index + 2]
+        return high - (high - low) * (totals[index] - rank) / self._counts[index]
+
     def samples(self, name: str, *labels: str) -> Iterator[Sample]:
         for bound, count in zip((*map(str, _BOUNDS), "+Inf"), accumulate(self._counts), strict=True):
             yield (f"{name}_bucket", *labels, bound), count
-        yield (f"{name}_count", *labels), sum(self._counts)
+        yield (f"{name}_count", *labels), self.count
         yield (f"{name}_sum", *labels), self._seconds
 
 
 class Metrics:
     def __init__(self) -> None:
         self.decisions: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (DEGRADED + 1))
-        self.rules: defaultdict[tuple[str, str, str], list[int]] = defaultdict(lambda: [0] * len(RULE_STATS))
-        """By domain and the first two levels of the rule's path."""
+        self.rules: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(RULE_STATS))
+        """By domain and the rule's path."""
+        self.global_shadows = 0
+        """Requests that only the global shadow mode admitted."""
         self.call_time: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.refusals: Counter[tuple[str, StatusCode]] = Counter()
         self.store_time = Histogram()
@@ -104,5 +138,6 @@ class Metrics:
             for result, count in zip(RESULTS, counts, strict=False):
                 yield ("ratelimit_decisions_total", limiter, result), count
         for labels in list(self.rules):
+            shown = (*labels, "")[:3]  # Deeper rules share a series, in which their samples add up.
             for stat, count in zip(RULE_STATS, self.rules[labels], strict=True):
-                yield (f"ratelimit_service_rate_limit_{stat}", *labels), count
+                yield (f"ratelimit_service_rate_limit_{stat}", *shown), count

@@ -104,7 +104,7 @@ def test_workers_serve_every_endpoint_from_a_redis_with_tls_and_a_password(istio
     with RedisServer(tls=ca, password=PASSWORD) as redis:
         environ = istio | LOOPBACK | {"REDIS_URL": redis.address, "REDIS_AUTH": PASSWORD, "REDIS_TLS": "true"}
         environ |= {"REDIS_TLS_CACERT": ca.ca_file, "CACHE_KEY_PREFIX": "blue_", "LOG_FORMAT": "json"}
-        environ |= {"USE_STATSD": "true", "RATELIMIT_STORE_TIMEOUT": "20s"}
+        environ |= {"REDIS_PERSECOND": "true", "RATELIMIT_STORE_TIMEOUT": "20s"}
         command = [COMMAND, "serve", "--envoy-env", "--workers", "2"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environ, **pipes) as process:
@@ -127,7 +127,7 @@ def test_workers_serve_every_endpoint_from_a_redis_with_tls_and_a_password(istio
     assert json.loads(answers[2][1])["overallCode"] == "OVER_LIMIT"
     assert listed == "edge.user: unit=YEAR requests_per_unit=2, shadow_mode: false, quota_mode: false\n"
     assert "Envoy domain 'edge'" in banner
-    assert json.loads(log)["message"].startswith("USE_STATSD is ignored")
+    assert json.loads(log)["message"].startswith("REDIS_PERSECOND is ignored")
     assert "s3cret" not in banner + log
 
 

@@ -262,7 +262,8 @@ def load(tmp_path):
     def load(text="", environ=None, envoy_env=False, flag=None):
         configured(tmp_path, API)
         (config := tmp_path / "limits.yaml").write_text(f"envoy_config: rules.yaml\n{API}{text}")
-        return load_settings(config, (), {"store": "memory", "transport": flag}, environ or {}, envoy_env)
+        environ = {"USE_STATSD": "false", **(environ or {})}
+        return load_settings(config, (), {"store": "memory", "transport": flag}, environ, envoy_env)
 
     return load
 

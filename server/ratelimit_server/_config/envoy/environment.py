@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 from ratelimit._base import ConfigError, parse_address, quoted
 from ratelimit._config import Value
 from ratelimit_server._config.envoy.rules import EnvoySettings
+from ratelimit_server._config.envoy.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
 from ratelimit_server._config.settings import (
     LOG_FORMATS,
     LOG_LEVELS,
@@ -23,11 +24,22 @@ _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m":
 _DURATION_PART: Final = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})")
 _LEVEL_ALIASES: Final = {"trace": "debug", "warn": "warning", "fatal": "error", "panic": "error"}
 _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_STATSD_VARIABLES: Final = (
+    "STATSD_HOST",
+    "STATSD_PORT",
+    "STATSD_PROTOCOL",
+    "STATS_FLUSH_INTERVAL",
+    "EXTRA_TAGS",
+)
+_DATADOG_TAGS: Final = {
+    "DD_ENV": "env",
+    "DD_SERVICE": "service",
+    "DD_VERSION": "version",
+    "DD_ENTITY_ID": "dd.internal.entity_id",
+}
 
 # None of these changes a decision. Each gets a warning unless it is unset, false or 0.
 _IGNORED: Final = {
-    "USE_STATSD": "no statsd metrics are sent",
-    "USE_DOG_STATSD": "no statsd metrics are sent",
     "PROMETHEUS_MAPPER_YAML": "metrics have the default names",
     "TRACING_ENABLED": "set RATELIMIT_TRACING=true and the OTEL_* variables instead",
     "REDIS_PERSECOND": "limits by the second are counted in the one Redis, with the others",
@@ -70,6 +82,7 @@ class Environment:
             "connection_age_grace": lambda: self._age("GRPC_MAX_CONNECTION_AGE_GRACE", "1h"),
             "log_level": self._log_level,
             "log_format": self._log_format,
+            "statsd": self._statsd,
             "health_needs_domain": lambda: self._flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"),
             "health_needs_store": lambda: self._flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"),
         }
@@ -160,6 +173,58 @@ class Environment:
         if bounded != ratio:
             self.warnings.append(f"NEAR_LIMIT_RATIO is outside 0 to 1; using {bounded:g}")
         return bounded
+
+    def _wants_statsd(self) -> bool:
+        """Plain statsd. The reference has it on by default; here some variable has to ask for it."""
+        if "USE_STATSD" in self._environ or self._flag("USE_PROMETHEUS"):
+            return self._flag("USE_STATSD")
+        if self._environ.keys().isdisjoint(_STATSD_VARIABLES):
+            self.warnings.append(
+                "USE_STATSD is not set, so no statsd metrics are sent, though envoyproxy/ratelimit would "
+                "send them to localhost:8125; set it to true or false"
+            )
+            return False
+        return True
+
+    def _statsd(self) -> StatsdSettings | None:
+        if self._flag("DISABLE_STATS"):
+            return None
+        if not ((datadog := self._flag("USE_DOG_STATSD")) or self._wants_statsd()):
+            return None
+        if datadog and self._flag("USE_STATSD"):
+            self.warnings.append("USE_STATSD is ignored: USE_DOG_STATSD is true, and wins")
+        host, _, port = self._address("STATSD_HOST", "localhost", "STATSD_PORT", "8125").rpartition(":")
+        if not (port.isdecimal() and int(port)):
+            raise ConfigError("STATSD_PORT: write a port from 1 to 65535")
+        interval = self._value("STATS_FLUSH_INTERVAL", "10s").parsed(_parse_duration)
+        if (bounded := min(max(interval, 0.1), 86_400)) != interval:
+            self.warnings.append(f"STATS_FLUSH_INTERVAL is outside 100ms to 24h; using {bounded:g}s")
+        tags = {name: text.replace(".", "_") for name, text in self._tags("EXTRA_TAGS").items()}
+        names: list[str] = []
+        if datadog:
+            tags = {tag: text for name, tag in _DATADOG_TAGS.items() if (text := self._text(name))} | tags
+            names = self._text("USE_DOG_STATSD_MOGRIFIERS").replace(",", " ").upper().split()
+        return StatsdSettings(
+            host=host.strip("[]"),
+            port=int(port),
+            protocol="udp" if datadog else self._value("STATSD_PROTOCOL", "tcp").choice(("tcp", "udp")),
+            interval=bounded,
+            datadog=datadog,
+            tags=tags,
+            mogrifiers=tuple(self._mogrifier(f"DOG_STATSD_MOGRIFIER_{name}") for name in names),
+        )
+
+    def _mogrifier(self, prefix: str) -> Mogrifier:
+        pattern, name = f"{prefix}_PATTERN", f"{prefix}_NAME"
+        for needed in (pattern, name):
+            if needed not in self._environ:
+                raise ConfigError(f"{needed}: not set, though USE_DOG_STATSD_MOGRIFIERS needs it")
+        return Mogrifier(
+            self._value(pattern).parsed(parse_pattern), self._text(name), self._tags(f"{prefix}_TAGS")
+        )
+
+    def _tags(self, name: str) -> dict[str, str]:
+        return self._value(name).parsed(parse_tags) if name in self._environ else {}
 
     def _grpc_address(self) -> str:
         if path := self._text("GRPC_UDS"):

@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
@@ -13,11 +12,11 @@ from ratelimit._core import MAX_RECOVERY, REQUIRED, Limit, Vote, assemble
 from ratelimit_server._calls import invalid
 from ratelimit_server._config import UNITS, DescriptorRule, Unit
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._telemetry import stat_name
 
 MAX_UINT32: Final = 2**32 - 1
 
 _UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
-_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 
 
 class Counter(NamedTuple):
@@ -33,8 +32,8 @@ class MatchedRule:
     path: Sequence[DescriptorRule] = ()
     """The rule chosen for each entry. Empty without a match, and for an override."""
     counter: Counter | None = None
-    labels: tuple[str, str, str] = ("", "", "")
-    """In metrics. They never hold a caller's text."""
+    labels: tuple[str, ...] = ("", "")
+    """The domain and the path, in metrics. They never hold a caller's text."""
     vote: Vote = REQUIRED
     """NONE for a shadow rule or limiter."""
     shares_threshold: bool = False
@@ -55,17 +54,13 @@ def match_of(domain: str, limit: Limit | None, *path: DescriptorRule) -> Matched
         counter = _limiter_counter(limit, rule.shadow_mode)
     elif (plain := rule.rate_limit) and plain.unit:
         counter = _plain_counter(plain.count, plain.unit, 1, plain.name)
-    labels = domain, _label(path[0]), _label(path[1]) if len(path) > 1 else ""
+    labels = domain, *(stat_name(one.name) for one in path)
     vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
     return MatchedRule(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
 
 
 def match_of_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:
-    return MatchedRule(NO_MATCH.rule, (), _override(override), (domain, "override", ""))
-
-
-def _label(rule: DescriptorRule) -> str:
-    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), rule.name)
+    return MatchedRule(NO_MATCH.rule, (), _override(override), (domain, "override"))
 
 
 def _override(override: RateLimitRequest.Override) -> Counter:

@@ -37,13 +37,19 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         # A repeated field's encoding is that of its items, joined; building each would be slow.
         response.MergeFromString(_REFUSED * size)
         response.overall_code = denial
+        scope.metrics.global_shadows += envoy.shadow_mode
         return DecisionPlan([], lambda _: response)
 
     charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
 
     def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
         outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
-        response.overall_code = OK if outcome.admitted else denial
+        if outcome.admitted:
+            response.overall_code = OK
+        else:
+            response.overall_code = denial
+            if denial == OK:
+                scope.metrics.global_shadows += 1
         verdicts = iter(outcome.verdicts)
         for hit in hits:
             verdict = next(verdicts) if hit.charge else None
