@@ -129,7 +129,7 @@ class ServerProcess:
         self._stderr = tempfile.TemporaryFile("w+")
         self.process = subprocess.Popen(
             self.command,
-            env=clean_environment(),
+            env=clean_environment() | {"USE_STATSD": "false"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
