@@ -9,6 +9,7 @@ from ratelimit_server._calls.dispatcher import (
 )
 from ratelimit_server._calls.errors import CallError, invalid, refusal_of, too_late, unavailable
 from ratelimit_server._calls.method import (
+    CallName,
     DecisionPlan,
     Handler,
     Method,
@@ -19,7 +20,7 @@ from ratelimit_server._calls.method import (
 )
 
 __all__ = [
-    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "DecisionPlan", "Dispatcher", "Handler",
-    "Method", "Scope", "StoreTask", "decoded", "invalid", "methods_of", "refusal_of", "responding",
+    "MAX_MESSAGE_BYTES", "MAX_STREAMS", "MAX_WAITING", "CallError", "CallName", "DecisionPlan", "Dispatcher",
+    "Handler", "Method", "Scope", "StoreTask", "decoded", "invalid", "methods_of", "refusal_of", "responding",
     "too_late", "unavailable",
 ]  # fmt: skip

@@ -13,7 +13,7 @@ from ratelimit._engine import Observer, Planner, conclude
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores import Backend
 from ratelimit_server._calls.errors import CallError, invalid, refusal_of, unavailable
-from ratelimit_server._calls.method import DecisionPlan, Method, Scope, StoreTask
+from ratelimit_server._calls.method import CallName, DecisionPlan, Method, Scope, StoreTask
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
 from ratelimit_server._telemetry import Metrics
 
@@ -131,7 +131,7 @@ class Dispatcher:
         return await self.run(plan)
 
     def observe(
-        self, method: Method, reply: Message | CallError | None, started: float, headers: Mapping[str, str]
+        self, method: Method | CallName, reply: object, started: float, headers: Mapping[str, str]
     ) -> None:
         """Record a call that began at the `perf_counter` time `started`. No reply means it was cancelled."""
         seconds, code = perf_counter() - started, StatusCode.OK

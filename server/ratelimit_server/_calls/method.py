@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
@@ -79,6 +79,14 @@ class Method:
     @property
     def path(self) -> str:
         return f"/{self.service}/{self.name}"
+
+
+class CallName(NamedTuple):
+    """What metrics and traces know of a call that is no method of a service."""
+
+    service: str
+    name: str
+    label: str
 
 
 def methods_of(service: ServiceDescriptor, **handlers: Handler) -> list[Method]:

@@ -110,7 +110,7 @@ def serve(
 
 @app.command()
 def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_env: _EnvoyEnv = False) -> None:
-    """Check the configuration, and list its limiters and Envoy domains."""
+    """Check the configuration, and list its limiters, sites and Envoy domains."""
     from ratelimit_server._config import load_settings
 
     with exiting(Status.MISTAKE, ConfigError):
@@ -128,6 +128,8 @@ def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_en
         typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limiter.text}, fail {limit.fail}{share}{shadow}")
         for name_of_tier, tier in limiter.tiers.items():
             typer.echo(f"  {'':<{width}}  tier {name_of_tier}: {tier.text}")
+    for name, site in settings.sites.items():
+        typer.echo(f"  site {name}: {_counted(len(site.rules), 'rule')}")
     for domain in domains:
         typer.echo(f"  Envoy domain {domain!r}")
 

@@ -32,6 +32,7 @@ from ratelimit_server._config.settings import (
     LoadArguments,
     Settings,
 )
+from ratelimit_server._config.sites import read_sites
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
 
@@ -60,7 +61,7 @@ def load_settings(
     if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
         config = Path(named.text())
 
-    from_file = read_yaml(config).fields(["limiters", "tokens", *_SETTING_KEYS]) if config else {}
+    from_file = read_yaml(config).fields(["limiters", "tokens", "sites", *_SETTING_KEYS]) if config else {}
     from_variables = {
         key: value for key in _SETTING_KEYS if (value := variables.get(_VARIABLE_PREFIX + key.upper()))
     }
@@ -75,7 +76,7 @@ def load_settings(
         limiters |= _named_limits(listed.source, filter(str.strip, _BETWEEN_LIMITERS.split(listed.text())))
     limiters |= _named_limits("--limit", arguments.limits)
 
-    tokens = from_file.pop("tokens", None)
+    tokens, sites = from_file.pop("tokens", None), from_file.pop("sites", None)
     values = from_file | from_variables | from_flags
     inherited = Environment(environ) if envoy_env else None
     settings = Settings(
@@ -94,6 +95,8 @@ def load_settings(
             f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "
             "The shortest command that works is:\n\n    ratelimit serve --limit api=100/minute"
         )
+    if sites:
+        settings = _with_sites(settings, sites)
     if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
         raise values["workers"].error(obstacle)
     prefer_fast = variables.get(f"{_VARIABLE_PREFIX}PREFER_FAST")
@@ -131,6 +134,13 @@ def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | N
         warnings=tuple(warnings),
         files=(*settings.files, *rules.neighbours),
     )
+
+
+def _with_sites(settings: Settings, listed: Value) -> Settings:
+    sites, warnings = read_sites(listed, settings.limiters), settings.warnings
+    if sites and not settings.http_listen:
+        warnings += ("no gateway can ask about `sites` until `http_listen` or --http-listen is set",)
+    return replace(settings, sites=sites, warnings=warnings)
 
 
 def _obstacle_to_workers(settings: Settings) -> str | None:

@@ -10,6 +10,7 @@ from ratelimit._config import EngineSettings
 from ratelimit_server._config.access import Token
 from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.envoy.statsd import StatsdSettings
+from ratelimit_server._config.sites import Site
 
 LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
@@ -42,6 +43,7 @@ class Settings(EngineSettings):
     metrics_dir: Path | None = field(default=None, compare=False)
     """Where workers leave their counts for each other. The supervisor provides it."""
     tokens: tuple[Token, ...] = ()
+    sites: Mapping[str, Site] = field(default_factory=dict)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None

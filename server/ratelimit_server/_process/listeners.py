@@ -52,9 +52,10 @@ def _fast(parts: Parts, *, as_grpcio: bool = False) -> Listener:
 
 
 def _http(parts: Parts) -> Listener:
-    from ratelimit_server._listeners.http import HttpListener, api_routes, metrics_route
+    from ratelimit_server._listeners.http import HttpListener, api_routes, metrics_route, sites_route
 
     routes = [
+        sites_route(parts.dispatcher),
         *api_routes(parts.dispatcher, parts.is_ready, on_loopback=parts.on_loopback),
         metrics_route("/metrics", parts.dispatcher, parts.exposition, on_loopback=parts.on_loopback),
     ]

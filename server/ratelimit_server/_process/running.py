@@ -137,6 +137,7 @@ def _print_banner(settings: Settings) -> None:
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
+    lines += [f"site {name}: /auth/{name}" for name in settings.sites]
     if settings.envoy:
         lines += [f"Envoy domain {domain!r}" for domain in settings.envoy.domains]
     if settings.transport != "grpcio":

@@ -1,6 +1,7 @@
 """Translates between protobuf messages and the engine, one file for each service."""
 
 from ratelimit_server._services.envoy.response import OVER_LIMIT
+from ratelimit_server._services.sites import plan_visit
 from ratelimit_server._services.table import METHODS, SERVICES
 
-__all__ = ["METHODS", "OVER_LIMIT", "SERVICES"]
+__all__ = ["METHODS", "OVER_LIMIT", "SERVICES", "plan_visit"]
