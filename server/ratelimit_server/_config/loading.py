@@ -61,7 +61,7 @@ def load_settings(
     if config is None and (named := variables.get(f"{_VARIABLE_PREFIX}CONFIG")):
         config = Path(named.text())
 
-    from_file = read_yaml(config).fields(["limiters", "tokens", "sites", *_SETTING_KEYS]) if config else {}
+    from_file = read_yaml(config).fields(["limiters", "tokens", *_SETTING_KEYS, "sites"]) if config else {}
     from_variables = {
         key: value for key in _SETTING_KEYS if (value := variables.get(_VARIABLE_PREFIX + key.upper()))
     }
