@@ -62,7 +62,8 @@ def _visit(headers: Headers) -> tuple[Request, set[str]]:
     # Servers disagree on whether `#` ends a path, and on whether `..` is resolved before `%2F` is decoded.
     whole = _SCHEME_AND_HOST.sub("", targets[0].partition("?")[0])
     cut = whole.partition("#")[0]
-    readings = {whole, cut, *("/" + "/".join(resolved(path)) for path in {whole, cut})}
+    readings = {whole, cut}
+    readings |= {"/" + "/".join(resolved(path)) for path in readings if "%" in path}
     return Request(methods[0].upper(), _decoded(cut), peer=peer, headers=own), set(map(_decoded, readings))
 
 

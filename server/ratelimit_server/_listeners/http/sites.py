@@ -45,7 +45,9 @@ class _Endpoint:
         caller = Caller(token and f"Bearer {token}", False, scope["state"]["certificate"])
         plan = plan_visit(self._dispatcher.scope(caller), scope["path_params"]["site"], headers)
         status, told = plan.respond(await self._dispatcher.decide(plan.groups) if plan.groups else ())
-        return PlainTextResponse("" if status == 200 else "Too Many Requests\n", status, dict(told))
+        if status == 200:
+            return Response(headers=dict(told))
+        return PlainTextResponse("Too Many Requests\n", status, dict(told))
 
 
 def sites_route(dispatcher: Dispatcher) -> Route:
