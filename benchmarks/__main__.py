@@ -19,6 +19,7 @@ from benchmarks import (
     _routes,
     _scale,
     _sdk,
+    _sites,
     _waiting,
 )
 from benchmarks._measure import BenchmarkError, Figure
@@ -33,6 +34,7 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "scale": _scale.run,
     "redis": _on_redis.run,
     "routes": _routes.run,
+    "sites": _sites.run,
     "waiting": _waiting.run,
     "footprint": _footprint.run,
     "envoy-rules": _envoy_rules.run,

@@ -1,8 +1,9 @@
-"""Unary gRPC calls from h2load, which is fast enough to keep the server the bottleneck."""
+"""Unary gRPC calls and HTTP requests from h2load, which is fast enough to keep the server the bottleneck."""
 
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from google.protobuf.message import Message
@@ -25,20 +26,30 @@ def send(core: int, address: str, path: str, request: Message, calls: int) -> Lo
     """Repeat one request, 64 in flight. h2load cannot see a gRPC status, so the caller checks the effect."""
     with tempfile.NamedTemporaryFile(buffering=0) as body:
         body.write(framed(request.SerializeToString()))
-        command = pinned(
+        return _load(
             core,
-            "h2load",
-            f"--requests={calls}",
+            address,
+            path,
+            calls,
             f"--clients={_CONNECTIONS}",
             f"--max-concurrent-streams={_STREAMS_EACH}",
-            "--connection-inactivity-timeout=30",
             "--header=content-type: application/grpc",
             "--header=te: trailers",
             "--header=grpc-timeout: 5S",
             f"--data={body.name}",
-            f"http://{address}{path}",
         )
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def get(core: int, address: str, path: str, headers: Mapping[str, str], calls: int) -> Load:
+    """Repeat one HTTP/1.1 request, 64 in flight."""
+    lines = (f"--header={name}: {value}" for name, value in headers.items())
+    return _load(core, address, path, calls, "--h1", f"--clients={_CONNECTIONS * _STREAMS_EACH}", *lines)
+
+
+def _load(core: int, address: str, path: str, calls: int, *options: str) -> Load:
+    common = f"--requests={calls}", "--connection-inactivity-timeout=30"
+    command = pinned(core, "h2load", *common, *options, f"http://{address}{path}")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode or not (report := _REPORT.search(done.stdout)):
         raise BenchmarkError(f"h2load failed:\n{done.stdout}{done.stderr}")
     expect(f"calls answered by {address}", int(report[2]), calls)
