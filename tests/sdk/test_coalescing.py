@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 
 import pytest
 
@@ -231,9 +232,15 @@ async def test_callers_get_the_policy_if_the_task_that_was_to_send_for_them_is_c
 
 
 def test_a_keyboard_interrupt_touches_no_other_thread(server):
+    main = threading.main_thread().ident
+
+    def awaits_its_reply():
+        # While grpcio begins a call, an interrupt can leave its channel's lock held, which we cannot prevent.
+        return "next_event" in traceback.extract_stack(sys._current_frames()[main], limit=1)[0].line
+
     def interrupt_once_sent():
-        eventually(lambda: "main" in server.store.keys, "the main thread's call")
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        eventually(lambda: "main" in server.store.keys and awaits_its_reply(), "the main thread's call")
+        signal.pthread_kill(main, signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
