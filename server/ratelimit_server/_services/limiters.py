@@ -46,10 +46,11 @@ def _write_result(response: Any, verdict: Verdict, limiter: str) -> None:
 
 
 def _deciding(
-    mode: Mode, key_of: Callable[[Any], str], write: Callable[[Any, Verdict, str], None]
+    mode: Mode,
+    key_of: Callable[[Any], str],
+    write: Callable[[Any, Verdict, str], None],
+    read: Callable[[Any, Mode], CallOptions] = read_options,
 ) -> Handler:
-    read = _allow_options if write is _write_allowed else read_options
-
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
             outcome = outcomes[0]
@@ -108,7 +109,7 @@ def _resetting(key_of: Callable[[Any], str | None]) -> Handler:
 RPCS: Final = [
     *methods_of(
         limiter_service_pb2.DESCRIPTOR.services_by_name["LimiterService"],
-        Allow=_deciding(TAKE, _shared, _write_allowed),
+        Allow=_deciding(TAKE, _shared, _write_allowed, _allow_options),
         Reset=_resetting(_shared),
         Block=_blocking(_shared),
         LowerRemaining=_lowering(_shared),
@@ -120,7 +121,7 @@ RPCS: Final = [
     ),
     *methods_of(
         keyed_limiter_service_pb2.DESCRIPTOR.services_by_name["KeyedLimiterService"],
-        Allow=_deciding(TAKE, _named, _write_allowed),
+        Allow=_deciding(TAKE, _named, _write_allowed, _allow_options),
         Reset=_resetting(_named),
         Block=_blocking(_named),
         LowerRemaining=_lowering(_named),
