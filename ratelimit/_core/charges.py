@@ -74,11 +74,12 @@ class Outcome:
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:
     quotas = []
-    for charge, verdict in zip(charges, verdicts, strict=True):
-        if charge.vote is REQUIRED and not verdict.allowed:
-            return False
-        if charge.vote is Vote.QUOTA:
-            quotas.append(verdict.allowed)
+    for index, charge in enumerate(charges):
+        if charge.vote is REQUIRED:
+            if not verdicts[index].allowed:
+                return False
+        elif charge.vote is Vote.QUOTA:
+            quotas.append(verdicts[index].allowed)
     return not quotas or any(quotas)
 
 

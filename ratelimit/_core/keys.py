@@ -26,7 +26,7 @@ SHARED_KEY: Final[str] = _SharedKey()
 
 
 def check_key(key: str) -> str:
-    if type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_BYTES:
+    if type(key) is str and key.isascii() and key and len(key) <= MAX_KEY_BYTES:
         return key
     if not isinstance(key, str):
         raise BadValueError(f"a key must be text, not {type(key).__name__}")

@@ -30,18 +30,18 @@ from ratelimit._engine.calls import (
 from ratelimit._engine.engine import Admin, Engine
 from ratelimit._engine.group_call import GroupCall
 from ratelimit._engine.limiter_config import LimiterConfig, in_place_of, rule_from_text
+from ratelimit._engine.observers import Observers
 from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
 from ratelimit._engine.reservation_id import ReservationId
 from ratelimit._engine.reservations import DEFAULT_TTL, plan_renew, plan_reserve, plan_settle
-from ratelimit._engine.store_engine import Observer, SpanningEngine, StoreEngine, conclude
+from ratelimit._engine.store_engine import SpanningEngine, StoreEngine
 from ratelimit._engine.waiting import check_priority, wait
 
 __all__ = [
     "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "Admin", "BatchItem", "CallOptions", "Check", "Cost",
-    "Engine", "Grant", "GroupCall", "Inspection", "LimiterConfig", "LimiterInfo", "Observer", "Override",
+    "Engine", "Grant", "GroupCall", "Inspection", "LimiterConfig", "LimiterInfo", "Observers", "Override",
     "OverrideReport", "Plan", "Planner", "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine",
     "Take", "UsageReport", "charge_fields", "check_client_policy", "check_line", "check_priority",
-    "clear_override", "conclude", "cost_in", "in_place_of", "key_in", "list_overrides", "plan_batch",
-    "plan_inspect", "plan_renew", "plan_reserve", "plan_settle", "rule_from_text", "set_override",
-    "verdicts_of", "wait",
+    "clear_override", "cost_in", "in_place_of", "key_in", "list_overrides", "plan_batch", "plan_inspect",
+    "plan_renew", "plan_reserve", "plan_settle", "rule_from_text", "set_override", "verdicts_of", "wait",
 ]  # fmt: skip

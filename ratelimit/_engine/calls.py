@@ -71,7 +71,8 @@ class CallOptions:
 
 NO_OPTIONS: Final = CallOptions()
 
-BatchItem: TypeAlias = tuple[Cost, Mode, CallOptions]
+BatchItem: TypeAlias = tuple[str, str, int, Mode, CallOptions]
+"""A cost, followed by what to do with it."""
 
 
 class Grant(NamedTuple):

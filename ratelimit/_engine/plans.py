@@ -34,6 +34,7 @@ from ratelimit._core import (
     Mode,
     Outcome,
     RecordOp,
+    RecordReply,
     RecordRequest,
     RecordStatus,
     Ticket,
@@ -198,10 +199,16 @@ def proof_of(charges: Sequence[Charge], tier: str, *, reserves: bool) -> bytes:
     return _digest(reserves, tier, costs)
 
 
+def _conflict_in(reply: RecordReply) -> InvalidRequestError | None:
+    if reply.status is RecordStatus.CONFLICT:
+        return InvalidRequestError("this request_id was used for other charges; give each request its own")
+    return None
+
+
 def verdicts_of(outcome: Outcome) -> list[Verdict]:
     """Raises if the request id was another call's."""
-    if outcome.record and outcome.record.status is RecordStatus.CONFLICT:
-        raise InvalidRequestError("this request_id was used for other charges; give each request its own")
+    if outcome.record and (conflict := _conflict_in(outcome.record)):
+        raise conflict
     return outcome.verdicts
 
 
@@ -217,28 +224,20 @@ def plan_batch(
 ) -> tuple[list[Group], Callable[[Iterable[Outcome]], list[Verdict | Exception]]]:
     """A group for each check or take, and what reads their outcomes. A mistake spoils only its own item."""
     groups: list[Group] = []
-    mistakes: list[Exception | None] = []
-    for (name, key, n), mode, options in items:
+    mistakes: list[tuple[int, Exception]] = []
+    charge, decision = planner.charge, planner.decision
+    for name, key, n, mode, options in items:
         try:
-            charges = (planner.charge(name, key, n, mode, options.tier),)
-            # Here and below, a plain item is spared a call, which would cost a batch about 2%.
-            groups.append(Group(charges) if options is NO_OPTIONS else planner.decision(charges, options))
-            mistakes.append(None)
+            groups.append(decision((charge(name, key, n, mode, options.tier),), options))
         except (RateLimitError, BadValueError) as mistake:
-            mistakes.append(mistake.with_traceback(None))
+            mistakes.append((len(groups) + len(mistakes), mistake.with_traceback(None)))
 
     def answers(outcomes: Iterable[Outcome]) -> list[Verdict | Exception]:
-        read: list[Verdict | Exception] = []
-        remaining = iter(outcomes)
-        for mistake in mistakes:
-            if mistake:
-                read.append(mistake)
-                continue
-            outcome = next(remaining)
-            try:
-                read.append((verdicts_of(outcome) if outcome.record else outcome.verdicts)[0])
-            except InvalidRequestError as conflict:
-                read.append(conflict.with_traceback(None))
+        read: list[Verdict | Exception] = [
+            (outcome.record and _conflict_in(outcome.record)) or outcome.verdicts[0] for outcome in outcomes
+        ]
+        for index, mistake in mistakes:
+            read.insert(index, mistake)
         return read
 
     return groups, answers

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final, TypeAlias, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 from ratelimit._base import BadValueError, RateLimitError, StoreError
-from ratelimit._core import Charge, Group, Limit, Mode, Outcome, Result, Verdict, result_of
-from ratelimit._engine.calls import NO_OPTIONS, BatchItem, CallOptions, Cost, Grant
+from ratelimit._core import Group, Limit, Mode, Outcome, Result, Verdict, result_of
+from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant
 from ratelimit._engine.engine import Engine
 from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.observers import Observers
 from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
 from ratelimit._engine.reservations import plan_renew, plan_reserve, plan_settle
 from ratelimit._runtime import Runtime
@@ -18,31 +19,10 @@ from ratelimit._stores import Backend, MemoryBackend, Overrides, Shortcut, Store
 
 T = TypeVar("T")
 
-Observer: TypeAlias = Callable[[Sequence[Group], Sequence[Outcome]], None]
-"""Sees every group that was decided, before the denials of shadow limiters are excused."""
-
 _OVERRIDE_AGE: Final = 0.5
 """Seconds after which a call first asks the store what has become of the overrides."""
 
 _NO_OVERRIDES: Final = Overrides(time.time_ns)
-
-
-def conclude(groups: Sequence[Group], outcomes: Sequence[Outcome], observers: Sequence[Observer]) -> None:
-    """What follows every decision of the store, with or without a server."""
-    for observer in observers:
-        observer(groups, outcomes)
-    for index, group in enumerate(groups):
-        for charge in group.charges:
-            if charge.limit.shadow:
-                outcomes[index].verdicts = list(map(_excused, group.charges, outcomes[index].verdicts))
-                break
-
-
-def _excused(charge: Charge, verdict: Verdict) -> Verdict:
-    if verdict.allowed or not charge.limit.shadow or charge.mode.is_about_block:
-        return verdict
-    failure = verdict.failure and verdict.failure._replace(closed=False)
-    return verdict._replace(allowed=True, wait=0, reason=None, failure=failure)
 
 
 class StoreEngine(Engine):
@@ -51,7 +31,8 @@ class StoreEngine(Engine):
         self._store, self._with_overrides = store, with_overrides
         self._backend = backend_of(store)
         self.planner = Planner(limiters, self._backend.overrides if with_overrides else _NO_OVERRIDES)
-        self.observers: list[Observer] = []
+        self.observers = Observers()
+        self.observers.expect(limiters)
         self._overrides_due = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +51,7 @@ class StoreEngine(Engine):
         return self._backend
 
     async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
-        conclude(groups, outcomes := await self._backend.decide(runtime, groups), self.observers)
+        self.observers.conclude(groups, outcomes := await self._backend.decide(runtime, groups))
         return outcomes
 
     async def carry_out(self, runtime: Runtime, make: Callable[..., Plan[T]], *arguments: object) -> T:
@@ -85,12 +66,8 @@ class StoreEngine(Engine):
         if self._with_overrides:
             await self.catch_up(runtime)
         charge = self.planner.charge(name, key, n, mode, options.tier)
-        if self._with_overrides or options is not NO_OPTIONS:
-            outcomes = await self._run(runtime, (self.planner.decision((charge,), options),))
-            return result_of(verdicts_of(outcomes[0])[0], (charge.limit.name,))
-        # The library's own limiters have no shadow, concurrency or observer, and so nothing to conclude.
-        outcomes = await self._backend.decide(runtime, (Group((charge,)),))
-        return result_of(outcomes[0].verdicts[0], (charge.limit.name,))
+        (outcome,) = await self._run(runtime, (self.planner.decision((charge,), options),))
+        return result_of(verdicts_of(outcome)[0], (charge.limit.name,))
 
     async def decide_all(
         self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
@@ -105,7 +82,7 @@ class StoreEngine(Engine):
         groups, answers = plan_batch(self.planner, items)
         return [
             result_of(answer, (name,)) if isinstance(answer, Verdict) else cast("RateLimitError", answer)
-            for answer, ((name, _, _), _, _) in zip(
+            for answer, (name, *_) in zip(
                 answers(await self._run(runtime, groups) if groups else ()), items, strict=True
             )
         ]

@@ -94,7 +94,7 @@ class ClientMethods(ABC):
                 raise BadValueError(f"a batch takes at most {MAX_BATCH_ITEMS:,} items")
             request_id, mode = (call.request_id, TAKE) if isinstance(call, Take) else (None, LOOK)
             cost = *_subject(call.limiter, call.key), check_n(call.n)
-            items.append((cost, mode, NO_OPTIONS.changed(call.tier, request_id, fail)))
+            items.append((*cost, mode, NO_OPTIONS.changed(call.tier, request_id, fail)))
         results = await self._engine.batch(self._runtime, items) if items else []
         for result in () if return_errors else results:
             if isinstance(result, RateLimitError):  # An exception is true, and would pass for an admission.

@@ -3,12 +3,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Final, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-CROWD: Final = 16
-"""With this many items waiting, another batch may leave while the first is still in flight."""
 
 
 class Batcher(Generic[T]):
@@ -27,7 +24,7 @@ class Batcher(Generic[T]):
             self._tasks = [task for task in self._tasks if not task.done()]
             self._tasks.append(asyncio.create_task(self._send_all()))
 
-    def take(self, count: int, full_weight: int) -> list[tuple[T, int]]:
+    def take(self, count: int, full_weight: float) -> list[tuple[T, int]]:
         """Remove the oldest `count` entries, or fewer once their weights add up to `full_weight`."""
         batch, queue = [], self.queue
         for _ in range(min(count, len(queue))):
@@ -37,7 +34,7 @@ class Batcher(Generic[T]):
         return batch
 
     def _needs_sender(self, others: int) -> bool:
-        return len(self.queue) >= (CROWD if others else 1) and others < self._most_senders()
+        return bool(self.queue) and others < self._most_senders()
 
     async def _send_all(self) -> None:
         try:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final, Protocol, TypeVar, cast
+from typing import Any, Final, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
-        return cast("T", stop.value)
+        return stop.value  # type: ignore[no-any-return]
     raise AssertionError("a coroutine on the blocking runtime suspended")
 
 

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Final
 
 from ratelimit._base import StoreError, quoted
@@ -16,7 +16,7 @@ from ratelimit._core import check_key
 from ratelimit._runtime import PerLoop, PerProcess, Runtime
 from ratelimit._stores import Overrides, StoredOverride
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
-from ratelimit.redis._transport import NULL_CONTEXT, Command, Router, register
+from ratelimit.redis._transport import Command, Router, register
 
 _DIGEST: Final = register("redis/overrides")
 _SCAN_STEP: Final = 500
@@ -82,8 +82,8 @@ class SharedOverrides(Overrides):
         self, runtime: Runtime, change: Command, fresh_since: float = math.inf
     ) -> tuple[int, bytes]:
         """Make the change, and catch up with the log. Returns its time, and the value that it replaced."""
-        with self._threads_turn.get() if runtime.blocking else NULL_CONTEXT:
-            async with NULL_CONTEXT if runtime.blocking else self._tasks_turn.get():
+        with self._threads_turn.get() if runtime.blocking else nullcontext():
+            async with nullcontext() if runtime.blocking else self._tasks_turn.get():
                 if self._followed_at > fresh_since:
                     return 0, b""
                 started = time.monotonic()

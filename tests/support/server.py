@@ -76,7 +76,7 @@ class InProcessServer:
     @property
     def fast_queue(self):
         """The decisions of the fast listener that wait to leave for the store."""
-        return self._server._listeners[1]._decisions._queue
+        return [call for read, _ in list(self._server._listeners[1]._decisions._queue) for call in read.calls]
 
     def samples(self):
         """The server's metrics, by name and labels."""

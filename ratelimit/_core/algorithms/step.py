@@ -34,6 +34,8 @@ class Mode(IntEnum):
         # Attributes and not properties, because every decision reads them.
         self.asks = self.name in ("LOOK", "TAKE")
         """Whether the charge must fit to have any effect."""
+        self.is_decision = self.name in ("LOOK", "TAKE", "FORCE")
+        """Whether a caller is allowed or denied by its verdict."""
         self.gives_back = self.name in ("REFUND", "UNDO")
         self.is_about_block = self.name in ("BLOCK", "UNBLOCK", "INSPECT")
         """No algorithm sees these. Their verdict has the usage, and as its wait what is left of a block."""

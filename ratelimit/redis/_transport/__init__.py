@@ -2,7 +2,7 @@
 
 from ratelimit.redis._transport.client_link import Client, GivenClient
 from ratelimit.redis._transport.compat import error_code
-from ratelimit.redis._transport.link import NULL_CONTEXT, Command, SocketLink
+from ratelimit.redis._transport.link import Command, SocketLink
 from ratelimit.redis._transport.node import Node
 from ratelimit.redis._transport.router import Router
 from ratelimit.redis._transport.scripts import register, with_source
@@ -11,7 +11,6 @@ from ratelimit.redis._transport.topology import Cluster, Sentinel, Standalone, T
 from ratelimit.redis._transport.url import parse_location
 
 __all__ = [
-    "NULL_CONTEXT", "Client", "Cluster", "Command", "GivenClient", "Node", "Router", "Sentinel", "SocketLink",
-    "Standalone", "Topology", "error_code", "escaped", "hash_tag", "parse_location", "register", "slot_of",
-    "with_source",
+    "Client", "Cluster", "Command", "GivenClient", "Node", "Router", "Sentinel", "SocketLink", "Standalone",
+    "Topology", "error_code", "escaped", "hash_tag", "parse_location", "register", "slot_of", "with_source",
 ]  # fmt: skip

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Final, TypeAlias, cast
 
 import hiredis
@@ -21,8 +21,6 @@ from ratelimit.redis._transport.url import Address
 Command: TypeAlias = tuple[bytes | int, ...]
 
 LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
-
-NULL_CONTEXT: Final = contextlib.nullcontext()
 
 MAX_THREADS: Final = 32
 _TIMEOUT_SLICES: Final = 10
@@ -61,6 +59,14 @@ class _Patience:
             raise redis.TimeoutError(f"no answer within {self._slice * _TIMEOUT_SLICES:g} s")
 
 
+def _turns(count: int) -> SimpleQueue[None]:
+    """A semaphore. That of `threading` is written in Python, and would add a tenth to a call's cost."""
+    turns = SimpleQueue[None]()
+    for _ in range(count):
+        turns.put(None)
+    return turns
+
+
 class Link(ABC):
     background: Runtime = BLOCKING
     """What can use this link when no caller is about."""
@@ -68,13 +74,15 @@ class Link(ABC):
     def __init__(self, name: str, timeout: float, max_threads: int = MAX_THREADS) -> None:
         self.name = name
         self.timeout = timeout
-        self.turns = PerProcess(lambda: threading.Semaphore(min(max_threads, MAX_THREADS)))
+        self.turns = PerProcess(lambda: _turns(min(max_threads, MAX_THREADS)))
         """Threads take one for each exchange, so that a burst of them queues instead of failing."""
         self._generation = 0
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
-        with NULL_CONTEXT if runtime.blocking else _Patience(self.timeout):
+        if runtime.blocking:  # Its socket has the timeout.
+            return await self._exchange(runtime, commands)
+        with _Patience(self.timeout):
             return await self._exchange(runtime, commands)
 
     @abstractmethod
@@ -132,11 +140,12 @@ class SocketLink(Link):
                 generation, connection = idle.pop()
             except IndexError:
                 return None
-            # This raises if Redis has closed the connection, while nothing has been sent yet.
-            with contextlib.suppress(redis.ConnectionError):
-                unread = connection.can_read() if blocking else await has_unread(connection)
-                if generation == self._generation and not unread:
-                    return connection
+            try:
+                spoilt = connection.can_read() if blocking else await has_unread(connection)
+            except redis.ConnectionError:  # Redis has closed it, while nothing has been sent yet.
+                spoilt = True
+            if generation == self._generation and not spoilt:
+                return connection
             await _close(connection, blocking)
 
     async def _connect(self, blocking: bool) -> Any:

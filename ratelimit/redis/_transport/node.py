@@ -8,7 +8,7 @@ from redis.exceptions import AskError
 from ratelimit._base import StoreError
 from ratelimit._runtime import PerProcess, Runtime
 from ratelimit.redis._transport.breaker import Breaker
-from ratelimit.redis._transport.link import LINK_ERRORS, NULL_CONTEXT, Command, Link
+from ratelimit.redis._transport.link import LINK_ERRORS, Command, Link
 
 
 class Node:
@@ -27,13 +27,17 @@ class Node:
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply, an error reply or a StoreError for each command."""
         breaker = self.breaker.get()
-        with self.link.turns.get() if runtime.blocking else NULL_CONTEXT:
+        if turns := runtime.blocking and self.link.turns.get():
+            turns.get()
+        try:
             if not breaker.is_open or (error := await breaker.refusal(runtime)) is None:
-                try:
-                    return await self.link.exchange(runtime, commands)
-                except LINK_ERRORS as cause:
-                    error = self.link.failure(cause)
-                    breaker.trip(StoreError(*error.args), grace=self.link.timeout / 5)
+                return await self.link.exchange(runtime, commands)
+        except LINK_ERRORS as cause:
+            error = self.link.failure(cause)
+            breaker.trip(StoreError(*error.args), grace=self.link.timeout / 5)
+        finally:
+            if turns:
+                turns.put(None)
         return [error] * len(commands)
 
     async def is_healthy(self, runtime: Runtime) -> bool:

@@ -9,7 +9,7 @@ from grpc import StatusCode
 
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Outcome
-from ratelimit._engine import Observer, Planner, conclude
+from ratelimit._engine import Observers, Planner
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores import Backend
 from ratelimit_server._calls.errors import CallError, invalid, refusal_of, unavailable
@@ -54,7 +54,7 @@ class Dispatcher:
         self.waiting = 0
         """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
-        self.observers: list[Observer] = [self.metrics.count_decisions]
+        self.observers = Observers(self.metrics.count_decisions)
         self.tracing: Tracing | None = None
         if settings.tracing:
             from ratelimit_server._telemetry import tracing as _tracing
@@ -64,11 +64,13 @@ class Dispatcher:
         self.apply(settings)
 
     @property
-    def is_overloaded(self) -> bool:
-        return self.waiting >= MAX_WAITING
+    def room(self) -> int:
+        """How many more may wait before the server is overloaded."""
+        return MAX_WAITING - self.waiting
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
+        self.observers.expect(settings.limiters)
         self._tokenless = {
             on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
         }
@@ -149,11 +151,11 @@ class Dispatcher:
 
     async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
         """Under overload, the failure policies answer instead, and this does not suspend."""
-        if self.waiting < MAX_WAITING:
+        if self.room > 0:
             return await self._ask(self.backend.decide, groups)
         self.metrics.shed += len(groups)
         outcomes = [self.backend.fall_back(group, StoreError(_OVERLOADED)) for group in groups]
-        conclude(groups, outcomes, self.observers)
+        self.observers.conclude(groups, outcomes)
         return outcomes
 
     def decide_gathered(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
@@ -171,11 +173,11 @@ class Dispatcher:
             self.waiting -= len(groups)
         self.metrics.store_time.observe(perf_counter() - started, len(groups))
         self.metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
-        conclude(groups, outcomes, self.observers)
+        self.observers.conclude(groups, outcomes)
         return outcomes
 
     async def run(self, task: StoreTask) -> Message:
-        if self.is_overloaded:
+        if self.room <= 0:
             self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1

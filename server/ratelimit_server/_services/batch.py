@@ -11,8 +11,9 @@ from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, re
 
 
 def _item(item: api.BatchItem) -> BatchItem:
+    name, key, n = cost_in(item)
     mode = LOOK if item.check else TAKE
-    return cost_in(item), mode, read_options(item, mode)
+    return name, key, n, mode, read_options(item, mode)
 
 
 def _batch(
@@ -20,13 +21,13 @@ def _batch(
 ) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
-    groups, answers = plan_batch(scope.planner, items := list(map(_item, request.items)))
+    groups, answers = plan_batch(scope.planner, items := [_item(item) for item in request.items[:]])
 
     def respond(outcomes: Sequence[Outcome]) -> api.BatchServiceBatchResponse:
         add = response.answers.add
-        for ((name, _, _), _, _), answer in zip(items, answers(outcomes), strict=True):
+        for item, answer in zip(items, answers(outcomes), strict=True):
             if isinstance(answer, Verdict):
-                write_result(add().result, answer, name)
+                write_result(add().result, answer, item[0])
             else:
                 refusal = refusal_of(answer)
                 scope.metrics.refusals["BatchService/Batch", refusal.code] += 1

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._core import LOOK, SHARED_KEY, TAKE, Group, Mode, Outcome, Verdict, check_key
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Outcome, Verdict, check_key
 from ratelimit._engine import NO_OPTIONS, CallOptions, verdicts_of
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Backend
@@ -53,17 +53,14 @@ def _deciding(
 ) -> Handler:
     def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
         def respond(outcomes: Sequence[Outcome]) -> Message:
-            outcome = outcomes[0]
-            write(response, (verdicts_of(outcome) if outcome.record else outcome.verdicts)[0], name)
+            write(response, verdicts_of(outcomes[0])[0], name)
             return response
 
         planner, name, options = scope.planner, request.limiter, read(request, mode)
         charge = planner.charge(
             name, key_of(request), request.n if request.HasField("n") else 1, mode, options.tier
         )
-        # Each further call would cost a plain take on the fast listener about 2%.
-        group = Group((charge,)) if options is NO_OPTIONS else planner.decision((charge,), options)
-        return DecisionPlan((group,), respond)
+        return DecisionPlan((planner.decision((charge,), options),), respond)
 
     return plan
 

@@ -12,7 +12,7 @@ from typing import Final, Self, TypeAlias
 
 from grpc import StatusCode
 
-from ratelimit._core import FORCE, Group, Outcome, Vote
+from ratelimit._core import Group, Outcome, Vote
 from ratelimit._stores import Backend
 
 Sample: TypeAlias = tuple[tuple[str, ...], float]
@@ -20,6 +20,7 @@ Sample: TypeAlias = tuple[tuple[str, ...], float]
 Samples: TypeAlias = dict[tuple[str, ...], float]
 
 ALLOWED, DENIED, SHADOW_DENIED, DEGRADED = range(4)
+_DENIAL_BY_VOTE: Final = {vote: SHADOW_DENIED if vote is Vote.ADVISORY else DENIED for vote in Vote}
 RESULTS: Final = ("allowed", "denied", "shadow_denied")
 
 RULE_STATS: Final = ("total_hits", "within_limit", "over_limit", "near_limit", "shadow_mode")
@@ -98,17 +99,11 @@ class Metrics:
             if group.record and group.record.amends:
                 continue
             for index, verdict in enumerate(outcome.verdicts):
-                if (mode := (charge := group.charges[index]).mode).asks or mode is FORCE:
+                if (charge := group.charges[index]).mode.is_decision:
                     counts = decisions[charge.limit.name]
                     if verdict.failure:
                         counts[DEGRADED] += 1
-                    counts[
-                        ALLOWED
-                        if verdict.allowed
-                        else SHADOW_DENIED
-                        if charge.vote is Vote.ADVISORY
-                        else DENIED
-                    ] += 1
+                    counts[ALLOWED if verdict.allowed else _DENIAL_BY_VOTE[charge.vote]] += 1
 
     def samples(self, backend: Backend) -> Iterator[Sample]:
         """Calls may be counted between two samples. The parts of a histogram are read together."""

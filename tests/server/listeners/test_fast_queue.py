@@ -53,12 +53,11 @@ def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
 
 
 def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
-    queue = server.fast_queue
     streams = takes(peer, decisions.CROWD - 1)
     peer.settle()
-    assert len(queue) == len(streams)
+    assert len(server.fast_queue) == len(streams)
     streams += takes(peer, 1)
-    eventually(lambda: not queue, "a second batch to leave")
+    eventually(lambda: not server.fast_queue, "a second batch to leave")
     server.proxy.resume()
     assert all(peer.reply(stream).result.allowed for stream in streams)
 

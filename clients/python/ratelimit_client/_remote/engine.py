@@ -91,12 +91,10 @@ class RemoteEngine(Engine):
         return result
 
     async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
-        answers = await send(
-            self._connection, runtime, [_item(*cost, mode, options) for cost, mode, options in items]
-        )
+        answers = await send(self._connection, runtime, [_item(*item) for item in items])
         return [
             self._result_of(answer, name, n, options)
-            for answer, ((name, _, n), _, options) in zip(answers, items, strict=True)
+            for answer, (name, _, n, _, options) in zip(answers, items, strict=True)
         ]
 
     def _result_of(self, answer: Answer, name: str, n: int, options: CallOptions) -> Result | RateLimitError:

@@ -36,10 +36,10 @@ async def send(
     except RateLimitError as error:
         return [type(error)(*error.args) for _ in items]  # Each caller adds its own traceback.
     return [
-        read_result(answer.result)
-        if answer.HasField("result")
+        verdict
+        if (verdict := read_result(answer.result)).allowed or answer.HasField("result")
         else error_for(
             connection.target, _CODES.get(answer.error.code, StatusCode.UNKNOWN), answer.error.message, None
         )
-        for answer in reply.answers
+        for answer in reply.answers[:]  # A slice is quicker to walk than protobuf's own container.
     ]

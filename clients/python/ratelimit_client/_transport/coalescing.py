@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
 
@@ -30,7 +30,7 @@ class TaskCoalescer:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._turn: list[_Call] = []
-        self._senders: dict[asyncio.Task[None], Sequence[_Call]] = {}
+        self._senders: dict[asyncio.Task[None], list[_Call]] = {}
 
     def ask(self, item: Item) -> Awaitable[Answer]:
         """Queue a call. The caller must await the result at once."""
@@ -51,17 +51,18 @@ class TaskCoalescer:
                 self._dispatch(calls[start : start + _MOST_TOGETHER])
         return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, [item]))[0]
 
-    def _dispatch(self, calls: Sequence[_Call]) -> None:
+    def _dispatch(self, calls: list[_Call]) -> None:
         sender = self._loop.create_task(self._send(calls))
         self._senders[sender] = calls
         sender.add_done_callback(self._release)
 
-    async def _send(self, calls: Sequence[_Call]) -> None:
+    async def _send(self, calls: list[_Call]) -> None:
         if wanted := [call for call in calls if not call[1].done()]:
             answers = await send(self._connection, ASYNCIO, [item for item, _ in wanted])
             for (_, future), answer in zip(wanted, answers, strict=True):
                 if not future.done():
                     future.set_result(answer)
+        calls.clear()
 
     def _release(self, sender: asyncio.Task[None]) -> None:
         """A `finally` in the sender cannot do this: it would not run if the task were cancelled unstarted."""

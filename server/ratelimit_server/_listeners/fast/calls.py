@@ -98,7 +98,7 @@ class Calls:
 
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
         """Answer calls whose requests have ended. `answers` holds those that were already refused."""
-        deciding, now, finish = [], time.monotonic(), self._finish
+        deciding, now = [], time.monotonic()
         for call in calls:
             try:
                 if call.deadline <= now:
@@ -109,15 +109,15 @@ class Calls:
                     continue
                 plan = method.plan(call.scope, decoded(method.request, payload), method.response())
                 if isinstance(plan, DecisionPlan):
-                    deciding.append((call, plan, finish))
+                    deciding.append((call, plan))
                 else:
                     ASYNCIO.spawn(self._run(call, plan))
             except Exception as error:
                 answers.append((call, refusal_of(error)))
         if answers:
-            finish(answers)
+            self._finish(answers)
         if deciding:
-            self._decisions.submit(deciding)
+            self._decisions.submit(deciding, self._finish)
 
     async def _run(self, call: Call, task: StoreTask) -> None:
         try:

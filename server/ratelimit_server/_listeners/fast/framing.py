@@ -68,7 +68,7 @@ def check_beginning(body: bytes | bytearray) -> None:
 def unframed(body: bytes | bytearray, headers: dict[bytes, bytes]) -> bytes:
     """The one message of a request that has ended."""
     message = body[_PREFIX_SIZE:] if type(body) is bytes else bytes(body[_PREFIX_SIZE:])
-    if (size := len(message)) <= MAX_MESSAGE_BYTES and body[:_PREFIX_SIZE] == _pack_prefix(0, size):
+    if (size := len(message)) <= MAX_MESSAGE_BYTES and body.startswith(_pack_prefix(0, size)):
         return message
     check_beginning(body)
     if len(body) < _PREFIX_SIZE or len(message) < _PREFIX.unpack_from(body)[1]:

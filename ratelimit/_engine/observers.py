@@ -1,0 +1,36 @@
+"""What follows every decision of the store, with or without a server."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from ratelimit._core import Charge, Group, Outcome, Verdict
+from ratelimit._engine.limiter_config import LimiterConfig
+
+Observer: TypeAlias = Callable[[Sequence[Group], Sequence[Outcome]], None]
+"""Sees every group that was decided, before the denials of shadow limiters are excused."""
+
+
+class Observers:
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = list(observers)
+        self._has_shadows = False
+
+    def expect(self, limiters: Mapping[str, LimiterConfig]) -> None:
+        """Earlier limiters are not forgotten, because calls on them may still be at the store."""
+        self._has_shadows |= any(limiter.limit.shadow for limiter in limiters.values())
+
+    def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        for observer in self._observers:
+            observer(groups, outcomes)
+        for index, group in enumerate(groups) if self._has_shadows else ():
+            for charge in group.charges:
+                if charge.limit.shadow:
+                    outcomes[index].verdicts = list(map(_excused, group.charges, outcomes[index].verdicts))
+                    break
+
+
+def _excused(charge: Charge, verdict: Verdict) -> Verdict:
+    if verdict.allowed or not charge.limit.shadow or charge.mode.is_about_block:
+        return verdict
+    failure = verdict.failure and verdict.failure._replace(closed=False)
+    return verdict._replace(allowed=True, wait=0, reason=None, failure=failure)
