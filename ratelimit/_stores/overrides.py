@@ -23,6 +23,8 @@ class Overrides:
         self._nanoseconds = nanoseconds
         self.by_limiter: dict[str, dict[str, tuple[str, int | None, int]]] = {}
         """The limit, burst and expiry as bare tuples, which the garbage collector soon stops visiting."""
+        self.version = 0
+        """Grows with each change to `by_limiter`."""
         self._expiries: list[tuple[int, str, str]] = []
         self._lock = fork_safe_lock()
 
@@ -34,6 +36,10 @@ class Overrides:
             return None
         override = StoredOverride(limiter, key, *entry)
         return None if 0 < override.expires <= self.now() else override
+
+    def has_expiry(self, limiter: str, key: str) -> bool:
+        """Whether the table holds an override for this key that ends, or has ended, by itself."""
+        return (entry := self.by_limiter.get(limiter, {}).get(key)) is not None and entry[2] > 0
 
     def listed(self, limiter: str, after: str | None, most: int) -> list[StoredOverride]:
         """In the order of their keys."""
@@ -80,3 +86,4 @@ class Overrides:
             entries.pop(key, None)
         if not entries:
             del self.by_limiter[limiter]
+        self.version += 1

@@ -127,6 +127,7 @@ class SharedOverrides(Overrides):
         with self._lock:
             lost = len(self._fields.keys() - fields.keys())
             self.by_limiter, self._fields, self._cursor = fresh.by_limiter, fields, newest
+            self.version += 1
         if lost:
             _log.warning(
                 "Redis no longer holds %d of the known overrides, so they end here too; unless they were "

@@ -244,6 +244,7 @@ class Embedded(Backend):
     def serve(self, limiters, mode="sync"):
         self._limiters.clear()
         self._limiters |= settings_of(limiters).limiters
+        self.clients[mode]._engine.observers.expect(self._limiters)
         return self.clients[mode] if mode == "sync" else Awaited(self.clients[mode], self.loop)
 
     def _build(self, rule, mode, keyed, name, fail):

@@ -51,6 +51,7 @@ from ratelimit.redis._transport.url import parse_location
 from ratelimit_client._transport.connection import _is_loopback
 from ratelimit_server._calls import dispatcher as dispatcher_module
 from ratelimit_server._calls import method as method_module
+from ratelimit_server._calls import plan_cache as plan_cache_module
 from ratelimit_server._calls.dispatcher import MAX_MESSAGE_BYTES
 from ratelimit_server._calls.method import Scope
 from ratelimit_server._cli.app import app

@@ -78,6 +78,10 @@ class InProcessServer:
         """The decisions of the fast listener that wait to leave for the store."""
         return [call for read, _ in list(self._server._listeners[1]._decisions._queue) for call in read.calls]
 
+    @property
+    def kept_plans(self):
+        return self.dispatcher.plans._plans
+
     def samples(self):
         """The server's metrics, by name and labels."""
         return self.loop.call(dict, self.dispatcher.metrics.samples(backend_of(self.store)))

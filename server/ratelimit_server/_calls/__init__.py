@@ -1,12 +1,6 @@
 """The life of one call, whichever listener it came through."""
 
-from ratelimit_server._calls.dispatcher import (
-    MAX_MESSAGE_BYTES,
-    MAX_STREAMS,
-    MAX_WAITING,
-    Dispatcher,
-    decoded,
-)
+from ratelimit_server._calls.dispatcher import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, Dispatcher
 from ratelimit_server._calls.errors import CallError, invalid, refusal_of, too_late, unavailable
 from ratelimit_server._calls.method import (
     CallName,
@@ -15,6 +9,7 @@ from ratelimit_server._calls.method import (
     Method,
     Scope,
     StoreTask,
+    decoded,
     methods_of,
     responding,
 )

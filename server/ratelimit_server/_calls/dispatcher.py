@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from ratelimit._base import StoreError
@@ -12,15 +12,15 @@ from ratelimit._core import Group, Outcome
 from ratelimit._engine import Observers, Planner
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores import Backend
-from ratelimit_server._calls.errors import CallError, invalid, refusal_of, unavailable
+from ratelimit_server._calls.errors import CallError, refusal_of, unavailable
 from ratelimit_server._calls.method import CallName, DecisionPlan, Method, Scope, StoreTask
+from ratelimit_server._calls.plan_cache import PlanCache
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
 from ratelimit_server._telemetry import Metrics
 
 if TYPE_CHECKING:
     from ratelimit_server._telemetry.tracing import Tracing
 
-M = TypeVar("M", bound=Message)
 C = TypeVar("C")
 
 MAX_WAITING: Final = 10_000
@@ -31,14 +31,6 @@ _OVERLOADED: Final = f"the server is overloaded: {MAX_WAITING:,} calls are waiti
 MAX_MESSAGE_BYTES: Final = 4 * 1024 * 1024
 MAX_STREAMS: Final = 1024
 """Calls at once on one connection."""
-
-
-def decoded(kind: type[M], payload: bytes) -> M:
-    try:
-        return kind.FromString(payload)
-    except DecodeError:
-        problem = f"not a valid {kind.__name__}; text fields must be UTF-8"
-        raise invalid(problem) from None
 
 
 class Upload(Protocol):
@@ -70,6 +62,7 @@ class Dispatcher:
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
+        self.plans = PlanCache(self.backend.overrides)
         self.observers.expect(settings.limiters)
         self._tokenless = {
             on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
@@ -115,22 +108,21 @@ class Dispatcher:
         try:
             scope = self.scope(identify(context))
             if isinstance(body, bytes):
-                reply = await self._call(method, scope, decoded(method.request, body))
+                reply = await self._carry_out(method, self.plans.plan_for(scope, method, body))
             else:
-                reply = await body.while_connected(
-                    self._call(method, scope, await body.parse(method.request))
-                )
+                plan = method.plan(scope, await body.parse(method.request))
+                reply = await body.while_connected(self._carry_out(method, plan))
         except Exception as error:
             reply = refusal_of(error)
         finally:
             self.observe(method, reply, started, headers)
         return reply
 
-    async def _call(self, method: Method, scope: Scope, request: Message) -> Message:
-        plan = method.plan(scope, request, method.response())
-        if isinstance(plan, DecisionPlan):
-            return plan.respond(await self.decide(plan.groups) if plan.groups else ())
-        return await self.run(plan)
+    async def _carry_out(self, method: Method, plan: DecisionPlan | StoreTask) -> Message:
+        if not isinstance(plan, DecisionPlan):
+            return await self.run(method, plan)
+        plan.respond(response := method.response(), await self.decide(plan.groups) if plan.groups else ())
+        return response
 
     def observe(
         self, method: Method | CallName, reply: object, started: float, headers: Mapping[str, str]
@@ -176,13 +168,14 @@ class Dispatcher:
         self.observers.conclude(groups, outcomes)
         return outcomes
 
-    async def run(self, task: StoreTask) -> Message:
+    async def run(self, method: Method, task: StoreTask) -> Message:
         if self.room <= 0:
             self.metrics.shed += 1
             raise unavailable(StoreError(_OVERLOADED))
         self.waiting += 1
         try:
-            return await task(self.backend)
+            await task(response := method.response(), self.backend)
+            return response
         except StoreError:
             self.metrics.store_errors += 1
             raise

@@ -5,43 +5,42 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
 from ratelimit._core import Group, Outcome
 from ratelimit._engine import Plan, Planner
 from ratelimit._stores import Backend
-from ratelimit_server._calls.errors import CallError
+from ratelimit_server._calls.errors import CallError, invalid
 from ratelimit_server._config import Settings, Token
 from ratelimit_server._telemetry import Metrics
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Message)
 
 
 @dataclass(slots=True)
 class DecisionPlan:
-    """Groups for the store to decide, and a function that turns their outcomes into the response."""
+    """Groups for the store to decide, and what writes their outcomes into an empty response.
+
+    Calls that repeat a request may share one plan, so neither is changed by its use.
+    """
 
     groups: Sequence[Group]
-    respond: Callable[[Sequence[Outcome]], Message]
+    respond: Callable[[Any, Sequence[Outcome]], object]
 
 
-StoreTask: TypeAlias = Callable[[Backend], Awaitable[Message]]
-"""Any other work for the store. Its StoreError becomes UNAVAILABLE."""
+StoreTask: TypeAlias = Callable[[Any, Backend], Awaitable[None]]
+"""Any other work for the store, which fills in an empty response. Its StoreError becomes UNAVAILABLE."""
 
 
-def responding(plan: Plan[T], response: Message, write: Callable[[Any, T], object]) -> DecisionPlan:
+def responding(plan: Plan[T], write: Callable[[Any, T], object]) -> DecisionPlan:
     """Wrap one of the engine's plans. `write` puts the plan's answer into the response."""
-
-    def respond(outcomes: Sequence[Outcome]) -> Message:
-        write(response, plan.answer(outcomes[0]))
-        return response
-
-    return DecisionPlan((plan.group,), respond)
+    return DecisionPlan((plan.group,), lambda response, outcomes: write(response, plan.answer(outcomes[0])))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Scope:
     """What a call can see. One call sees one version of the settings."""
 
@@ -62,11 +61,11 @@ class Scope:
         raise CallError(StatusCode.PERMISSION_DENIED, problem)
 
 
-Handler: TypeAlias = Callable[[Scope, Any, Any], DecisionPlan | StoreTask]
-"""(scope, request, empty response to fill) -> plan. It raises before anything is charged."""
+Handler: TypeAlias = Callable[[Scope, Any], DecisionPlan | StoreTask]
+"""(scope, request) -> plan. It has no effect of its own, so it raises before anything is charged."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Method:
     service: str
     name: str
@@ -87,6 +86,14 @@ class CallName(NamedTuple):
     service: str
     name: str
     label: str
+
+
+def decoded(kind: type[M], payload: bytes) -> M:
+    try:
+        return kind.FromString(payload)
+    except DecodeError:
+        problem = f"not a valid {kind.__name__}; text fields must be UTF-8"
+        raise invalid(problem) from None
 
 
 def methods_of(service: ServiceDescriptor, **handlers: Handler) -> list[Method]:

@@ -27,18 +27,21 @@ def _write_rule(message: admin.Rule, limiter: LimiterConfig) -> None:
     write_time(message.period, rule.period)
 
 
-def _list_limiters(scope: Scope, _: object, response: admin.AdminServiceListLimitersResponse) -> DecisionPlan:
+def _list_limiters(scope: Scope, _: object) -> DecisionPlan:
     scope.require_admin()
-    for name, limiter in scope.settings.limiters.items():
-        if scope.planner.reaches(name):
-            limit = limiter.limit
-            info = response.limiters.add(
-                name=name, algorithm=limit.rule.name, fail=limit.fail, shadow=limit.shadow
-            )
-            _write_rule(info.rule, limiter)
-            for tier, its_limit in limiter.tiers.items():
-                _write_rule(info.tiers[tier], its_limit)
-    return DecisionPlan([], lambda _: response)
+
+    def write(response: admin.AdminServiceListLimitersResponse, _: object) -> None:
+        for name, limiter in scope.settings.limiters.items():
+            if scope.planner.reaches(name):
+                limit = limiter.limit
+                info = response.limiters.add(
+                    name=name, algorithm=limit.rule.name, fail=limit.fail, shadow=limit.shadow
+                )
+                _write_rule(info.rule, limiter)
+                for tier, its_limit in limiter.tiers.items():
+                    _write_rule(info.tiers[tier], its_limit)
+
+    return DecisionPlan([], write)
 
 
 def _write_override(message: admin.Override, report: OverrideReport) -> None:
@@ -50,40 +53,34 @@ def _write_override(message: admin.Override, report: OverrideReport) -> None:
     write_time(message.expires_at, report.expires)
 
 
-def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, response: Any) -> StoreTask:
+def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest) -> StoreTask:
     scope.require_admin()
     burst = request.burst if request.HasField("burst") else None
     ttl = read_time(request.ttl) if request.HasField("ttl") else None
 
-    async def put(_: Backend) -> Any:
+    async def put(response: Any, _: Backend) -> None:
         report = await set_override(
             scope.planner, ASYNCIO, request.limiter, key_in(request), request.limit, burst, ttl
         )
         _write_override(response.override, report)
-        return response
 
     return put
 
 
-def _clear_override(
-    scope: Scope, request: admin.AdminServiceClearOverrideRequest, response: Any
-) -> StoreTask:
+def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideRequest) -> StoreTask:
     scope.require_admin()
 
-    async def remove(_: Backend) -> Any:
+    async def remove(response: Any, _: Backend) -> None:
         response.cleared = await clear_override(scope.planner, ASYNCIO, request.limiter, key_in(request))
-        return response
 
     return remove
 
 
-def _list_overrides(
-    scope: Scope, request: admin.AdminServiceListOverridesRequest, response: Any
-) -> StoreTask:
+def _list_overrides(scope: Scope, request: admin.AdminServiceListOverridesRequest) -> StoreTask:
     scope.require_admin()
     last_name, _, last_key = request.page_token.partition("\n")  # No limiter's name holds a line break.
 
-    async def read(_: Backend) -> Any:
+    async def read(response: Any, _: Backend) -> None:
         reports = await list_overrides(
             scope.planner, ASYNCIO, request.limiter, (last_name, last_key), _PAGE + 1
         )
@@ -91,7 +88,6 @@ def _list_overrides(
             _write_override(response.overrides.add(), report)
         if reports[_PAGE:]:
             response.next_page_token = f"{response.overrides[-1].limiter}\n{response.overrides[-1].key}"
-        return response
 
     return read
 
@@ -106,10 +102,10 @@ def _write_usage(response: admin.AdminServiceInspectResponse, report: UsageRepor
     write_time(response.blocked_for, report.usage.wait)
 
 
-def _inspect(scope: Scope, request: admin.AdminServiceInspectRequest, response: Any) -> DecisionPlan:
+def _inspect(scope: Scope, request: admin.AdminServiceInspectRequest) -> DecisionPlan:
     scope.require_admin()
     return responding(
-        plan_inspect(scope.planner, request.limiter, key_in(request), request.tier), response, _write_usage
+        plan_inspect(scope.planner, request.limiter, key_in(request), request.tier), _write_usage
     )
 
 

@@ -16,14 +16,12 @@ def _item(item: api.BatchItem) -> BatchItem:
     return name, key, n, mode, read_options(item, mode)
 
 
-def _batch(
-    scope: Scope, request: api.BatchServiceBatchRequest, response: api.BatchServiceBatchResponse
-) -> DecisionPlan:
+def _batch(scope: Scope, request: api.BatchServiceBatchRequest) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
     groups, answers = plan_batch(scope.planner, items := [_item(item) for item in request.items[:]])
 
-    def respond(outcomes: Sequence[Outcome]) -> api.BatchServiceBatchResponse:
+    def respond(response: api.BatchServiceBatchResponse, outcomes: Sequence[Outcome]) -> None:
         add = response.answers.add
         for item, answer in zip(items, answers(outcomes), strict=True):
             if isinstance(answer, Verdict):
@@ -32,7 +30,6 @@ def _batch(
                 refusal = refusal_of(answer)
                 scope.metrics.refusals["BatchService/Batch", refusal.code] += 1
                 add(error={"code": refusal.code.value[0], "message": str(refusal)})
-        return response
 
     return DecisionPlan(groups, respond)
 

@@ -51,10 +51,9 @@ def _deciding(
     write: Callable[[Any, Verdict, str], None],
     read: Callable[[Any, Mode], CallOptions] = read_options,
 ) -> Handler:
-    def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
-        def respond(outcomes: Sequence[Outcome]) -> Message:
+    def plan(scope: Scope, request: Any) -> DecisionPlan:
+        def respond(response: Message, outcomes: Sequence[Outcome]) -> None:
             write(response, verdicts_of(outcomes[0])[0], name)
-            return response
 
         planner, name, options = scope.planner, request.limiter, read(request, mode)
         charge = planner.charge(
@@ -66,37 +65,36 @@ def _deciding(
 
 
 def _blocking(key_of: Callable[[Any], str]) -> Handler:
-    def plan(scope: Scope, request: Any, response: Any) -> DecisionPlan:
+    def plan(scope: Scope, request: Any) -> DecisionPlan:
         if not request.HasField("duration"):
             raise invalid("a block needs a duration")
         block = scope.planner.block(request.limiter, key_of(request), read_time(request.duration))
-        return responding(block, response, lambda response, left: write_time(response.remaining, left))
+        return responding(block, lambda response, left: write_time(response.remaining, left))
 
     return plan
 
 
 def _lowering(key_of: Callable[[Any], str]) -> Handler:
-    def plan(scope: Scope, request: Any, response: Any) -> DecisionPlan:
+    def plan(scope: Scope, request: Any) -> DecisionPlan:
         if not request.HasField("remaining"):
             raise invalid("give `remaining`, the most units that may be left")
         lower = scope.planner.lower_remaining(
             request.limiter, key_of(request), request.remaining, request.tier
         )
-        return responding(lower, response, lambda response, left: setattr(response, "remaining", left))
+        return responding(lower, lambda response, left: setattr(response, "remaining", left))
 
     return plan
 
 
 def _resetting(key_of: Callable[[Any], str | None]) -> Handler:
-    def plan(scope: Scope, request: Any, response: Message) -> StoreTask:
+    def plan(scope: Scope, request: Any) -> StoreTask:
         limiter = scope.planner.limiter(request.limiter)
         key = None if (named := key_of(request)) is None else check_key(named)
         if not (key and limiter.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
             scope.require_admin()
 
-        async def reset(backend: Backend) -> Message:
+        async def reset(_: Message, backend: Backend) -> None:
             await backend.reset(ASYNCIO, limiter.limit, key)
-            return response
 
         return reset
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from google.protobuf.message import Message
-
 from ratelimit._core import LOOK, TAKE, Mode, Verdict, check_group_size, refusers, tightest
 from ratelimit._engine import Cost, Plan, cost_in, verdicts_of
 from ratelimit._wire import read_options, write_denial, write_result, write_time
@@ -28,11 +26,11 @@ def write_group(response: Any, costs: Sequence[Cost], verdicts: Sequence[Verdict
 
 
 def _deciding(mode: Mode) -> Handler:
-    def plan(scope: Scope, request: Any, response: Message) -> DecisionPlan:
+    def plan(scope: Scope, request: Any) -> DecisionPlan:
         charges = scope.planner.charges(costs := read_costs(request), mode, request.tier)
         group = scope.planner.decision(charges, read_options(request, mode))
         return responding(
-            Plan(group, verdicts_of), response, lambda _, verdicts: write_group(response, costs, verdicts)
+            Plan(group, verdicts_of), lambda response, verdicts: write_group(response, costs, verdicts)
         )
 
     return plan

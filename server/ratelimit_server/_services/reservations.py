@@ -14,37 +14,37 @@ def _ttl(request: Any) -> int:
     return read_time(request.ttl) if request.HasField("ttl") else DEFAULT_TTL
 
 
-def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest, response: Any) -> DecisionPlan:
+def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest) -> DecisionPlan:
     def write(response: Any, grant: Grant) -> None:
         write_group(response, costs, grant.verdicts)
         response.reservation_id = grant.id
         write_time(response.expires_at, grant.expires)
 
     costs, options = read_costs(request), read_options(request, TAKE)
-    return responding(plan_reserve(scope.planner, costs, _ttl(request), options), response, write)
+    return responding(plan_reserve(scope.planner, costs, _ttl(request), options), write)
 
 
-def _settle(scope: Scope, request: api.ReservationServiceSettleRequest, response: Any) -> DecisionPlan:
+def _settle(scope: Scope, request: api.ReservationServiceSettleRequest) -> DecisionPlan:
     costs: dict[int, int] = {}
     for cost in request.costs[: MAX_CHARGES + 1]:  # Among so many, one is out of range or repeated.
         if cost.index in costs:
             raise invalid(f"charge {cost.index} has two costs; give it one")
         costs[cost.index] = cost.n
     plan = plan_settle(scope.planner, request.reservation_id, costs)
-    return responding(plan, response, lambda response, ended: setattr(response, "settled", ended))
+    return responding(plan, lambda response, ended: setattr(response, "settled", ended))
 
 
-def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest, response: Any) -> DecisionPlan:
+def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest) -> DecisionPlan:
     plan = plan_settle(scope.planner, request.reservation_id, None)
-    return responding(plan, response, lambda response, ended: setattr(response, "cancelled", ended))
+    return responding(plan, lambda response, ended: setattr(response, "cancelled", ended))
 
 
-def _renew(scope: Scope, request: api.ReservationServiceRenewRequest, response: Any) -> DecisionPlan:
+def _renew(scope: Scope, request: api.ReservationServiceRenewRequest) -> DecisionPlan:
     def write(response: Any, expires: int) -> None:
         response.renewed = expires > 0
         write_time(response.expires_at, expires)
 
-    return responding(plan_renew(scope.planner, request.reservation_id, _ttl(request)), response, write)
+    return responding(plan_renew(scope.planner, request.reservation_id, _ttl(request)), write)
 
 
 RPCS: Final = methods_of(

@@ -19,7 +19,6 @@ from ratelimit_server._calls import (
     Method,
     Scope,
     StoreTask,
-    decoded,
     refusal_of,
     too_late,
 )
@@ -98,7 +97,7 @@ class Calls:
 
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
         """Answer calls whose requests have ended. `answers` holds those that were already refused."""
-        deciding, now = [], time.monotonic()
+        deciding, now, plan_for = [], time.monotonic(), self._dispatcher.plans.plan_for
         for call in calls:
             try:
                 if call.deadline <= now:
@@ -107,11 +106,11 @@ class Calls:
                 if (method := call.method) is None or call.scope is None:
                     answers.append((call, self._health.check(payload)))
                     continue
-                plan = method.plan(call.scope, decoded(method.request, payload), method.response())
+                plan = plan_for(call.scope, method, payload)
                 if isinstance(plan, DecisionPlan):
-                    deciding.append((call, plan))
+                    deciding.append((call, plan, method.response()))
                 else:
-                    ASYNCIO.spawn(self._run(call, plan))
+                    ASYNCIO.spawn(self._run(call, method, plan))
             except Exception as error:
                 answers.append((call, refusal_of(error)))
         if answers:
@@ -119,9 +118,9 @@ class Calls:
         if deciding:
             self._decisions.submit(deciding, self._finish)
 
-    async def _run(self, call: Call, task: StoreTask) -> None:
+    async def _run(self, call: Call, method: Method, task: StoreTask) -> None:
         try:
-            reply: Message | CallError = await self._dispatcher.run(task)
+            reply: Message | CallError = await self._dispatcher.run(method, task)
         except Exception as error:
             reply = refusal_of(error)
         self._finish([(call, reply)])

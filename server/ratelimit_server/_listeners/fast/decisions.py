@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
+from google.protobuf.message import Message
+
 from ratelimit._core import Group, Outcome
 from ratelimit._runtime import Batcher, run_sync
 from ratelimit_server._calls import DecisionPlan, Dispatcher, refusal_of, too_late
 from ratelimit_server._listeners.fast.call import Answers, Call, Send
 
-Planned: TypeAlias = tuple[Call, DecisionPlan]
+Planned: TypeAlias = tuple[Call, DecisionPlan, Message]
+"""With the empty response."""
 
 CROWD: Final = 16
 """With this many charges waiting, another batch may leave while the first is still in flight."""
@@ -30,7 +33,7 @@ class _Read:
 
 
 def _read_of(calls: Sequence[Planned], send: Send) -> _Read:
-    return _Read(calls, [group for _, plan in calls for group in plan.groups], send)
+    return _Read(calls, [group for _, plan, _ in calls for group in plan.groups], send)
 
 
 class Decisions:
@@ -59,7 +62,7 @@ class Decisions:
     def _enqueue(self, calls: Sequence[Planned], send: Send) -> Sequence[Planned]:
         """Queue calls until they fill a batch or the server. Return the rest."""
         groups, count, charges, room = [], 0, 0, self._dispatcher.room
-        for _, plan in calls:
+        for _, plan, _ in calls:
             count += 1
             for group in plan.groups:
                 groups.append(group)
@@ -87,7 +90,7 @@ class Decisions:
         for read, charges in entries:
             self._charges -= charges
             self._dispatcher.waiting -= len(read.groups)
-            if late := [call for call, _ in read.calls if call.deadline <= now]:
+            if late := [call for call, _, _ in read.calls if call.deadline <= now]:
                 wanted.append(_read_of([one for one in read.calls if one[0].deadline > now], read.send))
                 read.send([(call, too_late()) for call in late])
             else:
@@ -110,15 +113,16 @@ async def _answer(reads: Sequence[_Read], decide: Callable[[list[Group]], Awaita
     except Exception as error:
         refusal = refusal_of(error)
         for read in reads:
-            read.send([(call, refusal) for call, _ in read.calls])
+            read.send([(call, refusal) for call, _, _ in read.calls])
         return
     by_connection: dict[Send, Answers] = {}
     end = 0
     for read in reads:
         answers = by_connection.setdefault(read.send, [])
-        for call, plan in read.calls:
+        for call, plan, response in read.calls:
             try:
-                answers.append((call, plan.respond(outcomes[end : (end := end + len(plan.groups))])))
+                plan.respond(response, outcomes[end : (end := end + len(plan.groups))])
+                answers.append((call, response))
             except Exception as error:
                 answers.append((call, refusal_of(error)))
     for send, answers in by_connection.items():

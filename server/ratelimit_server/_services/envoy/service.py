@@ -23,7 +23,7 @@ _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
 
 
-def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> DecisionPlan:
+def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
     if (envoy := scope.settings.envoy) is None:
         raise CallError(
             StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
@@ -34,15 +34,18 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
     denial = OK if envoy.shadow_mode else OVER_LIMIT
     # Not an error, which Envoy would by default let through.
     if size > MAX_CHARGES or (hits := read_hits(scope, envoy, domain, descriptors[:])) is None:
-        # A repeated field's encoding is that of its items, joined; building each would be slow.
-        response.MergeFromString(_REFUSED * size)
-        response.overall_code = denial
-        scope.metrics.global_shadows += envoy.shadow_mode
-        return DecisionPlan([], lambda _: response)
+
+        def refuse(response: RateLimitResponse, _: object) -> None:
+            # A repeated field's encoding is that of its items, joined; building each would be slow.
+            response.MergeFromString(_REFUSED * size)
+            response.overall_code = denial
+            scope.metrics.global_shadows += envoy.shadow_mode
+
+        return DecisionPlan([], refuse)
 
     charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
 
-    def respond(outcomes: Sequence[Outcome]) -> RateLimitResponse:
+    def respond(response: RateLimitResponse, outcomes: Sequence[Outcome]) -> None:
         outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
         if outcome.admitted:
             response.overall_code = OK
@@ -63,7 +66,6 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
             write_headers(response, envoy, hits)
         if envoy.dynamic_metadata:
             write_metadata(response, request, hits)
-        return response
 
     return DecisionPlan([Group(charges)] if charges else [], respond)
 
