@@ -8,9 +8,14 @@ RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-d
 
 FROM python:3.11-slim
 COPY --from=build /opt/ratelimit /opt/ratelimit
+# Envoy Gateway runs this path with no arguments. The real command comes before it on PATH.
+RUN printf '#!/bin/sh\nexec /opt/ratelimit/bin/ratelimit serve --envoy-env "$@"\n' > /bin/ratelimit \
+    && chmod 755 /bin/ratelimit
 ENV PATH=/opt/ratelimit/bin:$PATH
 # Not RATELIMIT_TRANSPORT, which would beat a `transport` in the mounted file.
 ENV RATELIMIT_PREFER_FAST=true
+# Workers share a directory, and this one can be written in under a read-only root.
+ENV TMPDIR=/dev/shm
 # A number, because Kubernetes cannot tell whether a name is root.
 USER 10001:10001
 EXPOSE 50051 8080

@@ -9,7 +9,7 @@ GENERATOR := .venv/generator
 GENERATOR_TOOLS := grpcio-tools==1.66.2
 LOWEST := .venv/lowest
 STUBS_OUT ?= .
-ENVOY := server/ratelimit_server/_services/envoy
+SERVER_PROTOS := $(addprefix server/ratelimit_server/,_services/envoy/rls.proto _config/xds/discovery.proto)
 
 REDIS_TESTS := tests/core tests/stores
 CORE_TESTS := $(REDIS_TESTS) tests/cli tests/sdk/test_sdk.py tests/server/services tests/server/listeners/test_http.py
@@ -66,14 +66,14 @@ python-stubs: .venv/.dev $(GENERATOR)/.installed
 		proto/ratelimit/v1/*.proto
 	mkdir -p $(STUBS_OUT)/server
 	$(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=server --plugin=$(BIN)/protoc-gen-mypy \
-		--python_out=$(STUBS_OUT)/server --mypy_out=quiet:$(STUBS_OUT)/server $(ENVOY)/rls.proto
+		--python_out=$(STUBS_OUT)/server --mypy_out=quiet:$(STUBS_OUT)/server $(SERVER_PROTOS)
 
 # Compares whole directories, so that a missing or left-over stub is stale too.
 check-stubs: .venv/.dev $(GENERATOR)/.installed
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(MAKE) --silent python-stubs STUBS_OUT="$$fresh" && \
 	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" && \
-	diff -u $(ENVOY)/rls_pb2.py "$$fresh/$(ENVOY)" && diff -u $(ENVOY)/rls_pb2.pyi "$$fresh/$(ENVOY)" || \
+	$(foreach stub,$(SERVER_PROTOS:.proto=_pb2.py) $(SERVER_PROTOS:.proto=_pb2.pyi),diff -u $(stub) "$$fresh/$(stub)" &&) true || \
 	{ echo 'The stubs are stale: run `make generate` and commit them.' >&2; exit 1; }
 
 bench: .venv/.dev redis-server

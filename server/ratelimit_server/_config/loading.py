@@ -35,6 +35,7 @@ from ratelimit_server._config.settings import (
 from ratelimit_server._config.sites import read_sites
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
+from ratelimit_server._config.xds.credentials import read_credentials
 
 _VARIABLE_PREFIX = "RATELIMIT_"
 # A limit without a name stays with the one before it, so that the error can say that they are two.
@@ -90,6 +91,10 @@ def load_settings(
     certificates_of(settings)
     if settings.envoy_config:
         settings = _with_envoy_rules(settings, settings.envoy_config, inherited)
+    elif settings.xds and inherited:
+        if settings.xds.tls:
+            read_credentials(settings.xds.tls)
+        settings = replace(settings, envoy=inherited.switches(), warnings=tuple(inherited.warnings))
     elif not settings.limiters:
         raise ConfigError(
             f"nothing to serve: {f'{config} names no limiter' if config else 'no limiter is configured'}. "

@@ -11,6 +11,7 @@ from ratelimit_server._config.access import Token
 from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.envoy.statsd import StatsdSettings
 from ratelimit_server._config.sites import Site
+from ratelimit_server._config.xds.settings import XdsSettings
 
 LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
 SHORTEST_CONNECTION_AGE, LONGEST_CONNECTION_AGE = 0.1, 86_400
@@ -52,6 +53,8 @@ class Settings(EngineSettings):
     log_level: str = "info"
     log_format: str = "text"
     envoy_config: Path | None = None
+    xds: XdsSettings | None = None
+    """The management server that sends Envoy's rules, in place of `envoy_config`."""
     envoy: EnvoySettings | None = None
     envoy_http_listen: str | None = None
     envoy_debug_listen: str | None = None

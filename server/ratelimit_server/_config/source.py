@@ -20,7 +20,7 @@ class Source(Protocol):
         """Return `running` with this source's part replaced by the last valid version."""
 
     async def start(self, *, quiet: bool) -> None:
-        """Prepare to follow changes. The server does not listen until this returns.
+        """Prepare to follow changes. The server does not listen until this returns, and a stop cancels it.
 
         A worker passes `quiet`, because its supervisor logs whatever `poll` finds.
         """

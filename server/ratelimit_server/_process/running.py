@@ -6,14 +6,14 @@ import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source
+from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError, XdsSource
 from ratelimit_server._listeners import reserved
 from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import STOP_GRACE, Server
@@ -31,14 +31,17 @@ def serve(settings: Settings) -> None:
     start_logging(settings.log_level, settings.log_format)
     for warning in settings.warnings:
         logging.getLogger("ratelimit").warning("%s", warning)
-    sources = _sources_of(settings)
     if settings.workers == 1:
-        run(_serve_until(asyncio.Event(), settings, sources, _print_banner))
+        run(_serve_until(asyncio.Event(), settings, _sources_of(settings, None), _print_banner))
         return
     with ExitStack() as stack:
         held = {key: stack.enter_context(reserved(address)) for key, address in settings.addresses.items()}
-        counts = Path(stack.enter_context(TemporaryDirectory(prefix="ratelimit-")))
-        settings = replace(settings.listening_on(held), metrics_dir=counts)
+        try:
+            shared = Path(stack.enter_context(TemporaryDirectory(prefix="ratelimit-")))
+        except OSError:
+            raise StartError("workers need a directory to write in; name one with TMPDIR") from None
+        sources = _sources_of(settings, shared)
+        settings = replace(settings.listening_on(held), metrics_dir=shared)
         supervisor = Supervisor(
             settings.workers,
             partial(_work, settings, sources),
@@ -47,9 +50,10 @@ def serve(settings: Settings) -> None:
         supervisor.run(partial(_print_banner, settings), partial(_poll, sources), POLL_INTERVAL)
 
 
-def _sources_of(settings: Settings) -> list[Source]:
-    """Where two sources supply the same setting, the later one wins."""
-    return [FileSource(settings)]
+def _sources_of(settings: Settings, shared: Path | None) -> list[Source]:
+    """Where two sources supply the same setting, the later one wins. `shared` is the workers' directory."""
+    files = FileSource(settings)
+    return [files, XdsSource(settings.xds, shared)] if settings.xds else [files]
 
 
 def _poll(sources: Sequence[Source], forced: bool) -> None:
@@ -93,10 +97,12 @@ async def _serve_until(
         for source in sources:
             source.request_reload()
 
-    # This comes before the handlers, so that a stop signal still ends a process whose source is slow.
-    for source in sources:
-        await source.start(quiet=settings.workers > 1)
     _call_on(STOP_SIGNALS, stopping.set)
+    for source in sources:
+        await _unless(stopping, source.start(quiet=settings.workers > 1))
+    if stopping.is_set():
+        ignore(STOP_SIGNALS)
+        return
     _call_on(RELOAD_SIGNALS, request_reload)
     store = settings.open_store()
     server = Server(latest(), store, worker)
@@ -111,6 +117,16 @@ async def _serve_until(
     await asyncio.sleep(settings.drain_delay)
     await server.stop()
     await store.aclose()
+
+
+async def _unless(stopping: asyncio.Event, work: Coroutine[object, object, None]) -> None:
+    """Await `work`, but give it up once `stopping` is set."""
+    tasks = asyncio.create_task(work), asyncio.create_task(stopping.wait())
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    for task in done:
+        task.result()
 
 
 def _calm_the_collector() -> None:
@@ -138,6 +154,8 @@ def _print_banner(settings: Settings) -> None:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
     lines += [f"site {name}: /auth/{name}" for name in settings.sites]
+    if settings.xds:
+        lines.append(f"xDS: {settings.xds.address}, as node {settings.xds.node_id!r}")
     if settings.envoy:
         lines += [f"Envoy domain {domain!r}" for domain in settings.envoy.domains]
     if settings.transport != "grpcio":

@@ -217,7 +217,7 @@ def test_a_near_limit_ratio_out_of_range_is_bounded_with_a_warning(istio, text, 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("CONFIG_TYPE", "GRPC_XDS_SOTW"),
+        ("CONFIG_TYPE", "GRPC_XDS_DELTA"),
         ("BACKEND_TYPE", "memcache"),
         ("REDIS_URL", ""),
         ("REDIS_URL", "app:s3cret"),

@@ -40,7 +40,7 @@ class Stream:
             await asyncio.sleep(0.02)
 
 files = running._sources_of
-running._sources_of = lambda settings: [*files(settings), Stream()]
+running._sources_of = lambda *arguments: [*files(*arguments), Stream()]
 settings = load_settings(pathlib.Path("limits.yaml"), environ={})
 running.serve(replace(settings, envoy_debug_listen="127.0.0.1:0"))
 """

@@ -18,12 +18,15 @@ from ratelimit_server._config.settings import (
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
 )
+from ratelimit_server._config.xds.settings import Backoff, XdsSettings, XdsTls, parse_headers
 
 _TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART: Final = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})")
 _LEVEL_ALIASES: Final = {"trace": "debug", "warn": "warning", "fatal": "error", "panic": "error"}
 _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_XDS: Final = "CONFIG_GRPC_XDS_"
+_FORCE_START: Final = "FORCE_START_WITHOUT_INITIAL_CONFIG"
 _STATSD_VARIABLES: Final = (
     "STATSD_HOST",
     "STATSD_PORT",
@@ -49,7 +52,6 @@ _IGNORED: Final = {
     "REDIS_TIMEOUT": "RATELIMIT_STORE_TIMEOUT bounds each call to Redis",
     "LOCAL_CACHE_SIZE_IN_BYTES": "the store decides every request",
     "EXPIRATION_JITTER_MAX_SECONDS": "counters expire without jitter",
-    "FORCE_START_WITHOUT_INITIAL_CONFIG": "the rules must load before the server starts",
 }
 
 
@@ -72,7 +74,6 @@ class Environment:
         Those already `given` are left out, and their variables are not checked.
         """
         readers: dict[str, Callable[[], object]] = {
-            "envoy_config": self._rule_directory,
             "store": self._store,
             "store_prefix": lambda: self._text("CACHE_KEY_PREFIX") + "ratelimit",
             "listen": self._grpc_address,
@@ -86,6 +87,12 @@ class Environment:
             "health_needs_domain": lambda: self._flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"),
             "health_needs_store": lambda: self._flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"),
         }
+        if "envoy_config" not in given and self._uses_xds():
+            readers["xds"] = self._xds
+        else:
+            readers = {"envoy_config": self._rule_directory, **readers}
+            if self._text(_FORCE_START, "0").lower() not in _FALSE:
+                self.warnings.append(f"{_FORCE_START} is ignored: rule files load before the server starts")
         if self._flag("USE_PROMETHEUS"):
             readers |= {
                 "envoy_metrics_listen": lambda: self._value("PROMETHEUS_ADDR", ":9090").parsed(
@@ -136,8 +143,8 @@ class Environment:
     def _value(self, name: str, default: str = "") -> Value:
         return Value.from_text(name, self._text(name, default))
 
-    def _flag(self, name: str) -> bool:
-        return self._value(name, "false").choice(_TRUE + _FALSE) in _TRUE
+    def _flag(self, name: str, default: str = "false") -> bool:
+        return self._value(name, default).choice(_TRUE + _FALSE) in _TRUE
 
     def _require(self, name: str, only: str, instead: str) -> None:
         if (text := self._text(name, only)).lower() != only.lower():
@@ -164,6 +171,12 @@ class Environment:
         seconds = self._value(name, default).parsed(_parse_duration) or float("inf")
         bounded = min(max(seconds, SHORTEST_CONNECTION_AGE), LONGEST_CONNECTION_AGE)
         if bounded != seconds:
+            self.warnings.append(f"{name} is outside 100ms to 24h; using {bounded:g}s")
+        return bounded
+
+    def _interval(self, name: str, default: str) -> float:
+        interval = self._value(name, default).parsed(_parse_duration)
+        if (bounded := min(max(interval, 0.1), 86_400)) != interval:
             self.warnings.append(f"{name} is outside 100ms to 24h; using {bounded:g}s")
         return bounded
 
@@ -196,9 +209,7 @@ class Environment:
         host, _, port = self._address("STATSD_HOST", "localhost", "STATSD_PORT", "8125").rpartition(":")
         if not (port.isdecimal() and int(port)):
             raise ConfigError("STATSD_PORT: write a port from 1 to 65535")
-        interval = self._value("STATS_FLUSH_INTERVAL", "10s").parsed(_parse_duration)
-        if (bounded := min(max(interval, 0.1), 86_400)) != interval:
-            self.warnings.append(f"STATS_FLUSH_INTERVAL is outside 100ms to 24h; using {bounded:g}s")
+        interval = self._interval("STATS_FLUSH_INTERVAL", "10s")
         tags = {name: text.replace(".", "_") for name, text in self._tags("EXTRA_TAGS").items()}
         names: list[str] = []
         if datadog:
@@ -208,7 +219,7 @@ class Environment:
             host=host.strip("[]"),
             port=int(port),
             protocol="udp" if datadog else self._value("STATSD_PROTOCOL", "tcp").choice(("tcp", "udp")),
-            interval=bounded,
+            interval=interval,
             datadog=datadog,
             tags=tags,
             mogrifiers=tuple(self._mogrifier(f"DOG_STATSD_MOGRIFIER_{name}") for name in names),
@@ -237,11 +248,56 @@ class Environment:
         return Value.from_text(f"{host_name} and {port_name}", address).parsed(parse_address)
 
     def _rule_directory(self) -> Path:
-        self._require("CONFIG_TYPE", "FILE", "there is no xDS client, so put the rules in files")
         self._names_rules = True
         below = (self._text("RUNTIME_SUBDIRECTORY"), self._text("RUNTIME_APPDIRECTORY", "config"))
         root = self._text("RUNTIME_ROOT", "/srv/runtime_data/current")
         return Path(root, *(part.lstrip("/") for part in below))
+
+    def _uses_xds(self) -> bool:
+        if (kind := self._text("CONFIG_TYPE", "FILE")).upper() not in ("FILE", "GRPC_XDS_SOTW"):
+            raise ConfigError(f"CONFIG_TYPE: {quoted(kind)} is not supported; use FILE or GRPC_XDS_SOTW")
+        return kind.upper() != "FILE"
+
+    def _xds(self) -> XdsSettings:
+        headers = f"{_XDS}CLIENT_ADDITIONAL_HEADERS"
+        size = self._value("XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES", "0").parsed(_parse_size)
+        factor = self._value("XDS_CLIENT_BACKOFF_RANDOM_FACTOR", "0.5").parsed(_parse_factor)
+        return XdsSettings(
+            address=self._text(f"{_XDS}SERVER_URL", "localhost:18000"),
+            node_id=self._text(f"{_XDS}NODE_ID", "default"),
+            node_metadata=self._node_metadata(),
+            headers=self._value(headers).parsed(parse_headers) if headers in self._environ else {},
+            tls=self._xds_tls(),
+            max_message_bytes=size or 4 * 1024 * 1024,
+            connect_interval=self._interval(f"{_XDS}SERVER_CONNECT_RETRY_INTERVAL", "3s"),
+            backoff=Backoff(
+                self._interval("XDS_CLIENT_BACKOFF_INITIAL_INTERVAL", "10s"),
+                self._interval("XDS_CLIENT_BACKOFF_MAX_INTERVAL", "60s"),
+                # Despite its name, the reference multiplies each pause by it. Below 1, none would grow.
+                factor if factor >= 1 else 2,
+                self._flag("XDS_CLIENT_BACKOFF_JITTER", "true"),
+            ),
+            waits_for_rules=not self._flag(_FORCE_START),
+            merge_domains=self._flag("MERGE_DOMAIN_CONFIG"),
+        )
+
+    def _node_metadata(self) -> dict[str, str]:
+        name = f"{_XDS}NODE_METADATA"
+        items = [item.partition("=") for item in self._text(name).split(",") if item]
+        if not all(equals for _, equals, _ in items):
+            self.warnings.append(f"{name} has an item that is not KEY=VALUE, which is left out")
+        return {key: text for key, equals, text in items if equals}
+
+    def _xds_tls(self) -> XdsTls | None:
+        parts = ("CLIENT_TLS_CERT", "CLIENT_TLS_KEY", "SERVER_TLS_CACERT", "SERVER_TLS_SAN")
+        cert, key, ca, name = (self._text(_XDS + part) for part in parts)
+        if not self._flag(f"{_XDS}SERVER_USE_TLS"):
+            if cert or key or ca or name:
+                self.warnings.append(f"the xDS TLS variables are ignored: {_XDS}SERVER_USE_TLS is not true")
+            return None
+        if bool(cert) != bool(key):
+            raise ConfigError(f"{_XDS}CLIENT_TLS_CERT and {_XDS}CLIENT_TLS_KEY: set both, or neither")
+        return XdsTls((Path(cert), Path(key)) if cert else None, Path(ca) if ca else None, name)
 
     def _store(self) -> str:
         from ratelimit.redis import RedisStore
@@ -356,8 +412,22 @@ def _parse_go_address(text: str) -> str:
     return parse_address(f"0.0.0.0{text}" if text.startswith(":") else text)
 
 
+def _parse_size(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,19}", text):
+        raise ValueError(f"{quoted(text)} is not a number of bytes, such as 16777216")
+    return min(int(text), 2**31 - 1)  # gRPC takes no more.
+
+
+def _parse_factor(text: str) -> float:
+    return _parse_number(text, "a factor; write one such as 2")
+
+
 def _parse_ratio(text: str) -> float:
+    return _parse_number(text, "a ratio; write one from 0 to 1, such as 0.8")
+
+
+def _parse_number(text: str, wanted: str) -> float:
     with suppress(ValueError):
-        if not math.isnan(ratio := float(text)):
-            return ratio
-    raise ValueError(f"{quoted(text)} is not a ratio; write one from 0 to 1, such as 0.8")
+        if not math.isnan(number := float(text)):
+            return number
+    raise ValueError(f"{quoted(text)} is not {wanted}")

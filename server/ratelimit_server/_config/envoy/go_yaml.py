@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import yaml
@@ -16,6 +16,18 @@ _INTEGER: Final = re.compile(
     r"[-+]?(0[xX][0-9a-fA-F]{1,32}|0[bB][01]{1,64}|0[oO]?[0-7]{0,32}|[1-9][0-9]{0,32})"
 )
 _FLOAT: Final = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+
+
+class _Representer(yaml.representer.SafeRepresenter):
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, str):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
+
+
+def from_json(source: str, data: Mapping[str, Any]) -> Value:
+    """Wrap data that has types already. Its text counts as quoted, so that "no" and "5" stay text."""
+    return Value(_Representer(sort_keys=False).represent_data(data), source)
 
 
 def _typed(value: Value) -> bool | int | float | str | None:

@@ -1,0 +1,1 @@
+"""Envoy's rules from a management server, as Envoy Gateway sends them."""

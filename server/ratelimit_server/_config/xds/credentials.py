@@ -1,0 +1,38 @@
+"""The TLS files for a management server. They are read for each connection, so they can be renewed."""
+
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+from ratelimit._base import ConfigError
+from ratelimit_server._config.tls import Certificates
+from ratelimit_server._config.xds.settings import XdsTls
+
+
+class Credentials(NamedTuple):
+    """The arguments of `grpc.ssl_channel_credentials`."""
+
+    roots: bytes | None
+    key: bytes | None
+    cert: bytes | None
+
+
+def read_credentials(tls: XdsTls) -> Credentials:
+    """Raise ConfigError for a faulty file. gRPC would only say that it cannot connect."""
+    roots = _roots_with(tls.ca) if tls.ca else None
+    if not tls.pair:
+        return Credentials(roots, None, None)
+    pems = Certificates(*tls.pair, None).pems
+    return Credentials(roots, pems.key, pems.cert)
+
+
+def _roots_with(ca: Path) -> bytes:
+    """As in envoyproxy/ratelimit, the authority adds to the system's."""
+    try:
+        ssl.create_default_context(cafile=ca)
+        system = ssl.get_default_verify_paths().cafile
+        return ca.read_bytes() + b"\n" + (Path(system).read_bytes() if system else b"")
+    except ssl.SSLError:
+        raise ConfigError(f"{ca}: not a certificate in PEM form") from None
+    except OSError as error:
+        raise ConfigError(f"{error.filename or ca}: cannot read the TLS file: {error.strerror}") from None
