@@ -1,7 +1,8 @@
+# Rendered from deploy/helm/ratelimit by scripts/render_manifests.py, which overwrites any edit.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ratelimit
+  name: "ratelimit"
 data:
   limits.yaml: |
     # Time for the Service to stop sending new connections to a pod that is about to drain.

@@ -1,19 +1,22 @@
+# Rendered from deploy/helm/ratelimit by scripts/render_manifests.py, which overwrites any edit.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: ratelimit
+  name: "ratelimit"
 spec:
   replicas: 2
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
-    matchLabels: {app.kubernetes.io/name: ratelimit}
+    matchLabels:
+      app.kubernetes.io/name: "ratelimit"
   template:
     metadata:
-      labels: {app.kubernetes.io/name: ratelimit}
+      labels:
+        app.kubernetes.io/name: "ratelimit"
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8080"
+        prometheus.io/scrape: "true"
     spec:
       automountServiceAccountToken: false
       # A Service's variables would start with RATELIMIT_, as the server's settings do.
@@ -28,10 +31,11 @@ spec:
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {app.kubernetes.io/name: ratelimit}
+            matchLabels:
+              app.kubernetes.io/name: "ratelimit"
       containers:
         - name: ratelimit
-          image: ratelimit-grpc:0.1.0
+          image: "ratelimit-grpc:0.1.0"
           args:
             - serve
             - --config=/etc/ratelimit/limits.yaml
@@ -40,7 +44,7 @@ spec:
           env:
             - name: RATELIMIT_STORE
               valueFrom:
-                secretKeyRef: {name: ratelimit, key: store}
+                secretKeyRef: {name: "ratelimit", key: store}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8080}
@@ -53,8 +57,11 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources:
-            requests: {cpu: 500m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 500m
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -65,6 +72,6 @@ spec:
             - {name: secrets, mountPath: /run/ratelimit, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: config, configMap: {name: ratelimit}}
-        - {name: secrets, secret: {secretName: ratelimit}}
+        - {name: config, configMap: {name: "ratelimit"}}
+        - {name: secrets, secret: {secretName: "ratelimit"}}
         - {name: tmp, emptyDir: {}}
