@@ -16,7 +16,7 @@ from ratelimit._base import (
     WaitTimeoutError,
 )
 from ratelimit._core import MultiResult, Result, build_key
-from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Override, Take, TopKey
 from ratelimit._limiters import (
     EmbeddedClient,
     FixedWindow,
@@ -48,6 +48,7 @@ __all__ = [
     "ConfigError",
     "EmbeddedClient",
     "ExceedsLimitError",
+    "Explanation",
     "FixedWindow",
     "Inspection",
     "InvalidNError",
@@ -80,6 +81,7 @@ __all__ = [
     "StoreError",
     "Take",
     "TokenBucket",
+    "TopKey",
     "UnknownLimiterError",
     "WaitCancelledError",
     "WaitTimeoutError",

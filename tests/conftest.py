@@ -5,7 +5,7 @@ import pytest
 
 import ratelimit
 from tests.support.cluster import Cluster
-from tests.support.internals import server_module
+from tests.support.internals import server_module, shared_history_module
 from tests.support.loop import LoopThread
 from tests.support.redis import RedisServer
 from tests.support.rules import START, unique_name
@@ -14,9 +14,11 @@ from tests.support.server import clean_environment
 
 @pytest.fixture(scope="session", autouse=True)
 def no_polling():
-    """In-process servers would poll Redis for overrides, amid the commands that tests count, hold or lose."""
+    """Servers and clients would talk to Redis unasked, amid the commands that tests count, hold or lose."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server_module, "_OVERRIDE_INTERVAL", 86_400)
+        patch.setattr(server_module, "_HISTORY_INTERVAL", 86_400)
+        patch.setattr(shared_history_module, "_SHARE_INTERVAL", 86_400)
         yield
 
 

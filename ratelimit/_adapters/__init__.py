@@ -14,7 +14,14 @@ from ratelimit._adapters.headers import (
 )
 from ratelimit._adapters.key_functions import by_address, by_forwarded, by_header, by_path, combine, host_of
 from ratelimit._adapters.paths import PathTable, resolved
-from ratelimit._adapters.request import ASGIRequest, Request, WSGIRequest, as_request, budget_of
+from ratelimit._adapters.request import (
+    ASGIRequest,
+    ForwardedRequest,
+    Request,
+    WSGIRequest,
+    as_request,
+    budget_of,
+)
 from ratelimit._adapters.request_limiter import Hook, RequestLimiter, outcome
 from ratelimit._adapters.route_limits import AppRouteLimits, BaseRouteLimits, RouteOptions, open_route_store
 from ratelimit._adapters.route_rules import (
@@ -35,10 +42,10 @@ from ratelimit._adapters.user_input import Key, check_function, check_limiter, f
 
 __all__ = [
     "NEEDS_A_LIMIT", "UNAPPLIED", "ASGIRequest", "Admission", "AppRouteLimits", "BaseRouteLimits",
-    "HeaderStyle", "Headers", "Hook", "Key", "Marks", "PathTable", "PlacedRules", "Quota", "Request",
-    "RequestLimiter", "RouteOptions", "RouteRule", "WSGIRequest", "as_request", "asgi_headers", "budget_of",
-    "by_address", "by_forwarded", "by_header", "by_path", "check_blocking", "check_function", "check_limiter",
-    "check_marks", "check_style", "combine", "fit_key", "handlers_of", "host_of", "inside", "is_async",
-    "limited", "mark", "marks_of", "noted_on", "open_route_store", "outcome", "own_limiter", "placed",
-    "quota_headers", "read_methods", "resolved", "with_earlier",
+    "ForwardedRequest", "HeaderStyle", "Headers", "Hook", "Key", "Marks", "PathTable", "PlacedRules", "Quota",
+    "Request", "RequestLimiter", "RouteOptions", "RouteRule", "WSGIRequest", "as_request", "asgi_headers",
+    "budget_of", "by_address", "by_forwarded", "by_header", "by_path", "check_blocking", "check_function",
+    "check_limiter", "check_marks", "check_style", "combine", "fit_key", "handlers_of", "host_of", "inside",
+    "is_async", "limited", "mark", "marks_of", "noted_on", "open_route_store", "outcome", "own_limiter",
+    "placed", "quota_headers", "read_methods", "resolved", "with_earlier",
 ]  # fmt: skip

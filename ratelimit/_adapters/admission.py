@@ -33,7 +33,7 @@ def _serves(engine: Engine, blocking: bool) -> bool:
     """A store that was given a redis-py client serves only that client's kind of caller."""
     try:
         if isinstance(engine, StoreEngine):
-            engine._backend.check(
+            engine.backend.check(
                 Limit("any", build_rule("fixed_window", 1, 1)), BLOCKING if blocking else ASYNCIO
             )
     except ValueError:

@@ -1,6 +1,12 @@
 """Puts a caller's text into a message."""
 
+import re
+from urllib.parse import quote, unquote
+
 _MAX_QUOTED = 60
+_ESCAPED = "escaped:"
+# These would be lost in a shell's quotes or a table, or be taken for an option or for something else.
+_NOT_TYPED_BACK = re.compile(rf"""['\\]|  | $|^(?:[- ]|{_ESCAPED}|\(shared\)$)""")
 
 
 def quoted(text: str) -> str:
@@ -8,3 +14,16 @@ def quoted(text: str) -> str:
     scheme, separator, _ = text.partition("://")
     shown = (scheme + separator)[:_MAX_QUOTED]
     return repr(shown if shown == text else shown + "...")
+
+
+def key_text(key: str) -> str:
+    """A key as it can be shown on one line and typed back. Most keys stay as they are."""
+    if key.isprintable() and not _NOT_TYPED_BACK.search(key):
+        return key
+    return _ESCAPED + quote(key, safe="/:@,=+")
+
+
+def key_from_text(text: str) -> str:
+    """The reverse of `key_text`. Any text that it would not have written is a key as it stands."""
+    key = unquote(text.removeprefix(_ESCAPED))
+    return key if key_text(key) == text else text

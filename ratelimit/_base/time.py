@@ -1,7 +1,7 @@
 """Time, which is whole microseconds everywhere behind the public API."""
 
 import math
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import Final, TypeAlias
 
@@ -27,3 +27,7 @@ def positive_microseconds(duration: Duration, what: str) -> int:
     if length <= 0:
         raise BadValueError(f"{what} must be positive (a microsecond or more), not {duration!r}")
     return length
+
+
+def moment(unix_seconds: float) -> str:
+    return f"{datetime.fromtimestamp(math.ceil(unix_seconds), UTC):%Y-%m-%dT%H:%M:%SZ}"

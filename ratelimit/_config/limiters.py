@@ -69,6 +69,7 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
         tiers[tier] = _read_limit(
             _limit_fields(tier_value, _RULE_KEYS), functools.partial(in_place_of, limit, zone)
         )
+        tiers[tier].limit.tier = tier
     if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
         raise fields["timezone"].error(
             "applies only to a fixed_window of a day, week, month or year; remove it"

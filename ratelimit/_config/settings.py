@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from ratelimit._base import BadValueError, ManualClock, quoted
 from ratelimit._config.limiters import read_limiter
-from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_yaml
+from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_switch, read_yaml
 from ratelimit._core import SHORTEST_TIME, parse_duration, parse_whole_number, whole
 from ratelimit._engine import LimiterConfig
 from ratelimit._stores import ErrorHandler, MemoryStore, Store
@@ -30,6 +30,7 @@ class EngineSettings:
     store_timeout: float = 0.25
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
+    top_keys: bool = True
 
     def open_store(self, clock: ManualClock | None = None, on_error: ErrorHandler | None = None) -> Store:
         if self.store == "memory":
@@ -97,4 +98,5 @@ STORE_KEYS: Final[dict[str, Reader]] = {
     "store_timeout": parsed_by(_parse_store_timeout),
     "store_prefix": Value.text,
     "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
+    "top_keys": read_switch,
 }

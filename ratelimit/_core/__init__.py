@@ -64,6 +64,7 @@ from ratelimit._core.rules import (
     with_no_capacity,
     with_no_limit,
 )
+from ratelimit._core.tally import Tallies
 from ratelimit._core.tickets import (
     GRACE,
     LONGEST_SLEEP,
@@ -72,6 +73,17 @@ from ratelimit._core.tickets import (
     MAX_TICKETS,
     Run,
     Ticket,
+)
+from ratelimit._core.traffic import (
+    SHADOW,
+    TICK,
+    Counts,
+    Denial,
+    Summary,
+    Traffic,
+    add_to,
+    pack_summary,
+    unpack_summary,
 )
 from ratelimit._core.verdicts import (
     BareVerdict,
@@ -89,13 +101,14 @@ from ratelimit._core.verdicts import (
 __all__ = [
     "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BUCKET", "FORCE", "GRACE", "INSPECT", "LATEST", "LONGEST_SLEEP",
     "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_RUNS", "MAX_TICKETS",
-    "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG",
-    "TAKE", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Failure", "Group",
-    "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp", "RecordReply",
-    "RecordRequest", "RecordStatus", "Result", "Rule", "Run", "State", "Ticket", "Verdict", "Vote", "admits",
-    "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n",
-    "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never", "pack_verdicts",
-    "parse_duration", "parse_limit", "parse_limits", "parse_number", "parse_whole_number", "read_charge",
-    "refusers", "result_of", "tightest", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity",
+    "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHADOW", "SHARED_KEY", "SHORTEST_TIME",
+    "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge",
+    "Counts", "Denial", "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate",
+    "Reason", "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "Run", "State",
+    "Summary", "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
+    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
+    "exceeded", "likely_reason", "named", "never", "pack_summary", "pack_verdicts", "parse_duration",
+    "parse_limit", "parse_limits", "parse_number", "parse_whole_number", "read_charge", "refusers",
+    "result_of", "tightest", "unpack_summary", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity",
     "with_no_limit", "zone_named",
 ]  # fmt: skip

@@ -18,7 +18,10 @@ _unnamed = itertools.count()
 class Limit:
     """A rule, the name under which a store counts it, and what answers when the store cannot."""
 
-    __slots__ = ("fail", "fallback", "is_concurrency", "key_prefix", "local_share", "name", "rule", "shadow")
+    __slots__ = (
+        "fail", "fallback", "is_concurrency", "key_prefix", "label", "local_share",
+        "name", "rule", "shadow", "tier",
+    )  # fmt: skip
 
     def __init__(
         self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0, shadow: bool = False
@@ -30,6 +33,10 @@ class Limit:
         if not (isinstance(local_share, int | float) and 0 < local_share <= 1):
             raise BadValueError(f"local_share must be above 0 and at most 1, not {local_share!r}")
         self.name = name or ""
+        self.label = self.name
+        """What its keys are listed under among the top keys."""
+        self.tier = ""
+        """The tier of its limiter that it stands for, if any."""
         self.rule = rule
         self.is_concurrency = rule.algorithm is CONCURRENCY
         """Whether its units are held by reservations, and not spent."""

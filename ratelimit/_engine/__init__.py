@@ -16,11 +16,13 @@ from ratelimit._engine.calls import (
     CallOptions,
     Check,
     Cost,
+    Explanation,
     Grant,
     Inspection,
     LimiterInfo,
     Override,
     Take,
+    TopKey,
     charge_fields,
     check_client_policy,
     check_line,
@@ -35,13 +37,26 @@ from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
 from ratelimit._engine.reservation_id import ReservationId
 from ratelimit._engine.reservations import DEFAULT_TTL, plan_renew, plan_reserve, plan_settle
 from ratelimit._engine.store_engine import SpanningEngine, StoreEngine
+from ratelimit._engine.top import (
+    DEFAULT_SINCE,
+    DEFAULT_SIZE,
+    Order,
+    TopQuery,
+    check_query,
+    rates_of,
+    read_traffic,
+    top_keys,
+)
 from ratelimit._engine.waiting import check_priority, wait
+from ratelimit._engine.why import explain
 
 __all__ = [
-    "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "Admin", "BatchItem", "CallOptions", "Check", "Cost",
-    "Engine", "Grant", "GroupCall", "Inspection", "LimiterConfig", "LimiterInfo", "Observers", "Override",
-    "OverrideReport", "Plan", "Planner", "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine",
-    "Take", "UsageReport", "charge_fields", "check_client_policy", "check_line", "check_priority",
-    "clear_override", "cost_in", "in_place_of", "key_in", "list_overrides", "plan_batch", "plan_inspect",
-    "plan_renew", "plan_reserve", "plan_settle", "rule_from_text", "set_override", "verdicts_of", "wait",
+    "DEFAULT_SINCE", "DEFAULT_SIZE", "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "Admin", "BatchItem",
+    "CallOptions", "Check", "Cost", "Engine", "Explanation", "Grant", "GroupCall", "Inspection",
+    "LimiterConfig", "LimiterInfo", "Observers", "Order", "Override", "OverrideReport", "Plan", "Planner",
+    "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine", "Take", "TopKey", "TopQuery",
+    "UsageReport", "charge_fields", "check_client_policy", "check_line", "check_priority", "check_query",
+    "clear_override", "cost_in", "explain", "in_place_of", "key_in", "list_overrides", "plan_batch",
+    "plan_inspect", "plan_renew", "plan_reserve", "plan_settle", "rates_of", "read_traffic", "rule_from_text",
+    "set_override", "top_keys", "verdicts_of", "wait",
 ]  # fmt: skip

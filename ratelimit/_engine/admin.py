@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from ratelimit._base import SECOND, InvalidRequestError, problem_of
 from ratelimit._core import INSPECT, Charge, Group, Verdict, check_key
-from ratelimit._engine.calls import Inspection, LimiterInfo, Override
+from ratelimit._engine.calls import Explanation, Inspection, LimiterInfo, Override, TopKey
 from ratelimit._engine.engine import Admin
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._engine.plans import Plan, Planner, carried_out, check_length
 from ratelimit._engine.store_engine import StoreEngine
+from ratelimit._engine.top import TopQuery, read_traffic, top_keys
+from ratelimit._engine.why import explain
 from ratelimit._runtime import Runtime
 from ratelimit._stores import StoredOverride
 
@@ -139,3 +141,10 @@ class StoreAdmin(Admin):
 
     async def list_overrides(self, runtime: Runtime, name: str | None) -> list[Override]:
         return [report.override for report in await list_overrides(self._engine.planner, runtime, name)]
+
+    async def top(self, runtime: Runtime, query: TopQuery) -> list[TopKey]:
+        return top_keys(await read_traffic(self._engine.planner, self._engine.history, runtime, query), query)
+
+    async def why(self, runtime: Runtime, text: str) -> list[Explanation]:
+        await (engine := self._engine).catch_up(runtime)
+        return await explain(engine.planner, engine.backend, engine.history, runtime, text)

@@ -150,3 +150,39 @@ class LimiterInfo:
     shadow: bool
     tiers: dict[str, str]
     """The limit of each tier, in the order of their names."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TopKey:
+    """What happened to one key of one limiter. No count is ever too high."""
+
+    limiter: str
+    """Or, for one of Envoy's plain rules, `@envoy:` followed by its domain and its path."""
+    key: str | None
+    """None for the limiter's shared state."""
+    denied: int
+    """Calls."""
+    used: int
+    """Units."""
+    reasons: dict[str, int]
+    """The denials by `Result.reason`. Those that a shadow limiter did not enforce are under "shadow"."""
+    denied_error: int
+    """The most by which `denied` is too low. It is 0 unless many keys of the limiter were denied."""
+    used_error: int
+    """The same for `used`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """Why one key of one limiter is denied, or was, or that it is not."""
+
+    limiter: str
+    key: str | None
+    denied: int
+    """Calls in the last hour, as in `TopKey`."""
+    denied_now: bool
+    """Whether a call of one unit would be denied now."""
+    sentences: list[str]
+    """For people to read."""
+    commands: list[str]
+    """Command lines, any of which would lift the denial."""

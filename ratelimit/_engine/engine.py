@@ -5,7 +5,18 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from ratelimit._base import RateLimitError
 from ratelimit._core import Mode, Result, Verdict
-from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant, Inspection, LimiterInfo, Override
+from ratelimit._engine.calls import (
+    BatchItem,
+    CallOptions,
+    Cost,
+    Explanation,
+    Grant,
+    Inspection,
+    LimiterInfo,
+    Override,
+    TopKey,
+)
+from ratelimit._engine.top import TopQuery
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Shortcut
 
@@ -88,3 +99,9 @@ class Admin(ABC):
 
     @abstractmethod
     async def list_overrides(self, runtime: Runtime, name: str | None) -> list[Override]: ...
+
+    @abstractmethod
+    async def top(self, runtime: Runtime, query: TopQuery) -> list[TopKey]: ...
+
+    @abstractmethod
+    async def why(self, runtime: Runtime, text: str) -> list[Explanation]: ...

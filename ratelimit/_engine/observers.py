@@ -5,14 +5,15 @@ from typing import TypeAlias
 
 from ratelimit._core import Charge, Group, Outcome, Verdict
 from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._stores import History
 
 Observer: TypeAlias = Callable[[Sequence[Group], Sequence[Outcome]], None]
 """Sees every group that was decided, before the denials of shadow limiters are excused."""
 
 
 class Observers:
-    def __init__(self, *observers: Observer) -> None:
-        self._observers = list(observers)
+    def __init__(self, history: History | None, *others: Observer) -> None:
+        self._observers = [history.observe, *others] if history else others
         self._has_shadows = False
 
     def expect(self, limiters: Mapping[str, LimiterConfig]) -> None:

@@ -26,17 +26,26 @@ _NO_OVERRIDES: Final = Overrides(time.time_ns)
 
 
 class StoreEngine(Engine):
-    def __init__(self, store: Store, limiters: Mapping[str, LimiterConfig], *, with_overrides: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        limiters: Mapping[str, LimiterConfig],
+        *,
+        with_overrides: bool,
+        top_keys: bool = False,
+    ) -> None:
         """The library's own limiters have their rule in code, and so go without overrides."""
         self._store, self._with_overrides = store, with_overrides
-        self._backend = backend_of(store)
-        self.planner = Planner(limiters, self._backend.overrides if with_overrides else _NO_OVERRIDES)
-        self.observers = Observers()
+        self.backend = backend_of(store)
+        self.planner = Planner(limiters, self.backend.overrides if with_overrides else _NO_OVERRIDES)
+        self.history = self.backend.history if top_keys else None
+        self.observers = Observers(self.history)
         self.observers.expect(limiters)
         self._overrides_due = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(StoreEngine, with_overrides=self._with_overrides), (self._store, self.planner.limiters)
+        build = partial(StoreEngine, with_overrides=self._with_overrides, top_keys=self.history is not None)
+        return build, (self._store, self.planner.limiters)
 
     async def catch_up(self, runtime: Runtime) -> None:
         """Keep the overrides fresh with no background task. While the store is away, the known ones stay."""
@@ -44,14 +53,16 @@ class StoreEngine(Engine):
             try:
                 await self.planner.overrides.refresh(runtime, _OVERRIDE_AGE / 2)
             except StoreError as error:
-                self._backend.report(StoreError(f"cannot follow changes to overrides: {error}"))
+                self.backend.report(StoreError(f"cannot follow changes to overrides: {error}"))
             self._overrides_due = now + _OVERRIDE_AGE
 
     def _home(self, limit: Limit) -> Backend:
-        return self._backend
+        return self.backend
 
     async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
-        self.observers.conclude(groups, outcomes := await self._backend.decide(runtime, groups))
+        self.observers.conclude(groups, outcomes := await self.backend.decide(runtime, groups))
+        if self.history:
+            self.history.share_soon()
         return outcomes
 
     async def carry_out(self, runtime: Runtime, make: Callable[..., Plan[T]], *arguments: object) -> T:

@@ -5,7 +5,7 @@ from typing import Literal, Protocol, Self, Unpack, overload, runtime_checkable
 
 from ratelimit._base import Duration, RateLimitError
 from ratelimit._core import MultiResult, Result
-from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Order, Override, Take, TopKey
 from ratelimit._limiters.client import ClientPolicy, GroupOptions, NamedCharges
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
 from ratelimit._limiters.reservation import AsyncReservation
@@ -117,6 +117,16 @@ class RateLimitClient(Protocol):
     async def inspect(
         self, limiter: str, key: str | None = None, *, tier: str | None = None
     ) -> Inspection: ...
+    async def top(
+        self,
+        limiter: str | None = None,
+        *,
+        by: Order = "denied",
+        since: Duration = 300,
+        size: int = 20,
+        containing: str = "",
+    ) -> list[TopKey]: ...
+    async def why(self, text: str) -> list[Explanation]: ...
     async def close(self) -> None: ...
     async def __aenter__(self) -> Self: ...
     async def __aexit__(self, *_: object) -> None: ...

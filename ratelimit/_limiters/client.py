@@ -25,12 +25,17 @@ from ratelimit._engine import (
     BatchItem,
     Check,
     Engine,
+    Explanation,
     GroupCall,
     Inspection,
     LimiterInfo,
+    Order,
     Override,
     Take,
+    TopKey,
+    TopQuery,
     check_line,
+    check_query,
 )
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Member, Single
 from ratelimit._limiters.reservation import AsyncReservation, Reservation
@@ -110,6 +115,18 @@ class ClientMethods(ABC):
         return await self._admin.set_override(
             self._runtime, *_subject(limiter, key), str(limit), burst, length
         )
+
+    async def _top(
+        self, limiter: str | None, by: Order, since: Duration, size: int, containing: str
+    ) -> list[TopKey]:
+        query = TopQuery(
+            _name(limiter) if limiter else "",
+            by,
+            positive_microseconds(since, "since"),
+            check_n(size),
+            containing and check_key(containing),
+        )
+        return await self._admin.top(self._runtime, check_query(query))
 
 
 class SyncClientMethods(ClientMethods):
@@ -212,6 +229,22 @@ class SyncClientMethods(ClientMethods):
             self._admin.inspect(self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier)
         )
 
+    def top(
+        self,
+        limiter: str | None = None,
+        *,
+        by: Order = "denied",
+        since: Duration = 300,
+        size: int = 20,
+        containing: str = "",
+    ) -> list[TopKey]:
+        """The keys that were denied most, or used most, in the last `since` seconds. This needs `admin`."""
+        return run_sync(self._top(limiter, by, since, size, containing))
+
+    def why(self, text: str) -> list[Explanation]:
+        """How each recent key that contains the text stands, and what would lift its denial."""
+        return run_sync(self._admin.why(self._runtime, check_key(text)))
+
     def close(self) -> None:
         run_sync(self._close())
 
@@ -304,6 +337,20 @@ class AsyncClientMethods(ClientMethods):
         return await self._admin.inspect(
             self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier
         )
+
+    async def top(
+        self,
+        limiter: str | None = None,
+        *,
+        by: Order = "denied",
+        since: Duration = 300,
+        size: int = 20,
+        containing: str = "",
+    ) -> list[TopKey]:
+        return await self._top(limiter, by, since, size, containing)
+
+    async def why(self, text: str) -> list[Explanation]:
+        return await self._admin.why(self._runtime, check_key(text))
 
     async def close(self) -> None:
         await self._close()

@@ -39,10 +39,15 @@ class Embedded(ClientMethods):
         self._store = store if isinstance(store, Store) else settings.open_store(clock, on_error)
         for limiter in settings.limiters.values():
             backend_of(self._store).check(limiter.limit, self._runtime)
-        self._engine = engine = StoreEngine(self._store, settings.limiters, with_overrides=True)
+        self._engine = engine = StoreEngine(
+            self._store, settings.limiters, with_overrides=True, top_keys=settings.top_keys
+        )
+        self._history = engine.history
         self._admin = StoreAdmin(engine)
 
     async def _close(self) -> None:
+        if self._history:
+            await self._history.share(self._runtime)
         if self._owns_store:
             await backend_of(self._store).close(self._runtime)
 

@@ -2,12 +2,14 @@
 
 from ratelimit._stores.backend import Backend, Shortcut, Store, backend_of
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter, blind_verdict
+from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History
 from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.spanning import decide_across
 from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._stores.overrides import Overrides, StoredOverride
 
 __all__ = [
-    "Backend", "ErrorHandler", "MemoryBackend", "MemoryStore", "Overrides", "Reporter", "Shortcut", "Store",
-    "StoredOverride", "backend_of", "blind_verdict", "decide_across",
+    "HISTORY_LENGTH", "MINUTE", "Backend", "ErrorHandler", "History", "MemoryBackend", "MemoryStore",
+    "Overrides", "Reporter", "Shortcut", "Store", "StoredOverride", "backend_of", "blind_verdict",
+    "decide_across",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Limit, Mode, Outcome, Result
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._stores.history import History
 from ratelimit._stores.overrides import Overrides
 
 
@@ -14,6 +15,7 @@ class Backend(ABC):
     """What stands behind a store."""
 
     overrides: Overrides
+    history: History
     batches_in_flight = 0
     """How many a caller of `decide_together` should keep. 0 if a decision never suspends."""
 

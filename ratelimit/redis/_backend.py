@@ -18,12 +18,13 @@ from ratelimit._base import (
     positive_microseconds,
 )
 from ratelimit._core import BUCKET, UNBLOCK, Charge, Group, Limit, Outcome
-from ratelimit._runtime import ASYNCIO, PerLoop, Runtime
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime
 from ratelimit._stores import Backend, ErrorHandler, MemoryBackend, Reporter
 from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, CallBatcher
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
+from ratelimit.redis._history import SharedHistory
 from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored
 from ratelimit.redis._overrides import SharedOverrides
 from ratelimit.redis._transport import (
@@ -66,6 +67,10 @@ class RedisBackend(Backend):
         self._batcher = PerLoop(lambda: CallBatcher(partial(self.decide_together, ASYNCIO)))
         self.clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
+        only_async = isinstance(self._topology, GivenClient) and not self._topology.blocking
+        self.history = SharedHistory(
+            self.overrides.now, self._router, self._keyspace, ASYNCIO if only_async else BLOCKING
+        )
 
     def _test_time(self) -> int:
         return nanoseconds_of(self.clock)() // 1000 if self.clock else 0

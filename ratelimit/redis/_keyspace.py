@@ -62,6 +62,10 @@ class Keyspace:
             f"{self._root}@overrides:{part}:{{overrides}}".encode() for part in ("table", "expiries", "log")
         ]
 
+    def history(self, minute: int) -> list[bytes]:
+        """The keys of one Unix minute's summaries, and of what each process last wrote. They share a slot."""
+        return [f"{self._root}@history:{part}:{{{minute}}}".encode() for part in ("summaries", "writers")]
+
     def pattern(self, limit: Limit) -> bytes:
         """Matches every counter of one limit, and nothing else."""
         return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.key_prefix).encode() + b"*"

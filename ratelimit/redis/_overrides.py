@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, Final
 
-from ratelimit._base import StoreError, quoted
+from ratelimit._base import quoted
 from ratelimit._core import check_key
 from ratelimit._runtime import PerLoop, PerProcess, Runtime
 from ratelimit._stores import Overrides, StoredOverride
@@ -136,10 +136,7 @@ class SharedOverrides(Overrides):
             )
 
     async def _send(self, runtime: Runtime, command: Command) -> Any:
-        (reply,) = await self._router.send(runtime, [(slot_of_stored(self._keys[0]), command)])
-        if isinstance(reply, StoreError):
-            raise reply
-        return reply
+        return await self._router.ask(runtime, slot_of_stored(self._keys[0]), command)
 
 
 def _take_up(flat: list[bytes], overrides: Overrides, fields: dict[bytes, None]) -> None:

@@ -49,6 +49,30 @@ RULE_SOURCE_OVERRIDE: RuleSource.ValueType  # 3
 """An override for the key."""
 Global___RuleSource: _TypeAlias = RuleSource  # noqa: Y015
 
+class _TopOrder:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TopOrderEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TopOrder.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TOP_ORDER_UNSPECIFIED: _TopOrder.ValueType  # 0
+    """The same as TOP_ORDER_DENIED."""
+    TOP_ORDER_DENIED: _TopOrder.ValueType  # 1
+    """Denied calls."""
+    TOP_ORDER_USED: _TopOrder.ValueType  # 2
+    """Units charged."""
+
+class TopOrder(_TopOrder, metaclass=_TopOrderEnumTypeWrapper):
+    """What the top keys are ordered by."""
+
+TOP_ORDER_UNSPECIFIED: TopOrder.ValueType  # 0
+"""The same as TOP_ORDER_DENIED."""
+TOP_ORDER_DENIED: TopOrder.ValueType  # 1
+"""Denied calls."""
+TOP_ORDER_USED: TopOrder.ValueType  # 2
+"""Units charged."""
+Global___TopOrder: _TypeAlias = TopOrder  # noqa: Y015
+
 @_typing.final
 class AdminServiceListLimitersRequest(_message.Message):
     """Asks for the limiters."""
@@ -501,3 +525,356 @@ class AdminServiceInspectResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AdminServiceInspectResponse: _TypeAlias = AdminServiceInspectResponse  # noqa: Y015
+
+@_typing.final
+class AdminServiceTopRequest(_message.Message):
+    """Asks for the top keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    CONTAINING_FIELD_NUMBER: _builtins.int
+    WITH_RATES_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """When empty, every limiter that the token reaches. For Envoy's plain rules,
+    the start of a name is enough, such as "@envoy".
+    """
+    by: Global___TopOrder.ValueType
+    """The highest come first."""
+    size: _builtins.int
+    """How many keys: 20 when 0, and at most 1,000."""
+    containing: _builtins.str
+    """Only keys that contain this text, in any case."""
+    with_rates: _builtins.bool
+    """Send `rates` too."""
+    @_builtins.property
+    def since(self) -> _duration_pb2.Duration:
+        """How far to look back: 5 minutes when unset, and at most an hour. Every
+        minute of the clock that overlaps that time counts in full.
+        """
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        by: Global___TopOrder.ValueType = ...,
+        since: _duration_pb2.Duration | None = ...,
+        size: _builtins.int = ...,
+        containing: _builtins.str = ...,
+        with_rates: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "containing", b"containing", "limiter", b"limiter", "since", b"since", "size", b"size", "with_rates", b"with_rates"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceTopRequest: _TypeAlias = AdminServiceTopRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceTopResponse(_message.Message):
+    """The top keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    RATES_FIELD_NUMBER: _builtins.int
+    RATES_START_FIELD_NUMBER: _builtins.int
+    RATES_STEP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopKey]:
+        """The highest first."""
+
+    @_builtins.property
+    def rates(self) -> _containers.RepeatedCompositeFieldContainer[Global___LimiterRates]:
+        """For the 100 busiest limiters, in the order of their names."""
+
+    @_builtins.property
+    def rates_start(self) -> _timestamp_pb2.Timestamp:
+        """When the first step of `rates` began. The last is still going on."""
+
+    @_builtins.property
+    def rates_step(self) -> _duration_pb2.Duration:
+        """The length of each step: 5 seconds, or what makes at most 60 steps."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[Global___TopKey] | None = ...,
+        rates: _abc.Iterable[Global___LimiterRates] | None = ...,
+        rates_start: _timestamp_pb2.Timestamp | None = ...,
+        rates_step: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rates_start", b"rates_start", "rates_step", b"rates_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "rates", b"rates", "rates_start", b"rates_start", "rates_step", b"rates_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceTopResponse: _TypeAlias = AdminServiceTopResponse  # noqa: Y015
+
+@_typing.final
+class TopKey(_message.Message):
+    """What happened to one key of one limiter. No count is ever too high."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ReasonsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    KEY_TEXT_FIELD_NUMBER: _builtins.int
+    DENIED_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    REASONS_FIELD_NUMBER: _builtins.int
+    DENIED_ERROR_FIELD_NUMBER: _builtins.int
+    USED_ERROR_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """Or, for one of Envoy's plain rules, "@envoy:" followed by its domain and path."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    key_text: _builtins.str
+    """The key as the command line prints and accepts it."""
+    denied: _builtins.int
+    """Calls."""
+    used: _builtins.int
+    """Units."""
+    denied_error: _builtins.int
+    """The most by which `denied` is too low."""
+    used_error: _builtins.int
+    """The most by which `used` is too low."""
+    @_builtins.property
+    def reasons(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The denials by reason: "limit", "blocked", "concurrency", "never", "queue",
+        "outage", or "shadow" for those that were not enforced.
+        """
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+        key_text: _builtins.str = ...,
+        denied: _builtins.int = ...,
+        used: _builtins.int = ...,
+        reasons: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        denied_error: _builtins.int = ...,
+        used_error: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "denied", b"denied", "denied_error", b"denied_error", "key", b"key", "key_text", b"key_text", "limiter", b"limiter", "reasons", b"reasons", "used", b"used", "used_error", b"used_error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___TopKey: _TypeAlias = TopKey  # noqa: Y015
+
+@_typing.final
+class LimiterRates(_message.Message):
+    """The decisions of one limiter, with a number for each step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    DENIED_FIELD_NUMBER: _builtins.int
+    SHADOW_DENIED_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """As in TopKey."""
+    @_builtins.property
+    def allowed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that fitted."""
+
+    @_builtins.property
+    def denied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that were denied."""
+
+    @_builtins.property
+    def shadow_denied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that would have been denied, but for shadow mode."""
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        allowed: _abc.Iterable[_builtins.int] | None = ...,
+        denied: _abc.Iterable[_builtins.int] | None = ...,
+        shadow_denied: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "denied", b"denied", "limiter", b"limiter", "shadow_denied", b"shadow_denied"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimiterRates: _TypeAlias = LimiterRates  # noqa: Y015
+
+@_typing.final
+class AdminServiceWhyRequest(_message.Message):
+    """Asks about a customer, an address or any other part of a key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Looked for in any case, in the keys of the last hour and in the overrides."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceWhyRequest: _TypeAlias = AdminServiceWhyRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceWhyResponse(_message.Message):
+    """At most 20 explanations."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPLANATIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def explanations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation]:
+        """Keys that are denied now come first, and then those denied most."""
+
+    def __init__(
+        self,
+        *,
+        explanations: _abc.Iterable[Global___Explanation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["explanations", b"explanations"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceWhyResponse: _TypeAlias = AdminServiceWhyResponse  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    """Why one key of one limiter is denied, or was, or that it is not."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMITER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    KEY_TEXT_FIELD_NUMBER: _builtins.int
+    DENIED_FIELD_NUMBER: _builtins.int
+    DENIED_NOW_FIELD_NUMBER: _builtins.int
+    SENTENCES_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    limiter: _builtins.str
+    """As in TopKey."""
+    key: _builtins.str
+    """When absent, the limiter's shared state."""
+    key_text: _builtins.str
+    """The key as the command line prints and accepts it."""
+    denied: _builtins.int
+    """Calls in the last hour, as in TopKey."""
+    denied_now: _builtins.bool
+    """Whether a call of one unit would be denied now."""
+    @_builtins.property
+    def sentences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For people to read. Their wording can change."""
+
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Command lines, any of which would lift the denial."""
+
+    def __init__(
+        self,
+        *,
+        limiter: _builtins.str = ...,
+        key: _builtins.str | None = ...,
+        key_text: _builtins.str = ...,
+        denied: _builtins.int = ...,
+        denied_now: _builtins.bool = ...,
+        sentences: _abc.Iterable[_builtins.str] | None = ...,
+        commands: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "commands", b"commands", "denied", b"denied", "denied_now", b"denied_now", "key", b"key", "key_text", b"key_text", "limiter", b"limiter", "sentences", b"sentences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
+
+@_typing.final
+class AdminServiceStoreHealthRequest(_message.Message):
+    """Asks about the store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceStoreHealthRequest: _TypeAlias = AdminServiceStoreHealthRequest  # noqa: Y015
+
+@_typing.final
+class AdminServiceStoreHealthResponse(_message.Message):
+    """The store, as this server sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    REACHABLE_FIELD_NUMBER: _builtins.int
+    DOWN_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"memory" or "redis"."""
+    reachable: _builtins.bool
+    """Whether every part of it has just answered."""
+    @_builtins.property
+    def down(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of the parts that are taken to be down."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        reachable: _builtins.bool = ...,
+        down: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "kind", b"kind", "reachable", b"reachable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminServiceStoreHealthResponse: _TypeAlias = AdminServiceStoreHealthResponse  # noqa: Y015

@@ -62,6 +62,21 @@ class AdminServiceStub(object):
                 request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.SerializeToString,
                 response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.FromString,
                 _registered_method=True)
+        self.Top = channel.unary_unary(
+                '/ratelimit.v1.AdminService/Top',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopResponse.FromString,
+                _registered_method=True)
+        self.Why = channel.unary_unary(
+                '/ratelimit.v1.AdminService/Why',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyResponse.FromString,
+                _registered_method=True)
+        self.StoreHealth = channel.unary_unary(
+                '/ratelimit.v1.AdminService/StoreHealth',
+                request_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthRequest.SerializeToString,
+                response_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -107,6 +122,28 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Top(self, request, context):
+        """The keys that were denied most, or used most, on all servers and embedded
+        clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Why(self, request, context):
+        """Finds recent keys that contain a text, and explains how each stands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StoreHealth(self, request, context):
+        """Whether this server reaches its store now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -134,6 +171,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.FromString,
                     response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.SerializeToString,
+            ),
+            'Top': grpc.unary_unary_rpc_method_handler(
+                    servicer.Top,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopResponse.SerializeToString,
+            ),
+            'Why': grpc.unary_unary_rpc_method_handler(
+                    servicer.Why,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyResponse.SerializeToString,
+            ),
+            'StoreHealth': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreHealth,
+                    request_deserializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthRequest.FromString,
+                    response_serializer=ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -274,6 +326,87 @@ class AdminService(object):
             '/ratelimit.v1.AdminService/Inspect',
             ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectRequest.SerializeToString,
             ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceInspectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Top(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/Top',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceTopResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Why(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/Why',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceWhyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreHealth(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ratelimit.v1.AdminService/StoreHealth',
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthRequest.SerializeToString,
+            ratelimit_dot_v1_dot_admin__service__pb2.AdminServiceStoreHealthResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,14 @@ class AdminServiceStub:
     """The overrides in force, by limiter and key, at most 1,000 at a time."""
     Inspect: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceInspectRequest, _admin_service_pb2.AdminServiceInspectResponse]
     """The rule in force for one key, and what it has used. It charges nothing."""
+    Top: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceTopRequest, _admin_service_pb2.AdminServiceTopResponse]
+    """The keys that were denied most, or used most, on all servers and embedded
+    clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+    """
+    Why: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceWhyRequest, _admin_service_pb2.AdminServiceWhyResponse]
+    """Finds recent keys that contain a text, and explains how each stands."""
+    StoreHealth: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceStoreHealthRequest, _admin_service_pb2.AdminServiceStoreHealthResponse]
+    """Whether this server reaches its store now."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -71,6 +79,14 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """The overrides in force, by limiter and key, at most 1,000 at a time."""
     Inspect: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceInspectRequest, _admin_service_pb2.AdminServiceInspectResponse]  # type: ignore[assignment]
     """The rule in force for one key, and what it has used. It charges nothing."""
+    Top: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceTopRequest, _admin_service_pb2.AdminServiceTopResponse]  # type: ignore[assignment]
+    """The keys that were denied most, or used most, on all servers and embedded
+    clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+    """
+    Why: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceWhyRequest, _admin_service_pb2.AdminServiceWhyResponse]  # type: ignore[assignment]
+    """Finds recent keys that contain a text, and explains how each stands."""
+    StoreHealth: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdminServiceStoreHealthRequest, _admin_service_pb2.AdminServiceStoreHealthResponse]  # type: ignore[assignment]
+    """Whether this server reaches its store now."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For operators. Every method needs a token with the role `admin` or, on a
@@ -120,5 +136,31 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.AdminServiceInspectResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceInspectResponse]]:
         """The rule in force for one key, and what it has used. It charges nothing."""
+
+    @_abc_1.abstractmethod
+    def Top(
+        self,
+        request: _admin_service_pb2.AdminServiceTopRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceTopResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceTopResponse]]:
+        """The keys that were denied most, or used most, on all servers and embedded
+        clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+        """
+
+    @_abc_1.abstractmethod
+    def Why(
+        self,
+        request: _admin_service_pb2.AdminServiceWhyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceWhyResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceWhyResponse]]:
+        """Finds recent keys that contain a text, and explains how each stands."""
+
+    @_abc_1.abstractmethod
+    def StoreHealth(
+        self,
+        request: _admin_service_pb2.AdminServiceStoreHealthRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.AdminServiceStoreHealthResponse, _abc.Awaitable[_admin_service_pb2.AdminServiceStoreHealthResponse]]:
+        """Whether this server reaches its store now."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

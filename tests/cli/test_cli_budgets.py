@@ -159,6 +159,7 @@ def test_inspect_shows_the_rule_its_source_the_usage_and_a_block(ask):
         "left     0",
         "resets   at 2027-01-16T00:00:00Z",
         "blocked  for 30.000s",
+        "tiers    pro (10/day)",
     ]
 
 
@@ -182,7 +183,7 @@ def test_a_key_stays_one_line_of_text(ask):
         ask("reset tpm", ODD_KEY),
     ]
     for outcome in outcomes:
-        assert repr(ODD_KEY) in outcome.output.splitlines()[-1]
+        assert "'escaped:a%20b=1:2%0A%1B%5B2J%E2%80%A8'" in outcome.output.splitlines()[-1]
 
 
 def test_a_mistake_exits_2_names_its_cause_and_changes_nothing(ask):

@@ -137,7 +137,7 @@ TREATMENTS = {
 
 
 def without_waits(output):
-    return re.sub(r"retry in [\d.]+s", "retry in ...", output)
+    return re.sub(r"(retry in|most recently) [\d.]+ ?s", r"\1 ...", output)
 
 
 def prose_of(page):

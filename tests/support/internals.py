@@ -28,6 +28,7 @@ from ratelimit._core.limit import Limit
 from ratelimit._core.limit_text import parse_limit
 from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
+from ratelimit._core.sketch import CAPACITY, Sketch
 from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Run, Ticket
 from ratelimit._engine import plans as plans_module
 from ratelimit._engine.calls import MAX_BATCH_ITEMS
@@ -44,6 +45,7 @@ from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._stores.overrides import StoredOverride
 from ratelimit._wire import read_result
+from ratelimit.redis import _history as shared_history_module
 from ratelimit.redis import _script as script_module
 from ratelimit.redis._batcher import MAX_BATCH
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
@@ -65,6 +67,8 @@ from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.reload import _POLLS_PER_RETRY, FileSource
 from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
+from ratelimit_server._config.xds.discovery_pb2 import RateLimitConfig
+from ratelimit_server._config.xds.resources import TYPE_URL, read_resources
 from ratelimit_server._listeners.fast import connection, decisions, framing, listener
 from ratelimit_server._listeners.http import listener as http_listener_module
 from ratelimit_server._listeners.http.api import MAX_BODY_BYTES

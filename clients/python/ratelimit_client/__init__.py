@@ -1,7 +1,7 @@
 """The SDK: limiters that live on a server, with the same interfaces as local ones."""
 
 from ratelimit._base import AccessDeniedError, InvalidRequestError, UnknownLimiterError
-from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Override, Take, TopKey
 from ratelimit._limiters import AsyncKeyed as AsyncRemoteKeyedLimiter
 from ratelimit._limiters import AsyncReservation, Reservation
 from ratelimit._limiters import AsyncSingle as AsyncRemoteLimiter
@@ -19,6 +19,7 @@ __all__ = [
     "AsyncReservation",
     "Check",
     "Client",
+    "Explanation",
     "Inspection",
     "InvalidRequestError",
     "LimiterInfo",
@@ -27,6 +28,7 @@ __all__ = [
     "RemoteLimiter",
     "Reservation",
     "Take",
+    "TopKey",
     "UnknownLimiterError",
     "UnreachableError",
 ]

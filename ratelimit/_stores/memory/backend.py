@@ -38,6 +38,7 @@ from ratelimit._core import (
 from ratelimit._runtime import Runtime, fork_safe_lock
 from ratelimit._stores.backend import Backend, Shortcut
 from ratelimit._stores.fail_policy import fall_back
+from ratelimit._stores.history import History
 from ratelimit._stores.memory.groups import Record, Step, decide_group, decide_with_record
 from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.table import Table
@@ -63,6 +64,7 @@ class MemoryBackend(Backend):
         self.nanoseconds = nanoseconds
         self.lock = fork_safe_lock()  # Only its owner can release it, which `shortcut` relies on.
         self.overrides = Overrides(nanoseconds)
+        self.history = History(self.overrides.now)
         self._blocked_until = 0
         """From then on no key is blocked, so no call need look."""
 

@@ -73,6 +73,13 @@ class Router:
                 return [parcel.reply for parcel in parcels]
             await runtime.gather([self._deliver(runtime, *load, deadline) for load in by_node.items()])
 
+    async def ask(self, runtime: Runtime, slot: int, command: Command) -> Any:
+        """Send one command, and raise its StoreError."""
+        (reply,) = await self.send(runtime, [(slot, command)])
+        if isinstance(reply, StoreError):
+            raise reply
+        return reply
+
     async def _deliver(self, runtime: Runtime, node: Node, parcels: list[_Parcel], deadline: float) -> None:
         commands: list[Command] = []
         for parcel in parcels:

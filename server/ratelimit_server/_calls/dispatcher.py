@@ -46,7 +46,8 @@ class Dispatcher:
         self.waiting = 0
         """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
         self.metrics = Metrics()
-        self.observers = Observers(self.metrics.count_decisions)
+        self.history = backend.history if settings.top_keys else None
+        self.observers = Observers(self.history, self.metrics.count_decisions)
         self.tracing: Tracing | None = None
         if settings.tracing:
             from ratelimit_server._telemetry import tracing as _tracing
@@ -75,7 +76,7 @@ class Dispatcher:
     def _scope_of(self, token: Token) -> Scope:
         reach = (token.limiters or ()) if token.narrowed else None
         planner = Planner(self.settings.limiters, self.backend.overrides, token.digest.hex(), reach)
-        return Scope(self.settings, token, self.metrics, planner)
+        return Scope(self.settings, token, self.metrics, planner, self.history)
 
     def scope(self, caller: Caller) -> Scope:
         """Authenticate a call. This comes before its request is parsed."""

@@ -11,7 +11,7 @@ from grpc import StatusCode
 
 from ratelimit._core import Group, Outcome
 from ratelimit._engine import Plan, Planner
-from ratelimit._stores import Backend
+from ratelimit._stores import Backend, History
 from ratelimit_server._calls.errors import CallError, invalid
 from ratelimit_server._config import Settings, Token
 from ratelimit_server._telemetry import Metrics
@@ -48,6 +48,8 @@ class Scope:
     token: Token
     metrics: Metrics
     planner: Planner
+    history: History | None
+    """None if top keys are off."""
 
     def require_admin(self) -> None:
         if self.token.admin:

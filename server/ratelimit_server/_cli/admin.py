@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
+from ratelimit._base import moment
 from ratelimit._core import UNLIMITED
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, Tier, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with
-from ratelimit_server._cli.output import lasting, moment, show, span, table, whose
+from ratelimit_server._cli.hints import mention_near_keys, tiers_of
+from ratelimit_server._cli.output import lasting, show, span, table, whose
 
 commands = typer.Typer()
 
@@ -35,6 +37,8 @@ def inspect(
     """Show the rule in force for a key, and what it has used."""
     with remote.connected() as client:
         found = client.inspect(limiter, key, tier=tier)
+        mention_near_keys(client, limiter, key)
+        tiers = tiers_of(client, limiter)
     sources = {"tier": f"tier {tier}", "override": f"override, {lasting(found.override_expires_at)}"}
     debt = f", {found.used - found.limit} over" if found.used > found.limit else ""
     unlimited = found.limit == UNLIMITED
@@ -48,6 +52,9 @@ def inspect(
         rows.append(("resets", f"at {moment(found.reset_at)}"))
     if found.blocked_for:
         rows.append(("blocked", f"for {span(found.blocked_for)}"))
+    if tiers:
+        listed = ", ".join(f"{name} ({text})" for name, text in tiers.items())
+        rows.append(("tiers", listed + ("" if tier else "; --tier NAME judges by one of them")))
     show(table(rows), asdict(found), as_json)
 
 

@@ -3,11 +3,11 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import typer
 
+from ratelimit._base import key_text, moment
 from ratelimit._core import UNLIMITED
 
 if TYPE_CHECKING:
@@ -43,12 +43,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def whose(key: str | None) -> str:
-    """Name the key in full, so that it can be copied. It is escaped, so that it stays on one line."""
-    return "the shared state" if key is None else f"key {key!r}"
-
-
-def moment(unix_seconds: float) -> str:
-    return f"{datetime.fromtimestamp(math.ceil(unix_seconds), UTC):%Y-%m-%dT%H:%M:%SZ}"
+    """Name the key in full, in a form that every command accepts back."""
+    return "the shared state" if key is None else f"key '{key_text(key)}'"
 
 
 def span(seconds: float) -> str:

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
+from ratelimit._base import key_from_text, key_text
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with
+from ratelimit_server._cli.hints import mention_near_keys
 from ratelimit_server._cli.output import lasting, show, table, whose
 
 commands = typer.Typer(name="override", help="Give one key a limit of its own.", no_args_is_help=True)
@@ -36,7 +38,9 @@ def set_override(
     if len(keys) > 1:
         exit_with(Status.MISTAKE, "give one KEY and one LIMIT; put quotes around a limit that has spaces")
     with remote.connected() as client:
-        made = client.set_override(limiter, keys[0] if keys else None, limit, burst=burst, ttl=seconds(ttl))
+        key = key_from_text(keys[0]) if keys else None
+        made = client.set_override(limiter, key, limit, burst=burst, ttl=seconds(ttl))
+        mention_near_keys(client, limiter, key)
     text = f"overrode {limiter}: {whose(made.key)} has {made.rule}, {lasting(made.expires_at)}"
     if made.key is None:
         text += (
@@ -69,7 +73,12 @@ def list_overrides(
     with remote.connected() as client:
         overrides = client.list_overrides(limiter)
     rows = [
-        (one.limiter, "(shared)" if one.key is None else repr(one.key), one.rule, lasting(one.expires_at))
+        (
+            one.limiter,
+            "(shared)" if one.key is None else f"'{key_text(one.key)}'",
+            one.rule,
+            lasting(one.expires_at),
+        )
         for one in overrides
     ]
     text = table([("LIMITER", "KEY", "LIMIT", "LASTS"), *rows]) if rows else "no overrides"

@@ -20,6 +20,7 @@ _SWEEP_INTERVAL: Final = 0.05
 _HEALTH_INTERVAL: Final = 0.5
 _PUBLISH_INTERVAL: Final = 1.0
 _OVERRIDE_INTERVAL: Final = 0.25
+_HISTORY_INTERVAL: Final = 1.0
 
 _log = logging.getLogger("ratelimit")
 
@@ -51,6 +52,7 @@ class Server:
         await self.chores.start("overrides", self._refresh_overrides)
         await self.chores.start("sweep", self._sweep)
         await self.chores.start("metrics", self._publish)
+        await self.chores.start("history", self._share_history)
         self.addresses = {}
         try:
             for key, address in self._settings.addresses.items():
@@ -83,6 +85,7 @@ class Server:
     async def stop(self) -> None:
         await self.begin_stop()
         await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
+        await self._share_history()
         self._exposition.publish()
         if self._statsd:
             await asyncio.to_thread(self._statsd.close)
@@ -115,6 +118,10 @@ class Server:
                 if warning := await self._backend.warning(ASYNCIO):
                     _log.warning("%s", warning)
         return _OVERRIDE_INTERVAL
+
+    async def _share_history(self) -> float:
+        await self._backend.history.share(ASYNCIO)
+        return _HISTORY_INTERVAL
 
     async def _sweep(self) -> float:
         more_is_due = self._backend.sweep()

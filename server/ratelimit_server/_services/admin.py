@@ -13,10 +13,11 @@ from ratelimit._engine import (
     set_override,
 )
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Backend
+from ratelimit._stores import Backend, MemoryBackend
 from ratelimit._wire import read_time, write_time
 from ratelimit.v1 import admin_service_pb2 as admin
 from ratelimit_server._calls import DecisionPlan, Scope, StoreTask, methods_of, responding
+from ratelimit_server._services.top import top, why
 
 _PAGE: Final = 1000
 
@@ -109,6 +110,17 @@ def _inspect(scope: Scope, request: admin.AdminServiceInspectRequest) -> Decisio
     )
 
 
+def _store_health(scope: Scope, _: object) -> StoreTask:
+    scope.require_admin()
+
+    async def probe(response: admin.AdminServiceStoreHealthResponse, backend: Backend) -> None:
+        response.kind = "memory" if isinstance(backend, MemoryBackend) else "redis"
+        response.reachable = await backend.reachable(ASYNCIO)
+        response.down.extend(node for node, is_down in backend.breakers().items() if is_down)
+
+    return probe
+
+
 RPCS: Final = methods_of(
     admin.DESCRIPTOR.services_by_name["AdminService"],
     ListLimiters=_list_limiters,
@@ -116,4 +128,7 @@ RPCS: Final = methods_of(
     ClearOverride=_clear_override,
     ListOverrides=_list_overrides,
     Inspect=_inspect,
+    Top=top,
+    Why=why,
+    StoreHealth=_store_health,
 )

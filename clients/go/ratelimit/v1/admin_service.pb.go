@@ -80,6 +80,59 @@ func (RuleSource) EnumDescriptor() ([]byte, []int) {
 	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{0}
 }
 
+// What the top keys are ordered by.
+type TopOrder int32
+
+const (
+	// The same as TOP_ORDER_DENIED.
+	TopOrder_TOP_ORDER_UNSPECIFIED TopOrder = 0
+	// Denied calls.
+	TopOrder_TOP_ORDER_DENIED TopOrder = 1
+	// Units charged.
+	TopOrder_TOP_ORDER_USED TopOrder = 2
+)
+
+// Enum value maps for TopOrder.
+var (
+	TopOrder_name = map[int32]string{
+		0: "TOP_ORDER_UNSPECIFIED",
+		1: "TOP_ORDER_DENIED",
+		2: "TOP_ORDER_USED",
+	}
+	TopOrder_value = map[string]int32{
+		"TOP_ORDER_UNSPECIFIED": 0,
+		"TOP_ORDER_DENIED":      1,
+		"TOP_ORDER_USED":        2,
+	}
+)
+
+func (x TopOrder) Enum() *TopOrder {
+	p := new(TopOrder)
+	*p = x
+	return p
+}
+
+func (x TopOrder) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TopOrder) Descriptor() protoreflect.EnumDescriptor {
+	return file_ratelimit_v1_admin_service_proto_enumTypes[1].Descriptor()
+}
+
+func (TopOrder) Type() protoreflect.EnumType {
+	return &file_ratelimit_v1_admin_service_proto_enumTypes[1]
+}
+
+func (x TopOrder) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TopOrder.Descriptor instead.
+func (TopOrder) EnumDescriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{1}
+}
+
 // Asks for the limiters.
 type AdminServiceListLimitersRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -914,6 +967,648 @@ func (x *AdminServiceInspectResponse) GetBlockedFor() *durationpb.Duration {
 	return nil
 }
 
+// Asks for the top keys.
+type AdminServiceTopRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When empty, every limiter that the token reaches. For Envoy's plain rules,
+	// the start of a name is enough, such as "@envoy".
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// The highest come first.
+	By TopOrder `protobuf:"varint,2,opt,name=by,proto3,enum=ratelimit.v1.TopOrder" json:"by,omitempty"`
+	// How far to look back: 5 minutes when unset, and at most an hour. Every
+	// minute of the clock that overlaps that time counts in full.
+	Since *durationpb.Duration `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	// How many keys: 20 when 0, and at most 1,000.
+	Size int32 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	// Only keys that contain this text, in any case.
+	Containing string `protobuf:"bytes,5,opt,name=containing,proto3" json:"containing,omitempty"`
+	// Send `rates` too.
+	WithRates     bool `protobuf:"varint,6,opt,name=with_rates,json=withRates,proto3" json:"with_rates,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceTopRequest) Reset() {
+	*x = AdminServiceTopRequest{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceTopRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceTopRequest) ProtoMessage() {}
+
+func (x *AdminServiceTopRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceTopRequest.ProtoReflect.Descriptor instead.
+func (*AdminServiceTopRequest) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *AdminServiceTopRequest) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *AdminServiceTopRequest) GetBy() TopOrder {
+	if x != nil {
+		return x.By
+	}
+	return TopOrder_TOP_ORDER_UNSPECIFIED
+}
+
+func (x *AdminServiceTopRequest) GetSince() *durationpb.Duration {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *AdminServiceTopRequest) GetSize() int32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *AdminServiceTopRequest) GetContaining() string {
+	if x != nil {
+		return x.Containing
+	}
+	return ""
+}
+
+func (x *AdminServiceTopRequest) GetWithRates() bool {
+	if x != nil {
+		return x.WithRates
+	}
+	return false
+}
+
+// The top keys.
+type AdminServiceTopResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The highest first.
+	Keys []*TopKey `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	// For the 100 busiest limiters, in the order of their names.
+	Rates []*LimiterRates `protobuf:"bytes,2,rep,name=rates,proto3" json:"rates,omitempty"`
+	// When the first step of `rates` began. The last is still going on.
+	RatesStart *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=rates_start,json=ratesStart,proto3" json:"rates_start,omitempty"`
+	// The length of each step: 5 seconds, or what makes at most 60 steps.
+	RatesStep     *durationpb.Duration `protobuf:"bytes,4,opt,name=rates_step,json=ratesStep,proto3" json:"rates_step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceTopResponse) Reset() {
+	*x = AdminServiceTopResponse{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceTopResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceTopResponse) ProtoMessage() {}
+
+func (x *AdminServiceTopResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceTopResponse.ProtoReflect.Descriptor instead.
+func (*AdminServiceTopResponse) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *AdminServiceTopResponse) GetKeys() []*TopKey {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+func (x *AdminServiceTopResponse) GetRates() []*LimiterRates {
+	if x != nil {
+		return x.Rates
+	}
+	return nil
+}
+
+func (x *AdminServiceTopResponse) GetRatesStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RatesStart
+	}
+	return nil
+}
+
+func (x *AdminServiceTopResponse) GetRatesStep() *durationpb.Duration {
+	if x != nil {
+		return x.RatesStep
+	}
+	return nil
+}
+
+// What happened to one key of one limiter. No count is ever too high.
+type TopKey struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Or, for one of Envoy's plain rules, "@envoy:" followed by its domain and path.
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// When absent, the limiter's shared state.
+	Key *string `protobuf:"bytes,2,opt,name=key,proto3,oneof" json:"key,omitempty"`
+	// The key as the command line prints and accepts it.
+	KeyText string `protobuf:"bytes,3,opt,name=key_text,json=keyText,proto3" json:"key_text,omitempty"`
+	// Calls.
+	Denied int64 `protobuf:"varint,4,opt,name=denied,proto3" json:"denied,omitempty"`
+	// Units.
+	Used int64 `protobuf:"varint,5,opt,name=used,proto3" json:"used,omitempty"`
+	// The denials by reason: "limit", "blocked", "concurrency", "never", "queue",
+	// "outage", or "shadow" for those that were not enforced.
+	Reasons map[string]int64 `protobuf:"bytes,6,rep,name=reasons,proto3" json:"reasons,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The most by which `denied` is too low.
+	DeniedError int64 `protobuf:"varint,7,opt,name=denied_error,json=deniedError,proto3" json:"denied_error,omitempty"`
+	// The most by which `used` is too low.
+	UsedError     int64 `protobuf:"varint,8,opt,name=used_error,json=usedError,proto3" json:"used_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopKey) Reset() {
+	*x = TopKey{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopKey) ProtoMessage() {}
+
+func (x *TopKey) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopKey.ProtoReflect.Descriptor instead.
+func (*TopKey) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *TopKey) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *TopKey) GetKey() string {
+	if x != nil && x.Key != nil {
+		return *x.Key
+	}
+	return ""
+}
+
+func (x *TopKey) GetKeyText() string {
+	if x != nil {
+		return x.KeyText
+	}
+	return ""
+}
+
+func (x *TopKey) GetDenied() int64 {
+	if x != nil {
+		return x.Denied
+	}
+	return 0
+}
+
+func (x *TopKey) GetUsed() int64 {
+	if x != nil {
+		return x.Used
+	}
+	return 0
+}
+
+func (x *TopKey) GetReasons() map[string]int64 {
+	if x != nil {
+		return x.Reasons
+	}
+	return nil
+}
+
+func (x *TopKey) GetDeniedError() int64 {
+	if x != nil {
+		return x.DeniedError
+	}
+	return 0
+}
+
+func (x *TopKey) GetUsedError() int64 {
+	if x != nil {
+		return x.UsedError
+	}
+	return 0
+}
+
+// The decisions of one limiter, with a number for each step.
+type LimiterRates struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in TopKey.
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// Those that fitted.
+	Allowed []int64 `protobuf:"varint,2,rep,packed,name=allowed,proto3" json:"allowed,omitempty"`
+	// Those that were denied.
+	Denied []int64 `protobuf:"varint,3,rep,packed,name=denied,proto3" json:"denied,omitempty"`
+	// Those that would have been denied, but for shadow mode.
+	ShadowDenied  []int64 `protobuf:"varint,4,rep,packed,name=shadow_denied,json=shadowDenied,proto3" json:"shadow_denied,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LimiterRates) Reset() {
+	*x = LimiterRates{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LimiterRates) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LimiterRates) ProtoMessage() {}
+
+func (x *LimiterRates) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LimiterRates.ProtoReflect.Descriptor instead.
+func (*LimiterRates) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *LimiterRates) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *LimiterRates) GetAllowed() []int64 {
+	if x != nil {
+		return x.Allowed
+	}
+	return nil
+}
+
+func (x *LimiterRates) GetDenied() []int64 {
+	if x != nil {
+		return x.Denied
+	}
+	return nil
+}
+
+func (x *LimiterRates) GetShadowDenied() []int64 {
+	if x != nil {
+		return x.ShadowDenied
+	}
+	return nil
+}
+
+// Asks about a customer, an address or any other part of a key.
+type AdminServiceWhyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Looked for in any case, in the keys of the last hour and in the overrides.
+	Text          string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceWhyRequest) Reset() {
+	*x = AdminServiceWhyRequest{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceWhyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceWhyRequest) ProtoMessage() {}
+
+func (x *AdminServiceWhyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceWhyRequest.ProtoReflect.Descriptor instead.
+func (*AdminServiceWhyRequest) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *AdminServiceWhyRequest) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+// At most 20 explanations.
+type AdminServiceWhyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Keys that are denied now come first, and then those denied most.
+	Explanations  []*Explanation `protobuf:"bytes,1,rep,name=explanations,proto3" json:"explanations,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceWhyResponse) Reset() {
+	*x = AdminServiceWhyResponse{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceWhyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceWhyResponse) ProtoMessage() {}
+
+func (x *AdminServiceWhyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceWhyResponse.ProtoReflect.Descriptor instead.
+func (*AdminServiceWhyResponse) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *AdminServiceWhyResponse) GetExplanations() []*Explanation {
+	if x != nil {
+		return x.Explanations
+	}
+	return nil
+}
+
+// Why one key of one limiter is denied, or was, or that it is not.
+type Explanation struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in TopKey.
+	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
+	// When absent, the limiter's shared state.
+	Key *string `protobuf:"bytes,2,opt,name=key,proto3,oneof" json:"key,omitempty"`
+	// The key as the command line prints and accepts it.
+	KeyText string `protobuf:"bytes,3,opt,name=key_text,json=keyText,proto3" json:"key_text,omitempty"`
+	// Calls in the last hour, as in TopKey.
+	Denied int64 `protobuf:"varint,4,opt,name=denied,proto3" json:"denied,omitempty"`
+	// Whether a call of one unit would be denied now.
+	DeniedNow bool `protobuf:"varint,5,opt,name=denied_now,json=deniedNow,proto3" json:"denied_now,omitempty"`
+	// For people to read. Their wording can change.
+	Sentences []string `protobuf:"bytes,6,rep,name=sentences,proto3" json:"sentences,omitempty"`
+	// Command lines, any of which would lift the denial.
+	Commands      []string `protobuf:"bytes,7,rep,name=commands,proto3" json:"commands,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Explanation) Reset() {
+	*x = Explanation{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Explanation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Explanation) ProtoMessage() {}
+
+func (x *Explanation) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Explanation.ProtoReflect.Descriptor instead.
+func (*Explanation) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *Explanation) GetLimiter() string {
+	if x != nil {
+		return x.Limiter
+	}
+	return ""
+}
+
+func (x *Explanation) GetKey() string {
+	if x != nil && x.Key != nil {
+		return *x.Key
+	}
+	return ""
+}
+
+func (x *Explanation) GetKeyText() string {
+	if x != nil {
+		return x.KeyText
+	}
+	return ""
+}
+
+func (x *Explanation) GetDenied() int64 {
+	if x != nil {
+		return x.Denied
+	}
+	return 0
+}
+
+func (x *Explanation) GetDeniedNow() bool {
+	if x != nil {
+		return x.DeniedNow
+	}
+	return false
+}
+
+func (x *Explanation) GetSentences() []string {
+	if x != nil {
+		return x.Sentences
+	}
+	return nil
+}
+
+func (x *Explanation) GetCommands() []string {
+	if x != nil {
+		return x.Commands
+	}
+	return nil
+}
+
+// Asks about the store.
+type AdminServiceStoreHealthRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceStoreHealthRequest) Reset() {
+	*x = AdminServiceStoreHealthRequest{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceStoreHealthRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceStoreHealthRequest) ProtoMessage() {}
+
+func (x *AdminServiceStoreHealthRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceStoreHealthRequest.ProtoReflect.Descriptor instead.
+func (*AdminServiceStoreHealthRequest) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{20}
+}
+
+// The store, as this server sees it.
+type AdminServiceStoreHealthResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "memory" or "redis".
+	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	// Whether every part of it has just answered.
+	Reachable bool `protobuf:"varint,2,opt,name=reachable,proto3" json:"reachable,omitempty"`
+	// The addresses of the parts that are taken to be down.
+	Down          []string `protobuf:"bytes,3,rep,name=down,proto3" json:"down,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdminServiceStoreHealthResponse) Reset() {
+	*x = AdminServiceStoreHealthResponse{}
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdminServiceStoreHealthResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdminServiceStoreHealthResponse) ProtoMessage() {}
+
+func (x *AdminServiceStoreHealthResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_admin_service_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdminServiceStoreHealthResponse.ProtoReflect.Descriptor instead.
+func (*AdminServiceStoreHealthResponse) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_admin_service_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *AdminServiceStoreHealthResponse) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *AdminServiceStoreHealthResponse) GetReachable() bool {
+	if x != nil {
+		return x.Reachable
+	}
+	return false
+}
+
+func (x *AdminServiceStoreHealthResponse) GetDown() []string {
+	if x != nil {
+		return x.Down
+	}
+	return nil
+}
+
 var File_ratelimit_v1_admin_service_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_admin_service_proto_rawDesc = "" +
@@ -982,19 +1677,81 @@ const file_ratelimit_v1_admin_service_proto_rawDesc = "" +
 	"\tremaining\x18\x06 \x01(\x03R\tremaining\x125\n" +
 	"\breset_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\aresetAt\x12:\n" +
 	"\vblocked_for\x18\b \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"blockedFor*r\n" +
+	"blockedFor\"\xde\x01\n" +
+	"\x16AdminServiceTopRequest\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12&\n" +
+	"\x02by\x18\x02 \x01(\x0e2\x16.ratelimit.v1.TopOrderR\x02by\x12/\n" +
+	"\x05since\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x12\n" +
+	"\x04size\x18\x04 \x01(\x05R\x04size\x12\x1e\n" +
+	"\n" +
+	"containing\x18\x05 \x01(\tR\n" +
+	"containing\x12\x1d\n" +
+	"\n" +
+	"with_rates\x18\x06 \x01(\bR\twithRates\"\xec\x01\n" +
+	"\x17AdminServiceTopResponse\x12(\n" +
+	"\x04keys\x18\x01 \x03(\v2\x14.ratelimit.v1.TopKeyR\x04keys\x120\n" +
+	"\x05rates\x18\x02 \x03(\v2\x1a.ratelimit.v1.LimiterRatesR\x05rates\x12;\n" +
+	"\vrates_start\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"ratesStart\x128\n" +
+	"\n" +
+	"rates_step\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tratesStep\"\xc3\x02\n" +
+	"\x06TopKey\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x15\n" +
+	"\x03key\x18\x02 \x01(\tH\x00R\x03key\x88\x01\x01\x12\x19\n" +
+	"\bkey_text\x18\x03 \x01(\tR\akeyText\x12\x16\n" +
+	"\x06denied\x18\x04 \x01(\x03R\x06denied\x12\x12\n" +
+	"\x04used\x18\x05 \x01(\x03R\x04used\x12;\n" +
+	"\areasons\x18\x06 \x03(\v2!.ratelimit.v1.TopKey.ReasonsEntryR\areasons\x12!\n" +
+	"\fdenied_error\x18\a \x01(\x03R\vdeniedError\x12\x1d\n" +
+	"\n" +
+	"used_error\x18\b \x01(\x03R\tusedError\x1a:\n" +
+	"\fReasonsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01B\x06\n" +
+	"\x04_key\"\x7f\n" +
+	"\fLimiterRates\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x18\n" +
+	"\aallowed\x18\x02 \x03(\x03R\aallowed\x12\x16\n" +
+	"\x06denied\x18\x03 \x03(\x03R\x06denied\x12#\n" +
+	"\rshadow_denied\x18\x04 \x03(\x03R\fshadowDenied\",\n" +
+	"\x16AdminServiceWhyRequest\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\"X\n" +
+	"\x17AdminServiceWhyResponse\x12=\n" +
+	"\fexplanations\x18\x01 \x03(\v2\x19.ratelimit.v1.ExplanationR\fexplanations\"\xd2\x01\n" +
+	"\vExplanation\x12\x18\n" +
+	"\alimiter\x18\x01 \x01(\tR\alimiter\x12\x15\n" +
+	"\x03key\x18\x02 \x01(\tH\x00R\x03key\x88\x01\x01\x12\x19\n" +
+	"\bkey_text\x18\x03 \x01(\tR\akeyText\x12\x16\n" +
+	"\x06denied\x18\x04 \x01(\x03R\x06denied\x12\x1d\n" +
+	"\n" +
+	"denied_now\x18\x05 \x01(\bR\tdeniedNow\x12\x1c\n" +
+	"\tsentences\x18\x06 \x03(\tR\tsentences\x12\x1a\n" +
+	"\bcommands\x18\a \x03(\tR\bcommandsB\x06\n" +
+	"\x04_key\" \n" +
+	"\x1eAdminServiceStoreHealthRequest\"g\n" +
+	"\x1fAdminServiceStoreHealthResponse\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x1c\n" +
+	"\treachable\x18\x02 \x01(\bR\treachable\x12\x12\n" +
+	"\x04down\x18\x03 \x03(\tR\x04down*r\n" +
 	"\n" +
 	"RuleSource\x12\x1b\n" +
 	"\x17RULE_SOURCE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13RULE_SOURCE_LIMITER\x10\x01\x12\x14\n" +
 	"\x10RULE_SOURCE_TIER\x10\x02\x12\x18\n" +
-	"\x14RULE_SOURCE_OVERRIDE\x10\x032\xad\x04\n" +
+	"\x14RULE_SOURCE_OVERRIDE\x10\x03*O\n" +
+	"\bTopOrder\x12\x19\n" +
+	"\x15TOP_ORDER_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10TOP_ORDER_DENIED\x10\x01\x12\x12\n" +
+	"\x0eTOP_ORDER_USED\x10\x022\xc1\x06\n" +
 	"\fAdminService\x12m\n" +
 	"\fListLimiters\x12-.ratelimit.v1.AdminServiceListLimitersRequest\x1a..ratelimit.v1.AdminServiceListLimitersResponse\x12j\n" +
 	"\vSetOverride\x12,.ratelimit.v1.AdminServiceSetOverrideRequest\x1a-.ratelimit.v1.AdminServiceSetOverrideResponse\x12p\n" +
 	"\rClearOverride\x12..ratelimit.v1.AdminServiceClearOverrideRequest\x1a/.ratelimit.v1.AdminServiceClearOverrideResponse\x12p\n" +
 	"\rListOverrides\x12..ratelimit.v1.AdminServiceListOverridesRequest\x1a/.ratelimit.v1.AdminServiceListOverridesResponse\x12^\n" +
-	"\aInspect\x12(.ratelimit.v1.AdminServiceInspectRequest\x1a).ratelimit.v1.AdminServiceInspectResponseBW\n" +
+	"\aInspect\x12(.ratelimit.v1.AdminServiceInspectRequest\x1a).ratelimit.v1.AdminServiceInspectResponse\x12R\n" +
+	"\x03Top\x12$.ratelimit.v1.AdminServiceTopRequest\x1a%.ratelimit.v1.AdminServiceTopResponse\x12R\n" +
+	"\x03Why\x12$.ratelimit.v1.AdminServiceWhyRequest\x1a%.ratelimit.v1.AdminServiceWhyResponse\x12j\n" +
+	"\vStoreHealth\x12,.ratelimit.v1.AdminServiceStoreHealthRequest\x1a-.ratelimit.v1.AdminServiceStoreHealthResponseBW\n" +
 	"\fratelimit.v1B\x11AdminServiceProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
 
 var (
@@ -1009,58 +1766,83 @@ func file_ratelimit_v1_admin_service_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_admin_service_proto_rawDescData
 }
 
-var file_ratelimit_v1_admin_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ratelimit_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_ratelimit_v1_admin_service_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_ratelimit_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_ratelimit_v1_admin_service_proto_goTypes = []any{
 	(RuleSource)(0),                           // 0: ratelimit.v1.RuleSource
-	(*AdminServiceListLimitersRequest)(nil),   // 1: ratelimit.v1.AdminServiceListLimitersRequest
-	(*AdminServiceListLimitersResponse)(nil),  // 2: ratelimit.v1.AdminServiceListLimitersResponse
-	(*LimiterInfo)(nil),                       // 3: ratelimit.v1.LimiterInfo
-	(*Rule)(nil),                              // 4: ratelimit.v1.Rule
-	(*Override)(nil),                          // 5: ratelimit.v1.Override
-	(*AdminServiceSetOverrideRequest)(nil),    // 6: ratelimit.v1.AdminServiceSetOverrideRequest
-	(*AdminServiceSetOverrideResponse)(nil),   // 7: ratelimit.v1.AdminServiceSetOverrideResponse
-	(*AdminServiceClearOverrideRequest)(nil),  // 8: ratelimit.v1.AdminServiceClearOverrideRequest
-	(*AdminServiceClearOverrideResponse)(nil), // 9: ratelimit.v1.AdminServiceClearOverrideResponse
-	(*AdminServiceListOverridesRequest)(nil),  // 10: ratelimit.v1.AdminServiceListOverridesRequest
-	(*AdminServiceListOverridesResponse)(nil), // 11: ratelimit.v1.AdminServiceListOverridesResponse
-	(*AdminServiceInspectRequest)(nil),        // 12: ratelimit.v1.AdminServiceInspectRequest
-	(*AdminServiceInspectResponse)(nil),       // 13: ratelimit.v1.AdminServiceInspectResponse
-	nil,                                       // 14: ratelimit.v1.LimiterInfo.TiersEntry
-	(*durationpb.Duration)(nil),               // 15: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),             // 16: google.protobuf.Timestamp
+	(TopOrder)(0),                             // 1: ratelimit.v1.TopOrder
+	(*AdminServiceListLimitersRequest)(nil),   // 2: ratelimit.v1.AdminServiceListLimitersRequest
+	(*AdminServiceListLimitersResponse)(nil),  // 3: ratelimit.v1.AdminServiceListLimitersResponse
+	(*LimiterInfo)(nil),                       // 4: ratelimit.v1.LimiterInfo
+	(*Rule)(nil),                              // 5: ratelimit.v1.Rule
+	(*Override)(nil),                          // 6: ratelimit.v1.Override
+	(*AdminServiceSetOverrideRequest)(nil),    // 7: ratelimit.v1.AdminServiceSetOverrideRequest
+	(*AdminServiceSetOverrideResponse)(nil),   // 8: ratelimit.v1.AdminServiceSetOverrideResponse
+	(*AdminServiceClearOverrideRequest)(nil),  // 9: ratelimit.v1.AdminServiceClearOverrideRequest
+	(*AdminServiceClearOverrideResponse)(nil), // 10: ratelimit.v1.AdminServiceClearOverrideResponse
+	(*AdminServiceListOverridesRequest)(nil),  // 11: ratelimit.v1.AdminServiceListOverridesRequest
+	(*AdminServiceListOverridesResponse)(nil), // 12: ratelimit.v1.AdminServiceListOverridesResponse
+	(*AdminServiceInspectRequest)(nil),        // 13: ratelimit.v1.AdminServiceInspectRequest
+	(*AdminServiceInspectResponse)(nil),       // 14: ratelimit.v1.AdminServiceInspectResponse
+	(*AdminServiceTopRequest)(nil),            // 15: ratelimit.v1.AdminServiceTopRequest
+	(*AdminServiceTopResponse)(nil),           // 16: ratelimit.v1.AdminServiceTopResponse
+	(*TopKey)(nil),                            // 17: ratelimit.v1.TopKey
+	(*LimiterRates)(nil),                      // 18: ratelimit.v1.LimiterRates
+	(*AdminServiceWhyRequest)(nil),            // 19: ratelimit.v1.AdminServiceWhyRequest
+	(*AdminServiceWhyResponse)(nil),           // 20: ratelimit.v1.AdminServiceWhyResponse
+	(*Explanation)(nil),                       // 21: ratelimit.v1.Explanation
+	(*AdminServiceStoreHealthRequest)(nil),    // 22: ratelimit.v1.AdminServiceStoreHealthRequest
+	(*AdminServiceStoreHealthResponse)(nil),   // 23: ratelimit.v1.AdminServiceStoreHealthResponse
+	nil,                                       // 24: ratelimit.v1.LimiterInfo.TiersEntry
+	nil,                                       // 25: ratelimit.v1.TopKey.ReasonsEntry
+	(*durationpb.Duration)(nil),               // 26: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),             // 27: google.protobuf.Timestamp
 }
 var file_ratelimit_v1_admin_service_proto_depIdxs = []int32{
-	3,  // 0: ratelimit.v1.AdminServiceListLimitersResponse.limiters:type_name -> ratelimit.v1.LimiterInfo
-	4,  // 1: ratelimit.v1.LimiterInfo.rule:type_name -> ratelimit.v1.Rule
-	14, // 2: ratelimit.v1.LimiterInfo.tiers:type_name -> ratelimit.v1.LimiterInfo.TiersEntry
-	15, // 3: ratelimit.v1.Rule.period:type_name -> google.protobuf.Duration
-	4,  // 4: ratelimit.v1.Override.rule:type_name -> ratelimit.v1.Rule
-	16, // 5: ratelimit.v1.Override.expires_at:type_name -> google.protobuf.Timestamp
-	15, // 6: ratelimit.v1.AdminServiceSetOverrideRequest.ttl:type_name -> google.protobuf.Duration
-	5,  // 7: ratelimit.v1.AdminServiceSetOverrideResponse.override:type_name -> ratelimit.v1.Override
-	5,  // 8: ratelimit.v1.AdminServiceListOverridesResponse.overrides:type_name -> ratelimit.v1.Override
-	4,  // 9: ratelimit.v1.AdminServiceInspectResponse.rule:type_name -> ratelimit.v1.Rule
+	4,  // 0: ratelimit.v1.AdminServiceListLimitersResponse.limiters:type_name -> ratelimit.v1.LimiterInfo
+	5,  // 1: ratelimit.v1.LimiterInfo.rule:type_name -> ratelimit.v1.Rule
+	24, // 2: ratelimit.v1.LimiterInfo.tiers:type_name -> ratelimit.v1.LimiterInfo.TiersEntry
+	26, // 3: ratelimit.v1.Rule.period:type_name -> google.protobuf.Duration
+	5,  // 4: ratelimit.v1.Override.rule:type_name -> ratelimit.v1.Rule
+	27, // 5: ratelimit.v1.Override.expires_at:type_name -> google.protobuf.Timestamp
+	26, // 6: ratelimit.v1.AdminServiceSetOverrideRequest.ttl:type_name -> google.protobuf.Duration
+	6,  // 7: ratelimit.v1.AdminServiceSetOverrideResponse.override:type_name -> ratelimit.v1.Override
+	6,  // 8: ratelimit.v1.AdminServiceListOverridesResponse.overrides:type_name -> ratelimit.v1.Override
+	5,  // 9: ratelimit.v1.AdminServiceInspectResponse.rule:type_name -> ratelimit.v1.Rule
 	0,  // 10: ratelimit.v1.AdminServiceInspectResponse.source:type_name -> ratelimit.v1.RuleSource
-	16, // 11: ratelimit.v1.AdminServiceInspectResponse.override_expires_at:type_name -> google.protobuf.Timestamp
-	16, // 12: ratelimit.v1.AdminServiceInspectResponse.reset_at:type_name -> google.protobuf.Timestamp
-	15, // 13: ratelimit.v1.AdminServiceInspectResponse.blocked_for:type_name -> google.protobuf.Duration
-	4,  // 14: ratelimit.v1.LimiterInfo.TiersEntry.value:type_name -> ratelimit.v1.Rule
-	1,  // 15: ratelimit.v1.AdminService.ListLimiters:input_type -> ratelimit.v1.AdminServiceListLimitersRequest
-	6,  // 16: ratelimit.v1.AdminService.SetOverride:input_type -> ratelimit.v1.AdminServiceSetOverrideRequest
-	8,  // 17: ratelimit.v1.AdminService.ClearOverride:input_type -> ratelimit.v1.AdminServiceClearOverrideRequest
-	10, // 18: ratelimit.v1.AdminService.ListOverrides:input_type -> ratelimit.v1.AdminServiceListOverridesRequest
-	12, // 19: ratelimit.v1.AdminService.Inspect:input_type -> ratelimit.v1.AdminServiceInspectRequest
-	2,  // 20: ratelimit.v1.AdminService.ListLimiters:output_type -> ratelimit.v1.AdminServiceListLimitersResponse
-	7,  // 21: ratelimit.v1.AdminService.SetOverride:output_type -> ratelimit.v1.AdminServiceSetOverrideResponse
-	9,  // 22: ratelimit.v1.AdminService.ClearOverride:output_type -> ratelimit.v1.AdminServiceClearOverrideResponse
-	11, // 23: ratelimit.v1.AdminService.ListOverrides:output_type -> ratelimit.v1.AdminServiceListOverridesResponse
-	13, // 24: ratelimit.v1.AdminService.Inspect:output_type -> ratelimit.v1.AdminServiceInspectResponse
-	20, // [20:25] is the sub-list for method output_type
-	15, // [15:20] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	27, // 11: ratelimit.v1.AdminServiceInspectResponse.override_expires_at:type_name -> google.protobuf.Timestamp
+	27, // 12: ratelimit.v1.AdminServiceInspectResponse.reset_at:type_name -> google.protobuf.Timestamp
+	26, // 13: ratelimit.v1.AdminServiceInspectResponse.blocked_for:type_name -> google.protobuf.Duration
+	1,  // 14: ratelimit.v1.AdminServiceTopRequest.by:type_name -> ratelimit.v1.TopOrder
+	26, // 15: ratelimit.v1.AdminServiceTopRequest.since:type_name -> google.protobuf.Duration
+	17, // 16: ratelimit.v1.AdminServiceTopResponse.keys:type_name -> ratelimit.v1.TopKey
+	18, // 17: ratelimit.v1.AdminServiceTopResponse.rates:type_name -> ratelimit.v1.LimiterRates
+	27, // 18: ratelimit.v1.AdminServiceTopResponse.rates_start:type_name -> google.protobuf.Timestamp
+	26, // 19: ratelimit.v1.AdminServiceTopResponse.rates_step:type_name -> google.protobuf.Duration
+	25, // 20: ratelimit.v1.TopKey.reasons:type_name -> ratelimit.v1.TopKey.ReasonsEntry
+	21, // 21: ratelimit.v1.AdminServiceWhyResponse.explanations:type_name -> ratelimit.v1.Explanation
+	5,  // 22: ratelimit.v1.LimiterInfo.TiersEntry.value:type_name -> ratelimit.v1.Rule
+	2,  // 23: ratelimit.v1.AdminService.ListLimiters:input_type -> ratelimit.v1.AdminServiceListLimitersRequest
+	7,  // 24: ratelimit.v1.AdminService.SetOverride:input_type -> ratelimit.v1.AdminServiceSetOverrideRequest
+	9,  // 25: ratelimit.v1.AdminService.ClearOverride:input_type -> ratelimit.v1.AdminServiceClearOverrideRequest
+	11, // 26: ratelimit.v1.AdminService.ListOverrides:input_type -> ratelimit.v1.AdminServiceListOverridesRequest
+	13, // 27: ratelimit.v1.AdminService.Inspect:input_type -> ratelimit.v1.AdminServiceInspectRequest
+	15, // 28: ratelimit.v1.AdminService.Top:input_type -> ratelimit.v1.AdminServiceTopRequest
+	19, // 29: ratelimit.v1.AdminService.Why:input_type -> ratelimit.v1.AdminServiceWhyRequest
+	22, // 30: ratelimit.v1.AdminService.StoreHealth:input_type -> ratelimit.v1.AdminServiceStoreHealthRequest
+	3,  // 31: ratelimit.v1.AdminService.ListLimiters:output_type -> ratelimit.v1.AdminServiceListLimitersResponse
+	8,  // 32: ratelimit.v1.AdminService.SetOverride:output_type -> ratelimit.v1.AdminServiceSetOverrideResponse
+	10, // 33: ratelimit.v1.AdminService.ClearOverride:output_type -> ratelimit.v1.AdminServiceClearOverrideResponse
+	12, // 34: ratelimit.v1.AdminService.ListOverrides:output_type -> ratelimit.v1.AdminServiceListOverridesResponse
+	14, // 35: ratelimit.v1.AdminService.Inspect:output_type -> ratelimit.v1.AdminServiceInspectResponse
+	16, // 36: ratelimit.v1.AdminService.Top:output_type -> ratelimit.v1.AdminServiceTopResponse
+	20, // 37: ratelimit.v1.AdminService.Why:output_type -> ratelimit.v1.AdminServiceWhyResponse
+	23, // 38: ratelimit.v1.AdminService.StoreHealth:output_type -> ratelimit.v1.AdminServiceStoreHealthResponse
+	31, // [31:39] is the sub-list for method output_type
+	23, // [23:31] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_admin_service_proto_init() }
@@ -1072,13 +1854,15 @@ func file_ratelimit_v1_admin_service_proto_init() {
 	file_ratelimit_v1_admin_service_proto_msgTypes[5].OneofWrappers = []any{}
 	file_ratelimit_v1_admin_service_proto_msgTypes[7].OneofWrappers = []any{}
 	file_ratelimit_v1_admin_service_proto_msgTypes[11].OneofWrappers = []any{}
+	file_ratelimit_v1_admin_service_proto_msgTypes[15].OneofWrappers = []any{}
+	file_ratelimit_v1_admin_service_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_admin_service_proto_rawDesc), len(file_ratelimit_v1_admin_service_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   14,
+			NumEnums:      2,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,9 @@ const (
 	AdminService_ClearOverride_FullMethodName = "/ratelimit.v1.AdminService/ClearOverride"
 	AdminService_ListOverrides_FullMethodName = "/ratelimit.v1.AdminService/ListOverrides"
 	AdminService_Inspect_FullMethodName       = "/ratelimit.v1.AdminService/Inspect"
+	AdminService_Top_FullMethodName           = "/ratelimit.v1.AdminService/Top"
+	AdminService_Why_FullMethodName           = "/ratelimit.v1.AdminService/Why"
+	AdminService_StoreHealth_FullMethodName   = "/ratelimit.v1.AdminService/StoreHealth"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -46,6 +49,13 @@ type AdminServiceClient interface {
 	ListOverrides(ctx context.Context, in *AdminServiceListOverridesRequest, opts ...grpc.CallOption) (*AdminServiceListOverridesResponse, error)
 	// The rule in force for one key, and what it has used. It charges nothing.
 	Inspect(ctx context.Context, in *AdminServiceInspectRequest, opts ...grpc.CallOption) (*AdminServiceInspectResponse, error)
+	// The keys that were denied most, or used most, on all servers and embedded
+	// clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+	Top(ctx context.Context, in *AdminServiceTopRequest, opts ...grpc.CallOption) (*AdminServiceTopResponse, error)
+	// Finds recent keys that contain a text, and explains how each stands.
+	Why(ctx context.Context, in *AdminServiceWhyRequest, opts ...grpc.CallOption) (*AdminServiceWhyResponse, error)
+	// Whether this server reaches its store now.
+	StoreHealth(ctx context.Context, in *AdminServiceStoreHealthRequest, opts ...grpc.CallOption) (*AdminServiceStoreHealthResponse, error)
 }
 
 type adminServiceClient struct {
@@ -106,6 +116,36 @@ func (c *adminServiceClient) Inspect(ctx context.Context, in *AdminServiceInspec
 	return out, nil
 }
 
+func (c *adminServiceClient) Top(ctx context.Context, in *AdminServiceTopRequest, opts ...grpc.CallOption) (*AdminServiceTopResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AdminServiceTopResponse)
+	err := c.cc.Invoke(ctx, AdminService_Top_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) Why(ctx context.Context, in *AdminServiceWhyRequest, opts ...grpc.CallOption) (*AdminServiceWhyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AdminServiceWhyResponse)
+	err := c.cc.Invoke(ctx, AdminService_Why_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) StoreHealth(ctx context.Context, in *AdminServiceStoreHealthRequest, opts ...grpc.CallOption) (*AdminServiceStoreHealthResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AdminServiceStoreHealthResponse)
+	err := c.cc.Invoke(ctx, AdminService_StoreHealth_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -126,6 +166,13 @@ type AdminServiceServer interface {
 	ListOverrides(context.Context, *AdminServiceListOverridesRequest) (*AdminServiceListOverridesResponse, error)
 	// The rule in force for one key, and what it has used. It charges nothing.
 	Inspect(context.Context, *AdminServiceInspectRequest) (*AdminServiceInspectResponse, error)
+	// The keys that were denied most, or used most, on all servers and embedded
+	// clients of the store. INVALID_ARGUMENT if `top_keys` is off.
+	Top(context.Context, *AdminServiceTopRequest) (*AdminServiceTopResponse, error)
+	// Finds recent keys that contain a text, and explains how each stands.
+	Why(context.Context, *AdminServiceWhyRequest) (*AdminServiceWhyResponse, error)
+	// Whether this server reaches its store now.
+	StoreHealth(context.Context, *AdminServiceStoreHealthRequest) (*AdminServiceStoreHealthResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -150,6 +197,15 @@ func (UnimplementedAdminServiceServer) ListOverrides(context.Context, *AdminServ
 }
 func (UnimplementedAdminServiceServer) Inspect(context.Context, *AdminServiceInspectRequest) (*AdminServiceInspectResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Inspect not implemented")
+}
+func (UnimplementedAdminServiceServer) Top(context.Context, *AdminServiceTopRequest) (*AdminServiceTopResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Top not implemented")
+}
+func (UnimplementedAdminServiceServer) Why(context.Context, *AdminServiceWhyRequest) (*AdminServiceWhyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Why not implemented")
+}
+func (UnimplementedAdminServiceServer) StoreHealth(context.Context, *AdminServiceStoreHealthRequest) (*AdminServiceStoreHealthResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StoreHealth not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -262,6 +318,60 @@ func _AdminService_Inspect_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_Top_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AdminServiceTopRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).Top(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_Top_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).Top(ctx, req.(*AdminServiceTopRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_Why_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AdminServiceWhyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).Why(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_Why_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).Why(ctx, req.(*AdminServiceWhyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_StoreHealth_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AdminServiceStoreHealthRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).StoreHealth(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_StoreHealth_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).StoreHealth(ctx, req.(*AdminServiceStoreHealthRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -288,6 +398,18 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Inspect",
 			Handler:    _AdminService_Inspect_Handler,
+		},
+		{
+			MethodName: "Top",
+			Handler:    _AdminService_Top_Handler,
+		},
+		{
+			MethodName: "Why",
+			Handler:    _AdminService_Why_Handler,
+		},
+		{
+			MethodName: "StoreHealth",
+			Handler:    _AdminService_StoreHealth_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

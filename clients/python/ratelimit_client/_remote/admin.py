@@ -3,15 +3,31 @@
 from typing import Any
 
 from ratelimit._base import SECOND
-from ratelimit._engine import Admin, Inspection, LimiterInfo, Override, charge_fields
+from ratelimit._engine import (
+    Admin,
+    Explanation,
+    Inspection,
+    LimiterInfo,
+    Override,
+    TopKey,
+    TopQuery,
+    charge_fields,
+)
 from ratelimit._runtime import Runtime
 from ratelimit._wire import read_time
 from ratelimit.v1 import admin_service_pb2
 from ratelimit_client._remote.engine import wire_duration
 from ratelimit_client._transport import Connection, Rpc
 
-_LIMITERS, _SET, _CLEAR, _LIST, _INSPECT = Rpc.all_of(
-    admin_service_pb2, "ListLimiters", "SetOverride", "ClearOverride", "ListOverrides", "Inspect"
+_LIMITERS, _SET, _CLEAR, _LIST, _INSPECT, _TOP, _WHY = Rpc.all_of(
+    admin_service_pb2,
+    "ListLimiters",
+    "SetOverride",
+    "ClearOverride",
+    "ListOverrides",
+    "Inspect",
+    "Top",
+    "Why",
 )
 
 
@@ -79,3 +95,33 @@ class RemoteAdmin(Admin):
             reset_at=_seconds(reply.reset_at) or None,
             blocked_for=_seconds(reply.blocked_for),
         )
+
+    async def top(self, runtime: Runtime, query: TopQuery) -> list[TopKey]:
+        fields = query._replace(by=f"TOP_ORDER_{query.by.upper()}")._asdict() | {
+            "since": wire_duration(query.since)
+        }
+        return [
+            TopKey(
+                limiter=one.limiter,
+                key=one.key or None,
+                denied=one.denied,
+                used=one.used,
+                reasons=dict(one.reasons),
+                denied_error=one.denied_error,
+                used_error=one.used_error,
+            )
+            for one in (await self._connection.call(runtime, _TOP, **fields)).keys
+        ]
+
+    async def why(self, runtime: Runtime, text: str) -> list[Explanation]:
+        return [
+            Explanation(
+                limiter=one.limiter,
+                key=one.key or None,
+                denied=one.denied,
+                denied_now=one.denied_now,
+                sentences=list(one.sentences),
+                commands=list(one.commands),
+            )
+            for one in (await self._connection.call(runtime, _WHY, text=text)).explanations
+        ]

@@ -53,14 +53,26 @@ def match_of(domain: str, limit: Limit | None, *path: DescriptorRule) -> Matched
     if limit:
         counter = _limiter_counter(limit, rule.shadow_mode)
     elif (plain := rule.rate_limit) and plain.unit:
-        counter = _plain_counter(plain.count, plain.unit, 1, plain.name)
+        counter = _labelled(
+            _plain_counter(plain.count, plain.unit, 1, plain.name), domain, *(one.name for one in path)
+        )
     labels = domain, *(stat_name(one.name) for one in path)
     vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
     return MatchedRule(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
 
 
 def match_of_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:
-    return MatchedRule(NO_MATCH.rule, (), _override(override), (domain, "override"))
+    return MatchedRule(
+        NO_MATCH.rule, (), _labelled(_override(override), domain, "override"), (domain, "override")
+    )
+
+
+@functools.lru_cache(maxsize=16_384)
+def _labelled(counter: Counter, domain: str, *path: str) -> Counter:
+    """Plain rules share their limits, but each has top keys of its own."""
+    limit = copy.copy(counter.limit)
+    limit.label = f"@envoy:{'.'.join((domain, *path))}"
+    return counter._replace(limit=limit)
 
 
 def _override(override: RateLimitRequest.Override) -> Counter:

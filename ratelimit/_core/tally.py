@@ -1,0 +1,77 @@
+"""Counts decisions key by key, as cheaply as can be, until they are boiled down to a summary."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE
+from ratelimit._core.charges import Charge, Group, Outcome, Vote
+from ratelimit._core.sketch import Sketch
+from ratelimit._core.traffic import SHADOW, Counts, Denial, Summary, Traffic
+from ratelimit._core.verdicts import Verdict
+
+
+@dataclass(slots=True)
+class _Tally:
+    """Of one limiter."""
+
+    allowed: int = 0
+    used: dict[str, int] = field(default_factory=dict)
+    reasons: dict[str, dict[str, int]] = field(default_factory=dict)
+    latest: dict[str, tuple[str, int, int, Charge]] = field(default_factory=dict)
+
+    def deny(self, charge: Charge, verdict: Verdict, outcome: Outcome) -> None:
+        if charge.vote is Vote.ADVISORY:
+            reason = SHADOW
+        elif outcome.admitted:  # Another of Envoy's quotas had room.
+            return
+        else:
+            reason = verdict.reason or "limit"
+        if (reasons := self.reasons.get(key := charge.key)) is None:
+            reasons = self.reasons[key] = {}
+        reasons[reason] = reasons.get(reason, 0) + 1
+        self.latest[key] = reason, outcome.at, verdict.wait, charge
+
+    def traffic(self, tick: int) -> Traffic:
+        totals = {key: sum(reasons.values()) for key, reasons in self.reasons.items()}
+        shadows = sum([reasons.get(SHADOW, 0) for reasons in self.reasons.values()])
+        counts = Counts(self.allowed, sum(totals.values()) - shadows, shadows)
+        traffic = Traffic({tick: counts}, Sketch.of(self.used), Sketch.of(totals))
+        for key in traffic.denied.counts:
+            reason, at, wait, charge = self.latest[key]
+            limit = charge.limit
+            last = Denial(at or tick, reason, wait, limit.tier, limit.rule.capacity, limit.rule.period)
+            traffic.denials[key] = self.reasons[key], last
+        return traffic
+
+
+class Tallies:
+    def __init__(self, tick: int) -> None:
+        self.tick = tick
+        self.size = 0
+        """How many charges have been counted, which bounds the keys."""
+        self._by_label: defaultdict[str, _Tally] = defaultdict(_Tally)
+
+    def count(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        by_label, size = self._by_label, self.size
+        for place, group in enumerate(groups):
+            outcome = outcomes[place]
+            if (request := group.record) and (request.amends or (outcome.record and outcome.record.status)):
+                continue  # A settlement or a repeat is no new decision.
+            for index, verdict in enumerate(outcome.verdicts):
+                size += 1
+                if (mode := (charge := group.charges[index]).mode).is_decision:
+                    tally = by_label[charge.limit.label]
+                    if verdict.allowed:
+                        tally.allowed += 1
+                        charged = outcome.admitted if mode is TAKE else mode is not LOOK
+                    else:
+                        tally.deny(charge, verdict, outcome)
+                        charged = mode is FORCE
+                    if charged:
+                        used = tally.used
+                        used[charge.key] = used.get(charge.key, 0) + charge.n
+        self.size = size
+
+    def summary(self) -> Summary:
+        return {label: tally.traffic(self.tick) for label, tally in self._by_label.items()}

@@ -1,0 +1,110 @@
+"""What happened to the keys of each limiter over some time. Summaries of any times and processes add up."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple, TypeAlias
+
+from ratelimit._base import SECOND
+from ratelimit._core.sketch import Sketch
+
+TICK: Final = 5 * SECOND
+"""Decisions are counted in steps of this length."""
+SHADOW: Final = "shadow"
+"""In place of the reason for a denial that was not enforced."""
+
+
+class Denial(NamedTuple):
+    at: int
+    reason: str
+    wait: int
+    tier: str
+    capacity: int
+    period: int
+
+
+class Counts(NamedTuple):
+    """Of decisions."""
+
+    allowed: int = 0
+    denied: int = 0
+    shadow_denied: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*map(int.__add__, self, other))
+
+
+@dataclass(slots=True)
+class Traffic:
+    """Of one limiter."""
+
+    ticks: dict[int, Counts] = field(default_factory=dict)
+    """By the time at which each began."""
+    used: Sketch = field(default_factory=Sketch)
+    denied: Sketch = field(default_factory=Sketch)
+    denials: dict[str, tuple[dict[str, int], Denial]] = field(default_factory=dict)
+    """For each key of `denied`: its count for each reason, and the latest."""
+
+    def add(self, other: "Traffic") -> None:
+        for tick, counts in other.ticks.items():
+            self.ticks[tick] = counts.plus(self.ticks.get(tick, Counts()))
+        self.used.add(other.used)
+        self.denied.add(other.denied)
+        for key, (reasons, latest) in other.denials.items():
+            known, before = self.denials.get(key, ({}, latest))
+            summed = known | {reason: count + known.get(reason, 0) for reason, count in reasons.items()}
+            self.denials[key] = summed, latest if latest.at >= before.at else before
+
+    def trim(self) -> None:
+        self.used.trim()
+        self.denied.trim()
+        self.denials = {key: self.denials[key] for key in self.denied.counts}
+
+
+Summary: TypeAlias = dict[str, Traffic]
+"""By the labels of limits."""
+
+
+def add_to(summary: Summary, other: Summary, *, trim: bool) -> None:
+    for label, traffic in other.items():
+        (total := summary.setdefault(label, Traffic())).add(traffic)
+        if trim:
+            total.trim()
+
+
+def _rows(sketch: Sketch) -> list[object]:
+    return [
+        sketch.error,
+        [*sketch.counts],
+        [*sketch.counts.values()],
+        [*map(sketch.weights.get, sketch.counts)],
+    ]
+
+
+def _sketch(error: int, keys: list[str], counts: list[int], weights: list[int]) -> Sketch:
+    return Sketch(dict(zip(keys, counts, strict=True)), dict(zip(keys, weights, strict=True)), error)
+
+
+def pack_summary(summary: Summary) -> bytes:
+    """Redis holds these, so the form is part of the stored format."""
+    fields = {
+        label: [
+            [*one.ticks.items()],
+            _rows(one.used),
+            _rows(one.denied),
+            [*map(one.denials.get, one.denied.counts)],
+        ]
+        for label, one in summary.items()
+    }
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def unpack_summary(packed: bytes) -> Summary:
+    return {
+        label: Traffic(
+            {tick: Counts(*counts) for tick, counts in ticks},
+            _sketch(*used),
+            _sketch(*denied),
+            {key: (reasons, Denial(*last)) for key, (reasons, last) in zip(denied[1], denials, strict=True)},
+        )
+        for label, (ticks, used, denied, denials) in json.loads(packed).items()
+    }

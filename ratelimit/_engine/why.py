@@ -1,0 +1,170 @@
+"""Finds the keys that someone may mean by a text, and says in plain words how each stands."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from ratelimit._base import SECOND, key_from_text, key_text, moment
+from ratelimit._core import (
+    INSPECT,
+    LOOK,
+    MAX_LIMIT,
+    SHADOW,
+    Charge,
+    Denial,
+    Group,
+    Summary,
+    Verdict,
+    check_key,
+)
+from ratelimit._engine.calls import Explanation
+from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.plans import Planner, carried_out
+from ratelimit._engine.top import DEFAULT_SIZE, TopQuery, finder, read_traffic, top_keys
+from ratelimit._runtime import Runtime
+from ratelimit._stores import HISTORY_LENGTH, Backend, History
+
+_MOST_PROBED: Final = 100
+"""In this many limiters, the text itself is tried as a key."""
+_WRITTEN: Final = re.compile(r"([\d.]+)(/\w+| per [\d.]+ \w+|)")
+"""The count and the period at the start of a limit's text."""
+_BECAUSE: Final = {
+    "limit": "over the limit",
+    "blocked": "blocked",
+    "concurrency": "too many at once",
+    "never": "a cost above the limit",
+    "queue": "others were waiting ahead",
+    "outage": "the store could not be asked",
+    SHADOW: "in shadow, so not enforced",
+}
+
+
+class _State(NamedTuple):
+    in_force: LimiterConfig
+    usage: Verdict
+    next_call: Verdict
+
+
+async def explain(
+    planner: Planner, backend: Backend, history: History | None, runtime: Runtime, text: str
+) -> list[Explanation]:
+    """Those that are denied now come first, and then those that were denied most."""
+    exact, query = check_key(key_from_text(text)), TopQuery(since=HISTORY_LENGTH, containing=text)
+    summary = await read_traffic(planner, history, runtime, query) if history else {}
+    names = [name for name in planner.limiters if planner.reaches(name)]
+    known = dict.fromkeys((one.limiter, one.key or "") for one in top_keys(summary, query))
+    known |= dict.fromkeys(_overridden(planner, names, finder(text)))
+    explanations = []
+    for name, key in known | dict.fromkeys((name, exact) for name in names[:_MOST_PROBED]):
+        reasons, last = summary[name].denials.get(key, ({}, None)) if name in summary else ({}, None)
+        state = await _state(planner, backend, runtime, name, key, last) if name in planner.limiters else None
+        if (name, key) in known or (state and (state.usage.left < state.usage.limit or state.usage.wait)):
+            sentences = [_past(reasons, last, backend.overrides.now())]
+            sentences += (
+                _present(planner, name, key, state) if state else _without_limiter(summary, name, key)
+            )
+            explanations.append(
+                Explanation(
+                    limiter=name,
+                    key=key or None,
+                    denied=sum(reasons.values()),
+                    denied_now=_is_denied(state, last, backend.overrides.now()),
+                    sentences=sentences if history else sentences[1:],
+                    commands=list(_remedies(name, key, state, last)) if state else [],
+                )
+            )
+    return sorted(explanations, key=lambda one: (not one.denied_now, -one.denied))[:DEFAULT_SIZE]
+
+
+def _overridden(planner: Planner, names: list[str], text: str) -> list[tuple[str, str]]:
+    keys = ((name, key) for name in names for key in list(planner.overrides.by_limiter.get(name, ())))
+    return [one for one in keys if text in one[1].casefold() and planner.override_on(*one)][:DEFAULT_SIZE]
+
+
+async def _state(
+    planner: Planner, backend: Backend, runtime: Runtime, name: str, key: str, last: Denial | None
+) -> _State:
+    """A tier is named by each call, so that of the last denial is the best guess."""
+    tier = last.tier if last and last.tier in planner.limiters[name].tiers else ""
+    limit = (in_force := planner.in_force(name, key, tier)).limit
+    groups = [Group([Charge(limit, key, 0, INSPECT)]), Group([Charge(limit, key, 1, LOOK)])]
+    return _State(in_force, *(carried_out(one).verdicts[0] for one in await backend.decide(runtime, groups)))
+
+
+def _is_denied(state: _State | None, last: Denial | None, now: int) -> bool:
+    if state:
+        return not (state.next_call.allowed or state.in_force.limit.shadow)
+    return last is not None and last.reason != SHADOW and now < last.at + last.wait
+
+
+def _span(length: int) -> str:
+    """Rounded up, so that waiting for the time shown is enough."""
+    for unit, seconds in ("hours", 3600), ("minutes", 60):
+        if length >= 2 * seconds * SECOND:
+            return f"{math.ceil(length / SECOND / seconds):,} {unit}"
+    return f"{math.ceil(length / SECOND)} s"
+
+
+def _past(reasons: dict[str, int], last: Denial | None, now: int) -> str:
+    if last is None:
+        return "No denial of it is on record from the last hour."
+    total, ranked = sum(reasons.values()), sorted(reasons.items(), key=lambda one: -one[1])
+    told = [f"{_BECAUSE.get(why, why)}{f' ({count:,})' if ranked[1:] else ''}" for why, count in ranked]
+    return (
+        f"It {'would have been' if reasons.keys() == {SHADOW} else 'was'} denied "
+        f"{'once' if total == 1 else f'{total:,} times'} in the last hour, "
+        f"most recently {_span(max(now - last.at, 0))} ago: {', '.join(told)}."
+    )
+
+
+def _present(planner: Planner, name: str, key: str, state: _State) -> Iterator[str]:
+    in_force, usage, next_call = state
+    if planner.override_on(name, key) and (override := planner.overrides.get(name, key)):
+        end = moment(override.expires / SECOND) if override.expires else "cleared"
+        source = f"an override that lasts until {end}"
+    elif in_force.limit.tier:
+        source = f"the tier {in_force.limit.tier}, which its last denied call named"
+    else:
+        source = "the limiter itself" + (", unless a call names a tier" if in_force.tiers else "")
+    yield f"Its limit is {in_force.text} ({in_force.limit.rule.name}), from {source}."
+    used = f"It has used {usage.limit - usage.left:,}"
+    if usage.wait:
+        yield f"It is blocked, and its next call fits in {_span(next_call.wait or usage.wait)}."
+    elif next_call.allowed:
+        yield f"{used}, and its next call of one unit fits."
+    elif next_call.reason == "never":
+        yield "No call fits until that limit is raised."
+    elif next_call.reason == "concurrency":
+        yield f"It holds all {usage.limit:,} slots, and is denied until one of its reservations ends."
+    else:
+        yield f"{used} of {usage.limit:,}, and its next call fits in {_span(next_call.wait)}."
+    if in_force.limit.shadow:
+        yield "The limiter is in shadow, so it denies nothing."
+
+
+def _without_limiter(summary: Summary, label: str, key: str) -> Iterator[str]:
+    if not label.startswith("@"):
+        yield "This limiter is not in the configuration here."
+        return
+    if denials := summary[label].denials.get(key):
+        last = denials[1]
+        ends = f", and that denial ends at {moment((last.at + last.wait) / SECOND)}" if last.wait else ""
+        yield f"Its limit was {last.capacity:,} in {last.period // SECOND:,} s{ends}."
+    yield "No command lifts a plain Envoy rule; change its `rate_limit`, or give it a `limiter`."
+
+
+def _remedies(name: str, key: str, state: _State, last: Denial | None) -> Iterator[str]:
+    in_force, usage, next_call = state
+    if next_call.allowed and last is None:
+        return
+    subject = shlex.join(["--"] * name.startswith("-") + [name] + [key_text(key)] * bool(key))
+    if usage.wait or not (next_call.allowed or in_force.limit.is_concurrency or next_call.reason == "never"):
+        yield f"ratelimit reset {subject}"
+    if not usage.limit:
+        yield f"ratelimit override set --ttl 1h {subject} unlimited"
+    elif not usage.wait and (written := _WRITTEN.match(in_force.text)):
+        # Twice the larger of the limit and the usage is room for at least as much again.
+        more = min(2 * max(usage.limit, usage.limit - usage.left, math.ceil(float(written[1]))), MAX_LIMIT)
+        yield f"ratelimit override set --ttl 1h {subject} {shlex.quote(str(more) + written[2])}"

@@ -1,0 +1,69 @@
+"""The last hour's traffic, minute by minute, from which the top keys are read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+from ratelimit._base import SECOND
+from ratelimit._core import TICK, Group, Outcome, Summary, Tallies, add_to
+from ratelimit._runtime import PerProcess, Runtime, fork_safe_lock
+
+MINUTE: Final = 60 * SECOND
+HISTORY_LENGTH: Final = 60 * MINUTE
+_MOST_TALLIED: Final = 4096
+"""Boiling down this many keys holds up a decision for about a millisecond."""
+
+
+@dataclass(slots=True)
+class _Recent:
+    """A forked child starts its own, or it would report its parent's decisions again."""
+
+    tallies: Tallies = field(default_factory=lambda: Tallies(0))
+    minutes: dict[int, Summary] = field(default_factory=dict)
+    """By the time at which each began."""
+
+
+class History:
+    """That of a memory store. The methods that take a runtime can raise StoreError in other stores."""
+
+    def __init__(self, now: Callable[[], int]) -> None:
+        self.now = now
+        self._lock = fork_safe_lock()
+        self._recent = PerProcess(_Recent)
+
+    def observe(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        recent, now = self._recent.get(), self.now()
+        with self._lock:
+            if not 0 <= now - recent.tallies.tick < TICK or recent.tallies.size >= _MOST_TALLIED:
+                self._seal(recent, now)
+            recent.tallies.count(groups, outcomes)
+
+    def _seal(self, recent: _Recent, now: int) -> None:
+        """Add the tallies to their minute, and forget the minutes that are over an hour past."""
+        tallies, recent.tallies = recent.tallies, Tallies(now - now % TICK)
+        if summary := tallies.summary():
+            add_to(recent.minutes.setdefault(tallies.tick - tallies.tick % MINUTE, {}), summary, trim=True)
+        for minute in [one for one in recent.minutes if not -MINUTE < now - one < HISTORY_LENGTH + MINUTE]:
+            del recent.minutes[minute]
+
+    async def share(self, runtime: Runtime) -> None:
+        """Show this process's latest decisions to all who use the store. It raises nothing."""
+        with self._lock:
+            self._seal(self._recent.get(), self.now())
+
+    def share_soon(self) -> None:
+        """For a caller that has no task of its own to call `share`."""
+
+    async def read(self, runtime: Runtime, length: int) -> Summary:
+        """The traffic of every minute that overlaps the last `length` microseconds."""
+        await self.share(runtime)
+        total: Summary = {}
+        start = (now := self.now()) - length
+        await self._add_minutes(runtime, range(start - start % MINUTE, now + 1, MINUTE), total)
+        return total
+
+    async def _add_minutes(self, runtime: Runtime, minutes: Sequence[int], total: Summary) -> None:
+        for minute in minutes:
+            with self._lock:
+                add_to(total, self._recent.get().minutes.get(minute, {}), trim=False)
+            await runtime.sleep(0)

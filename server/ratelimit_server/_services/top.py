@@ -1,0 +1,72 @@
+"""The methods of AdminService that say who is throttled, and why."""
+
+from dataclasses import asdict
+from typing import Any, Final
+
+from ratelimit._base import key_text
+from ratelimit._core import Counts
+from ratelimit._engine import (
+    DEFAULT_SINCE,
+    DEFAULT_SIZE,
+    Explanation,
+    TopKey,
+    TopQuery,
+    explain,
+    rates_of,
+    read_traffic,
+    top_keys,
+)
+from ratelimit._runtime import ASYNCIO
+from ratelimit._stores import Backend
+from ratelimit._wire import read_time, write_time
+from ratelimit.v1 import admin_service_pb2 as admin
+from ratelimit_server._calls import Scope, StoreTask
+
+_ORDERS: Final = {
+    admin.TOP_ORDER_UNSPECIFIED: "denied",
+    admin.TOP_ORDER_DENIED: "denied",
+    admin.TOP_ORDER_USED: "used",
+}
+_MAX_INT64: Final = 2**63 - 1
+
+
+def _fields(found: TopKey | Explanation) -> dict[str, Any]:
+    """Huge costs can add up to more than the wire holds."""
+    fields = {name: min(one, _MAX_INT64) if type(one) is int else one for name, one in asdict(found).items()}
+    return fields | {"key_text": key_text(found.key or "")}
+
+
+def top(scope: Scope, request: admin.AdminServiceTopRequest) -> StoreTask:
+    scope.require_admin()
+    query = TopQuery(
+        request.limiter,
+        _ORDERS.get(request.by, str(request.by)),
+        read_time(request.since) if request.HasField("since") else DEFAULT_SINCE,
+        request.size or DEFAULT_SIZE,
+        request.containing,
+    )
+
+    async def read(response: admin.AdminServiceTopResponse, backend: Backend) -> None:
+        summary = await read_traffic(scope.planner, scope.history, ASYNCIO, query)
+        for found in top_keys(summary, query):
+            response.keys.add(**_fields(found))
+        if request.with_rates:
+            start, step, series = rates_of(summary, backend.history.now(), query.since)
+            write_time(response.rates_start, start)
+            write_time(response.rates_step, step)
+            for label, steps in series.items():
+                response.rates.add(
+                    limiter=label, **dict(zip(Counts._fields, zip(*steps, strict=True), strict=True))
+                )
+
+    return read
+
+
+def why(scope: Scope, request: admin.AdminServiceWhyRequest) -> StoreTask:
+    scope.require_admin()
+
+    async def read(response: admin.AdminServiceWhyResponse, backend: Backend) -> None:
+        for found in await explain(scope.planner, backend, scope.history, ASYNCIO, request.text):
+            response.explanations.add(**_fields(found))
+
+    return read

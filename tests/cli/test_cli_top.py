@@ -1,0 +1,141 @@
+"""`top` and `why` as an operator types them, and keys that are printed to be typed back."""
+
+import json
+import shlex
+
+import grpc
+import pytest
+
+from ratelimit import MemoryStore, build_key
+from ratelimit_client import Client
+from tests.support.cli import assert_fails, run, said
+from tests.support.internals import METHODS, RateLimitRequest
+from tests.support.server import InProcessServer, settings_of
+
+LIMITERS = {
+    "api": {"limit": "2/hour", "burst": 1, "tiers": {"pro": "9/hour"}},
+    "slots": {"algorithm": "concurrency", "limit": 1},
+    "month": {"algorithm": "fixed_window", "limit": "1/month", "tiers": {"none": "0"}},
+    "login": {"algorithm": "sliding_window", "limit": "1/15m"},
+}
+RULES = "{domain: shop, descriptors: [{key: user, rate_limit: {unit: hour, requests_per_unit: 1}}]}"
+ACME = build_key("x-api-key", "acme")
+ODD_KEYS = [
+    ACME,
+    "two words",
+    "-x",
+    "it's",
+    "a\\b",
+    "a\nb\x1b[2J",
+    "\x00",
+    " ",
+    "(shared)",
+    "escaped:%1F",
+    "50%1F",
+    "é",
+]
+
+
+@pytest.fixture
+def server(clock):
+    with InProcessServer(MemoryStore(clock=clock)) as server, Client(server.address, timeout=10) as client:
+        settings = settings_of(LIMITERS, RULES)
+        server.serve(settings.limiters, envoy=settings.envoy)
+        server.client = client
+        server.ask = lambda *words: run(*words, env={"RATELIMIT_SERVER": server.address})
+        yield server
+
+
+def throttle(server, key, limiter="api", **options):
+    assert not [server.client.keyed(limiter).take(key, **options) for _ in range(3)][-1]
+
+
+def test_top_prints_a_table_or_json(server):
+    assert said(server.ask("top")) == (0, "no key was denied in the last 5m; `--by used` shows the busiest")
+    throttle(server, ACME)
+    assert server.ask("top").stdout.splitlines() == [
+        "LIMITER  KEY                       DENIED  USED  REASONS",
+        "api      escaped:x-api-key%1Facme  2       1     limit 2",
+    ]
+    (one,) = json.loads(server.ask("top", "api", "--by", "used", "--since", "1h", "--json").stdout)["keys"]
+    assert [one[name] for name in ("limiter", "key", "denied", "used")] == ["api", ACME, 2, 1]
+    assert_fails(server.ask("top", "--since", "2h"), 2, "at most an hour")
+    assert_fails(server.ask("top", "--by", "most"), 2, "'denied' or 'used'")
+
+
+@pytest.mark.parametrize("key", ODD_KEYS)
+def test_every_command_accepts_a_key_as_it_was_printed(server, key):
+    throttle(server, key)
+    shown = key_in_table(server)
+    assert shown.isprintable()
+    assert server.ask("check", "api", shown).exit_code == 1
+    assert json.loads(server.ask("inspect", "api", shown, "--json").stdout)["used"] == 1
+    assert f"api, key '{shown}': DENIED NOW" in server.ask("why", shown).stdout
+    assert server.ask("reserve", "api", shown).exit_code == 1
+    assert server.ask("reserve", "api", shown, "1").exit_code == 1
+    assert json.loads(server.ask("override", "set", "api", shown, "5/hour", "--json").stdout)["key"] == key
+    assert f"'{shown}'" in server.ask("override", "list").stdout
+    assert json.loads(server.ask("override", "clear", "api", shown, "--json").stdout)["cleared"]
+    server.ask("reset", "api", shown)
+    assert server.client.keyed("api").check(key)
+    server.ask("block", "api", shown, "1m")
+    assert server.client.keyed("api").check(key).reason == "blocked"
+
+
+def key_in_table(server):
+    heading, row = server.ask("top").stdout.splitlines()
+    return row[heading.index("KEY") : heading.index("DENIED")].rstrip()
+
+
+@pytest.mark.parametrize("limiter", ["api", "month", "login", "slots", "blocked", "no access"])
+def test_each_command_that_why_offers_lifts_the_denial(server, limiter):
+    client, tier = server.client, "none" if limiter == "no access" else None
+    name = {"blocked": "api", "no access": "month"}.get(limiter, limiter)
+    for choice in range(2):
+        key = build_key("user", f"o'hara {choice}")
+        if limiter == "blocked":
+            client.keyed(name).block(key, 60)
+        assert not [client.reserve([(name, key)], tier=tier) for _ in range(2)][-1]
+        lines = server.ask("why", f"hara {choice}").stdout.split("To lift it:\n")[1].splitlines()
+        assert server.ask(*shlex.split(lines[choice % len(lines)])[1:]).exit_code == 0
+        assert client.keyed(name).check(key, tier=tier)
+
+
+def test_a_key_with_no_usage_gets_a_near_match_and_inspect_names_the_tiers(server):
+    throttle(server, ACME)
+    for words in ("inspect", "api", "acme"), ("override", "set", "api", "acme", "5/hour"):
+        assert "did you mean key 'escaped:x-api-key%1Facme'?" in server.ask(*words).stderr
+    inspected = server.ask("inspect", "api", ACME)
+    assert inspected.stderr == ""
+    assert "tiers   pro (9/hour); --tier NAME judges by one of them" in inspected.stdout
+
+
+def test_envoys_plain_rules_have_top_keys_and_an_explanation(server):
+    request = RateLimitRequest(domain="shop", descriptors=[{"entries": [{"key": "user", "value": "ann"}]}])
+    with grpc.insecure_channel(server.address) as channel:
+        for _ in range(4):
+            channel.unary_unary("/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit")(
+                request.SerializeToString()
+            )
+    assert server.ask("top", "@envoy").stdout.split()[5:8] == [
+        "@envoy:shop.user",
+        "escaped:shop%1Fuser%1Fann",
+        "3",
+    ]
+    told = server.ask("why", "ann").stdout
+    assert "DENIED NOW" in told
+    assert "Its limit was 1 in 3,600 s, and that denial ends at 2027-01-15T09:00:00Z." in told
+
+
+def test_rates_have_a_number_for_each_step(server, clock):
+    method = METHODS["/ratelimit.v1.AdminService/Top"]
+    throttle(server, "ann")
+    clock.advance(12)
+    throttle(server, "ann")
+    with grpc.insecure_channel(server.address) as channel:
+        request = method.request(with_rates=True, since={"seconds": 20}).SerializeToString()
+        reply = method.response.FromString(channel.unary_unary(method.path)(request))
+    assert (reply.rates_start.seconds, reply.rates_step.seconds) == (clock.now() - 17, 5)
+    assert [(one.limiter, one.allowed, one.denied) for one in reply.rates] == [
+        ("api", [0, 1, 0, 0], [0, 2, 0, 3])
+    ]
