@@ -53,15 +53,20 @@ def _seconds(length: int) -> int:
 def quota_headers(style: HeaderStyle, quotas: Sequence[Quota], present: Iterable[str]) -> Headers:
     """The headers to add to a response that has those `present`. Only what is known is told."""
     taken, headers = set(map(str.lower, present)), []
-    denials = [quota.verdict for quota in quotas if not quota.verdict.allowed]
+    denials, known = [], []
+    for quota in quotas:
+        if not quota.verdict.allowed:
+            denials.append(quota.verdict)
+        if not quota.verdict.failure:
+            known.append(quota)
     if denials and (wait := tightest(denials).wait) and "retry-after" not in taken:
         headers.append(("Retry-After", str(_seconds(wait))))
-    known = [quota for quota in quotas if not quota.verdict.failure]
     if not known or (denials and tightest(denials).failure):
         return headers
     # If a response has any header of a kind, ours would describe another limit.
     if style in ("x", "both") and taken.isdisjoint(_X_NAMES):
-        headers += _x_headers(tightest(denials) if denials else min(known, key=_scarcity).verdict)
+        scarcest = min(known, key=_scarcity) if len(known) > 1 else known[0]
+        headers += _x_headers(tightest(denials) if denials else scarcest.verdict)
     if style in ("ietf", "both") and taken.isdisjoint(_IETF_NAMES):
         # No limit is no policy, and its number is too long for a structured field.
         finite = [quota for quota in known if quota.verdict.limit != UNLIMITED]

@@ -1,11 +1,13 @@
 """Finds the limits of a path."""
 
 from collections.abc import Mapping
-from typing import Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 from ratelimit._base import BadValueError
 
 T = TypeVar("T")
+
+_DISPUTED: Final = frozenset({"", ".", ".."})
 
 
 def resolved(path: str) -> list[str]:
@@ -39,6 +41,8 @@ class PathTable(Generic[T]):
         Resolving alone would let `/files/../health` reach a route under `/files` for free.
         """
         literal = path.removeprefix("/").split("/")
+        if _DISPUTED.isdisjoint(literal):
+            return [] if (entry := self._longest(literal)) is None else [entry]
         readings = resolved(path), list(filter(None, literal)), literal
         return [entry for entry in dict.fromkeys(map(self._longest, readings)) if entry is not None]
 

@@ -51,6 +51,20 @@ class ASGIRequest(Request):
         ]
 
 
+class ForwardedRequest(ASGIRequest):
+    """The request that a gateway received, from the ASGI scope of its question about it."""
+
+    def __init__(self, method: str, path: str, chain: str, scope: Mapping[str, Any]) -> None:
+        """`chain` is X-Forwarded-For. The gateway writes the last hop, which is its own peer."""
+        self.method, self.path, self.raw = method, path, scope
+        self._earlier_hops, _, self.peer = chain.rpartition(",")
+
+    def _lines_of(self, name: str) -> list[str]:
+        if name.lower() == "x-forwarded-for":
+            return [self._earlier_hops.strip(" \t")]
+        return super()._lines_of(name)
+
+
 class WSGIRequest(Request):
     def __init__(self, environ: Mapping[str, Any], path: str | None = None) -> None:
         if path is None:  # WSGI hands over the path's bytes as Latin-1.

@@ -89,8 +89,24 @@ def test_a_question_that_is_not_whole_is_refused_and_charges_nothing(address):
     unclear = [ask(address, None), ask(address, method=None), ask(address, chain=None)]
     unclear += [ask(address, "/", (name, "/login")) for name in ("X-Forwarded-Uri", "X-Forwarded-Method")]
     assert {(one.status, "the gateway must set" in one.text) for one in unclear} == {(400, True)}
-    assert ask(address, at="/auth/shoq").status == 404
+    for at in ("/auth/shoq", "/auth", "/auth/", "/auth//shop", "/authors/shop"):
+        assert ask(address, at=at).status == 404, at
     assert ask(address).status == 200
+
+
+def test_the_chain_may_come_in_several_lines_and_other_headers_may_repeat(address):
+    assert ask(address, "/login", ("Cookie", "a=1"), ("Cookie", "b=2")).status == 200
+    assert ask(address, "/login", ("X-Forwarded-For", "192.0.2.1"), chain="198.51.100.1").status == 429
+    assert ask(address, "/login", ("X-Forwarded-For", "10.0.0.1")).status == 429
+    assert ask(address, "/login", ("X-Forwarded-For", ""), chain="").status == 400
+
+
+def test_a_gateway_on_a_unix_socket_can_trust_its_peer_and_a_path_may_be_raw_utf8(tmp_path):
+    config = CONFIG.replace("10.0.0.0/8", "unix").replace("path: /login", "path: /caf\u00e9")
+    with listening(configured(tmp_path, config)) as server:
+        address = server.addresses["http_listen"]
+        visits = ("/caf%C3%A9", 1), ("/caf\xc3\xa9", 1), ("/caf%C3%A9", 2)
+        assert [ask(address, uri, chain=f"192.0.2.{n}, unix:").status for uri, n in visits] == [200, 429, 200]
 
 
 def test_keys_are_the_middlewares(server, address):

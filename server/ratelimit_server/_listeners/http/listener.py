@@ -8,7 +8,8 @@ from typing import Any, Final
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Mount
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ratelimit_server._config import Certificates, client_names
@@ -48,13 +49,27 @@ class _Protocol(H11Protocol):
         super().connection_lost(exc)
 
 
+def _app_of(routes: Sequence[BaseRoute]) -> ASGIApp:
+    """A mounted app is called directly, with the whole path: Starlette costs more than a decision does."""
+    mounts = [(f"{route.path}/", route.app) for route in routes if isinstance(route, Mount)]
+    others = Starlette(routes=[route for route in routes if not isinstance(route, Mount)])
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        for prefix, mounted in mounts:
+            if scope["path"].startswith(prefix):
+                return await mounted(scope, receive, send)
+        return await others(scope, receive, send)
+
+    return app
+
+
 class HttpListener:
     def __init__(
-        self, routes: Sequence[Route], *, shares_port: bool, tls: Certificates | None = None
+        self, routes: Sequence[BaseRoute], *, shares_port: bool, tls: Certificates | None = None
     ) -> None:
         self._shares_port = shares_port
         config = uvicorn.Config(
-            Starlette(routes=routes),
+            _app_of(routes),
             http=_Protocol,
             ssl_context_factory=(lambda *_: tls.reloading_context("http/1.1")) if tls else None,
             limit_concurrency=_MAX_CONNECTIONS,
