@@ -1,7 +1,9 @@
 """Sends what the counts have grown by to statsd or DogStatsD, under the names of envoyproxy/ratelimit.
 
 A thread of its own reads the counts and does the sending, so no call waits for a collector or for DNS.
-The lines are written here because the clients for Python draw a timer's sample themselves, call by call.
+
+Neither client for Python fits. `statsd` has no tags, and `datadog` has no TCP, which is the reference's
+default. And given a sample rate, both drop values at random, whereas these values are the sample already.
 """
 
 import logging
@@ -130,12 +132,8 @@ class Statsd:
             self._sent[name] += count
             yield self._line(name, f"{count}|c")
         if times := self._metrics.call_time.get(ENVOY_METHOD):
-            recent = self._timed.catch_up(times)
-            size = min(recent.count, _TIMER_VALUES)
-            rate = f"|@{size / recent.count:.12f}" if size < recent.count else ""
-            for index in range(size):
-                seconds = recent.quantile((index + 0.5) / size)
-                yield self._line(f"{_METHOD}.response_time", f"{seconds * 1000:.3f}|ms{rate}")
+            for value in _timer_values(self._timed.catch_up(times)):
+                yield self._line(f"{_METHOD}.response_time", value)
 
     def _line(self, name: str, value: str) -> bytes:
         if not self._datadog:
@@ -151,6 +149,17 @@ class Statsd:
             if found := pattern.search(name):
                 return _filled(new_name, found), [(key, _filled(text, found)) for key, text in tags.items()]
         return name, []
+
+
+def _timer_values(times: Histogram) -> Iterator[str]:
+    """Each value stands for a whole number of calls, because statsd_exporter drops the fraction of 1/rate."""
+    size = min(times.count, _TIMER_VALUES)
+    for index in range(size):
+        start, end = times.count * index // size, times.count * (index + 1) // size
+        seconds = times.quantile((start + end) / 2 / times.count)
+        # Rounded down, or 1/rate would fall just short of that number.
+        rate = f"|@0.{(10**12 - 1) // (end - start):012}" if end - start > 1 else ""
+        yield f"{seconds * 1000:.3f}|ms{rate}"
 
 
 def _filled(template: str, found: re.Match[str]) -> str:

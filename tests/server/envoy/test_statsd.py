@@ -131,15 +131,19 @@ def test_a_stopping_server_sends_the_references_names_and_no_callers_text(enviro
     assert sum(line.endswith("|ms") for line in tcp.lines()) == 8
 
 
-def test_many_calls_give_a_sample_of_times_and_extra_tags_end_each_name(environ, udp):
+@pytest.mark.parametrize("calls", [125, 600])
+def test_many_calls_give_a_sample_of_times_and_extra_tags_end_each_name(environ, udp, calls):
     environ |= {"STATSD_PROTOCOL": "udp", "EXTRA_TAGS": "v:1.2,az:b", "STATS_FLUSH_INTERVAL": "1h"}
     with serving(environ | udp.variables) as web, ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: ask(web, user="ann"), range(125)))
-    assert udp.counts()[f"{CALLS}.__az=b.__v=1_2"] == 125
-    timer = r"ratelimit_server\.ShouldRateLimit\.response_time\.__az=b\.__v=1_2:(.+)\|ms\|@0\.80*\n"
-    times = [float(text) for text in re.findall(timer, udp.text)]
+        list(pool.map(lambda _: ask(web, user="ann"), range(calls)))
+    assert udp.counts()[f"{CALLS}.__az=b.__v=1_2"] == calls
+    timer = r"ratelimit_server\.ShouldRateLimit\.response_time\.__az=b\.__v=1_2:(.+)\|ms(?:\|@(.+))?\n"
+    times, rates = zip(*re.findall(timer, udp.text), strict=True)
     assert len(times) == 100
-    assert times == sorted(times)
+    assert list(times) == sorted(times, key=float)
+    # statsd_exporter counts a value a whole number of times. Other collectors keep the fraction.
+    weights = [1 / float(rate or 1) for rate in rates]
+    assert sum(map(int, weights)) == round(sum(weights)) == calls
 
 
 def test_dogstatsd_has_real_tags_and_the_first_mogrifier_that_matches(environ, udp):
