@@ -4,6 +4,7 @@ import http.client
 import os
 import re
 import shutil
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -24,13 +25,18 @@ ARGUMENTS = {
     "caddy": ["run", "--config", "Caddyfile"],
     "traefik": ["--configFile", "traefik.yaml"],
 }
-WHILE_DOWN = {"nginx": 200, "caddy": 502, "traefik": 500}
+WHILE_DOWN = {"nginx": 200, "caddy": 502, "traefik": 502}
+WHILE_HUNG = {"nginx": 200, "caddy": 504, "traefik": 504}
 BALANCER = "127.0.0.3"
 BEHIND_A_BALANCER = {
     "  shop: &shop\n": f"  shop: &shop\n    trusted_proxies: [{BALANCER}/32]\n",
     "uri /auth/shop\n": f"uri /auth/shop\ntrusted_proxies {BALANCER}/32\n",
     "  web:\n": f"  web:\n    forwardedHeaders: {{trustedIPs: [{BALANCER}/32]}}\n",
     "trustForwardHeader: false": "trustForwardHeader: true",
+}
+# All in memory, because the workers of an nginx that root started cannot write to the test's directory.
+LARGE_UPLOADS = {
+    "location / {": "location / { client_max_body_size 9m; client_body_buffer_size 9m; proxy_buffering off;"
 }
 
 
@@ -62,13 +68,13 @@ def app_port():
 
 
 class Gateway:
-    def __init__(self, name, stop_server):
-        self.name, self.stop_server, self.port = name, stop_server, free_port()
+    def __init__(self, name, stop_server, server_port):
+        self.name, self.stop_server, self.server_port, self.port = name, stop_server, server_port, free_port()
 
-    def visit(self, method, path, headers=(), source="127.0.0.1"):
+    def visit(self, method, path, headers=(), source="127.0.0.1", body="user=ann"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE, (source, 0))
         with closing(connection):
-            connection.request(method, path, "user=ann" if method == "POST" else None, dict(headers))
+            connection.request(method, path, body if method == "POST" else None, dict(headers))
             response = connection.getresponse()
             response.text = response.read().decode()
             return response
@@ -95,11 +101,12 @@ def gateway(request, tmp_path, changes):
     with ExitStack() as stack:
         serving = stack.enter_context(ExitStack())
         server = serving.enter_context(listening(load_settings(tmp_path / "limits.yaml", environ=SECRETS)))
-        gateway = Gateway(name, serving.close)
+        gateway = Gateway(name, serving.close, int(server.addresses["http_listen"].rpartition(":")[2]))
         ports = {
             8000: gateway.port,
             3000: stack.enter_context(app_port()),
-            8080: server.addresses["http_listen"].rpartition(":")[2],
+            8001: free_port(),
+            8080: gateway.server_port,
         }
         for file in tmp_path.iterdir():
             text = re.sub(r"(?<=:)\d{4}\b", lambda port: str(ports[int(port[0])]), file.read_text())
@@ -158,3 +165,42 @@ def test_the_guides_changes_tell_visitors_apart_behind_a_balancer(gateway):
 def test_while_the_server_is_down(gateway):
     gateway.stop_server()
     assert gateway.visit("POST", "/login").status == WHILE_DOWN[gateway.name]
+
+
+def test_while_the_server_hangs(gateway):
+    gateway.stop_server()
+    # As with a frozen process, the kernel accepts connections and nothing reads them.
+    with socket.create_server(("127.0.0.1", gateway.server_port)):
+        assert gateway.visit("POST", "/login").status == WHILE_HUNG[gateway.name]
+
+
+@pytest.mark.parametrize("changes", [LARGE_UPLOADS], ids=["9m"])
+def test_large_uploads_and_upgrades_are_limited_like_any_request(gateway):
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+    assert gateway.visit("POST", "/login", body="a" * 2**21).text.endswith("a" * 2**21)
+    assert [gateway.visit("POST", "/login", upgrade).status for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.parametrize("changes", [{"key: address": "key: 'header:X-Forwarded-Host'"}], ids=["host"])
+def test_each_host_can_have_a_budget(gateway):
+    def status(host, claimed):
+        return gateway.visit("POST", "/login", {"Host": host, "X-Forwarded-Host": claimed}).status
+
+    assert [status("a.test", f"{n}.test") for n in range(3)] == [200, 200, 429]
+    assert status("b.test", "a.test") == 200
+
+
+REDIRECTS = """
+location /once { auth_request /_ratelimit; try_files /none /plain; }
+location /twice { auth_request /_ratelimit; try_files /none /; }
+location /never { auth_request /_ratelimit; return 200; }
+location /plain { proxy_pass http://127.0.0.1:3000; }
+location / {"""
+
+
+@pytest.mark.parametrize("gateway", ["nginx"], indirect=True)
+@pytest.mark.parametrize("changes", [{"location / {": REDIRECTS, "path: /login, ": ""}], ids=["redirects"])
+def test_nginx_asks_in_each_location_that_a_request_passes_through(gateway):
+    for last, (path, allowed) in enumerate({"/once": 2, "/twice": 1, "/never": 3}.items(), 2):
+        statuses = [gateway.visit("POST", path, source=f"127.0.0.{last}").status for _ in range(3)]
+        assert statuses.count(200) == allowed, path
