@@ -4,6 +4,7 @@ A new way to ask, such as another listener, is one entry in LISTENERS.
 """
 
 import http.client
+import json
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,8 @@ from tests.support.server import InProcessServer
 EXAMPLE = Path(__file__).parents[2] / "examples" / "envoy"
 METHOD = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
 WEEK = 7 * 86_400
+LOOPBACK = dict.fromkeys(("GRPC_HOST", "HOST", "DEBUG_HOST"), "127.0.0.1")
+LOOPBACK |= dict.fromkeys(("GRPC_PORT", "PORT", "DEBUG_PORT"), "0")
 
 
 class CallFailedError(Exception):
@@ -95,15 +98,26 @@ def shared_services():
 
 
 class Envoy:
-    """The example's Envoy, asking the server at `address`. Only its two ports are changed."""
+    """The example's Envoy, asking the server at `address`. Only its two ports are changed.
 
-    def __init__(self, address, directory):
+    With `ca_file`, it asks over TLS.
+    """
+
+    def __init__(self, address, directory, ca_file=None):
         self.port = free_port()
         self._config, self._log = directory / "envoy.yaml", directory / "envoy.log"
         text = (EXAMPLE / "envoy.yaml").read_text()
         for old, new in ("10000", self.port), ("50051", address.rpartition(":")[2]):
             assert text.count(f"port_value: {old}") == 1
             text = text.replace(f"port_value: {old}", f"port_value: {new}")
+        if ca_file:
+            tls = {
+                "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
+                "common_tls_context": {"validation_context": {"trusted_ca": {"filename": ca_file}}},
+            }
+            cluster = "    - name: ratelimit\n"
+            socket = json.dumps({"name": "tls", "typed_config": tls})
+            text = text.replace(cluster, f"{cluster}      transport_socket: {socket}\n")
         self._config.write_text(text)
 
     def __enter__(self):

@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ratelimit import KeyedTokenBucket
 from tests.support.backends import redis_store
+from tests.support.envoy import LOOPBACK
 from tests.support.files import IMAGE_VARIABLES
 from tests.support.internals import (
     FORMATTERS,
@@ -36,8 +37,6 @@ from tests.support.tls import PrivateCA
 RULES = "domain: edge\ndescriptors:\n  - {key: user, rate_limit: {unit: year, requests_per_unit: 2}}\n"
 REQUEST = json.dumps({"domain": "edge", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]})
 PASSWORD = "s3cret/?#@% +"
-LOOPBACK = dict.fromkeys(("GRPC_HOST", "HOST", "DEBUG_HOST"), "127.0.0.1")
-LOOPBACK |= dict.fromkeys(("GRPC_PORT", "PORT", "DEBUG_PORT"), "0")
 
 
 @pytest.fixture
@@ -120,7 +119,7 @@ def test_workers_serve_every_endpoint_from_a_redis_with_tls_and_a_password(istio
             finally:
                 process.terminate()
             _, log = process.communicate(timeout=PATIENCE)
-        assert len(redis.keys("blue_ratelimit")) == 1
+        assert len(redis.keys("blue_ratelimit:v1:@envoy")) == 1
     assert process.returncode == 0
     assert [status for status, _ in answers] == [200, 200, 429]
     assert json.loads(answers[0][1])["statuses"][0]["limitRemaining"] == 1

@@ -54,7 +54,7 @@ class XdsSource:
         if self._copy and self._copy.exists():
             await self._consider(DiscoveryResponse.FromString(self._copy.read_bytes()))
         if self._domains is None and self._settings.waits_for_rules:
-            _log.warning("xDS: listening only once %s has sent rules", self._settings.address)
+            _log.warning("xDS: waiting for rules from %s before serving", self._settings.address)
             while self._domains is None:
                 if await self._next_change() is None:
                     await asyncio.sleep(self._pause)
