@@ -13,7 +13,7 @@ RUN printf '#!/bin/sh\nexec /opt/ratelimit/bin/ratelimit serve --envoy-env "$@"\
     && chmod 755 /bin/ratelimit
 ENV PATH=/opt/ratelimit/bin:$PATH
 # Not RATELIMIT_TRANSPORT, which would beat a `transport` in the mounted file.
-ENV RATELIMIT_PREFER_FAST=true
+ENV _RATELIMIT_IMAGE=1
 # Workers share a directory, and this one can be written in under a read-only root.
 ENV TMPDIR=/dev/shm
 # A number, because Kubernetes cannot tell whether a name is root.

@@ -3,6 +3,9 @@
 # Counts live in this process. To share them between servers, name a Redis: redis://localhost:6379/0
 store: memory
 
+# On Redis, answer the repeats of a denied call from memory, for up to half a second.
+remembered_denials: 10_000
+
 limiters:
   # A token bucket, the default: 100 a minute in the long run, and up to 200 at once.
   api:

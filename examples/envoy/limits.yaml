@@ -5,6 +5,8 @@
 #   envoy -c examples/envoy/envoy.yaml --disable-hot-restart
 #   curl -i -H 'x-user: ann' http://127.0.0.1:10000/
 
+remembered_denials: 10_000  # On Redis, a flood of denied requests is answered from memory.
+
 limiters:
   search:
     limit: 6/minute

@@ -2,6 +2,8 @@
 http_listen: 127.0.0.1:8080
 tokens:
   - {env: GATEWAY_TOKEN, role: use}
+remembered_denials: 10_000  # On Redis, a flood of denied requests is answered from memory.
+
 limiters:
   login: 2/hour
   api: 100/minute

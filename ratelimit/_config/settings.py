@@ -30,7 +30,7 @@ class EngineSettings:
     store_timeout: float = 0.25
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
-    top_keys: bool = True
+    top_keys: bool = field(default=True, kw_only=True)
 
     def open_store(self, clock: ManualClock | None = None, on_error: ErrorHandler | None = None) -> Store:
         if self.store == "memory":

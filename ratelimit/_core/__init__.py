@@ -2,6 +2,7 @@
 
 from ratelimit._core.algorithms.bucket import BUCKET
 from ratelimit._core.algorithms.concurrency import ASK_AGAIN
+from ratelimit._core.algorithms.fixed_window import FIXED_WINDOW
 from ratelimit._core.algorithms.sliding_log import SLIDING_LOG
 from ratelimit._core.algorithms.step import (
     BLOCK,
@@ -99,16 +100,16 @@ from ratelimit._core.verdicts import (
 )
 
 __all__ = [
-    "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BUCKET", "FORCE", "GRACE", "INSPECT", "LATEST", "LONGEST_SLEEP",
-    "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_RUNS", "MAX_TICKETS",
-    "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHADOW", "SHARED_KEY", "SHORTEST_TIME",
-    "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge",
-    "Counts", "Denial", "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate",
-    "Reason", "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "Run", "State",
-    "Summary", "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
-    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
-    "exceeded", "likely_reason", "named", "never", "pack_summary", "pack_verdicts", "parse_duration",
-    "parse_limit", "parse_limits", "parse_number", "parse_whole_number", "read_charge", "refusers",
-    "result_of", "tightest", "unpack_summary", "unpack_verdicts", "verdict_of", "whole", "with_no_capacity",
-    "with_no_limit", "zone_named",
+    "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE", "INSPECT", "LATEST",
+    "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_RUNS",
+    "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHADOW", "SHARED_KEY",
+    "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS",
+    "BareVerdict", "Charge", "Counts", "Denial", "Failure", "Group", "Limit", "Mode", "MultiResult",
+    "Outcome", "Policy", "Rate", "Reason", "RecordOp", "RecordReply", "RecordRequest", "RecordStatus",
+    "Result", "Rule", "Run", "State", "Summary", "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to",
+    "admits", "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size", "check_key",
+    "check_n", "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never", "pack_summary",
+    "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number", "parse_whole_number",
+    "read_charge", "refusers", "result_of", "tightest", "unpack_summary", "unpack_verdicts", "verdict_of",
+    "whole", "with_no_capacity", "with_no_limit", "zone_named",
 ]  # fmt: skip

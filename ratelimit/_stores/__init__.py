@@ -1,6 +1,7 @@
 """Where counts are kept: what every store can do, failure policies, overrides, and the memory store."""
 
 from ratelimit._stores.backend import Backend, Shortcut, Store, backend_of
+from ratelimit._stores.denial_cache import DenialCache
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter, blind_verdict
 from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History
 from ratelimit._stores.memory.backend import MemoryBackend
@@ -9,7 +10,7 @@ from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._stores.overrides import Overrides, StoredOverride
 
 __all__ = [
-    "HISTORY_LENGTH", "MINUTE", "Backend", "ErrorHandler", "History", "MemoryBackend", "MemoryStore",
-    "Overrides", "Reporter", "Shortcut", "Store", "StoredOverride", "backend_of", "blind_verdict",
-    "decide_across",
+    "HISTORY_LENGTH", "MINUTE", "Backend", "DenialCache", "ErrorHandler", "History", "MemoryBackend",
+    "MemoryStore", "Overrides", "Reporter", "Shortcut", "Store", "StoredOverride", "backend_of",
+    "blind_verdict", "decide_across",
 ]  # fmt: skip

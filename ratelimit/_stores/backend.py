@@ -7,6 +7,7 @@ from typing import TypeAlias
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Limit, Mode, Outcome, Result
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._stores.denial_cache import DenialCache
 from ratelimit._stores.history import History
 from ratelimit._stores.overrides import Overrides
 
@@ -16,6 +17,7 @@ class Backend(ABC):
 
     overrides: Overrides
     history: History
+    denials: DenialCache | None = None
     batches_in_flight = 0
     """How many a caller of `decide_together` should keep. 0 if a decision never suspends."""
 
@@ -26,6 +28,12 @@ class Backend(ABC):
     def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """`decide` at once, for a caller that does its own batching and is never cancelled."""
         return self.decide(runtime, groups)
+
+    def remember_denials(self, most_charges: int) -> None:  # noqa: B027
+        """For a server, which must then call `send_denied_hits` often. A store in memory has no need."""
+
+    async def send_denied_hits(self, runtime: Runtime) -> None:  # noqa: B027
+        """Count those hits that were denied from memory."""
 
     @abstractmethod
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:

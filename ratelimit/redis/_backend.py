@@ -1,5 +1,6 @@
 """Counts in Redis."""
 
+import time
 from collections.abc import Awaitable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -19,7 +20,7 @@ from ratelimit._base import (
 )
 from ratelimit._core import BUCKET, UNBLOCK, Charge, Group, Limit, Outcome
 from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime
-from ratelimit._stores import Backend, ErrorHandler, MemoryBackend, Reporter
+from ratelimit._stores import Backend, DenialCache, ErrorHandler, MemoryBackend, Reporter
 from ratelimit.redis import _script as script
 from ratelimit.redis._batcher import MAX_BATCH, CallBatcher
 from ratelimit.redis._cross_slot import decide_across_slots
@@ -116,6 +117,18 @@ class RedisBackend(Backend):
         return self._batcher.get().submit(groups, interruptible=not self._topology.sharded)
 
     def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+        if self.denials and not runtime.blocking:
+            return self.denials.decide(groups, partial(self._ask_redis, runtime))
+        return self._ask_redis(runtime, groups)
+
+    def remember_denials(self, most_charges: int) -> None:
+        self.denials = DenialCache(most_charges, lambda: self._test_time() or time.monotonic_ns() // 1000)
+
+    async def send_denied_hits(self, runtime: Runtime) -> None:
+        if self.denials:
+            await self.denials.catch_up(partial(self._ask_redis, runtime))
+
+    def _ask_redis(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if self._topology.sharded:
             place_of = self._topology.place_of
             return decide_across_slots(groups, place_of, partial(self._decide_by_slot, runtime))
@@ -167,7 +180,7 @@ class RedisBackend(Backend):
             if not isinstance(reply, StoreError):
                 outcomes += script.outcomes(groups, reply, self.fall_back)
             elif mixed and self._shows_shards(reply):
-                outcomes += await self.decide_together(runtime, groups)
+                outcomes += await self._ask_redis(runtime, groups)
             elif isinstance(reply.__cause__, redis.exceptions.TryAgainError) and not patient:
                 # A migration has parted the keys of this call, but seldom those of any one group.
                 outcomes += await self._run_scripts(runtime, [(slot, [one]) for one in groups], patient=True)
@@ -190,6 +203,9 @@ class RedisBackend(Backend):
         except StoreError as error:
             self._report(error)
             raise
+        finally:
+            if self.denials:
+                self.denials.note_reset(limit, key)
 
     async def _forget(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
         if limit.is_concurrency:  # What reservations hold stays theirs.

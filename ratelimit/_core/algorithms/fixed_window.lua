@@ -29,7 +29,7 @@ function steps.fw(rule, state, now, n, mode, at)
     if mode == FORCE then
       used = min(used + n, rule.ceiling)
     elseif at >= since then
-      used = max(used - n, 0)
+      used = min(max(used - n, 0), max(rule.ceiling, used))
     end
     n, expires = 0, used > 0 and ends or stamp
     state = pack('>i8i8i8i8', expires, stamp, since, used)

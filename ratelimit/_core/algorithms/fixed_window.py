@@ -30,7 +30,7 @@ def step(
         if mode is FORCE:
             used = min(used + n, rule.ceiling)
         elif at >= since:
-            used = max(used - n, 0)
+            used = min(max(used - n, 0), max(rule.ceiling, used))
         n, expires = 0, end if used else stamp
         state = _pack(expires, stamp, since, used)
 

@@ -19,7 +19,10 @@ class Mode(IntEnum):
     FORCE = 2
     """Count it even past the limit, then say whether the key is within the limit."""
     REFUND = 3
-    """Return it to the time at which it was counted, then say whether the key is within the limit."""
+    """Return it to the time at which it was counted, then say whether the key is within the limit.
+
+    A fixed window also takes a negative cost, which adds to the window of that time.
+    """
     UNDO = 4
     """Refund only what cannot have come back by itself meanwhile, so that nothing is ever gained."""
     BLOCK = 5

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ratelimit._base import ConfigError, parse_address, quoted
@@ -38,6 +39,7 @@ from ratelimit_server._config.tokens import read_tokens, token_files
 from ratelimit_server._config.xds.credentials import read_credentials
 
 _VARIABLE_PREFIX = "RATELIMIT_"
+_IN_IMAGE = "_RATELIMIT_IMAGE"  # The Dockerfile sets it.
 # A limit without a name stays with the one before it, so that the error can say that they are two.
 _BETWEEN_LIMITERS = re.compile(r";(?!\s*[0-9][^;=]*(?:;|$))")
 _MAX_WORKERS = 256
@@ -104,22 +106,19 @@ def load_settings(
         settings = _with_sites(settings, sites)
     if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
         raise values["workers"].error(obstacle)
-    prefer_fast = variables.get(f"{_VARIABLE_PREFIX}PREFER_FAST")
-    if "transport" not in values and (envoy_env or (prefer_fast and read_switch(prefer_fast))):
+    if "transport" not in values and (envoy_env or _IN_IMAGE in variables):
         settings = _preferring_fast(settings)
     return settings
 
 
 def _preferring_fast(settings: Settings) -> Settings:
-    # grpcio admits weak client certificates that Python's ssl refuses, and a default must lock nobody out.
-    if settings.tls_client_ca:
-        return settings
-    if is_installed("fast"):
+    if settings.tls_client_ca:  # A default must lock nobody out.
+        advice = "that refuses SHA-1 and 1,024-bit client certificates, so choose --transport fast or grpcio"
+    elif is_installed("fast"):
         return replace(settings, transport="fast")
-    warning = (
-        "serving on grpcio, which is several times slower than the fast transport; "
-        "install this package as `.[fast]`, or choose --transport grpcio"
-    )
+    else:
+        advice = "install this package as `.[fast]`, or choose --transport grpcio"
+    warning = f"serving on grpcio, which is several times slower than the fast transport; {advice}"
     return replace(settings, warnings=(*settings.warnings, warning))
 
 
@@ -234,6 +233,7 @@ _SETTING_KEYS: dict[str, Reader] = {
     "http_listen": parsed_by(_parse_tcp_address),
     "workers": parsed_by(_parse_workers),
     "max_connection_age": parsed_by(_parse_connection_age),
+    "remembered_denials": parsed_by(partial(parse_whole_number, or_zero=True)),
     "drain_delay": parsed_by(_parse_drain_delay),
     "envoy_config": Value.path_on_disk,
     "tls_cert": Value.path_on_disk,

@@ -39,6 +39,8 @@ class Settings(EngineSettings):
     max_connection_age: float = 300.0
     connection_age_grace: float = 30.0
     """Seconds, beyond the store's timeout, in which the calls on an aged connection may finish."""
+    remembered_denials: int = 0
+    """How many denied charges a server on Redis may answer again by itself."""
     drain_delay: float = 0.0
     """Seconds for which a stopping server still serves, though it is no longer ready."""
     metrics_dir: Path | None = field(default=None, compare=False)

@@ -21,6 +21,7 @@ _HEALTH_INTERVAL: Final = 0.5
 _PUBLISH_INTERVAL: Final = 1.0
 _OVERRIDE_INTERVAL: Final = 0.25
 _HISTORY_INTERVAL: Final = 1.0
+_DENIED_HITS_INTERVAL: Final = 0.1
 
 _log = logging.getLogger("ratelimit")
 
@@ -32,6 +33,8 @@ class Server:
     def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
         self._settings = settings
         self._backend = backend_of(store)
+        if settings.remembered_denials:
+            self._backend.remember_denials(settings.remembered_denials)
         self._dispatcher = Dispatcher(settings, self._backend)
         measure = partial(self._dispatcher.metrics.samples, self._backend)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
@@ -53,6 +56,8 @@ class Server:
         await self.chores.start("sweep", self._sweep)
         await self.chores.start("metrics", self._publish)
         await self.chores.start("history", self._share_history)
+        if self._backend.denials:
+            await self.chores.start("denied hits", self._send_denied_hits)
         self.addresses = {}
         try:
             for key, address in self._settings.addresses.items():
@@ -85,6 +90,7 @@ class Server:
     async def stop(self) -> None:
         await self.begin_stop()
         await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
+        await self._send_denied_hits()
         await self._share_history()
         self._exposition.publish()
         if self._statsd:
@@ -122,6 +128,12 @@ class Server:
     async def _share_history(self) -> float:
         await self._backend.history.share(ASYNCIO)
         return _HISTORY_INTERVAL
+
+    async def _send_denied_hits(self) -> float:
+        await asyncio.shield(
+            self._backend.send_denied_hits(ASYNCIO)
+        )  # A stop must not lose those on their way.
+        return _DENIED_HITS_INTERVAL
 
     async def _sweep(self) -> float:
         more_is_due = self._backend.sweep()

@@ -40,6 +40,9 @@ _FAMILIES: Final = {
     "ratelimit_call_duration_seconds": _Family("histogram", "Time to answer a call", ("method",)),
     "ratelimit_call_errors_total": _Family("counter", "Calls that ended in an error", ("method", "code")),
     "ratelimit_shed_total": _Family("counter", "Requests that found the queue for the store full"),
+    "ratelimit_remembered_denials_total": _Family(
+        "counter", "Requests that were denied without asking Redis"
+    ),
     "ratelimit_store_duration_seconds": _Family("histogram", "Time that a decision waited for the store"),
     "ratelimit_store_errors_total": _Family("counter", "Requests that the store could not carry out"),
     "ratelimit_breaker_open": _Family("gauge", "Workers that take this Redis to be down", ("node",)),

@@ -111,6 +111,7 @@ class Metrics:
         samples: Samples = {
             ("ratelimit_store_errors_total",): self.store_errors,
             ("ratelimit_shed_total",): self.shed,
+            ("ratelimit_remembered_denials_total",): backend.denials.answered if backend.denials else 0,
             ("ratelimit_keys",): keys,
             ("ratelimit_evictions_total",): evictions,
             **{

@@ -269,7 +269,7 @@ def load(tmp_path):
 
 
 def test_plain_serve_is_on_grpcio_unless_told_otherwise(load):
-    assert load().transport == load(environ={"RATELIMIT_PREFER_FAST": "false"}).transport == "grpcio"
+    assert load().transport == "grpcio"
     told = load(flag="fast"), load("transport: fast"), load(environ={"RATELIMIT_TRANSPORT": "fast"})
     assert {settings.transport for settings in told} == {"fast"}
     with pytest.raises(ConfigError, match=r"--transport.*grpcio"):
@@ -287,7 +287,9 @@ def test_envoy_env_and_the_image_prefer_fast(load, tmp_path, monkeypatch, enviro
     PrivateCA(tmp_path)
     tls = "tls_cert: cert.pem\ntls_key: key.pem\n"
     assert chosen() == chosen(tls) == chosen(tls + "tls_client_ca: ca.pem", flag="fast") == ("fast",)
-    assert chosen(tls + "tls_client_ca: ca.pem") == chosen("transport: grpcio") == ("grpcio",)
+    cautious, warning = chosen(tls + "tls_client_ca: ca.pem")
+    assert (cautious,) == chosen("transport: grpcio") == ("grpcio",)
+    assert "choose --transport fast or grpcio" in warning
     assert chosen(variables={"RATELIMIT_TRANSPORT": "grpcio"}) == ("grpcio",)
     monkeypatch.setitem(extras_module._MODULES, "fast", "not_installed")
     fallback, warning = chosen()

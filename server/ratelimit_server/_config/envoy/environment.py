@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from ratelimit._base import ConfigError, parse_address, quoted
 from ratelimit._config import Value
+from ratelimit._core import MAX_CHARGES, parse_whole_number
 from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.envoy.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
 from ratelimit_server._config.settings import (
@@ -41,6 +43,8 @@ _DATADOG_TAGS: Final = {
     "DD_ENTITY_ID": "dd.internal.entity_id",
 }
 
+_BYTES_FOR_A_DENIAL: Final = 1000
+
 # None of these changes a decision. Each gets a warning unless it is unset, false or 0.
 _IGNORED: Final = {
     "PROMETHEUS_MAPPER_YAML": "metrics have the default names",
@@ -50,7 +54,6 @@ _IGNORED: Final = {
     "REDIS_PIPELINE_WINDOW": "calls to Redis are batched",
     "REDIS_PIPELINE_LIMIT": "calls to Redis are batched",
     "REDIS_TIMEOUT": "RATELIMIT_STORE_TIMEOUT bounds each call to Redis",
-    "LOCAL_CACHE_SIZE_IN_BYTES": "the store decides every request",
     "EXPIRATION_JITTER_MAX_SECONDS": "counters expire without jitter",
 }
 
@@ -81,6 +84,7 @@ class Environment:
             "envoy_debug_listen": lambda: self._address("DEBUG_HOST", "127.0.0.1", "DEBUG_PORT", "6070"),
             "max_connection_age": lambda: self._age("GRPC_MAX_CONNECTION_AGE", "24h"),
             "connection_age_grace": lambda: self._age("GRPC_MAX_CONNECTION_AGE_GRACE", "1h"),
+            "remembered_denials": self._remembered_denials,
             "log_level": self._log_level,
             "log_format": self._log_format,
             "statsd": self._statsd,
@@ -155,6 +159,10 @@ class Environment:
         if not _HEADER_NAME.fullmatch(value.text()):
             raise value.error(f"{quoted(value.text())} is not a header name, such as RateLimit-{part}")
         return value.text()
+
+    def _remembered_denials(self) -> int:
+        size = self._value("LOCAL_CACHE_SIZE_IN_BYTES", "0").parsed(partial(parse_whole_number, or_zero=True))
+        return size and max(size // _BYTES_FOR_A_DENIAL, MAX_CHARGES)
 
     def _log_level(self) -> str:
         level = self._value("LOG_LEVEL", "warn").choice([*LOG_LEVELS, *_LEVEL_ALIASES])

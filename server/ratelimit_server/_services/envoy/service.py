@@ -26,7 +26,8 @@ _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
 def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
     if (envoy := scope.settings.envoy) is None:
         raise CallError(
-            StatusCode.FAILED_PRECONDITION, "no Envoy rules are loaded; serve with --envoy-config"
+            StatusCode.FAILED_PRECONDITION,
+            "no Envoy rules are loaded; serve with --envoy-config, or wait for xDS to send them",
         )
     domain, descriptors = text(request.domain), request.descriptors
     if not domain or not (size := len(descriptors)):
