@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...] [--quick] [--peer HOST:PORT --store URL]`"""
+"""`python -m benchmarks [NAME...] [--quick] [--peer HOST:PORT --store URL [--flood]]`"""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from benchmarks import (
     _in_process,
     _listeners,
     _on_redis,
+    _peer,
     _routes,
     _scale,
     _sdk,
@@ -29,6 +30,8 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,
     "grpc": _listeners.run_default,
     "fast": _listeners.run_fast,
+    "mixed": _listeners.run_mixed,
+    "top": _listeners.run_top,
     "cost": _cost.run,
     "sdk": _sdk.run,
     "scale": _scale.run,
@@ -52,8 +55,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--quick", action="store_true", help="a trial run, too short for figures to quote")
     parser.add_argument(
-        "--peer", metavar="HOST:PORT", help="run only the Envoy workload, against this server too"
+        "--peer", metavar="HOST:PORT", help="run only the Envoy workloads, against this server too"
     )
+    parser.add_argument("--flood", action="store_true", help="with --peer, send requests that are denied")
     parser.add_argument("--store", metavar="URL", help="with --peer, the Redis that both servers use")
     arguments = parser.parse_args()
     chosen = [BENCHMARKS.get(name) for name in arguments.names or BENCHMARKS]
@@ -61,7 +65,13 @@ def main() -> None:
         store = urlsplit(arguments.store or "").hostname or ""
         if not (is_loopback(arguments.peer.rpartition(":")[0]) and is_loopback(store)):
             parser.error("load goes only to loopback; give --peer such an address, and --store such a Redis")
-        chosen = [partial(_listeners.run_against, arguments.peer, arguments.store)]
+        chosen = [
+            partial(
+                _peer.run_flood_against if arguments.flood else _peer.run_against,
+                arguments.peer,
+                arguments.store,
+            )
+        ]
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
     if sys.platform != "linux":

@@ -74,5 +74,5 @@ def run(quick: bool) -> Iterator[Figure]:
     for algorithm, peers in _PEERS.items():
         baselines = {peer: _round(builders[peer], name, passes) for peer, name in peers.items()}
         yield compare(
-            f"take, {algorithm}", _round(_ours, algorithm, passes), baselines, pairs=pairs, target=2
+            f"take, {algorithm}", _round(_ours, algorithm, passes), baselines, pairs=pairs, target=2.5
         )

@@ -31,7 +31,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 
 
 def compare(
-    name: str, subject: Round, baselines: Mapping[str, Round], *, pairs: int, target: float
+    name: str, subject: Round, baselines: Mapping[str, Round], *, pairs: int, target: float | None
 ) -> Figure:
     """The median ratio of the subject to the fastest baseline, over rounds that ran side by side.
 
@@ -49,7 +49,7 @@ def compare(
         value=f"{median(ours):,.0f}/s",
         baseline=f"{median(theirs):,.0f}/s, {fastest}",
         ratio=f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})",
-        target=f">= {target:g}x",
+        target=f">= {target:g}x" if target else "",
         number=median(ours),
-        met=median(ratios) >= target,
+        met=median(ratios) >= target if target else None,
     )

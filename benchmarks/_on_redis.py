@@ -36,7 +36,7 @@ class _Workload(NamedTuple):
     target: float
 
 
-_WORKLOADS: Final = _Workload("64 callers", 64, 8, 4), _Workload("1 caller", 1, 2, 0.9)
+_WORKLOADS: Final = _Workload("64 callers", 64, 8, 4), _Workload("1 caller", 1, 2, 1)
 
 
 class _Contender(NamedTuple):

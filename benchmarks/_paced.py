@@ -18,6 +18,9 @@ import ngh2
 from benchmarks._measure import BenchmarkError
 from ratelimit_server._listeners.fast.framing import OK_TRAILERS, framed
 
+IN_FLIGHT: Final = 64
+AT_ONCE: Final = 1e9
+"""A rate at which only the calls in flight hold the next ones back."""
 _CONNECTIONS: Final = 4
 _PATIENCE: Final = 5.0
 _REST: Final = 0.0001
@@ -25,11 +28,12 @@ _REST: Final = 0.0001
 
 
 class _Caller:
-    def __init__(self, link: socket.socket, path: str) -> None:
+    def __init__(self, link: socket.socket, path: str, token: str) -> None:
         self._link = link
         self._link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         fields = {":method": "POST", ":scheme": "http", ":authority": "localhost", ":path": path}
-        fields |= {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": "5S"}
+        fields |= {"content-type": "application/grpc", "te": "trailers"}
+        fields |= {"authorization": f"Bearer {token}"} if token else {}
         self._headers = [(name.encode(), value.encode()) for name, value in fields.items()]
         self._h2 = ngh2.Connection(ngh2.Role.CLIENT)
         self._h2.initiate_connection()
@@ -38,8 +42,8 @@ class _Caller:
     def fileno(self) -> int:
         return self._link.fileno()
 
-    def call(self, body: bytes, due: float) -> None:
-        self._due[stream := self._h2.send_request(self._headers)] = due
+    def call(self, body: bytes, timeout: bytes, due: float) -> None:
+        self._due[stream := self._h2.send_request([*self._headers, (b"grpc-timeout", timeout)])] = due
         self._h2.send_data(stream, body, end_stream=True)
 
     def flush(self) -> None:
@@ -59,7 +63,13 @@ class _Caller:
 
 
 def delays_of(
-    address: str, path: str, requests: Sequence[bytes], rate: float, most_in_flight: float
+    address: str,
+    path: str,
+    requests: Sequence[bytes],
+    rate: float,
+    most_in_flight: float,
+    token: str = "",
+    timeouts: Sequence[bytes] = (b"5S",),
 ) -> list[float]:
     """Send each request once. A delay runs from when a call was due, so a late sender hides nothing."""
     host, _, port = address.rpartition(":")
@@ -69,7 +79,7 @@ def delays_of(
         links = [
             stack.enter_context(socket.create_connection((host, int(port)))) for _ in range(_CONNECTIONS)
         ]
-        callers = [_Caller(link, path) for link in links]
+        callers = [_Caller(link, path, token) for link in links]
         gc.disable()  # A pause of ours would count against the server.
         stack.callback(gc.enable)
         times = list(
@@ -80,7 +90,7 @@ def delays_of(
             now = time.perf_counter()
             most = min(len(bodies), len(delays) + most_in_flight)
             while sent < most and times[sent] <= now:
-                callers[sent % _CONNECTIONS].call(bodies[sent], times[sent])
+                callers[sent % _CONNECTIONS].call(bodies[sent], timeouts[sent % len(timeouts)], times[sent])
                 sent += 1
             for caller in callers:
                 caller.flush()

@@ -27,12 +27,15 @@ _MANY_KEYS: Final = 100
 
 LIMITER, BURST = "api", 800_000
 # No token comes back within a round, so the bucket counts its calls exactly.
-CONFIG: Final = json.dumps(
-    {
-        "limiters": {LIMITER: {"limit": "1/hour", "burst": BURST}},
-        "envoy_config": str(Path(__file__).with_name("envoy-rules.yaml")),
-    }
-)
+_SETTINGS: Final = {
+    "limiters": {LIMITER: {"limit": "1/hour", "burst": BURST}},
+    "envoy_config": str(Path(__file__).with_name("envoy-rules.yaml")),
+}
+CONFIG: Final = json.dumps(_SETTINGS)
+
+
+def config_with(**settings: object) -> str:
+    return json.dumps(_SETTINGS | settings)
 
 
 class Workload(NamedTuple):
@@ -52,16 +55,25 @@ def _left_after_take(address: str, key: str) -> int:
         return client.keyed(LIMITER).take(key).remaining
 
 
+def envoy_request(**values: str) -> Message:
+    """With a descriptor for each value."""
+    descriptors = [{"entries": [{"key": key, "value": value}]} for key, value in values.items()]
+    return RateLimitRequest(domain="bench", descriptors=descriptors)  # type: ignore[arg-type]
+
+
+def envoy_reply(address: str, request: Message, token: str = "") -> RateLimitResponse:
+    metadata = (("authorization", f"Bearer {token}"),) if token else ()
+    with grpc.insecure_channel(address) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_ENVOY)
+        return RateLimitResponse.FromString(call(request.SerializeToString(), timeout=5, metadata=metadata))
+
+
 def _envoy_request(key: str) -> Message:
-    entry = RateLimitRequest.Entry(key="user", value=key)
-    return RateLimitRequest(domain="bench", descriptors=[RateLimitRequest.Descriptor(entries=[entry])])
+    return envoy_request(user=key)
 
 
 def _left_after_envoy_check(address: str, key: str) -> int:
-    with grpc.insecure_channel(address) as channel:
-        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_ENVOY)
-        reply = call(_envoy_request(key).SerializeToString(), timeout=5)
-    return RateLimitResponse.FromString(reply).statuses[0].limit_remaining
+    return envoy_reply(address, _envoy_request(key)).statuses[0].limit_remaining
 
 
 TAKE: Final = Workload("Take", _TAKE, _take_request, _left_after_take)

@@ -70,8 +70,9 @@ def random_charges(chance):
 
 
 def told(outcome):
-    """What a caller acts on. How much is left may be stale."""
-    return outcome.admitted, [(one.allowed, one.wait, one.reset, one.reason) for one in outcome.verdicts]
+    """What a caller acts on. How much is left may be stale, and so may a block that a limit outlasts."""
+    verdicts = [(one.allowed, one.wait, one.reset, one.reason == "never") for one in outcome.verdicts]
+    return outcome.admitted, verdicts
 
 
 @pytest.mark.parametrize("topology", ["redis_server", "redis_cluster"])
