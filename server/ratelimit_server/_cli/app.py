@@ -9,6 +9,7 @@ from ratelimit._base import DEFAULT_ADDRESS, ConfigError
 from ratelimit_server._cli import admin as _cli_admin
 from ratelimit_server._cli import decisions as _cli_decisions
 from ratelimit_server._cli import overrides as _cli_overrides
+from ratelimit_server._cli import replay as _cli_replay
 from ratelimit_server._cli import reservations as _cli_reservations
 from ratelimit_server._cli import top as _cli_top
 from ratelimit_server._cli.exit import Status, exiting
@@ -22,12 +23,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 allowed or fine, 1 denied, 2 bad usage or configuration, 3 server unreachable.",
 )
-for _group in (_cli_decisions, _cli_reservations, _cli_top, _cli_admin, _cli_overrides):
+for _group in (_cli_decisions, _cli_reservations, _cli_top, _cli_replay, _cli_admin, _cli_overrides):
     app.add_typer(_group.commands)
 
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limiters and settings.")]
 _EnvoyConfig = Annotated[
     str | None, typer.Option(metavar="PATH", help="Rules for Envoy: a file, or a directory of them.")
+]
+_Snapshot = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Keep the memory store in this file across restarts.")
 ]
 _EnvoyEnv = Annotated[
     bool,
@@ -70,6 +74,7 @@ def serve(
     store: Annotated[
         str | None, typer.Option(metavar="URL", help="memory (the default), or redis://HOST:PORT/DB.")
     ] = None,
+    snapshot: _Snapshot = None,
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help=f"Or unix:PATH. By default {DEFAULT_ADDRESS}.")
     ] = None,
@@ -96,6 +101,7 @@ def serve(
     with exiting(Status.MISTAKE, ConfigError, StartError):
         flags = {
             "store": store,
+            "snapshot": snapshot,
             "listen": listen,
             "transport": transport,
             "http_listen": http_listen,
@@ -110,12 +116,19 @@ def serve(
 
 
 @app.command()
-def validate(config: _Config = None, envoy_config: _EnvoyConfig = None, envoy_env: _EnvoyEnv = False) -> None:
+def validate(
+    config: _Config = None,
+    snapshot: _Snapshot = None,
+    envoy_config: _EnvoyConfig = None,
+    envoy_env: _EnvoyEnv = False,
+) -> None:
     """Check the configuration, and list its limiters, sites and Envoy domains."""
     from ratelimit_server._config import load_settings
 
     with exiting(Status.MISTAKE, ConfigError):
-        settings = load_settings(config, flags={"envoy_config": envoy_config}, envoy_env=envoy_env)
+        settings = load_settings(
+            config, flags={"snapshot": snapshot, "envoy_config": envoy_config}, envoy_env=envoy_env
+        )
     for warning in settings.warnings:
         typer.echo(f"ratelimit: warning: {warning}", err=True)
     limiters, domains = settings.limiters, settings.envoy.domains if settings.envoy else {}

@@ -1,7 +1,7 @@
 """A gateway's question about one visitor's request: all rules that match are one group for the store."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -12,7 +12,7 @@ from ratelimit._base import quoted
 from ratelimit._core import TAKE, Group, Outcome, build_key
 from ratelimit._engine import Cost
 from ratelimit_server._calls import CallError, Scope, invalid
-from ratelimit_server._config import Site
+from ratelimit_server._config import Site, SiteRule
 
 _FORWARDED: Final = b"x-forwarded-method", b"x-forwarded-uri", b"x-forwarded-for"
 _SCHEME_AND_HOST: Final = re.compile(r"\A[a-z][a-z0-9+.-]*://[^/]*", re.IGNORECASE)
@@ -42,13 +42,25 @@ def plan_visit(scope: Scope, name: str, question: Mapping[str, Any]) -> SitePlan
         for rule in site.rules:
             scope.planner.limiter(rule.limiter)
     request, paths = _visit(question)
+    costs = costs_of(matching_rules(site, request.method, paths), request)
+    return SitePlan(site, [Group(scope.planner.charges(costs, TAKE, ""))] if costs else [])
+
+
+def matching_rules(site: Site, method: str, paths: Sequence[str]) -> list[SiteRule]:
+    return [
+        rule
+        for rule in site.rules
+        if (rule.methods is None or method in rule.methods) and any(map(rule.paths.find, paths))
+    ]
+
+
+def costs_of(rules: Iterable[SiteRule], request: Request) -> list[Cost]:
     budget = budget_of(request)
     costs: dict[Cost, None] = {}  # Rules that come to the same counter charge it once.
-    for rule in site.rules:
-        if (rule.methods is None or request.method in rule.methods) and any(map(rule.paths.find, paths)):
-            key = rule.key(request)
-            costs[rule.limiter, build_key(budget, key) if budget else key, 1] = None
-    return SitePlan(site, [Group(scope.planner.charges(list(costs), TAKE, ""))] if costs else [])
+    for rule in rules:
+        key = rule.key(request)
+        costs[rule.limiter, build_key(budget, key) if budget else key, 1] = None
+    return list(costs)
 
 
 def _visit(question: Mapping[str, Any]) -> tuple[Request, list[str]]:
@@ -64,13 +76,13 @@ def _visit(question: Mapping[str, Any]) -> tuple[Request, list[str]]:
         method, target, chain = map(sent.get, _FORWARDED)
     if not (method and target and chain):
         raise invalid("the gateway must set X-Forwarded-For, one X-Forwarded-Method and one X-Forwarded-Uri")
-    paths = _readings(target.decode("latin-1").partition("?")[0])
+    paths = path_readings(target.decode("latin-1").partition("?")[0])
     return ForwardedRequest(
         method.decode("latin-1").upper(), paths[0], chain.decode("latin-1"), question
     ), paths
 
 
-def _readings(target: str) -> list[str]:
+def path_readings(target: str) -> list[str]:
     """Each path that a target without its query may stand for, the usual one first."""
     if target.startswith("/") and target.isascii() and "%" not in target and "#" not in target:
         return [target]

@@ -1,0 +1,119 @@
+"""The command that tries limits on access logs: replay."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ratelimit._base import ConfigError
+from ratelimit_server._cli.arguments import Json
+from ratelimit_server._cli.exit import Status, exit_with, exiting
+from ratelimit_server._cli.output import show, table
+
+commands = typer.Typer()
+
+
+@commands.command()
+def replay(
+    logs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LOG...",
+            help="Access logs of Apache or nginx, JSON lines or CSV, plain or gzipped; - is standard input.",
+        ),
+    ],
+    limit: Annotated[
+        str | None,
+        typer.Option("--limit", metavar="LIMIT", help="A limit for each address, such as 100/minute."),
+    ] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That of --limit; by default token_bucket.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A server's file, with `sites`.")
+    ] = None,
+    site: Annotated[str | None, typer.Option(metavar="NAME", help="The site whose rules to try.")] = None,
+    suggest: Annotated[
+        bool, typer.Option("--suggest", help="Find the limits that deny 1%, 0.1% and none of the keys.")
+    ] = False,
+    field: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PART=NAME",
+            help="The field of JSON or CSV that holds the time, date, address, request, method, path or "
+            "header:NAME. May be repeated.",
+        ),
+    ] = None,
+    time_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="For unusual times, such as '%d/%m/%Y %H:%M:%S'.")
+    ] = None,
+    size: Annotated[
+        int, typer.Option("-n", metavar="N", min=0, max=10**9, help="How many denied keys to list.")
+    ] = 10,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a report with charts.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run access logs through limits, and say who would have been denied. No store is touched."""
+    from ratelimit_server._replay import (
+        ReplayError,
+        page_of,
+        replay_logs,
+        sentences,
+        tables,
+        trial_of_limit,
+        trial_of_site,
+    )
+
+    if config and (limit is not None or algorithm is not None):
+        exit_with(Status.MISTAKE, "--config has its own limits; leave out --limit and --algorithm")
+    if not config and (site is not None or (limit is None and not suggest)):
+        exit_with(Status.MISTAKE, "give --limit LIMIT, or --config FILE with --site NAME, or just --suggest")
+    if len(set(logs)) < len(logs):
+        exit_with(Status.MISTAKE, "a log is given twice, so its requests would count twice")
+    with exiting(Status.MISTAKE, ConfigError, ReplayError, OSError):
+        if html:
+            _check_destination(html, [*map(Path, logs), *filter(None, [config])])
+        trial = trial_of_site(config, site) if config else trial_of_limit(limit, algorithm)
+        with _progress(logs) as on_read:
+            report = replay_logs(
+                logs,
+                trial,
+                fields=field or (),
+                time_format=time_format,
+                suggest=suggest,
+                size=size,
+                on_read=on_read,
+            )
+        if html:
+            html.write_text(page_of(report), encoding="utf-8", errors="replace")
+    listings = (
+        f"{title}:\n{table([[name.upper() for name in names], *rows])}"
+        for title, (names, *rows) in tables(report)
+    )
+    show("\n\n".join(["\n".join(sentences(report)), *listings]), asdict(report), as_json)
+
+
+def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
+    """Before the logs are read, which can take minutes."""
+    if html.is_dir() or not html.parent.is_dir():
+        exit_with(Status.MISTAKE, f"--html: {html} is not a file in a directory that exists")
+    if html.exists() and any(path.exists() and path.samefile(html) for path in inputs):
+        exit_with(Status.MISTAKE, f"--html: {html} is being read; choose another name")
+
+
+@contextmanager
+def _progress(logs: Sequence[str]) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes a number of bytes. A pipe has no size, so its bar has no end."""
+    paths = list(map(Path, logs))
+    size = sum(path.stat().st_size for path in paths) if all(map(Path.is_file, paths)) else None
+    with typer.progressbar(
+        count(), length=size, label="Replaying", file=sys.stderr, hidden=not sys.stderr.isatty()
+    ) as bar:
+        yield bar.update

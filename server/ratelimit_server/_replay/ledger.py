@@ -1,0 +1,88 @@
+"""Exact totals for each key. A log can hold any number of keys, so they are kept in a temporary file."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Final
+
+from ratelimit._base import SECOND, key_text
+from ratelimit._engine import Cost
+from ratelimit_server._replay.report import DeniedKey
+
+_KEYS_IN_MEMORY: Final = 30_000
+_NEVER_DENIED: Final = 0, None, None
+
+
+class Ledger:
+    """All is written before anything is read. A key may have many rows until then."""
+
+    def __init__(self) -> None:
+        # Without a name, SQLite deletes its file, and writes to it only once its cache is full.
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE parts (limiter, key, requests, denied, first, last)")
+        self._database.execute("CREATE TABLE needs (limiter, period, key, need)")
+        self._requests: Counter[Cost] = Counter()
+        self._denials: dict[Cost, list[int]] = {}
+
+    def close(self) -> None:
+        self._database.close()
+
+    def add(self, costs: Iterable[Cost], denials: Iterable[tuple[int, Cost]]) -> None:
+        """`denials` are those of the `costs` that did not fit, each after its time."""
+        self._requests.update(costs)
+        for time, cost in denials:
+            if known := self._denials.get(cost):
+                known[0] += 1
+                known[2] = time
+            else:
+                self._denials[cost] = [1, time, time]
+        if len(self._requests) > _KEYS_IN_MEMORY:
+            self._write()
+
+    def add_needs(self, limiter: str, period: str, needs: Iterable[tuple[str, int]]) -> None:
+        rows = ((limiter, period, key, need) for key, need in needs if need > 1)
+        self._database.executemany("INSERT INTO needs VALUES (?, ?, ?, ?)", rows)
+
+    def _write(self) -> None:
+        denials = self._denials.get
+        rows = ((cost[0], cost[1], n, *denials(cost, _NEVER_DENIED)) for cost, n in self._requests.items())
+        self._database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?)", rows)
+        self._requests.clear()
+        self._denials.clear()
+
+    @cached_property
+    def _summed(self) -> sqlite3.Connection:
+        self._write()
+        self._database.execute(
+            "CREATE TABLE keys AS SELECT limiter, key, sum(requests) AS requests, sum(denied) AS denied, "
+            "min(first) AS first, max(last) AS last FROM parts GROUP BY key, limiter"
+        )
+        return self._database
+
+    def keys(self) -> tuple[int, int]:
+        """How many there were, and how many were denied. One that several limiters saw counts once."""
+        query = "SELECT count(DISTINCT key), count(DISTINCT CASE WHEN denied THEN key END) FROM keys"
+        seen, denied = self._summed.execute(query).fetchone()
+        return seen, denied
+
+    def totals(self, limiter: str) -> tuple[int, int, int, int]:
+        """Requests, denials, keys and denied keys."""
+        query = "SELECT sum(requests), sum(denied), count(*), sum(denied > 0) FROM keys WHERE limiter = ?"
+        requests, denied, keys, keys_denied = self._summed.execute(query, [limiter]).fetchone()
+        return requests or 0, denied or 0, keys, keys_denied or 0
+
+    def most_denied(self, size: int) -> list[DeniedKey]:
+        query = "SELECT * FROM keys WHERE denied ORDER BY denied DESC, key, limiter LIMIT ?"
+        return [
+            DeniedKey(limiter, key_text(key), requests, denied, first / SECOND, last / SECOND)
+            for limiter, key, requests, denied, first, last in self._summed.execute(query, [size])
+        ]
+
+    def needs(self, limiter: str, period: str) -> list[tuple[int, int]]:
+        """Each need above 1, highest first, with the number of keys that have it."""
+        return self._database.execute(
+            "SELECT most, count(*) FROM (SELECT max(need) AS most FROM needs "
+            "WHERE limiter = ? AND period = ? GROUP BY key) GROUP BY most ORDER BY most DESC",
+            [limiter, period],
+        ).fetchall()

@@ -1,0 +1,157 @@
+"""A key's need: the lowest limit for a period under which an algorithm admits all of its requests.
+
+Trying limits on the engine would take a pass over the log for each. These find the same number in one.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from ratelimit._core import Rule
+from ratelimit._engine import LimiterConfig, rule_from_text
+from ratelimit_server._replay.ledger import Ledger
+from ratelimit_server._replay.report import Suggestion
+
+PERIODS: Final = "second", "minute", "hour", "day"
+SHARES: Final = 0.01, 0.001, 0.0
+
+_FEWEST_SWEPT: Final = 10_000
+
+
+class _Meter(ABC):
+    """Follows one key. Once `expires` has passed, its requests no longer bear on later ones."""
+
+    __slots__ = ("expires", "need")
+
+    def __init__(self) -> None:
+        self.need = self.expires = 0
+
+    @abstractmethod
+    def add(self, rule: Rule, times: list[int]) -> None:
+        """Takes the times of more requests, in order."""
+
+
+class _Bucket(_Meter):
+    """A bucket of N admits all unless some k requests within a time t have k > N * (1 + t / period).
+
+    Take each request as the point (its time, how many came before it). The worst such run starts on the lower
+    convex hull of those points, at the first corner after which the hull is steeper than N / period.
+    """
+
+    __slots__ = ("_count", "_hull")
+
+    def __init__(self) -> None:
+        self.need = self._count = 0
+        self._hull: list[tuple[int, int]] = []
+
+    def add(self, rule: Rule, times: list[int]) -> None:
+        period, hull, need, count = rule.period, self._hull, self.need, self._count
+        for time in times:
+            while len(hull) > 1:
+                (time_a, count_a), (time_b, count_b) = hull[-2], hull[-1]
+                if (count_b - count_a) * (time - time_a) < (count - count_a) * (time_b - time_a):
+                    break
+                hull.pop()
+            hull.append((time, count))
+            count += 1
+            while True:
+                start, before = hull[0]
+                if len(hull) > 1 and (hull[1][1] - before) * period <= need * (hull[1][0] - start):
+                    del hull[0]
+                elif (count - before) * period > need * (period + time - start):
+                    need += 1
+                else:
+                    break
+        self.need, self._count, self.expires = need, count, times[-1] + period
+
+
+class _SlidingLog(_Meter):
+    __slots__ = ("_times",)
+
+    def __init__(self) -> None:
+        self.need = 0
+        self._times: list[int] = []
+
+    def add(self, rule: Rule, times: list[int]) -> None:
+        log, period, need = self._times, rule.period, self.need
+        for time in times:
+            log.append(time)
+            if len(log) > need and log[-need - 1] > time - period:
+                need += 1
+        del log[: bisect_right(log, times[-1] - period)]
+        self.need, self.expires = need, times[-1] + period
+
+
+class _FixedWindow(_Meter):
+    __slots__ = ("_count",)
+
+    def add(self, rule: Rule, times: list[int]) -> None:
+        for time in times:
+            if time >= self.expires:
+                self.expires, self._count = rule.window_at(time)[1], 0
+            self._count += 1
+            if self._count > self.need:
+                self.need = self._count
+
+
+class _SlidingCounter(_Meter):
+    __slots__ = ("_current", "_previous")
+    _current: int
+
+    def add(self, rule: Rule, times: list[int]) -> None:
+        period = rule.period
+        end = self.expires - period
+        for time in times:
+            if time >= end:
+                self._previous, self._current = self._current if time < end + period else 0, 0
+                _, end = rule.window_at(time)
+            self._current += 1
+            if (used := self._current - self._previous * (time - end) // period) > self.need:
+                self.need = used
+        self.expires = end + period
+
+
+_METERS: Final[dict[str, type[_Meter]]] = {
+    "token_bucket": _Bucket,
+    "leaky_bucket": _Bucket,
+    "sliding_window": _SlidingLog,
+    "fixed_window": _FixedWindow,
+    "sliding_window_counter": _SlidingCounter,
+}
+
+
+class Needs:
+    """Of the keys of one limiter, for one period."""
+
+    def __init__(self, limiter: LimiterConfig, period: str, ledger: Ledger) -> None:
+        self.limiter, self._period, self._ledger = limiter.limit.name, period, ledger
+        self._rule, _ = rule_from_text(limiter.limit.rule.name, limiter.zone, f"1/{period}")
+        self._meters: dict[str, _Meter] = {}
+        self._sweep_at = _FEWEST_SWEPT
+
+    def add(self, times_by_key: Iterable[tuple[str, list[int]]], now: int) -> None:
+        meters, rule, new_meter = self._meters, self._rule, _METERS[self._rule.name]
+        for key, times in times_by_key:
+            if (meter := meters.get(key)) is None:
+                meter = meters[key] = new_meter()
+            meter.add(rule, times)
+        if len(meters) >= self._sweep_at:
+            self._retire([key for key, meter in meters.items() if meter.expires <= now])
+            self._sweep_at = max(2 * len(meters), _FEWEST_SWEPT)
+
+    def _retire(self, keys: list[str]) -> None:
+        self._ledger.add_needs(
+            self.limiter, self._period, ((key, self._meters.pop(key).need) for key in keys)
+        )
+
+    def suggestions(self, keys: int) -> Iterator[Suggestion]:
+        self._retire(list(self._meters))
+        needs = [*self._ledger.needs(self.limiter, self._period), (1, keys)]
+        for share in SHARES if keys else ():
+            denied = 0
+            for need, count in needs:
+                if denied + count > keys * share:
+                    yield Suggestion(self.limiter, self._period, share, f"{need}/{self._period}", denied)
+                    break
+                denied += count

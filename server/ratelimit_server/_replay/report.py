@@ -1,0 +1,75 @@
+"""What a replay found. The fields are those of `--json`, and times are Unix seconds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SkippedLine:
+    file: str
+    line: int
+    reason: str
+    text: str
+
+
+@dataclass(frozen=True)
+class LimiterTotals:
+    limiter: str
+    limit: str
+    algorithm: str
+    shadow: bool
+    requests: int
+    denied: int
+    keys: int
+    keys_denied: int
+
+
+@dataclass(frozen=True)
+class DeniedKey:
+    limiter: str
+    key: str
+    """As `key_text` writes it."""
+    requests: int
+    denied: int
+    first_denied_at: float
+    last_denied_at: float
+
+
+@dataclass(frozen=True)
+class Interval:
+    start_at: int
+    requests: int
+    denied: int
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    limiter: str
+    period: str
+    share: float
+    """The most of the keys that it may deny."""
+    limit: str
+    keys_denied: int
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    requests: int
+    denied: int
+    keys: int
+    keys_denied: int
+    skipped: int
+    unmatched: int
+    """Requests to which no rule applies."""
+    late: int
+    """Requests too far out of order to be decided at their own time."""
+    first_at: float | None
+    last_at: float | None
+    limiters: list[LimiterTotals]
+    most_denied: list[DeniedKey]
+    interval: int
+    """In seconds."""
+    timeline: list[Interval]
+    suggestions: list[Suggestion]
+    first_skipped: list[SkippedLine]
+    warnings: list[str]

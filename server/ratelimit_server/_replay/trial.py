@@ -1,0 +1,124 @@
+"""The limits on trial, and what each logged request is charged under them."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from ipaddress import IPv6Address
+from pathlib import Path
+from typing import Final
+
+from ratelimit._adapters import ForwardedRequest, PathTable, Request, by_address
+from ratelimit._base import ConfigError, quoted
+from ratelimit._config import Value, read_engine_settings, read_yaml, suggestion
+from ratelimit._core import ALGORITHM_NAMES, Limit
+from ratelimit._engine import Cost, LimiterConfig, in_place_of, rule_from_text
+from ratelimit_server._config import Site, SiteRule, read_sites
+from ratelimit_server._replay.errors import UnreadableError
+from ratelimit_server._services import costs_of, matching_rules, path_readings
+
+_LIMITER: Final = "limit"
+_REMEMBERED: Final = 32_768
+_FORWARDED_FOR: Final = "x-forwarded-for"
+_NO_ADDRESS: Final = by_address(Request())
+_HOST_NAME: Final = re.compile(r"(?=.*[A-Za-z])\w[\w.-]{0,252}", re.ASCII)
+
+
+class _Probe(Request):
+    """Finds out what a key function reads."""
+
+    def __init__(self) -> None:
+        super().__init__(path="/probe")
+        self.asked: dict[str, None] = {}
+
+    def _lines_of(self, name: str) -> list[str]:
+        self.asked[name.lower()] = None
+        return []
+
+
+class Trial:
+    def __init__(
+        self, title: str, limiters: Mapping[str, LimiterConfig], site: Site, *, routes: bool
+    ) -> None:
+        """Without `routes`, every rule applies to every request."""
+        self.title, self.reads_request, self._site = title, routes, site
+        self.limiters = {rule.limiter: limiters[rule.limiter] for rule in site.rules}
+        probe = _Probe()
+        self._keys_by_path = any([rule.key(probe) != rule.key(Request()) for rule in site.rules])  # noqa: C419 - each is probed.
+        self.headers = tuple(probe.asked)
+        """Those that keys are made of."""
+        self.unseen_headers = set(self.headers)
+        """Those of them that no request has had so far."""
+        self._route = lru_cache(_REMEMBERED)(self._match)
+        self._keyed = lru_cache(_REMEMBERED)(self._key)
+        self.costs: Callable[[str, str, tuple[str, ...]], Sequence[Cost]] = (
+            self._routed if routes else self._unrouted
+        )
+        """From a request's address, its request line and its values of `headers`."""
+
+    def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
+        return self._keyed((0,), "/", address, headers)
+
+    def _routed(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
+        rules, path = self._route(request.partition("?")[0])
+        return self._keyed(rules, path, address, headers)
+
+    def _match(self, request: str) -> tuple[tuple[int, ...], str]:
+        """The indexes of the rules that apply, and the path if a key can depend on it."""
+        method, _, target = ("", "", request) if request.startswith("/") else request.partition(" ")
+        target = target.partition(" HTTP/")[0].strip()
+        paths = path_readings(target.encode(errors="replace").decode("latin-1"))
+        rules = matching_rules(self._site, method.upper(), paths)
+        return tuple(map(self._site.rules.index, rules)), paths[0] if self._keys_by_path else "/"
+
+    def _key(self, rules: tuple[int, ...], path: str, chain: str, values: tuple[str, ...]) -> Sequence[Cost]:
+        # Servers log "-" for a header that was not sent.
+        sent = {name: text for name, text in zip(self.headers, values, strict=True) if text not in ("", "-")}
+        self.unseen_headers.difference_update(sent)
+        hops, _, peer = chain.rpartition(",")
+        host = _host_name(peer := peer.strip())
+        if host:
+            # Keys are made of addresses, so a name gets a network of its own while they are made.
+            peer = str(IPv6Address(b"\xfd" + hashlib.sha256(host.encode()).digest()[:15]))
+        lines = [(name.encode(), text.encode(errors="replace")) for name, text in sent.items()]
+        request = ForwardedRequest(
+            "GET", path, f"{sent.get(_FORWARDED_FOR, hops)},{peer}", {"headers": lines}
+        )
+        costs = costs_of(map(self._site.rules.__getitem__, rules), request)
+        if host:
+            return [(name, key.replace(by_address(request), host), n) for name, key, n in costs]
+        return costs
+
+
+def _host_name(peer: str) -> str | None:
+    """None if it is an address, or says that the peer had none."""
+    if by_address(Request(peer=peer)) != _NO_ADDRESS or peer in ("-", "unix:"):
+        return None
+    if not _HOST_NAME.fullmatch(peer):
+        raise UnreadableError(f"{quoted(peer)} is not an address or a host name" if peer else "no address")
+    return peer.lower()
+
+
+def trial_of_limit(text: str | None, algorithm: str | None) -> Trial:
+    """One limit for each address. Without its text, nothing is denied."""
+    algorithm = Value.from_text("--algorithm", algorithm or "token_bucket").choice(ALGORITHM_NAMES)
+    given = Value.from_text("--limit", "1/second" if text is None else text)
+    rule, shown = given.parsed(lambda text: rule_from_text(algorithm, None, text))
+    limiter = LimiterConfig(Limit(_LIMITER, rule), shown)
+    if text is None:
+        limiter = in_place_of(limiter.limit, None, "unlimited", None)
+    site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, by_address),), 429, None)
+    return Trial(f"{limiter.text} for each address", {_LIMITER: limiter}, site, routes=False)
+
+
+def trial_of_site(config: Path, name: str | None) -> Trial:
+    """Reads only the limiters and the sites, so the server's secrets and its store need not be at hand."""
+    limiters = read_engine_settings(config, "memory").limiters
+    listed = read_yaml(config).entries().get("sites")
+    if not (sites := read_sites(listed, limiters) if listed else {}):
+        raise ConfigError(f"{config} has no `sites`; add one, or try a single limit with --limit")
+    if name is None:
+        raise ConfigError(f"--config needs --site; use one of: {', '.join(sites)}")
+    if name not in sites:
+        raise ConfigError(f"--site: no site is named {quoted(name)}; {suggestion(name, sites)}")
+    return Trial(f"the site {name}", limiters, sites[name], routes=True)
