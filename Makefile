@@ -19,10 +19,13 @@ has = $(shell command -v $(1))
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench bench-release soak redis-server
+.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench bench-release soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
+
+demo: .venv/.runtime
+	@exec $(BIN)/python examples/demo.py $(ARGS)
 
 # Many tests start the command. Under PYTHONDONTWRITEBYTECODE, each would compile it again.
 test: .venv/.dev redis-server

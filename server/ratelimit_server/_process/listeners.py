@@ -52,12 +52,19 @@ def _fast(parts: Parts, *, as_grpcio: bool = False) -> Listener:
 
 
 def _http(parts: Parts) -> Listener:
-    from ratelimit_server._listeners.http import HttpListener, api_routes, metrics_route, sites_route
+    from ratelimit_server._listeners.http import (
+        HttpListener,
+        api_routes,
+        metrics_route,
+        sites_route,
+        ui_routes,
+    )
 
     routes = [
         sites_route(parts.dispatcher),
         *api_routes(parts.dispatcher, parts.is_ready, on_loopback=parts.on_loopback),
         metrics_route("/metrics", parts.dispatcher, parts.exposition, on_loopback=parts.on_loopback),
+        *ui_routes(parts.dispatcher, on_loopback=parts.on_loopback),
     ]
     return HttpListener(routes, shares_port=parts.settings.shares_ports, tls=certificates_of(parts.settings))
 
