@@ -17,6 +17,7 @@ from benchmarks import (
     _listeners,
     _on_redis,
     _peer,
+    _replay,
     _routes,
     _scale,
     _sdk,
@@ -39,6 +40,7 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "routes": _routes.run,
     "sites": _sites.run,
     "waiting": _waiting.run,
+    "replay": _replay.run,
     "footprint": _footprint.run,
     "envoy-rules": _envoy_rules.run,
 }

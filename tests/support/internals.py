@@ -4,6 +4,7 @@
 
 from ratelimit._base.address import DEFAULT_ADDRESS
 from ratelimit._base.errors import BadValueError, ConfigError
+from ratelimit._base.text import key_from_text, key_text
 from ratelimit._base.time import SECOND
 from ratelimit._config import values as yaml_module
 from ratelimit._config.values import MAX_DEPTH, MAX_FILE_BYTES
@@ -30,6 +31,7 @@ from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
 from ratelimit._core.sketch import CAPACITY, Sketch
 from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Run, Ticket
+from ratelimit._core.verdicts import named
 from ratelimit._engine import plans as plans_module
 from ratelimit._engine.calls import MAX_BATCH_ITEMS
 from ratelimit._engine.limiter_config import LimiterConfig
@@ -40,6 +42,7 @@ from ratelimit._engine.waiting import wait
 from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module
+from ratelimit._stores.memory import snapshot as snapshot_module
 from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.store import MemoryStore
@@ -76,6 +79,10 @@ from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module
 from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import _OVERRIDE_INTERVAL, STOP_GRACE, Server
+from ratelimit_server._replay import ledger as replay_ledger
+from ratelimit_server._replay import logs as replay_log_reader
+from ratelimit_server._replay import needs as replay_needs
+from ratelimit_server._replay import run as replay_run
 from ratelimit_server._services.envoy.counting import MAX_ENTRIES
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
 from ratelimit_server._services.table import METHODS

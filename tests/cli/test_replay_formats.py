@@ -1,0 +1,169 @@
+"""The logs that `ratelimit replay` reads, and those that it refuses."""
+
+import gzip
+import json
+import subprocess
+
+import pytest
+
+from tests.support.cli import assert_fails, run
+from tests.support.server import COMMAND
+
+AT = 1_741_078_800
+TIME = "[04/Mar/2025:09:00:00 +0000]"
+LINE = f'192.0.2.1 - - {TIME} "POST /login HTTP/1.1" 200 5\n'
+CONFIG = """
+limiters: {a: 1/hour}
+sites:
+  login: {rules: [{limiter: a, path: /login, methods: [POST]}]}
+  keyed: {rules: [{limiter: a, key: "header:X-API-Key"}]}
+"""
+
+
+@pytest.fixture
+def replay(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "limits.yaml").write_text(CONFIG)
+
+    def replay(log, *arguments, site=None):
+        (tmp_path / "log").write_bytes(log if isinstance(log, bytes) else log.encode())
+        limits = ("--config", "limits.yaml", "--site", site) if site else ("--limit", "1/hour")
+        return run("replay", "log", *limits, *arguments, "--json")
+
+    return replay
+
+
+def assert_second_is_denied(outcome, key="192.0.2.1", at=AT):
+    assert outcome.exit_code == 0, outcome.stderr
+    report = json.loads(outcome.stdout)
+    assert (report["requests"], report["denied"], report["skipped"]) == (2, 1, 0)
+    assert (report["most_denied"][0]["key"], report["first_at"]) == (key, at)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        LINE,
+        LINE.replace("\n", ' "http://a/" "b c" "-" rt=0.1\r\n'),
+        LINE.replace("- -", "ident frank"),
+        LINE.replace("- -", "- frank [the] user"),
+        LINE.replace("09:00:00 +0000", "01:30:00 -0730"),
+        LINE.replace(" HTTP/1.1", ""),
+        LINE.replace("/login", '/login?q="a b"'),
+        "example.org:443 " + LINE,
+        "198.51.100.1, " + LINE,
+        pytest.param("\0" * 600_000 + LINE, id="truncated in use"),
+        '{"time_local": "04/Mar/2025:09:00:00 +0000", "ip": "192.0.2.1", "request": "POST /login"}\n',
+        '{"ts": 1741078800.0, "request": {"remote_ip": "192.0.2.1", "method": "POST", "uri": "/login?a"}}\n',
+        '{"@timestamp": "2025-03-04T09:00:00Z", "client.ip": "192.0.2.1", "verb": "POST", "URL": "/login"}\n',
+    ],
+)
+def test_a_line_is_read(line, replay):
+    assert_second_is_denied(replay(line * 2))
+    assert_second_is_denied(replay(line * 2, site="login"))
+
+
+@pytest.mark.parametrize("sent", [b"", b"-", rb"\x16\x03\x01", b"GET /\xff\xfe\0\r HTTP/1.0", rb"GET /\"\\"])
+def test_an_odd_request_still_counts(sent, replay):
+    log = LINE.encode().replace(b"POST /login HTTP/1.1", sent) * 2
+    assert_second_is_denied(replay(log))
+    assert_second_is_denied(replay(log, site="keyed"))
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "time,ip,method,path\n{0},{1},POST,/login\n{0},{1},POST,/login",
+        "\ufeffTime;Client IP;Request\r\n{0};{1};POST /login\r\n;;\r\n\r\n{0};{1};POST /login\r\n",
+        'Requests, by day\n\nip\ttime\trequest\n{1}\t{0}\tPOST /login\n"{1}"\t"{0}"\t"POST /login"\n',
+        'ua,time,ip,request\n"a,\n\nb",{0},{1},POST /login\nua,time,ip,request\nc"d,{0},{1},POST /login\n',
+        "date,time,c-ip,cs-method,cs-uri-stem\n" + "2025-03-04,09:00:00,{1},POST,/login\n" * 2,
+    ],
+)
+def test_csv_is_read(log, replay):
+    assert_second_is_denied(replay(log.format("2025-03-04 09:00:00", "192.0.2.1"), site="login"))
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "1741078800.25",
+        "1741078800250",
+        "1741078800250000000",
+        "2025-03-04T10:00:00.250000000+01:00",
+        "2025/03/04 09:00:00.25 UTC",
+        "04/Mar/2025:09:00:00.250",
+    ],
+)
+def test_a_time_is_read(time, replay):
+    assert_second_is_denied(replay("time,ip\n" + f"{time},192.0.2.1\n" * 2), at=AT + 0.25)
+
+
+@pytest.mark.parametrize("time", ["04/03/2025 09:00", "2025-03-04", "20250304090000", "45720.375", "nan"])
+def test_a_time_that_could_be_misread_is_not_guessed(time, replay):
+    assert_fails(replay(f"time,ip\n{time},192.0.2.1\n"), 2, f"line 2: the time '{time}' is in no known form")
+
+
+def test_fields_and_the_form_of_times_can_be_named(replay):
+    names = ["time=at", "address=who.is", "header:X-API-Key=k", "path=p"]
+    options = ["--time-format", "%d/%m/%Y %H:%M", *(f"--field={name}" for name in names)]
+    record = {"at": "04/03/2025 09:00", "ip": "a", "who": {"is": "192.0.2.1"}, "k": ["acme"], "p": "/"}
+    for log in (
+        f"{json.dumps(record)}\n" * 2,
+        "at,ip,who.is,k,p\n" + "04/03/2025 09:00,a,192.0.2.1,acme,/\n" * 2,
+    ):
+        assert_second_is_denied(replay(log, *options))
+        assert_second_is_denied(replay(log, *options, site="keyed"), "escaped:x-api-key%1Facme")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_or_standard_input_may_be_gzipped(pack, replay):
+    log = pack(LINE.encode()) * 2
+    assert_second_is_denied(from_file := replay(log))
+    command = [COMMAND, "replay", "-", "--limit", "1/hour", "--json"]
+    assert (
+        subprocess.run(command, input=log, capture_output=True, check=True).stdout == from_file.stdout_bytes
+    )
+
+
+def test_unreadable_lines_are_counted_and_the_first_are_shown(replay):
+    bad = [LINE[20:], LINE[:50] + "\n", LINE.replace("04/Mar", "31/Feb"), "x" * 10**6 + "\n", "?\n" * 6]
+    report = json.loads(replay("".join([bad[0], LINE, "\n", *bad[1:], LINE])).stdout)
+    assert (report["requests"], report["skipped"]) == (2, 10)
+    assert [one["line"] for one in report["first_skipped"]] == [1, 4, 5, 6, 7]
+    assert report["first_skipped"][3]["text"] == "x" * 100
+
+
+def test_a_broken_record_spoils_only_itself(replay):
+    row, record = f'{AT},192.0.2.1,"a"\n', f'{{"ts": {AT}, "ip": "192.0.2.1"}}\n'
+    for log in (
+        f'ts,ip,ua\n{row}"{AT}\n{row}{AT},,a\n{AT},192.0.2.1,a,b\n{row}',
+        f'{record}{record[:9]}\n{record}{"[" * 10**5}\n{{"ts": {{}}}}\n{record}',
+    ):
+        report = json.loads(replay(log).stdout)
+        assert (report["requests"], report["skipped"]) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("Mar  4 09:00:00 host sshd[1]: Accepted, at last\n", "log: in no known format"),
+        (bytes(range(256)) * 9, "log: in no known format"),
+        (LINE.encode("utf-16"), "in UTF-8"),
+        ("time,who\n1,2\n", "name one of 'time', 'who' with --field address=NAME"),
+        ('{"a": {"b": 1}}\n', "name one of 'a.b' with --field time=NAME"),
+        (gzip.compress(LINE.encode(), mtime=0)[:-9], "log: Compressed file ended"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_cannot_be_read_is_an_error(log, cause, replay):
+    assert_fails(replay(log), 2, cause)
+
+
+def test_a_site_needs_the_path(replay):
+    assert_fails(replay(f"ts,ip\n{AT},192.0.2.1\n", site="login"), 2, "--field path=NAME")
+
+
+def test_an_empty_log_has_no_requests(replay):
+    report = json.loads(replay("\n", "--suggest", "--html", "page.html").stdout)
+    assert (report["requests"], report["keys"], report["suggestions"]) == (0, 0, [])
