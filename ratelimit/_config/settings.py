@@ -3,16 +3,16 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from ratelimit._base import BadValueError, ManualClock, quoted
 from ratelimit._config.limiters import read_limiter
 from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_switch, read_yaml
 from ratelimit._core import SHORTEST_TIME, parse_duration, parse_whole_number, whole
 from ratelimit._engine import LimiterConfig
-from ratelimit._stores import ErrorHandler, MemoryStore, Store
+from ratelimit._stores import ErrorHandler, MemoryStore, SnapshotStore, Store
 
 _MAX_STORE_TIMEOUT: Final = 60
 _OTHER_NAMES: Final = {
@@ -31,8 +31,11 @@ class EngineSettings:
     store_prefix: str = "ratelimit"
     max_keys: int = 1_000_000
     top_keys: bool = field(default=True, kw_only=True)
+    snapshot: Path | None = field(default=None, kw_only=True)
 
     def open_store(self, clock: ManualClock | None = None, on_error: ErrorHandler | None = None) -> Store:
+        if self.snapshot:
+            return SnapshotStore(self.snapshot, self.max_keys, clock, on_error)
         if self.store == "memory":
             return MemoryStore(max_keys=self.max_keys, clock=clock)
         if clock is not None:
@@ -49,9 +52,11 @@ class EngineSettings:
 
 
 def read_engine_settings(
-    config: str | PathLike[str] | Mapping[str, Any], store: str | None
+    config: str | PathLike[str] | Mapping[str, Any],
+    store: str | None,
+    snapshot: str | PathLike[str] | Literal[False] | None = None,
 ) -> EngineSettings:
-    """From a server's file, or a mapping like it. `store` replaces the one that it names."""
+    """From a server's file, or a mapping like it. `store` and `snapshot` replace those that it names."""
     top = (
         Value.from_data("the configuration", config)
         if isinstance(config, Mapping)
@@ -65,12 +70,27 @@ def read_engine_settings(
             raise fields[name].error(f"unknown key; did you mean {meant!r}?")
     if store is not None:
         fields["store"] = Value.from_text("store", store)
+    if snapshot is False:
+        fields.pop("snapshot", None)
+    elif snapshot is not None:
+        fields["snapshot"] = Value.from_text("snapshot", fspath(snapshot))
     if not (limiters := fields["limiters"].entries() if "limiters" in fields else {}):
         raise top.error("names no limiter; add one under `limiters`, such as `api: 100/minute`")
-    return EngineSettings(
+    settings = EngineSettings(
         {name: read_limiter(name, value) for name, value in limiters.items()},
         **read_fields({key: fields[key] for key in STORE_KEYS if key in fields}, STORE_KEYS),
     )
+    check_snapshot(settings, fields)
+    return settings
+
+
+def check_snapshot(settings: EngineSettings, values: Mapping[str, Value]) -> None:
+    """`values` are those from which the settings were read."""
+    if settings.snapshot and settings.store != "memory":
+        raise values["snapshot"].error(
+            "only the memory store has a snapshot, and the store is Redis, which keeps its own data; "
+            "remove one of the two settings"
+        )
 
 
 def _parse_store(text: str) -> str:
@@ -99,4 +119,5 @@ STORE_KEYS: Final[dict[str, Reader]] = {
     "store_prefix": Value.text,
     "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
     "top_keys": read_switch,
+    "snapshot": Value.path_on_disk,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 from ratelimit._base import BadValueError, ManualClock
 from ratelimit._engine import StoreAdmin, StoreEngine
@@ -16,6 +16,7 @@ class Embedded(ClientMethods):
         config: str | PathLike[str] | Mapping[str, Any],
         *,
         store: str | Store | None = None,
+        snapshot: str | PathLike[str] | Literal[False] | None = None,
         clock: ManualClock | None = None,
         on_error: ErrorHandler | None = None,
     ) -> None:
@@ -23,6 +24,10 @@ class Embedded(ClientMethods):
 
         `store` is "memory", a Redis URL or a store, in place of the one that `config` names. When Redis
         fails, `on_error` gets the error and each limiter's own `fail` answers.
+
+        `snapshot` is a file that keeps the memory store across restarts, or False for none, in place of the
+        one that `config` names. A file that is damaged or in use raises StoreError, and a failed write goes
+        to `on_error`.
         """
         from ratelimit._config import read_engine_settings  # It loads PyYAML.
 
@@ -34,7 +39,11 @@ class Embedded(ClientMethods):
             )
         if isinstance(store, Store) and (clock, on_error) != (None, None):
             raise BadValueError("a store that you made has its own clock and on_error; give them to it")
-        settings = read_engine_settings(config, "memory" if isinstance(store, Store) else store)
+        if not (snapshot is False or isinstance(snapshot, str | PathLike | None)):
+            raise BadValueError(f"snapshot must be a file's path or False, not a {type(snapshot).__name__}")
+        settings = read_engine_settings(config, "memory" if isinstance(store, Store) else store, snapshot)
+        if isinstance(store, Store) and settings.snapshot:
+            raise BadValueError("a store that you made has no snapshot; drop `store`, or pass snapshot=False")
         self._owns_store = not isinstance(store, Store)
         self._store = store if isinstance(store, Store) else settings.open_store(clock, on_error)
         for limiter in settings.limiters.values():

@@ -6,11 +6,11 @@ from ratelimit._stores.fail_policy import ErrorHandler, Reporter, blind_verdict
 from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History
 from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.spanning import decide_across
-from ratelimit._stores.memory.store import MemoryStore
+from ratelimit._stores.memory.store import MemoryStore, SnapshotStore
 from ratelimit._stores.overrides import Overrides, StoredOverride
 
 __all__ = [
     "HISTORY_LENGTH", "MINUTE", "Backend", "DenialCache", "ErrorHandler", "History", "MemoryBackend",
-    "MemoryStore", "Overrides", "Reporter", "Shortcut", "Store", "StoredOverride", "backend_of",
-    "blind_verdict", "decide_across",
+    "MemoryStore", "Overrides", "Reporter", "Shortcut", "SnapshotStore", "Store", "StoredOverride",
+    "backend_of", "blind_verdict", "decide_across",
 ]  # fmt: skip

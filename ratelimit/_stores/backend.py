@@ -18,6 +18,8 @@ class Backend(ABC):
     overrides: Overrides
     history: History
     denials: DenialCache | None = None
+    snapshot_errors = 0
+    """How many writes of a snapshot have failed."""
     batches_in_flight = 0
     """How many a caller of `decide_together` should keep. 0 if a decision never suspends."""
 

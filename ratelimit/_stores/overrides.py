@@ -1,7 +1,7 @@
 """Limits that were set for single keys. Each process holds all of them, so a decision asks nobody."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ratelimit._runtime import Runtime, fork_safe_lock
@@ -54,10 +54,24 @@ class Overrides:
     async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
         """Returns it with its expiry. A `ttl` of 0 is for ever."""
         with self._lock:
-            self.note(override := override._replace(expires=ttl and self.now() + ttl))
-            if ttl:
-                heapq.heappush(self._expiries, (override.expires, override.limiter, override.key))
+            self._add(override := override._replace(expires=ttl and self.now() + ttl))
         return override
+
+    def _add(self, override: StoredOverride) -> None:
+        self.note(override)
+        if override.expires:
+            heapq.heappush(self._expiries, (override.expires, override.limiter, override.key))
+
+    def copied(self) -> dict[str, dict[str, tuple[str, int | None, int]]]:
+        """`by_limiter` as it is now."""
+        with self._lock:
+            return {limiter: entries.copy() for limiter, entries in self.by_limiter.items()}
+
+    def restore(self, overrides: Iterable[StoredOverride]) -> None:
+        """Add those of an earlier process, with the expiries that they had there."""
+        with self._lock:
+            for override in overrides:
+                self._add(override)
 
     async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
         """Returns whether there was one."""

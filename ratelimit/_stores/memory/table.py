@@ -1,7 +1,7 @@
 """A bounded table of states that never makes a caller wait for long."""
 
-from collections.abc import Iterator
-from typing import Final
+from collections.abc import Iterator, MutableMapping
+from typing import Final, TypeAlias
 
 from ratelimit._base import SECOND
 from ratelimit._core import State
@@ -12,6 +12,9 @@ _MAX_SHARDS: Final = 4096
 _SWEEP_CYCLE: Final = 5 * SECOND
 # A shard's keys lie all over the heap. Dropping the last shard at once would unmap all of it, in 20 ms.
 _MOST_DROPPED: Final = 1024
+
+Shard: TypeAlias = MutableMapping[str, State]
+"""A dict, or its stand-in while a snapshot is kept. So look it up afresh under the lock for each use."""
 
 
 def expired_below(now: int) -> bytes:
@@ -25,14 +28,14 @@ class Table:
     def __init__(self, max_keys: int) -> None:
         wanted = 1 if max_keys <= 2 * _SHARD_KEYS else min(max_keys // _SHARD_KEYS, _MAX_SHARDS)
         self.mask = (1 << (wanted - 1).bit_length()) - 1
-        self.shards: list[dict[str, State]] = [{} for _ in range(self.mask + 1)]
+        self.shards: list[Shard] = [{} for _ in range(self.mask + 1)]
         self.size = 0
         self.evictions = 0
         self.sweep_due = 0
         self._max_keys = max_keys
         self._cursor = 0
 
-    def make_room(self, shard: dict[str, State], now: int) -> None:
+    def make_room(self, shard: Shard, now: int) -> None:
         """Count a key that is about to join `shard`, at the cost of its oldest if the table is full."""
         if self.size < self._max_keys:
             self.size += 1
@@ -77,7 +80,7 @@ class Table:
             self._drop(shard, [slot for slot in shard if slot.startswith(prefix)])
             yield seen
 
-    def _drop(self, shard: dict[str, State], slots: list[str]) -> None:
+    def _drop(self, shard: Shard, slots: list[str]) -> None:
         for slot in slots:
             del shard[slot]
         self.size -= len(slots)

@@ -13,6 +13,7 @@ from ratelimit._config import (
     STORE_KEYS,
     Reader,
     Value,
+    check_snapshot,
     one_of,
     parsed_by,
     read_fields,
@@ -36,6 +37,7 @@ from ratelimit_server._config.settings import (
 from ratelimit_server._config.sites import read_sites
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
+from ratelimit_server._config.volatility import restart_warnings
 from ratelimit_server._config.xds.credentials import read_credentials
 
 _VARIABLE_PREFIX = "RATELIMIT_"
@@ -90,6 +92,7 @@ def load_settings(
         **read_fields(values, _SETTING_KEYS),
         **(inherited.settings(given=values) if inherited else {}),
     )
+    check_snapshot(settings, values)
     certificates_of(settings)
     if settings.envoy_config:
         settings = _with_envoy_rules(settings, settings.envoy_config, inherited)
@@ -108,7 +111,7 @@ def load_settings(
         raise values["workers"].error(obstacle)
     if "transport" not in values and (envoy_env or _IN_IMAGE in variables):
         settings = _preferring_fast(settings)
-    return settings
+    return replace(settings, warnings=(*settings.warnings, *restart_warnings(settings)))
 
 
 def _preferring_fast(settings: Settings) -> Settings:

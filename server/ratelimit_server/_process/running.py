@@ -13,6 +13,7 @@ from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ratelimit._base import StoreError
 from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError, XdsSource
 from ratelimit_server._listeners import reserved
 from ratelimit_server._process.listeners import LISTENERS
@@ -104,7 +105,10 @@ async def _serve_until(
         ignore(STOP_SIGNALS)
         return
     _call_on(RELOAD_SIGNALS, request_reload)
-    store = settings.open_store()
+    try:
+        store = settings.open_store()
+    except StoreError as error:
+        raise StartError(str(error)) from None
     server = Server(latest(), store, worker)
     await server.start()
     _calm_the_collector()
@@ -150,6 +154,8 @@ def _print_banner(settings: Settings) -> None:
     if settings.tls_cert:
         lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'}: {settings.tls_cert}")
     lines.append(f"store: {store}")
+    if settings.snapshot:
+        lines.append(f"snapshot: {settings.snapshot}")
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]

@@ -48,6 +48,7 @@ _FAMILIES: Final = {
     "ratelimit_breaker_open": _Family("gauge", "Workers that take this Redis to be down", ("node",)),
     "ratelimit_keys": _Family("gauge", "Keys held in the server's memory"),
     "ratelimit_evictions_total": _Family("counter", "Keys forgotten at max_keys while they had usage"),
+    "ratelimit_snapshot_errors_total": _Family("counter", "Writes of the snapshot that failed"),
     "ratelimit_reloads_total": _Family("counter", "Reloads of the configuration", ("result",)),
     "ratelimit_task_crashes_total": _Family("counter", "Crashes of background tasks", ("task",)),
     # These are counts, but as counters their names would end in `_total`, which dashboards do not expect.

@@ -12,7 +12,7 @@ from typing import Final, Self, TypeAlias
 
 from grpc import StatusCode
 
-from ratelimit._core import Group, Outcome, Vote
+from ratelimit._core import DecidedCharge, Vote
 from ratelimit._stores import Backend
 
 Sample: TypeAlias = tuple[tuple[str, ...], float]
@@ -93,17 +93,13 @@ class Metrics:
         self.task_crashes: Counter[str] = Counter()
         """By the name of the background task."""
 
-    def count_decisions(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
-        decisions = self.decisions
-        for group, outcome in zip(groups, outcomes, strict=True):
-            if group.record and group.record.amends:
-                continue
-            for index, verdict in enumerate(outcome.verdicts):
-                if (charge := group.charges[index]).mode.is_decision:
-                    counts = decisions[charge.limit.name]
-                    if verdict.failure:
-                        counts[DEGRADED] += 1
-                    counts[ALLOWED if verdict.allowed else _DENIAL_BY_VOTE[charge.vote]] += 1
+    def count_decisions(self, decisions: Sequence[DecidedCharge]) -> None:
+        by_limiter = self.decisions
+        for charge, verdict, _ in decisions:
+            counts = by_limiter[charge.limit.name]
+            counts[ALLOWED if verdict.allowed else _DENIAL_BY_VOTE[charge.vote]] += 1
+            if verdict.failure:
+                counts[DEGRADED] += 1
 
     def samples(self, backend: Backend) -> Iterator[Sample]:
         """Calls may be counted between two samples. The parts of a histogram are read together."""
@@ -114,6 +110,7 @@ class Metrics:
             ("ratelimit_remembered_denials_total",): backend.denials.answered if backend.denials else 0,
             ("ratelimit_keys",): keys,
             ("ratelimit_evictions_total",): evictions,
+            ("ratelimit_snapshot_errors_total",): backend.snapshot_errors,
             **{
                 ("ratelimit_breaker_open", node): int(is_open) for node, is_open in backend.breakers().items()
             },
