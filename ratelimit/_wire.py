@@ -7,7 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
-from ratelimit._core import TAKE, Failure, Mode, Reason, Run, Ticket, Verdict, likely_reason, named
+from ratelimit._core import TAKE, BareVerdict, Failure, Mode, Reason, Run, Ticket, Verdict, likely_reason
 from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
 
@@ -53,7 +53,7 @@ def write_denial(message: Any, reason: Reason, limiters: Iterable[str]) -> None:
     message.denied_by.extend(limiters)
 
 
-def read_result(message: result_pb2.Result) -> Verdict:
+def read_result(message: result_pb2.Result) -> BareVerdict:
     wait = reset = 0
     reason = failure = None
     if not (allowed := message.allowed):
@@ -63,7 +63,7 @@ def read_result(message: result_pb2.Result) -> Verdict:
         reset = read_time(message.reset_at)
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
-    return named((allowed, message.limit, message.remaining, wait, reset, reason, failure))
+    return allowed, message.limit, message.remaining, wait, reset, reason, failure
 
 
 def read_options(request: Any, mode: Mode) -> CallOptions:

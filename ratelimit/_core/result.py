@@ -103,7 +103,7 @@ class Result:
         return f"{type(self).__name__}({fields})"
 
 
-def result_of(verdict: Verdict, names: tuple[str, ...]) -> Result:
+def result_of(verdict: BareVerdict, names: tuple[str, ...]) -> Result:
     result = object.__new__(Result)
     result._verdict, result._names = verdict, names
     return result

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE
-from ratelimit._core.charges import Charge, Group, Outcome, Vote
+from ratelimit._core.algorithms.step import FORCE, TAKE
+from ratelimit._core.charges import Charge, DecidedCharge, Outcome, Vote
 from ratelimit._core.sketch import Sketch
 from ratelimit._core.traffic import SHADOW, Counts, Denial, Summary, Traffic
 from ratelimit._core.verdicts import Verdict
@@ -52,26 +52,20 @@ class Tallies:
         """How many charges have been counted, which bounds the keys."""
         self._by_label: defaultdict[str, _Tally] = defaultdict(_Tally)
 
-    def count(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
-        by_label, size = self._by_label, self.size
-        for place, group in enumerate(groups):
-            outcome = outcomes[place]
-            if (request := group.record) and (request.amends or (outcome.record and outcome.record.status)):
-                continue  # A settlement or a repeat is no new decision.
-            for index, verdict in enumerate(outcome.verdicts):
-                size += 1
-                if (mode := (charge := group.charges[index]).mode).is_decision:
-                    tally = by_label[charge.limit.label]
-                    if verdict.allowed:
-                        tally.allowed += 1
-                        charged = outcome.admitted if mode is TAKE else mode is not LOOK
-                    else:
-                        tally.deny(charge, verdict, outcome)
-                        charged = mode is FORCE
-                    if charged:
-                        used = tally.used
-                        used[charge.key] = used.get(charge.key, 0) + charge.n
-        self.size = size
+    def count(self, decisions: Sequence[DecidedCharge]) -> None:
+        by_label = self._by_label
+        self.size += len(decisions)
+        for charge, verdict, outcome in decisions:
+            if outcome.record and outcome.record.status:
+                continue  # Its request id has been decided before.
+            tally = by_label[charge.limit.label]
+            if verdict.allowed:
+                tally.allowed += 1
+            else:
+                tally.deny(charge, verdict, outcome)
+            if charge.mode is FORCE or (charge.mode is TAKE and outcome.admitted and verdict.allowed):
+                used, key = tally.used, charge.key
+                used[key] = used.get(key, 0) + charge.n
 
     def summary(self) -> Summary:
         return {label: tally.traffic(self.tick) for label, tally in self._by_label.items()}

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ratelimit._core import Charge, Group, Outcome, Verdict
+from ratelimit._core import Charge, DecidedCharge, Group, Outcome, Verdict
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._stores import History
 
-Observer: TypeAlias = Callable[[Sequence[Group], Sequence[Outcome]], None]
-"""Sees every group that was decided, before the denials of shadow limiters are excused."""
+Observer: TypeAlias = Callable[[Sequence[DecidedCharge]], None]
+"""Sees every decision, before the denials of shadow limiters are excused."""
 
 
 class Observers:
@@ -21,13 +21,26 @@ class Observers:
         self._has_shadows |= any(limiter.limit.shadow for limiter in limiters.values())
 
     def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
-        for observer in self._observers:
-            observer(groups, outcomes)
+        if self._observers:
+            decisions = _decisions_in(groups, outcomes)
+            for observer in self._observers:
+                observer(decisions)
         for index, group in enumerate(groups) if self._has_shadows else ():
             for charge in group.charges:
                 if charge.limit.shadow:
                     outcomes[index].verdicts = list(map(_excused, group.charges, outcomes[index].verdicts))
                     break
+
+
+def _decisions_in(groups: Sequence[Group], outcomes: Sequence[Outcome]) -> list[DecidedCharge]:
+    decisions = []
+    for place, group in enumerate(groups):
+        if not (group.record and group.record.amends):
+            outcome = outcomes[place]
+            for index, charge in enumerate(group.charges):
+                if charge.mode.is_decision:
+                    decisions.append((charge, outcome.verdicts[index], outcome))
+    return decisions
 
 
 def _excused(charge: Charge, verdict: Verdict) -> Verdict:

@@ -1,7 +1,7 @@
 """Counts in Redis."""
 
 import time
-from collections.abc import Awaitable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Final
@@ -132,8 +132,6 @@ class RedisBackend(Backend):
         if self._topology.sharded:
             place_of = self._topology.place_of
             return decide_across_slots(groups, place_of, partial(self._decide_by_slot, runtime))
-        if len(groups) == 1 or sum([len(group.charges) for group in groups]) <= MAX_BATCH:
-            return self._run_scripts(runtime, [(0, groups)], mixed=True)
         return self._run_scripts(runtime, [(0, load) for load in _loads(groups)], mixed=True)
 
     def _shows_shards(self, error: StoreError) -> bool:
@@ -145,8 +143,8 @@ class RedisBackend(Backend):
     async def _decide_by_slot(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Each group lies within one slot."""
         places = self._by_place(map(key_of_group, groups))
-        loads = [(slot, load) for slot, own in places for load in _loads(groups[i] for i in own)]
-        order = chain.from_iterable(own for _, own in places)
+        loads = [(slot, load) for slot, own in places for load in _loads([groups[i] for i in own])]
+        order = chain.from_iterable([own for _, own in places])
         outcomes = dict(zip(order, await self._run_scripts(runtime, loads), strict=True))
         return [outcomes[index] for index in range(len(groups))]
 
@@ -249,17 +247,11 @@ class RedisBackend(Backend):
             await self._forget(runtime, limit, reply[1])
 
 
-def _loads(groups: Iterable[Group]) -> Iterator[list[Group]]:
+def _loads(groups: Sequence[Group]) -> list[Sequence[Group]]:
     """The groups in order, in runs that are small enough for one script call."""
-    load: list[Group] = []
-    size = 0
-    for group in groups:
-        if size + len(group.charges) > MAX_BATCH:
-            yield load
-            load, size = [], 0
-        load.append(group)
-        size += len(group.charges)
-    yield load
+    if len(groups) == 1 or sum([len(group.charges) for group in groups]) <= MAX_BATCH:
+        return [groups]
+    return _loads(groups[: len(groups) // 2]) + _loads(groups[len(groups) // 2 :])
 
 
 def _topology_of(target: str | Client, keyspace: Keyspace, timeout: float) -> Topology:

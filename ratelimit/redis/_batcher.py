@@ -14,6 +14,8 @@ _QUIET_TURNS: Final = 8
 _MAX_TURNS: Final = 64
 _WORTH_SENDING: Final = 32
 _STEADY: Final = 4
+_SURELY_ALONE: Final = 16
+"""After so many calls that nobody joined, the next does not give others a turn of the loop to join it."""
 
 _Answer = asyncio.Future[list[Outcome]]
 
@@ -27,7 +29,7 @@ class CallBatcher:
         self._queue = self._batcher.queue
         self._loop = asyncio.get_running_loop()
         self._crowded = True
-        self._crowds_in_a_row = 0
+        self._crowds_in_a_row = self._alone_in_a_row = 0
 
     def submit(self, groups: Sequence[Group], *, interruptible: bool) -> Awaitable[list[Outcome]]:
         """The caller must await at once. If `interruptible`, a cancellation may stop the work midway."""
@@ -48,8 +50,10 @@ class CallBatcher:
         # if every caller gave up before the store's timeout, the breaker would never see a failure.
         self._crowded = True
         try:
-            await asyncio.sleep(0)
+            if self._alone_in_a_row < _SURELY_ALONE:
+                await asyncio.sleep(0)
             if len(self._queue) == 1:
+                self._alone_in_a_row += 1
                 self._queue.clear()
                 outcomes = await self._decide(groups)
                 self._crowded = bool(self._queue)
@@ -79,6 +83,7 @@ class CallBatcher:
             self._queue.clear()
             raise
         self._crowded, end = not calls or len(calls) + len(self._queue) > 1, 0
+        self._alone_in_a_row = 0
         for groups, answer in calls:
             own = outcomes[end : (end := end + len(groups))]
             if answer.done():

@@ -165,6 +165,8 @@ def _rounds(group: Group, place_of: _PlaceOf) -> _Rounds | None:
 async def decide_across_slots(groups: Sequence[Group], place_of: _PlaceOf, decide: Decide) -> list[Outcome]:
     """Decide any groups with a `decide` that takes only groups of one slot."""
     splits = {index: rounds for index, group in enumerate(groups) if (rounds := _rounds(group, place_of))}
+    if not splits:
+        return await decide(groups)
     wanted = {index: next(splits[index]) if index in splits else [one] for index, one in enumerate(groups)}
     outcomes = {}
     while wanted:

@@ -7,7 +7,7 @@ from ratelimit import InvalidRequestError, MemoryStore, RateLimitClient, Result,
 from ratelimit.v1 import result_pb2
 from ratelimit_client import Client
 from tests.support.backends import redis_store, site_fixture
-from tests.support.internals import read_result
+from tests.support.internals import named, read_result
 from tests.support.network import refusing_address
 
 site = site_fixture()
@@ -115,7 +115,7 @@ def test_a_policy_that_denies_says_outage(fail, n, reason):
     ],
 )
 def test_the_reason_is_inferred_where_an_older_server_gives_none(fields, reason):
-    assert read_result(result_pb2.Result(limit=5, **fields)).reason == reason
+    assert named(read_result(result_pb2.Result(limit=5, **fields))).reason == reason
 
 
 def test_a_result_built_by_hand_still_equals_a_real_one(clock):

@@ -51,6 +51,14 @@ def test_64_calls_are_one_script_call_and_each_gets_its_own_answer(stores, redis
     assert (calls, proxy.requests - sent) == ([1], 1)
 
 
+def test_after_many_lone_calls_only_the_first_of_a_crowd_goes_ahead(stores, redis_server):
+    limiter = connected(stores, redis_server.url, ["warm"] * 20).limiter
+    for crowd, script_calls in ("first", 2), ("second", 1):
+        with growth(RedisServer.script_calls, [redis_server]) as calls:
+            answers = together(stores, [limiter.take(f"{crowd}:{index}") for index in range(20)])
+        assert (answers, calls) == ([NINE_LEFT] * 20, [script_calls])
+
+
 def test_a_crowd_that_keeps_coming_back_is_parted_in_two(stores, redis_server):
     limiter = connected(stores, redis_server.url).limiter
 

@@ -21,7 +21,7 @@ function steps.fw(rule, state, now, n, mode, at)
   end
   if now >= expires or last < start then expires, since, used = ends, now, 0 end
 
-  if mode == TAKE and used + n <= capacity then
+  if (mode == TAKE or mode == FORCE and n > 0) and used + n <= capacity then
     return true, capacity - used - n, 0, ends, pack('>i8i8i8i8', ends, stamp, since, used + n), ends
   end
   state = nil

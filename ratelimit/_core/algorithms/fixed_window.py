@@ -23,7 +23,7 @@ def step(
     if now >= expires or then < start:
         expires, since, used = end, now, 0
 
-    if mode is TAKE and (total := used + n) <= capacity:
+    if (mode is TAKE or (mode is FORCE and n)) and (total := used + n) <= capacity:
         return (True, capacity, capacity - total, 0, end, None, None), _pack(end, stamp, since, total)
     state = None
     if mode is not TAKE and mode is not LOOK:

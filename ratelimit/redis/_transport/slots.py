@@ -1,5 +1,6 @@
 """Where a caller's key lies on Cluster."""
 
+import functools
 from binascii import crc_hqx
 from typing import Final
 
@@ -15,6 +16,7 @@ def hash_tag(key: str) -> str:
     return escaped(key) or "%"
 
 
+@functools.lru_cache(maxsize=1024)  # One decision asks several times.
 def slot_of(key: str) -> int:
     """The Cluster slot of all that is stored for a caller's key."""
     return crc_hqx(hash_tag(key).encode(), 0) % _SLOTS

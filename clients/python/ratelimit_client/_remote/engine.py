@@ -13,6 +13,7 @@ from ratelimit._core import (
     Mode,
     Result,
     Verdict,
+    named,
     never,
     result_of,
     verdict_of,
@@ -84,7 +85,7 @@ class RemoteEngine(Engine):
         answer = (
             coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
         )
-        if type(answer) is Verdict:
+        if type(answer) is tuple:
             return result_of(answer, (name,))
         if isinstance(result := self._result_of(answer, name, n, options), RateLimitError):
             raise result
@@ -101,7 +102,7 @@ class RemoteEngine(Engine):
         """A failure gets the client's policy, and a mistake stays one."""
         if isinstance(answer, StoreError):
             (answer,) = self._fall_back([n], options, answer)
-        return result_of(answer, (name,)) if isinstance(answer, Verdict) else answer
+        return result_of(answer, (name,)) if isinstance(answer, tuple) else answer
 
     def _fall_back(self, sizes: Iterable[int], options: CallOptions, error: StoreError) -> list[Verdict]:
         self._report(error)
@@ -118,7 +119,7 @@ class RemoteEngine(Engine):
             )
         except StoreError as error:
             return self._fall_back((n for _, _, n in costs), options, error), None
-        return [read_result(result) for result in reply.results], reply
+        return [named(read_result(result)) for result in reply.results], reply
 
     async def decide_all(
         self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions

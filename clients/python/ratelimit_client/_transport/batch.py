@@ -6,7 +6,7 @@ from typing import Final, TypeAlias
 from grpc import StatusCode
 
 from ratelimit import RateLimitError
-from ratelimit._core import Verdict
+from ratelimit._core import BareVerdict
 from ratelimit._runtime import Runtime
 from ratelimit._wire import read_result
 from ratelimit.v1 import batch_service_pb2, keyed_result_limiter_service_pb2, result_limiter_service_pb2
@@ -15,7 +15,7 @@ from ratelimit_client._transport.errors import error_for
 
 Item: TypeAlias = dict[str, object]
 """The fields of a BatchItem, already checked."""
-Answer: TypeAlias = Verdict | RateLimitError
+Answer: TypeAlias = BareVerdict | RateLimitError
 
 (_BATCH,) = Rpc.all_of(batch_service_pb2, "Batch")
 _SINGLE: Final = Rpc.all_of(result_limiter_service_pb2, "Take", "Check")
@@ -37,7 +37,7 @@ async def send(
         return [type(error)(*error.args) for _ in items]  # Each caller adds its own traceback.
     return [
         verdict
-        if (verdict := read_result(answer.result)).allowed or answer.HasField("result")
+        if (verdict := read_result(answer.result))[0] or answer.HasField("result")  # If allowed, it has one.
         else error_for(
             connection.target, _CODES.get(answer.error.code, StatusCode.UNKNOWN), answer.error.message, None
         )

@@ -50,7 +50,7 @@ def read_hits(
     scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
 ) -> list[Hit] | None:
     """None if they have over MAX_ENTRIES."""
-    level, hits, room = envoy.domains.get(domain), [], MAX_ENTRIES
+    level, hits, room, replacing = envoy.domains.get(domain), [], MAX_ENTRIES, False
     for descriptor in descriptors:
         # A slice is quicker to walk than protobuf's own container.
         entries, sent = [], descriptor.entries[: room + 1]
@@ -69,10 +69,11 @@ def read_hits(
                 None if name is None else _limit_in_force(scope.planner, name, _limiter_key(path, entries))
             )
             matched = match_of(domain, limit, *path)
+            replacing |= matched.replaces
         else:
             matched = NO_MATCH
         hits.append(Hit(descriptor, entries, matched, descriptor.is_negative_hits))
-    if len(hits) > 1:
+    if replacing and len(hits) > 1:
         _drop_replaced(hits)
     if scope.token.narrowed and not scope.token.reaches_domain(domain):
         _check_reach(scope, domain, hits)
@@ -102,7 +103,7 @@ def _drop_replaced(hits: Sequence[Hit]) -> None:
     replacing = {
         (name, rule.shadow_mode) for rule in rules if rule.rate_limit for name in rule.rate_limit.replaces
     }
-    for hit, rule in zip(hits, rules, strict=True) if replacing else ():
+    for hit, rule in zip(hits, rules, strict=True):
         name = rule.rate_limit.name if rule.rate_limit else rule.limiter
         if not hit.matched.unlimited and (
             (name, False) in replacing or (name, rule.shadow_mode) in replacing

@@ -22,7 +22,7 @@ _UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
 class Counter(NamedTuple):
     limit: Limit
     shown: bytes
-    """A status with only `current_limit`, encoded, which is the quickest form to copy."""
+    """A status with only `current_limit`, encoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,8 @@ class MatchedRule:
     vote: Vote = REQUIRED
     """NONE for a shadow rule or limiter."""
     shares_threshold: bool = False
+    replaces: bool = False
+    """Whether its limit takes the place of others in the same request."""
 
     @property
     def unlimited(self) -> bool:
@@ -58,7 +60,9 @@ def match_of(domain: str, limit: Limit | None, *path: DescriptorRule) -> Matched
         )
     labels = domain, *(stat_name(one.name) for one in path)
     vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
-    return MatchedRule(rule, path, counter, labels, vote, any(one.share_threshold for one in path))
+    shares_threshold = any(one.share_threshold for one in path)
+    replaces = bool(rule.rate_limit and rule.rate_limit.replaces)
+    return MatchedRule(rule, path, counter, labels, vote, shares_threshold, replaces)
 
 
 def match_of_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:

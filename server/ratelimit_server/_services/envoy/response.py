@@ -1,5 +1,6 @@
 """Fills in Envoy's response from the verdicts."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -16,26 +17,34 @@ OK: Final = RateLimitResponse.OK
 OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
 
 
+@functools.lru_cache(maxsize=4096)
+def _encoded(shown: bytes, code: int, seconds: int) -> bytes:
+    """All of a status but what remains. It changes once a second, and merging it beats setting each field."""
+    status = RateLimitResponse.Status.FromString(shown)
+    status.code, status.duration_until_reset.seconds = code, seconds  # type: ignore[assignment]
+    return status.SerializeToString()
+
+
 def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
     matched = hit.matched
-    if verdict is None or matched.counter is None:
+    if verdict is None or (counter := matched.counter) is None:
         status.code = OK
         status.limit_remaining = MAX_UINT32 if matched.unlimited else 0
         return
     allowed, _, left, wait, reset, _, failure = verdict
     excused = allowed or matched.vote is not REQUIRED or hit.refunds
-    status.code = OK if excused else OVER_LIMIT
-    if excused and failure:  # What is left is unknown, and a 0 would tell clients to stop.
+    if failure and excused:  # What is left is unknown, and a 0 would tell clients to stop.
+        status.code = OK
         return
-    status.MergeFromString(matched.counter.shown)
     if allowed:  # Envoy's headers describe the status with the least remaining, whatever its code.
-        status.limit_remaining = left if 0 <= left <= MAX_UINT32 else MAX_UINT32 * (left > 0)
-        wait = reset - now if reset and now else _recovery(matched.counter.limit.rule, left)
+        if left > 0:
+            status.limit_remaining = left if left <= MAX_UINT32 else MAX_UINT32
+        wait = reset - now if reset and now else _recovery(counter.limit.rule, left)
     elif now and matched.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
-        period = matched.counter.limit.rule.period
+        period = counter.limit.rule.period
         wait = reset - now if reset else period - now % period
     # Envoy rounds down, and a client that comes back early is denied again.
-    status.duration_until_reset.seconds = -(-wait // SECOND)
+    status.MergeFromString(_encoded(counter.shown, OK if excused else OVER_LIMIT, -(-wait // SECOND)))
 
 
 def _recovery(rule: Rule, left: int) -> int:

@@ -54,15 +54,18 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
             response.overall_code = denial
             if denial == OK:
                 scope.metrics.global_shadows += 1
-        verdicts = iter(outcome.verdicts)
+        verdicts, add = iter(outcome.verdicts), response.statuses.add
         for hit in hits:
-            verdict = next(verdicts) if hit.charge else None
+            if (charge := hit.charge) is None:
+                write_status(add(), hit, None, 0)
+                continue
+            verdict = next(verdicts)
             # A plain rule has no failure policy of its own: Envoy's failure mode decides.
-            if verdict and verdict.failure and hit.matched.rule.limiter is None and outcome.admitted:
+            if verdict.failure and hit.matched.rule.limiter is None and outcome.admitted:
                 raise unavailable(verdict.failure.error)
-            write_status(response.statuses.add(), hit, verdict, outcome.at)
-            if verdict and hit.charge and not hit.refunds:
-                count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, hit.charge.n, verdict)
+            write_status(add(), hit, verdict, outcome.at)
+            if not hit.refunds:
+                count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
         if envoy.headers:
             write_headers(response, envoy, hits)
         if envoy.dynamic_metadata:
