@@ -1,16 +1,20 @@
-"""A million live keys against ten thousand: the time of a decision, and the longest pause."""
+"""A million live keys against ten thousand: the time of a decision, the longest pause, and a snapshot."""
 
 import gc
 import multiprocessing
 import random
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import count, takewhile
+from pathlib import Path
 from typing import Final
 
 from benchmarks._limiters import LIMIT, PERIOD, keyed_limiter
 from benchmarks._measure import Figure, Round, compare, expect
 from ratelimit import ManualClock, MemoryStore
+from ratelimit._stores import SnapshotStore
 
 _FEW: Final = 10_000
 _LONGEST_PAUSE: Final = 0.02
@@ -63,23 +67,53 @@ def _pauses(algorithm: str, size: int) -> dict[str, float]:
     return pauses
 
 
+def _snapshot_figures(algorithm: str, quick: bool) -> list[Figure]:
+    """Closing a store writes its snapshot just as its own thread does."""
+    size = 50_000 if quick else 1_000_000
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor(1) as writer:
+        file = Path(directory, "snapshot")
+        store = SnapshotStore(file, size, None, None)
+        limiter = keyed_limiter(algorithm, store)
+        expect("keys charged", sum(limiter.take(f"user:{index}").allowed for index in range(size)), size)
+        writing, taken = writer.submit(store.close), count()
+        pause = _longest(
+            lambda index: limiter.take(f"user:{index % size}"), takewhile(lambda _: not writing.done(), taken)
+        )
+        writing.result()
+
+        start = time.perf_counter()
+        loaded = SnapshotStore(file, size, None, None)
+        middle = time.perf_counter()
+        loaded.close()
+        end = time.perf_counter()
+        expect("keys loaded", len(loaded), size)
+        megabytes = file.stat().st_size / 1e6
+    return [
+        _pause_figure(f"longest pause in a snapshot, {algorithm}", pause),
+        Figure(f"snapshot write, {algorithm}", f"{end - middle:.2f} s", "", None, f"{megabytes:.0f} MB"),
+        Figure(f"snapshot load, {algorithm}", f"{middle - start:.2f} s", "", None),
+    ]
+
+
+def _pause_figure(name: str, pause: float, cause: str = "") -> Figure:
+    return Figure(
+        name, f"{pause * 1000:.1f} ms", f"<= {_LONGEST_PAUSE * 1000:g} ms", pause <= _LONGEST_PAUSE, cause
+    )
+
+
 def _figures(algorithm: str, quick: bool) -> list[Figure]:
     size, pairs, calls = (50_000, 1, 10_000) if quick else (1_000_000, 9, 200_000)
     cause, pause = max(_pauses(algorithm, size).items(), key=lambda item: item[1])
     many, few = _round(algorithm, size, calls), _round(algorithm, _FEW, calls)
     return [
         compare(f"{size:,} keys, {algorithm}", many, {f"{_FEW:,} keys": few}, pairs=pairs, target=0.5),
-        Figure(
-            f"longest pause, {algorithm}",
-            f"{pause * 1000:.1f} ms",
-            f"<= {_LONGEST_PAUSE * 1000:g} ms",
-            pause <= _LONGEST_PAUSE,
-            cause,
-        ),
+        _pause_figure(f"longest pause, {algorithm}", pause, cause),
     ]
 
 
 def run(quick: bool) -> Iterator[Figure]:
     for algorithm in "token_bucket", "fixed_window", "sliding_window", "sliding_window_counter":
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            yield from fresh.submit(_figures, algorithm, quick).result()
+        for figures in _figures, _snapshot_figures:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                yield from fresh.submit(figures, algorithm, quick).result()
