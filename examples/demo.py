@@ -80,7 +80,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=0, help="for the page; by default, any free port")
     parser.add_argument("--minutes", type=float, default=60, help="stop after this long (default: 60)")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
         serving(options.port) as (grpc, http),

@@ -1,4 +1,4 @@
-"""The page at `/ui`. Its files hold no data and need no token: the page asks the JSON API, like any client."""
+"""The page at `/ui`. Its files hold no data and need no token: the page is a client of the JSON API."""
 
 from functools import partial
 from pathlib import Path

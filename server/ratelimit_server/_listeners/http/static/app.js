@@ -19,7 +19,9 @@ let timer;
 let limiters = new Map();
 let answeredAt = null;
 
-function failure({ message }) {
+/** What a part of the board shows in place of its content. The banner gives a store's error, once for all. */
+function failure({ status, message }) {
+  if (status === 503) return note("Not known while the store fails.");
   if (!message.includes("`top_keys` is off")) return problem(sentence(message));
   return note("Nothing is recorded, because ", html("code", {}, "top_keys"), " is off. The search still finds whole keys and overrides.");
 }
@@ -41,18 +43,19 @@ async function readTraffic() {
   return { all, chosen, trials, isByUse: by === "TOP_ORDER_USED" };
 }
 
-function showHealth({ error, kind, reachable, down }) {
+function showHealth({ error, kind, reachable, down }, storeError) {
   const store = kind === "redis" ? "Redis" : "Memory store";
   if (error) show(byId("store"), badge("denied", "Store: unknown"));
   else show(byId("store"), reachable ? badge("good", `${store}: healthy`) : badge("denied", `${store}: down`));
   const consequence = "Each limiter's failure policy answers its calls, and changes to its keys fail.";
   const where = down?.length ? ` at ${down.join(", ")}` : "";
   const trouble = error ? sentence(error.message) : !reachable && `The store does not answer${where}. ${consequence}`;
-  show(byId("trouble"), trouble && problem(trouble));
+  const cause = storeError && sentence(storeError.message);
+  show(byId("trouble"), (trouble || cause) && problem(trouble, trouble && cause && html("br"), cause));
 }
 
 function showBoard(health, overrides, { all, chosen, trials, isByUse }) {
-  showHealth(health);
+  showHealth(health, [all, chosen, overrides].find((reply) => reply.error?.status === 503)?.error);
   showLimiters(limiters, all, failure);
   // The chosen limiter stays in the list when its traffic ends.
   const names = new Set([...limiters.keys(), ...(all.rates ?? []).map((one) => one.limiter), byId("limiter").value]);

@@ -8,7 +8,7 @@ export const count = (number) => BigInt(number).toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${Number(number) === 1 ? "" : "s"}`;
 export const sum = (numbers) => numbers.reduce((total, number) => total + Number(number), 0);
 export const seconds = (duration) => parseFloat(duration);
-export const sentence = (message) => `${message.replace(/^./, (first) => first.toUpperCase())}.`;
+export const sentence = (message) => message.replace(/^./, (first) => first.toUpperCase()).replace(/[^.?]$/, "$&.");
 
 export const rate = (perSecond) =>
   `${perSecond.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 2 })}/s`;

@@ -117,7 +117,7 @@ function propose(action) {
   byId("confirm").classList.toggle("harsh", Boolean(action.isHarsh));
   showQuestion();
   // The focus never starts on the confirmation, so pressing Enter twice changes nothing.
-  (form.querySelector("input, select") ?? byId("cancel")).focus();
+  (form.querySelector("input") ?? byId("cancel")).focus();
 }
 
 function showQuestion() {

@@ -64,10 +64,12 @@ export function shadowDenials(trials, limiters) {
     const rows = keys
       .filter((one) => one.reasons.shadow)
       .map((one) => [one, keyCell(one, limiters), count(one.reasons.shadow)]);
+    // Keys are counted by whole minutes and rates are not, so a total beside the keys would not add up.
+    const calls = rows.length ? "its calls" : counted(all, "call");
     return html(
       "div",
       { class: "trial", "data-id": rates.limiter },
-      html("p", {}, html("b", {}, rates.limiter), ` would have denied ${count(denied)} of ${counted(all, "call")} (${share}).`),
+      html("p", {}, html("b", {}, rates.limiter), ` would have denied ${share} of ${calls}.`),
       rows.length && table([["Key"], ["Calls", "number"]], rows),
     );
   });

@@ -21,8 +21,9 @@ function chart(rates, step) {
   const floors = Array(steps).fill(100);
   const bars = Object.keys(SERIES).map((name) => {
     const outlines = rates[name].map((calls, index) => {
+      if (!Number(calls)) return "";
       // One denial among thousands of calls must still be seen.
-      const height = Number(calls) && Math.max((100 * calls) / step / top, 1.5);
+      const height = Math.max((100 * calls) / step / top, 1.5);
       floors[index] -= height;
       return `M${index + 0.1} ${floors[index]}h.8v${height}h-.8z`;
     });
