@@ -6,6 +6,7 @@ import pty
 import random
 import socket
 import subprocess
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from html.parser import HTMLParser
@@ -148,6 +149,28 @@ sites:
 
 def site(write, rules, store="memory"):
     return "--config", write([SITE.format(rules=rules, store=store)], "limits.yaml"), "--site", "shop"
+
+
+def test_only_a_real_address_is_its_own_key(write):
+    real = [f"{octet}.0.{octet}.{octet}" for octet in range(256)]
+    report = replayed(write(line(0, one) for one in [*real, "1.2.3.256", "1.2.3.04", "1.2.3"]), "--suggest")
+    assert (report["keys"], report["skipped"]) == (256, 3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_rules_that_overlap_deny_what_a_group_would_have(algorithm, write):
+    limiters = {"a": {"limit": "3/minute", "algorithm": algorithm}, "b": "12/day"}
+    config = {"limiters": limiters, "sites": {"s": {"rules": [{"limiter": "a"}, {"limiter": "b"}]}}}
+    visits, clock, expected = traffic(5), ManualClock(START), Counter()
+    client = EmbeddedClient(config, clock=clock)
+    for second, address in visits:
+        clock.advance(START + second - clock.now())
+        expected.update(
+            (name, address) for name in client.take_all([("a", address), ("b", address)]).denied_by
+        )
+    log, file = write(line(*visit) for visit in visits), write([json.dumps(config)], "limits.yaml")
+    assert {name for name, _ in expected} == {"a", "b"}
+    assert denials(replayed(log, "--config", file, "--site", "s", "-n", "999")) == expected
 
 
 def test_a_site_matches_as_for_a_gateway_and_its_store_is_left_alone(write):

@@ -160,7 +160,9 @@ def test_a_file_that_cannot_be_read_is_an_error(log, cause, replay):
     assert_fails(replay(log), 2, cause)
 
 
-def test_a_site_needs_the_path(replay):
+def test_a_site_needs_the_fields_that_its_rules_read(replay):
+    assert_second_is_denied(replay("ts,ip\n" + f"{AT},192.0.2.1\n" * 2, site="keyed"))
+    assert_fails(replay(f"ts,ip,path\n{AT},192.0.2.1,/login\n", site="login"), 2, "--field method=NAME")
     assert_fails(replay(f"ts,ip\n{AT},192.0.2.1\n", site="login"), 2, "--field path=NAME")
 
 

@@ -23,7 +23,7 @@ _COMMON: Final = re.compile(
     [\0- ]*+                                   # A log that was truncated in use starts with NULs.
     (?:[\w.:-]++[ ])??                         # Apache's vhost_combined
     ([\w.:%\[\]-]++(?:,[ ]?[\w.:\[\]-]++)*+)[ ]
-    (?:-[ ].*?|\S++[ ]\S++)[ ]                 # A user's name may hold spaces.
+    (?:-[ ].{0,256}?|\S++[ ]\S++)[ ]           # A user's name may hold spaces.
     \[(\d[^]]{9,40}+)\][ ]
     "([^"]*+(?:"(?![ ](?:\d{3}\b|-))[^"]*+)*+)"  # Old servers do not escape quotes.
     [ ](?:\d{3}\b|-)
@@ -45,8 +45,8 @@ class Wanted:
     """What to read from a log."""
 
     headers: Sequence[str] = ()
-    request: bool = False
-    """Whether the request line matters."""
+    request_parts: Sequence[str] = ()
+    """Which of "method" and "path" matter."""
     named: Mapping[str, str] = field(default_factory=dict)
     """The fields that the user has named, by the part that each holds."""
 
@@ -93,17 +93,11 @@ class _Fielded(Format):
         found = find_fields(names, wanted.named, wanted.headers)
         if problem := missing_fields(found, wanted.named, names):
             raise ReplayError(problem)
-        if wanted.request and not {"path", "request"} & found.keys():
-            raise ReplayError("the site's rules need each request's path; give --field path=NAME")
         found = {**wanted.named, **found}
-        # What the user has named beats what was found by its usual name.
-        by_line = "request" in found and not {"path", "method"} & wanted.named.keys()
-        if by_line and "request" not in wanted.named and {"path", "method"} <= found.keys():
-            by_line = False
-        request = ("request",) if by_line else ("method", "path" if "path" in found else "request")
+        request = _request_fields(found, wanted)
         self._time, self._address = self._getter(found["time"]), self._getter(found["address"])
         self._date = self._getter(found["date"]) if "date" in found else None
-        self._request = [self._getter(found.get(part)) for part in request if wanted.request]
+        self._request = [self._getter(found.get(part)) for part in request]
         self._headers = [self._getter(found.get(HEADER + name)) for name in wanted.headers]
 
     @abstractmethod
@@ -120,6 +114,19 @@ class _Fielded(Format):
             " ".join([get(parsed).strip() for get in self._request]) if self._request else "",
             tuple([get(parsed) for get in self._headers]) if self._headers else (),
         )
+
+
+def _request_fields(found: Mapping[str, str], wanted: Wanted) -> Sequence[str]:
+    """The parts that, joined by a space, read as a request line."""
+    if not wanted.request_parts:
+        return ()
+    apart = {"method", "path"} <= found.keys() or "path" in wanted.named
+    if "request" in wanted.named or ("request" in found and not apart):
+        return ("request",)
+    for part in wanted.request_parts:
+        if part not in found:
+            raise ReplayError(f"the site's rules need each request's {part}; give --field {part}=NAME")
+    return "method", "path"
 
 
 _decode_json: Final = json.JSONDecoder(strict=False).raw_decode

@@ -53,7 +53,7 @@ class Logs:
     def __init__(
         self, trial: Trial, named: dict[str, str], time_format: str | None, on_read: Callable[[int], None]
     ) -> None:
-        self._wanted = Wanted(trial.headers, trial.reads_request, named)
+        self._wanted = Wanted(trial.headers, trial.request_parts, named)
         self._costs, self._time, self._on_read = trial.costs, time_reader(time_format), on_read
         self.skipped = 0
         self.first_skipped: list[SkippedLine] = []

@@ -25,7 +25,7 @@ class _Meter(ABC):
     __slots__ = ("expires", "need")
 
     def __init__(self) -> None:
-        self.need = self.expires = 0
+        self.need, self.expires = 1, 0
 
     @abstractmethod
     def add(self, rule: Rule, times: list[int]) -> None:
@@ -42,18 +42,23 @@ class _Bucket(_Meter):
     __slots__ = ("_count", "_hull")
 
     def __init__(self) -> None:
-        self.need = self._count = 0
+        self.need, self._count = 1, 0
         self._hull: list[tuple[int, int]] = []
 
     def add(self, rule: Rule, times: list[int]) -> None:
         period, hull, need, count = rule.period, self._hull, self.need, self._count
+        last = hull[-1][0] if hull else -period
         for time in times:
-            while len(hull) > 1:
-                (time_a, count_a), (time_b, count_b) = hull[-2], hull[-1]
-                if (count_b - count_a) * (time - time_a) < (count - count_a) * (time_b - time_a):
-                    break
-                hull.pop()
-            hull.append((time, count))
+            if time - last >= period:  # The bucket is full again.
+                hull[:], last, count = [(time, 0)], time, 1
+                continue
+            if time != last:
+                while len(hull) > 1:
+                    (time_a, count_a), (time_b, count_b) = hull[-2], hull[-1]
+                    if (count_b - count_a) * (time - time_a) < (count - count_a) * (time_b - time_a):
+                        break
+                    hull.pop()
+                hull.append((last := time, count))
             count += 1
             while True:
                 start, before = hull[0]
@@ -70,7 +75,7 @@ class _SlidingLog(_Meter):
     __slots__ = ("_times",)
 
     def __init__(self) -> None:
-        self.need = 0
+        self.need = 1
         self._times: list[int] = []
 
     def add(self, rule: Rule, times: list[int]) -> None:

@@ -1,5 +1,6 @@
 """Decides each request of the logs in a memory store of its own, whose clock is theirs."""
 
+import gc
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from operator import itemgetter
 from typing import Final
 
 from ratelimit._base import SECOND
-from ratelimit._core import TAKE, Group
+from ratelimit._core import LOOK, TAKE, Group
 from ratelimit._engine import Cost, Planner
 from ratelimit._stores import MemoryBackend
 from ratelimit_server._replay.errors import ReplayError
@@ -25,6 +26,8 @@ _MAX_KEYS: Final = 10**12
 """No key is evicted, since that would hide denials."""
 _FEWEST_SWEPT: Final = 10_000
 _NEVER: Final = 2**63
+_OBJECTS_BETWEEN_COLLECTIONS: Final = 500_000
+"""By default, the garbage collector spends a tenth of the time on the requests that are held back."""
 
 
 class _Store:
@@ -45,7 +48,7 @@ class _Store:
                 if not takes[name](key, n, TAKE):
                     times.append(self._now)
                     denials.append((self._now, cost))
-            elif costs:
+            elif costs and not self._take_all(costs):
                 (outcome,) = self._backend.decide_now([Group(self._planner.charges(costs, TAKE, ""))])
                 verdicts = zip(costs, outcome.verdicts, strict=True)
                 if refused := [(outcome.at, cost) for cost, verdict in verdicts if not verdict.allowed]:
@@ -53,6 +56,19 @@ class _Store:
                     denials += refused
         self._sweep()
         return times, denials
+
+    def _take_all(self, costs: Sequence[Cost]) -> bool:
+        """A quicker way through a group in which everything fits. Any other is left as it was."""
+        takes, (*others, last) = self._takes, costs
+        for name, key, n in others:
+            if not takes[name](key, n, LOOK):
+                return False
+        name, key, n = last
+        if not takes[name](key, n, TAKE):
+            return False
+        for name, key, n in others:
+            takes[name](key, n, TAKE)
+        return True
 
     def _sweep(self) -> None:
         counters = self._backend.counters
@@ -151,6 +167,8 @@ def replay_logs(
 ) -> Report:
     """`size` is how many of the denied keys to list. `on_read` is told of the bytes as they are read."""
     logs = Logs(trial, read_field_names(fields), time_format, on_read)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with closing(Ledger()) as ledger:
             replay = _Replay(trial, ledger, suggest=suggest)
@@ -159,3 +177,5 @@ def replay_logs(
             return replay.report(logs, size)
     except sqlite3.OperationalError as error:
         raise ReplayError(f"cannot keep the keys' totals in a temporary file: {error}; set TMPDIR") from None
+    finally:
+        gc.set_threshold(*thresholds)

@@ -21,6 +21,9 @@ _LIMITER: Final = "limit"
 _REMEMBERED: Final = 32_768
 _FORWARDED_FOR: Final = "x-forwarded-for"
 _NO_ADDRESS: Final = by_address(Request())
+_OCTET: Final = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_is_own_key: Final = re.compile(rf"(?:{_OCTET}\.){{3}}{_OCTET}").fullmatch
+"""True of the addresses that `by_address` leaves as they are, which it takes longer to parse than a line."""
 _HOST_NAME: Final = re.compile(r"(?=.*[A-Za-z])\w[\w.-]{0,252}", re.ASCII)
 
 
@@ -40,11 +43,16 @@ class Trial:
     def __init__(
         self, title: str, limiters: Mapping[str, LimiterConfig], site: Site, *, routes: bool
     ) -> None:
-        """Without `routes`, every rule applies to every request."""
-        self.title, self.reads_request, self._site = title, routes, site
+        """Without `routes`, the site's one rule charges every request to its address."""
+        self.title, self._site = title, site
         self.limiters = {rule.limiter: limiters[rule.limiter] for rule in site.rules}
         probe = _Probe()
         self._keys_by_path = any([rule.key(probe) != rule.key(Request()) for rule in site.rules])  # noqa: C419 - each is probed.
+        matters = {
+            "path": self._keys_by_path or not all(rule.paths.find("/") for rule in site.rules),
+            "method": any(rule.methods for rule in site.rules),
+        }
+        self.request_parts = [part for part in matters if matters[part]]
         self.headers = tuple(probe.asked)
         """Those that keys are made of."""
         self.unseen_headers = set(self.headers)
@@ -52,12 +60,12 @@ class Trial:
         self._route = lru_cache(_REMEMBERED)(self._match)
         self._keyed = lru_cache(_REMEMBERED)(self._key)
         self.costs: Callable[[str, str, tuple[str, ...]], Sequence[Cost]] = (
-            self._routed if routes else self._unrouted
+            self._routed if routes else lru_cache(_REMEMBERED)(self._unrouted)
         )
         """From a request's address, its request line and its values of `headers`."""
 
     def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
-        return self._keyed((0,), "/", address, headers)
+        return ((_LIMITER, address, 1),) if _is_own_key(address) else self._key((0,), "/", address, headers)
 
     def _routed(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
         rules, path = self._route(request.partition("?")[0])
