@@ -234,16 +234,17 @@ def test_the_page_has_charts_loads_nothing_and_shows_keys_as_text(write, tmp_pat
     assert "\x1b" not in outcome.stdout
 
 
-def test_a_terminal_gets_a_progress_bar(write):
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_terminal_gets_a_progress_bar(piped, write):
     ours, theirs = pty.openpty()
-    command = [COMMAND, "replay", write([line(0)]), "--limit", "1/s", "--json"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, check=True)
+    command = [COMMAND, "replay", "-" if piped else write([line(0)]), "--limit", "1/s", "--json"]
+    done = subprocess.run(command, input=line(0).encode(), stdout=subprocess.PIPE, stderr=theirs, check=True)
     os.close(theirs)
     shown = b""
     with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):
         while chunk := terminal.read(4096):
             shown += chunk
-    assert b"100%" in shown
+    assert (f"  {len(line(0))}" if piped else "100%") in shown.decode()
     assert json.loads(done.stdout)["requests"] == 1
 
 

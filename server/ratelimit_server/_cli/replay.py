@@ -110,10 +110,15 @@ def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
 
 @contextmanager
 def _progress(logs: Sequence[str]) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes a number of bytes. A pipe has no size, so its bar has no end."""
+    """Gives a function that takes a number of bytes. A pipe has no size, so its bar counts the bytes."""
     paths = list(map(Path, logs))
     size = sum(path.stat().st_size for path in paths) if all(map(Path.is_file, paths)) else None
     with typer.progressbar(
-        count(), length=size, label="Replaying", file=sys.stderr, hidden=not sys.stderr.isatty()
+        count(),
+        length=size,
+        label="Replaying",
+        show_pos=size is None,
+        file=sys.stderr,
+        hidden=not sys.stderr.isatty(),
     ) as bar:
         yield bar.update
