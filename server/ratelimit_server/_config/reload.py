@@ -89,6 +89,8 @@ class FileSource:
     def _load(self) -> Settings:
         running = self._settings
         loaded = load_settings(**vars(running.sources)) if running.sources else running
+        if bool(running.xds) != bool(loaded.xds):
+            raise ConfigError("`envoy_config` switches between rule files and xDS, which needs a restart")
         if loss := _sign_of_truncation(running, loaded):
             raise ConfigError(f"{loss}; if that is meant, restart the server")
         return loaded

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import ssl
 import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,21 @@ def test_each_response_replaces_the_rules_and_usage_survives(plane, tmp_path):
         plane.push("4", config(10))
         assert server.ask() == (10, 5)
         assert [one["nonce"] for one in plane.requests] == ["", "1", "2", "3", "4"]
+
+
+def test_a_reload_cannot_switch_to_rule_files(plane, tmp_path):
+    main = write(tmp_path / "limits.yaml", "limiters: {api: 5/hour}")
+    rules = write(tmp_path / "rules.yaml", "domain: shop\ndescriptors: [{key: user, limiter: api}]")
+    with Follower(
+        variables_for(plane.address) | {"RATELIMIT_CONFIG": str(main), "LOG_LEVEL": "info"}
+    ) as server:
+        plane.push("1", config(9))
+        write(main, f"envoy_config: {rules}\nlimiters: {{api: 5/hour}}")
+        server.says("reload failed.*xDS, which needs a restart")
+        assert server.ask() == (9, 8)
+        write(main, "limiters: {api: 6/hour}")
+        server.says("reloaded the configuration")
+        assert server.ask() == (9, 7)
 
 
 def test_no_call_is_lost_or_fails_while_the_rules_change(plane):
@@ -161,6 +177,8 @@ def test_every_worker_follows_and_a_replacement_inherits_the_rules(redis_server,
             for count in 500, 600:
                 plane.push(str(count), config(count), streams=2)
                 assert limits_of_all_workers() == {count}
+            plane.offer("bad", BAD)
+            server.says("(?s)refused version 'bad'.*refused version 'bad'")
         os.kill(victim := min(workers_of(server)), signal.SIGKILL)
         eventually(lambda: len(workers_of(server) - {victim}) == 2, "a replacement")
         assert limits_of_all_workers() == {600}
@@ -214,11 +232,12 @@ def test_mutual_tls_checks_both_sides_and_takes_renewed_files(certs):
             assert server.ask() == (5, 4)
 
 
-def test_by_default_the_address_is_verified_and_the_systems_authorities_count(tmp_path):
+@pytest.mark.parametrize("has_own", [False, True], ids=["alone", "beside another"])
+def test_by_default_the_address_is_verified_and_the_systems_authorities_count(tmp_path, has_own):
     certs = Certs(tmp_path, "127.0.0.1")
     trust = {
         "SSL_CERT_FILE": str(certs.ca),
-        "CONFIG_GRPC_XDS_SERVER_TLS_CACERT": str(Certs(tmp_path / "other").ca),
+        "CONFIG_GRPC_XDS_SERVER_TLS_CACERT": str(Certs(tmp_path / "other").ca) if has_own else "",
         "CONFIG_GRPC_XDS_SERVER_TLS_SAN": "",
     }
     with ControlPlane(**certs.plane) as plane:
@@ -316,3 +335,17 @@ def test_workers_with_nowhere_to_write_say_so(pod_command, redis_server):
         )
     assert done.returncode == 2
     assert "name one with TMPDIR" in done.stderr
+
+
+def test_envoy_gateways_pod_serves_a_renewed_certificate(certs, redis_server, prefix):
+    with (
+        ControlPlane(**certs.plane) as plane,
+        Follower(pod_variables(plane, certs, redis_server, prefix)) as server,
+    ):
+        plane.push("1", config(5))
+        host, _, port = server.address.rpartition(":")
+        for _ in range(2):
+            served = ssl.get_server_certificate((host, int(port)), timeout=PATIENCE)
+            assert served == (certs.directory / "tls.crt").read_text()
+            certs.issue(certs.authority)
+        plane.push("2", config(6))

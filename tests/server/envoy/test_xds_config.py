@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 from dataclasses import fields
 from itertools import islice
 
@@ -17,6 +19,7 @@ from tests.support.internals import (
     load_settings,
     read_resources,
 )
+from tests.support.server import COMMAND
 from tests.support.tls import PrivateCA
 from tests.support.xds import config
 
@@ -65,7 +68,18 @@ def test_the_servers_own_rule_files_win(tmp_path):
     rules = write(tmp_path / "rules.yaml", "domain: shop\ndescriptors: [{key: user}]")
     settings = load({"FORCE_START_WITHOUT_INITIAL_CONFIG": "true"}, envoy_config=str(rules))
     assert (settings.xds, list(settings.envoy.domains)) == (None, ["shop"])
-    assert [warning.split()[0] for warning in settings.warnings] == ["FORCE_START_WITHOUT_INITIAL_CONFIG"]
+    assert [warning.split()[0] for warning in settings.warnings] == [
+        "CONFIG_TYPE",
+        "FORCE_START_WITHOUT_INITIAL_CONFIG",
+    ]
+
+
+def test_validate_loads_neither_grpc_nor_protobuf():
+    command = [sys.executable, "-X", "importtime", COMMAND, "validate", "--envoy-env"]
+    done = subprocess.run(command, env=XDS | TLS, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "ratelimit_server._config" in imported
+    assert not {"grpc", "google.protobuf"} & imported
 
 
 @pytest.mark.parametrize(
@@ -96,6 +110,8 @@ def test_jitter_stays_between_the_first_pause_and_the_longest():
         ("CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS", "a:s3cret\nb:c"),
         ("CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS", "a b:s3cret"),
         ("CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL", "3"),
+        ("CONFIG_GRPC_XDS_SERVER_URL", "localhost:180000"),
+        ("CONFIG_GRPC_XDS_SERVER_URL", "dns:///localhost:65536"),
         ("CONFIG_GRPC_XDS_SERVER_USE_TLS", "yes"),
         ("CONFIG_GRPC_XDS_CLIENT_TLS_KEY", "alone.key"),
         ("XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES", "4MB"),

@@ -20,7 +20,7 @@ from ratelimit_server._config.settings import (
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
 )
-from ratelimit_server._config.xds.settings import Backoff, XdsSettings, XdsTls, parse_headers
+from ratelimit_server._config.xds.settings import Backoff, XdsSettings, XdsTls, parse_headers, parse_target
 
 _TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -95,6 +95,8 @@ class Environment:
             readers["xds"] = self._xds
         else:
             readers = {"envoy_config": self._rule_directory, **readers}
+            if self._text("CONFIG_TYPE", "FILE").upper() != "FILE":
+                self.warnings.append("CONFIG_TYPE is ignored: `envoy_config` is set, and its files win")
             if self._text(_FORCE_START, "0").lower() not in _FALSE:
                 self.warnings.append(f"{_FORCE_START} is ignored: rule files load before the server starts")
         if self._flag("USE_PROMETHEUS"):
@@ -271,7 +273,7 @@ class Environment:
         size = self._value("XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES", "0").parsed(_parse_size)
         factor = self._value("XDS_CLIENT_BACKOFF_RANDOM_FACTOR", "0.5").parsed(_parse_factor)
         return XdsSettings(
-            address=self._text(f"{_XDS}SERVER_URL", "localhost:18000"),
+            address=self._value(f"{_XDS}SERVER_URL", "localhost:18000").parsed(parse_target),
             node_id=self._text(f"{_XDS}NODE_ID", "default"),
             node_metadata=self._node_metadata(),
             headers=self._value(headers).parsed(parse_headers) if headers in self._environ else {},

@@ -19,19 +19,20 @@ class Credentials(NamedTuple):
 
 def read_credentials(tls: XdsTls) -> Credentials:
     """Raise ConfigError for a faulty file. gRPC would only say that it cannot connect."""
-    roots = _roots_with(tls.ca) if tls.ca else None
+    roots = _roots_with(tls.ca)
     if not tls.pair:
         return Credentials(roots, None, None)
     pems = Certificates(*tls.pair, None).pems
     return Credentials(roots, pems.key, pems.cert)
 
 
-def _roots_with(ca: Path) -> bytes:
-    """As in envoyproxy/ratelimit, the authority adds to the system's."""
+def _roots_with(ca: Path | None) -> bytes | None:
+    """As in envoyproxy/ratelimit, the authority adds to the system's. None means gRPC's built-in ones."""
+    system = ssl.get_default_verify_paths().cafile
     try:
-        ssl.create_default_context(cafile=ca)
-        system = ssl.get_default_verify_paths().cafile
-        return ca.read_bytes() + b"\n" + (Path(system).read_bytes() if system else b"")
+        if ca:
+            ssl.create_default_context(cafile=ca)
+        return b"\n".join(Path(file).read_bytes() for file in (ca, system) if file) or None
     except ssl.SSLError:
         raise ConfigError(f"{ca}: not a certificate in PEM form") from None
     except OSError as error:

@@ -48,6 +48,14 @@ class XdsSettings:
     merge_domains: bool
 
 
+def parse_target(text: str) -> str:
+    """gRPC would take a port modulo 65536, and so send the headers to some other server."""
+    port = re.search(r":([0-9]+)$", text)
+    if port and not text.startswith("unix") and not (len(port[1]) <= 5 and 0 < int(port[1]) <= 65535):
+        raise ValueError("write a port from 1 to 65535, as in localhost:18000")
+    return text
+
+
 def parse_headers(text: str) -> dict[str, str]:
     """The error does not repeat the text, which may hold a token."""
     headers = {}

@@ -1,4 +1,7 @@
-"""A management server as the source of Envoy's rules. The last good ones stay, whatever it does."""
+"""A management server as the source of Envoy's rules. The last good ones stay, whatever it does.
+
+gRPC and protobuf are imported where they are used, so that `validate` does without them.
+"""
 
 import asyncio
 import logging
@@ -7,17 +10,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import grpc
-from google.protobuf.message import DecodeError
+from typing import TYPE_CHECKING
 
 from ratelimit._base import ConfigError, quoted
 from ratelimit_server._config.envoy.rules import Level
 from ratelimit_server._config.settings import Settings
-from ratelimit_server._config.xds.discovery_pb2 import DiscoveryResponse
-from ratelimit_server._config.xds.resources import read_resources
 from ratelimit_server._config.xds.settings import XdsSettings
-from ratelimit_server._config.xds.stream import open_stream
+
+if TYPE_CHECKING:
+    from ratelimit_server._config.xds.discovery_pb2 import DiscoveryResponse
 
 _log = logging.getLogger("ratelimit")
 
@@ -50,6 +51,8 @@ class XdsSource:
         return replace(running, envoy=replace(running.envoy, domains=self._domains))
 
     async def start(self, *, quiet: bool) -> None:
+        from ratelimit_server._config.xds.discovery_pb2 import DiscoveryResponse
+
         self._changes = self._changes_of_one_stream()
         if self._copy and self._copy.exists():
             await self._consider(DiscoveryResponse.FromString(self._copy.read_bytes()))
@@ -78,6 +81,11 @@ class XdsSource:
 
     async def _changes_of_one_stream(self) -> AsyncIterator[bool]:
         """A change is acknowledged only after it has been yielded, and so is in force."""
+        import grpc
+        from google.protobuf.message import DecodeError
+
+        from ratelimit_server._config.xds.stream import open_stream
+
         answered, unreachable, reason = False, False, "the management server ended it"
         try:
             async with open_stream(self._settings) as stream:
@@ -86,6 +94,7 @@ class XdsSource:
                         _log.warning("xDS: %s answers again", self._settings.address)
                     answered, self._outage, self._pauses = True, None, self._settings.backoff.pauses()
                     if await self._consider(response):
+                        self._share(response)
                         yield self._problem is None
                     await (stream.nack(response, self._problem) if self._problem else stream.ack(response))
         except grpc.aio.AioRpcError as error:
@@ -103,8 +112,10 @@ class XdsSource:
         )
         self._outage = reason
 
-    async def _consider(self, response: DiscoveryResponse) -> bool:
+    async def _consider(self, response: "DiscoveryResponse") -> bool:
         """Accept or refuse the response. Return False if it only repeats the one before."""
+        from ratelimit_server._config.xds.resources import read_resources
+
         contents = sorted((resource.type_url, resource.value) for resource in response.resources)
         if contents == self._contents:
             return False
@@ -121,15 +132,15 @@ class XdsSource:
             for warning in warnings:
                 _log.warning("xDS: %s", warning)
             _log.info("xDS: loaded version %s; domains: %d", version, len(self._domains))
-            self._share(response)
         self._contents = contents
         return True
 
     def _consequence(self) -> str:
         return "there are no rules yet" if self._domains is None else "the old rules stay"
 
-    def _share(self, response: DiscoveryResponse) -> None:
-        if self._copy:
+    def _share(self, response: "DiscoveryResponse") -> None:
+        """Only for a response from the stream: one from the copy could overwrite a newer one."""
+        if self._copy and self._problem is None:
             draft = self._copy.with_suffix(f".{os.getpid()}")
             with suppress(OSError):  # A full disk must not keep the rules from this worker.
                 draft.write_bytes(response.SerializeToString())

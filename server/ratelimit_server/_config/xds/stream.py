@@ -22,6 +22,7 @@ _CHANNEL_OPTIONS: Final = (
     # Pings find a peer that has vanished. By default, a Go server hangs up on two within five minutes.
     ("grpc.keepalive_time_ms", 310_000),
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # gRPC would wait a minute for the answer.
     # A shared connection would bring along gRPC's own back-off.
     ("grpc.use_local_subchannel_pool", 1),
 )
