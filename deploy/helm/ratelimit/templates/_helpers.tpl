@@ -42,6 +42,7 @@ tokens:
 {{- with $config.Error }}{{ fail (print "config is not a YAML mapping: " .) }}{{ end -}}
 {{- $owners := dict
   "store" "set redis.url, or the Secret's key `store`"
+  "snapshot" "the pods count in Redis, which keeps its own data"
   "tokens" "set the value `tokens`"
   "drain_delay" "set drainDelaySeconds"
   "log_format" "set logFormat"
@@ -66,7 +67,8 @@ tokens:
 {{- end -}}
 
 {{- $redis := .Values.redis -}}
-{{- if regexMatch "://[^/@]*:[^/]*@|[?&](\\w+_)?password=" $redis.url -}}
+{{- /* A password may hold a / or an @ that was not percent-encoded. */ -}}
+{{- if regexMatch "://.*:.*@|[?&](\\w+_)?password=" $redis.url -}}
   {{- fail "redis.url holds a password, which the Deployment would show: set redis.passwordSecret, or put the URL in the Secret's key `store`" -}}
 {{- end -}}
 {{- if and $redis.passwordSecret.name (not $redis.url) }}{{ fail "redis.passwordSecret needs redis.url" }}{{ end -}}
@@ -75,6 +77,9 @@ tokens:
 {{- end -}}
 {{- if and .Values.tls.clientCASecret.name (not .Values.tls.secretName) -}}
   {{- fail "tls.clientCASecret needs tls.secretName" -}}
+{{- end -}}
+{{- if and $config.tls_client_san (not .Values.tls.clientCASecret.name) -}}
+  {{- fail "config's `tls_client_san` needs tls.clientCASecret" -}}
 {{- end -}}
 {{- if hasKey .Values.podLabels "app.kubernetes.io/name" -}}
   {{- fail "podLabels cannot have app.kubernetes.io/name, by which the Service finds the pods" -}}
