@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -30,7 +31,8 @@ from ratelimit._stores.overrides import StoredOverride
 
 _INTERVAL: Final = 8.0
 """Seconds from the start of one write to that of the next. The rest of the promised 10 is for writing."""
-_OVERRIDES_A_SECTION: Final = 1000
+_SHORTEST_TURN: Final = 0.0003
+_OVERRIDES_A_SECTION: Final = 200
 _AGE_BANDS: Final = 16
 
 _open: set["SnapshotBackend"] = set()
@@ -98,7 +100,7 @@ class SnapshotBackend(MemoryBackend):
     def _save(self) -> None:
         self._saved_overrides, version = None, self.overrides.version
         try:
-            self._file.replace(framed(self._sections()))
+            self._file.replace(framed(_taking_turns(self._sections())))
         except Exception as error:  # Even a lack of memory must not end the writing for good.
             self._abandon_copies()
             self.snapshot_errors += 1
@@ -147,6 +149,20 @@ class SnapshotBackend(MemoryBackend):
         for copy in self._copies:
             copy.end()
         self._file.release()
+
+
+def _taking_turns(sections: Iterator[bytes]) -> Iterator[bytes]:
+    """Give the interpreter up often. Python would do so every 5 ms, and one RPC needs it several times.
+
+    A turn lasts as long as the wait before it, so that a busy program cannot starve the write.
+    """
+    turn_ends = 0.0
+    for section in sections:
+        yield section
+        if (paused := time.perf_counter()) >= turn_ends:
+            time.sleep(_SHORTEST_TURN / 2)
+            resumed = time.perf_counter()
+            turn_ends = resumed + min(max(resumed - paused, _SHORTEST_TURN), sys.getswitchinterval())
 
 
 def _fill(table: Table, pieces: list[Piece], now: int) -> None:

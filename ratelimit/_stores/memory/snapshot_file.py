@@ -50,7 +50,7 @@ class SnapshotFile:
         draft.unlink(missing_ok=True)  # A crash may have left one.
         try:
             with open(draft, "xb", buffering=0, opener=_private) as file:
-                for part in map(memoryview, parts):
+                for part in parts:
                     written = 0
                     while written < len(part):
                         written += file.write(part[written:])

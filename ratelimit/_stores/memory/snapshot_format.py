@@ -19,7 +19,7 @@ _VERSION: Final = 1
 _NUMBER: Final = Struct(">I")
 _SECTION: Final = Struct(">IQ")
 _START: Final = len(_MAGIC) + _NUMBER.size
-_WRITE_BYTES: Final = 1 << 17
+_WRITE_BYTES: Final = 1 << 20
 """After each write the thread must wait for the interpreter again, so small sections go together."""
 
 

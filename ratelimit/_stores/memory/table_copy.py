@@ -13,12 +13,13 @@ from typing import Any, Final, NamedTuple
 from ratelimit._core import State
 from ratelimit._stores.memory.table import Shard, Table, expired_below
 
-_PIECE_BYTES: Final = 1 << 20
-"""Sliding logs can be long, so the lock is held for about this much of a shard at a time."""
+# A piece takes about half a millisecond to copy and encode, whether it has many states or long logs.
+_PIECE_KEYS: Final = 400
+_PIECE_BYTES: Final = 1 << 19
 
 
 class Piece(NamedTuple):
-    """Some states of one shard, the least recently used first."""
+    """States from all over one shard, the least recently used first."""
 
     slots: list[str]
     states: list[State]
@@ -36,7 +37,7 @@ class _StandIn(MutableMapping[str, State]):
         self.was_used = True
         if (earlier := self.earlier) is None:
             self._shards[self._index] = self.shard
-        elif slot not in earlier or earlier[slot] is self.shard.get(slot):
+        elif slot not in earlier:
             earlier[slot] = self.shard.get(slot, b"")[:]  # A sliding log is about to change in place.
 
     def __getitem__(self, slot: str) -> State:
@@ -57,7 +58,7 @@ class _StandIn(MutableMapping[str, State]):
     def __len__(self) -> int:
         return len(self.shard)
 
-    def pop(self, slot: str, /, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, slot: str, /, *default: Any) -> Any:
         self._touch(slot)
         return self.shard.pop(slot, *default)
 
@@ -85,19 +86,20 @@ class TableCopy:
         return any(stand_in.was_used for stand_in in self._stand_ins)
 
     def pieces(self, lock: AbstractContextManager[object], now: int) -> Iterator[Piece]:
-        """The states that had not expired by `now`. They can be read once."""
+        """The states that had not expired by `now`."""
         bound = expired_below(now)
         for stand_in in self._stand_ins:
+            if (earlier := stand_in.earlier) is None:
+                raise RuntimeError("a table's copy can be read only once")
             with lock:
-                stand_in.earlier = earlier = {**stand_in.shard, **(stand_in.earlier or {})}
-                slots = [slot for slot, state in earlier.items() if state >= bound]
-                size = sum(map(len, earlier.values()))
-            length = max(len(slots) * _PIECE_BYTES // max(size, _PIECE_BYTES), 1)
-            for start in range(0, len(slots), length):
-                some = slots[start : start + length]
-                with lock:
-                    piece = Piece(some, [earlier[slot][:] for slot in some])
-                yield piece
+                shard = {**stand_in.shard, **earlier}
+            slots, size = list(shard), sum(map(len, shard.values()))
+            count = min(1 + max(len(slots) // _PIECE_KEYS, size // _PIECE_BYTES), len(slots))
+            for first in range(count):
+                # Copy first, and then look: a call that is changing a log has already set it aside.
+                found = {slot: earlier.get(slot, shard[slot][:]) for slot in slots[first::count]}
+                live = [slot for slot, state in found.items() if state >= bound]
+                yield Piece(live, [found[slot] for slot in live])
             stand_in.earlier = None
 
     def abandon(self) -> None:
