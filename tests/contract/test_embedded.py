@@ -48,9 +48,8 @@ def test_it_reads_the_servers_own_file_and_follows_a_manual_clock(clock):
 
 
 def test_it_ignores_every_key_that_only_a_server_reads():
-    theirs = dict.fromkeys(
-        {"tokens", *SETTING_KEYS} - {"store", "store_timeout", "store_prefix", "max_keys"}, "?"
-    )
+    ours = {"store", "store_timeout", "store_prefix", "max_keys", "top_keys", "snapshot"}
+    theirs = dict.fromkeys({"tokens", *SETTING_KEYS} - ours, "?")
     assert EmbeddedClient(MappingProxyType(CONFIG | theirs)).keyed("api").allow("ann")
 
 
