@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Final
 
 from benchmarks._measure import Figure, expect
-from ratelimit_server._replay import replay_logs, trial_of_limit, trial_of_site
+from ratelimit_server._replay.run import replay_logs
+from ratelimit_server._replay.trial import trial_of_limit, trial_of_site
 
 _TARGET: Final = 100_000
 _LINES_A_SECOND: Final = 50

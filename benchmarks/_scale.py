@@ -14,7 +14,7 @@ from typing import Final
 from benchmarks._limiters import LIMIT, PERIOD, keyed_limiter
 from benchmarks._measure import Figure, Round, compare, expect
 from ratelimit import ManualClock, MemoryStore
-from ratelimit._stores import SnapshotStore
+from ratelimit._stores.memory.store import SnapshotStore
 
 _FEW: Final = 10_000
 _LONGEST_PAUSE: Final = 0.02

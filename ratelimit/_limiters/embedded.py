@@ -11,6 +11,8 @@ from ratelimit._stores import ErrorHandler, Store, backend_of
 
 
 class Embedded(ClientMethods):
+    _engine: StoreEngine
+
     def __init__(
         self,
         config: str | PathLike[str] | Mapping[str, Any],
@@ -51,12 +53,11 @@ class Embedded(ClientMethods):
         self._engine = engine = StoreEngine(
             self._store, settings.limiters, with_overrides=True, top_keys=settings.top_keys
         )
-        self._history = engine.history
         self._admin = StoreAdmin(engine)
 
     async def _close(self) -> None:
-        if self._history:
-            await self._history.share(self._runtime)
+        if self._engine.history:
+            await self._engine.history.share(self._runtime)
         if self._owns_store:
             await backend_of(self._store).close(self._runtime)
 

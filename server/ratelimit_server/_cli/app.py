@@ -133,6 +133,8 @@ def validate(
         typer.echo(f"ratelimit: warning: {warning}", err=True)
     limiters, domains = settings.limiters, settings.envoy.domains if settings.envoy else {}
     envoy = f", {_counted(len(domains), 'Envoy domain')}" if settings.envoy else ""
+    if settings.xds:
+        envoy = f", Envoy rules from xDS at {settings.xds.address}"
     typer.echo(f"valid: {_counted(len(limiters), 'limiter')}{envoy}")
     width = max(map(len, limiters), default=0)
     for name, limiter in limiters.items():
