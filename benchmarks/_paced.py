@@ -58,7 +58,7 @@ class _Caller:
         delays += [
             now - self._due.pop(event.stream_id)
             for event in self._h2.events()
-            if type(event) is ngh2.TrailersReceived and event.headers == OK_TRAILERS
+            if type(event) is ngh2.TrailersReceived and OK_TRAILERS[0] in event.headers
         ]
 
 

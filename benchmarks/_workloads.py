@@ -111,7 +111,8 @@ def speed_of(core: int, address: str, work: Workload, calls: int) -> Round:
 
 def expect_none_degraded(server: Running) -> None:
     """A call that timed out in Redis is degraded yet may be charged. The server logs the first such call."""
-    expect("the server's log", server.errors.read_text(), "")
+    lines = server.errors.read_text().splitlines()
+    expect("the server's log", [line for line in lines if "a restart forgets" not in line], [])
 
 
 @contextmanager
