@@ -76,7 +76,7 @@ def run_mixed(quick: bool) -> Iterator[Figure]:
 
 def run_top(quick: bool) -> Iterator[Figure]:
     """What recording the top keys costs."""
-    pairs, calls = (1, 2000) if quick else (25, 16_000)
+    pairs, calls = (1, 2000) if quick else (75, 6000)
     core = two_cores().load
 
     def measure(name: str, load: Callable[[str], Round], **settings: object) -> Figure:

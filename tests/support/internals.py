@@ -83,6 +83,7 @@ from ratelimit_server._replay import ledger as replay_ledger
 from ratelimit_server._replay import logs as replay_log_reader
 from ratelimit_server._replay import needs as replay_needs
 from ratelimit_server._replay import run as replay_run
+from ratelimit_server._services.envoy import counting as counting_module
 from ratelimit_server._services.envoy.counting import MAX_ENTRIES
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
 from ratelimit_server._services.table import METHODS

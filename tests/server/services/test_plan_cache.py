@@ -1,14 +1,15 @@
-"""A request that repeats reuses its plan, and is answered as if it did not."""
+"""A request that repeats reuses its plan and its matches, and is answered as if it did not."""
 
 import random
 from contextlib import ExitStack
+from unittest import mock
 
 import grpc
 import pytest
 
 from ratelimit import MemoryStore
 from ratelimit_client import Client
-from tests.support.internals import RateLimitRequest, plan_cache_module
+from tests.support.internals import RateLimitRequest, counting_module, plan_cache_module
 from tests.support.server import InProcessServer, settings_of
 
 ENVOY = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
@@ -74,8 +75,10 @@ def test_answers_are_those_of_a_server_that_keeps_no_plan(open_server, clock, se
     for action in chance.choices(list(weights), list(weights.values()), k=400):
         key = chance.choice("ab")
         clock.advance(chance.choice([0, 0, 1]))
+        answer = act(keeping, action, key)
         forgetting.kept_plans.clear()
-        assert act(keeping, action, key) == act(forgetting, action, key)
+        with mock.patch.object(counting_module, "LONGEST_KEPT", 0):
+            assert act(forgetting, action, key) == answer
         most_kept = max(most_kept, len(keeping.kept_plans))
     assert most_kept >= 4
 

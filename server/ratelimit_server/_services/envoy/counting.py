@@ -7,23 +7,17 @@ from typing import Final
 from grpc import StatusCode
 
 from ratelimit._base import quoted
-from ratelimit._core import (
-    FORCE,
-    LOOK,
-    MAX_USED,
-    REFUND,
-    REQUIRED,
-    SHARED_KEY,
-    TAKE,
-    Charge,
-    Limit,
-    Vote,
-    build_key,
-)
+from ratelimit._core import FORCE, LOOK, REFUND, REQUIRED, TAKE, Charge, Limit, Vote
 from ratelimit._engine import Planner
 from ratelimit_server._calls import CallError, Scope
-from ratelimit_server._config import DescriptorRule, EnvoySettings
-from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of, match_of_override
+from ratelimit_server._config import EnvoySettings
+from ratelimit_server._services.envoy.descriptors import (
+    LONGEST_KEPT,
+    Descriptor,
+    kept_descriptor,
+    read_descriptor,
+)
+from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
 
 MAX_ENTRIES: Final = 4096
@@ -34,16 +28,9 @@ MAX_ENTRIES: Final = 4096
 class Hit:
     """One descriptor, and what applies to it."""
 
-    descriptor: RateLimitRequest.Descriptor
-    entries: list[tuple[str, str]]
+    descriptor: Descriptor
     matched: MatchedRule
-    refunds: bool
     charge: Charge | None = None
-
-
-def text(value: str | bytes) -> str:
-    """protobuf hands over a string that is not UTF-8 as bytes."""
-    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
 
 
 def read_hits(
@@ -51,28 +38,20 @@ def read_hits(
 ) -> list[Hit] | None:
     """None if they have over MAX_ENTRIES."""
     level, hits, room, replacing = envoy.domains.get(domain), [], MAX_ENTRIES, False
-    for descriptor in descriptors:
-        # A slice is quicker to walk than protobuf's own container.
-        entries, sent = [], descriptor.entries[: room + 1]
-        if (room := room - len(sent)) < 0:
-            return None
-        for entry in sent:
-            key, value = pair = entry.key, entry.value
-            entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
-        if level is None:
-            matched = NO_MATCH
-        elif descriptor.HasField("limit"):
-            matched = match_of_override(domain, descriptor.limit)
-        elif path := level.match(entries):
-            name = path[-1].limiter
-            limit = (
-                None if name is None else _limit_in_force(scope.planner, name, _limiter_key(path, entries))
-            )
-            matched = match_of(domain, limit, *path)
-            replacing |= matched.replaces
+    known = "" if level is None else domain  # Any other is a caller's text, of any length.
+    for message in descriptors:
+        if len(encoded := message.SerializeToString()) <= LONGEST_KEPT:
+            descriptor = kept_descriptor(level, known, encoded)
+        elif len(message.entries) <= room:
+            descriptor = read_descriptor(level, known, encoded)
         else:
-            matched = NO_MATCH
-        hits.append(Hit(descriptor, entries, matched, descriptor.is_negative_hits))
+            return None
+        if (room := room - len(descriptor.entries)) < 0:
+            return None
+        if (name := (matched := descriptor.matched).rule.limiter) is not None:
+            matched = match_of(domain, _limit_in_force(scope.planner, name, descriptor.key), *matched.path)
+        replacing |= matched.replaces
+        hits.append(Hit(descriptor, matched))
     if replacing and len(hits) > 1:
         _drop_replaced(hits)
     if scope.token.narrowed and not scope.token.reaches_domain(domain):
@@ -111,7 +90,7 @@ def _drop_replaced(hits: Sequence[Hit]) -> None:
             hit.matched = NO_MATCH
 
 
-def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_cost: int) -> list[Charge]:
+def charge_hits(envoy: EnvoySettings, hits: Sequence[Hit], default_cost: int) -> list[Charge]:
     """Give each hit that counts its charge, and return those."""
     charges, quotas = [], []
     for hit in hits:
@@ -119,14 +98,9 @@ def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_
         if matched.counter is None:
             continue
         rule, limit = matched.rule, matched.counter.limit
-        cost = (
-            min(descriptor.hits_addend.value, MAX_USED)
-            if descriptor.HasField("hits_addend")
-            else default_cost
-        )
+        key, cost = descriptor.key, default_cost if descriptor.cost is None else descriptor.cost
         plain = rule.limiter is None
-        key = _plain_key(domain, hit) if plain else _limiter_key(matched.path, hit.entries)
-        if hit.refunds:
+        if descriptor.refunds:
             accepted = plain or rule.refunds
             charge = Charge(limit, key, cost if accepted else 0, REFUND if accepted else LOOK, Vote.ADVISORY)
         elif not (plain or limit.rule.capacity):  # A limit of 0 denies a cost of 0 too, and runs up no debt.
@@ -145,23 +119,3 @@ def charge_hits(envoy: EnvoySettings, domain: str, hits: Sequence[Hit], default_
         for charge in quotas:
             charge.vote = vote
     return charges
-
-
-def _plain_key(domain: str, hit: Hit) -> str:
-    parts = [domain]
-    for entry in hit.entries:
-        parts += entry
-    if hit.matched.shares_threshold:
-        for index, rule in enumerate(hit.matched.path):
-            if rule.share_threshold:
-                parts[2 * index + 2] = rule.value
-    return build_key(*parts)
-
-
-def _limiter_key(path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
-    open_values = [
-        value
-        for rule, (_, value) in zip(path, entries, strict=True)
-        if not rule.share_threshold and (not rule.value or rule.is_wildcard)
-    ]
-    return build_key(*open_values) if open_values else SHARED_KEY

@@ -9,7 +9,8 @@ from google.protobuf.text_format import MessageToString
 from ratelimit._base import SECOND
 from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict
 from ratelimit_server._config import EnvoySettings
-from ratelimit_server._services.envoy.counting import Hit, text
+from ratelimit_server._services.envoy.counting import Hit
+from ratelimit_server._services.envoy.descriptors import text
 from ratelimit_server._services.envoy.matching import MAX_UINT32
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
@@ -32,7 +33,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
         status.limit_remaining = MAX_UINT32 if matched.unlimited else 0
         return
     allowed, _, left, wait, reset, _, failure = verdict
-    excused = allowed or matched.vote is not REQUIRED or hit.refunds
+    excused = allowed or matched.vote is not REQUIRED or hit.descriptor.refunds
     if failure and excused:  # What is left is unknown, and a 0 would tell clients to stop.
         status.code = OK
         return
@@ -75,7 +76,7 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
 def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits: Sequence[Hit]) -> None:
     fields: dict[str, Any] = {
         "domain": _printable(text(request.domain)),
-        "descriptors": [_described(hit) for hit in hits],
+        "descriptors": list(map(_described, hits, request.descriptors)),
     }
     if request.hits_addend:
         fields["hitsAddend"] = request.hits_addend
@@ -88,12 +89,13 @@ def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits:
     response.dynamic_metadata.update(fields)
 
 
-def _described(hit: Hit) -> dict[str, Any]:
-    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in hit.entries]}
-    if hit.descriptor.HasField("limit"):
-        fields["limit"] = MessageToString(hit.descriptor.limit, as_one_line=True).replace(": ", ":")
-    if hit.descriptor.HasField("hits_addend"):
-        fields["hitsAddend"] = hit.descriptor.hits_addend.value
+def _described(hit: Hit, sent: RateLimitRequest.Descriptor) -> dict[str, Any]:
+    entries = hit.descriptor.entries
+    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in entries]}
+    if sent.HasField("limit"):
+        fields["limit"] = MessageToString(sent.limit, as_one_line=True).replace(": ", ":")
+    if sent.HasField("hits_addend"):
+        fields["hitsAddend"] = sent.hits_addend.value
     return fields
 
 

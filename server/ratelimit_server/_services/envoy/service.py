@@ -8,7 +8,8 @@ from grpc import StatusCode
 from ratelimit._core import MAX_CHARGES, Group, Outcome
 from ratelimit_server._calls import CallError, DecisionPlan, Scope, invalid, methods_of, unavailable
 from ratelimit_server._services.envoy import rls_pb2
-from ratelimit_server._services.envoy.counting import charge_hits, read_hits, text
+from ratelimit_server._services.envoy.counting import charge_hits, read_hits
+from ratelimit_server._services.envoy.descriptors import text
 from ratelimit_server._services.envoy.response import (
     OK,
     OVER_LIMIT,
@@ -44,7 +45,7 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
 
         return DecisionPlan([], refuse)
 
-    charges = charge_hits(envoy, domain, hits, request.hits_addend or 1)
+    charges = charge_hits(envoy, hits, request.hits_addend or 1)
 
     def respond(response: RateLimitResponse, outcomes: Sequence[Outcome]) -> None:
         outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
@@ -64,7 +65,7 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
             if verdict.failure and hit.matched.rule.limiter is None and outcome.admitted:
                 raise unavailable(verdict.failure.error)
             write_status(add(), hit, verdict, outcome.at)
-            if not hit.refunds:
+            if not hit.descriptor.refunds:
                 count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
         if envoy.headers:
             write_headers(response, envoy, hits)
