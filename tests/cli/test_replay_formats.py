@@ -93,6 +93,7 @@ def test_csv_is_read(log, replay):
         "2025-03-04T10:00:00.250000000+01:00",
         "2025/03/04 09:00:00.25 UTC",
         "04/Mar/2025:09:00:00.250",
+        "04/Mar/2025:10:00:00.250 +01:00",
     ],
 )
 def test_a_time_is_read(time, replay):
@@ -153,8 +154,9 @@ def test_a_broken_record_spoils_only_itself(replay):
         ("time,who\n1,2\n", "name one of 'time', 'who' with --field address=NAME"),
         ('{"a": {"b": 1}}\n', "name one of 'a.b' with --field time=NAME"),
         (gzip.compress(LINE.encode(), mtime=0)[:-9], "log: Compressed file ended"),
+        (f"time,ip\r\n{AT},192.0.2.1\r\n".encode("utf-16"), "in UTF-8"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_cannot_be_read_is_an_error(log, cause, replay):
     assert_fails(replay(log), 2, cause)
@@ -164,6 +166,35 @@ def test_a_site_needs_the_fields_that_its_rules_read(replay):
     assert_second_is_denied(replay("ts,ip\n" + f"{AT},192.0.2.1\n" * 2, site="keyed"))
     assert_fails(replay(f"ts,ip,path\n{AT},192.0.2.1,/login\n", site="login"), 2, "--field method=NAME")
     assert_fails(replay(f"ts,ip\n{AT},192.0.2.1\n", site="login"), 2, "--field path=NAME")
+
+
+def test_objects_that_share_a_line_are_not_lost_in_silence(replay):
+    record = f'{{"ts": {AT}, "ip": "192.0.2.1"}}'
+    report = json.loads(replay(f"{record}\n{record}{record}\n{record} \n").stdout)
+    assert (report["requests"], report["skipped"]) == (2, 1)
+
+
+def test_a_time_format_that_repeats_a_directive_is_an_error(replay):
+    assert_fails(replay(LINE, "--time-format", "%d %d"), 2, "does not fit '%d %d'")
+
+
+def test_a_log_is_not_read_twice_under_two_names(replay):
+    assert_fails(replay(LINE, "./log"), 2, "given twice")
+
+
+def test_the_logs_of_many_servers_are_merged_in_order(replay, tmp_path):
+    names = [f"server{n}" for n in range(100)]
+    for name in names:
+        (tmp_path / name).write_text("ts,ip\n" + "".join(f"{AT + n},{name}\n" for n in range(1000)))
+    report = json.loads(run("replay", *names, "--limit", "1/second", "--json").stdout)
+    assert (report["requests"], report["denied"], report["late"]) == (100_000, 0, 0)
+
+
+def test_the_end_of_daylight_saving_is_no_step_back(replay):
+    times = "01:30:00 -0400", "01:10:00 -0500", "01:30:00 -0500"
+    log = "".join(LINE.replace(TIME, f"[02/Nov/2025:{time}]") for time in times)
+    (denied,) = json.loads(replay(log).stdout)["most_denied"]
+    assert (denied["denied"], denied["first_denied_at"]) == (1, 1_762_063_800)
 
 
 def test_an_empty_log_has_no_requests(replay):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count
+from os.path import realpath
 from pathlib import Path
 from typing import Annotated
 
@@ -75,7 +76,7 @@ def replay(
         exit_with(Status.MISTAKE, "--config has its own limits; leave out --limit and --algorithm")
     if not config and (site is not None or (limit is None and not suggest)):
         exit_with(Status.MISTAKE, "give --limit LIMIT, or --config FILE with --site NAME, or just --suggest")
-    if len(set(logs)) < len(logs):
+    if len(set(map(realpath, logs))) < len(logs):
         exit_with(Status.MISTAKE, "a log is given twice, so its requests would count twice")
     with exiting(Status.MISTAKE, ConfigError, ReplayError, OSError):
         if html:

@@ -69,4 +69,5 @@ def missing_fields(found: Mapping[str, str], named: Mapping[str, str], names: Co
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower() or name
+    """A NUL is not punctuation: a header that is full of them is not text that can be read."""
+    return re.sub(r"[^\w\0]|_", "", name).lower() or name

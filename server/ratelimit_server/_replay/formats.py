@@ -133,12 +133,15 @@ _decode_json: Final = json.JSONDecoder(strict=False).raw_decode
 
 
 def _json_object(line: str) -> dict[str, Any]:
+    text = line.strip("\0\t\r ,")
     try:
-        parsed, _ = _decode_json(line.lstrip("\0\t "))
+        parsed, end = _decode_json(text)
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
         raise UnreadableError("not a JSON object")
+    if end < len(text):
+        raise UnreadableError("more follows the JSON object")
     return parsed
 
 

@@ -61,12 +61,14 @@ class Logs:
     def in_order(self, paths: Sequence[str]) -> Iterator[list[Entry]]:
         """Sorted batches. One starts before the last has ended only if a log is far out of order."""
         held: list[Entry] = []
+        # Logs take turns by the batch, so each further log can be that far ahead of the others.
+        kept = HELD_BACK + _BATCH * (len(paths) - 1)
         for batch in heapq.merge(*map(self._batches, paths), key=lambda batch: min(map(time_of, batch))):
             held += batch
-            if len(held) >= HELD_BACK * 3 // 2:
+            if len(held) >= kept * 3 // 2:
                 held.sort(key=time_of)
-                yield held[:-HELD_BACK]
-                del held[:-HELD_BACK]
+                yield held[:-kept]
+                del held[:-kept]
         if held:
             yield sorted(held, key=time_of)
 

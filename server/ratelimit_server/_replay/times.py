@@ -11,7 +11,9 @@ from ratelimit_server._replay.errors import UnreadableError
 
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _MONTHS: Final = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
-_COMMON: Final = re.compile(r"\[?(\d\d?/\w{3}/\d{4}:\d\d):([0-5]\d):([0-5]\d|60)(\.\d+)? ?([+-]\d{4})?\]?")
+_COMMON: Final = re.compile(
+    r"\[?(\d\d?/\w{3}/\d{4}:\d\d):([0-5]\d):([0-5]\d|60)(\.\d+)? ?([+-]\d\d:?\d\d)?\]?"
+)
 _HAS_TIME_OF_DAY: Final = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # From 1990 to 2100. In that range, the size of a number tells seconds from milliseconds and finer units.
 _FIRST_SECOND, _LAST_SECOND = 631_152_000, 4_102_444_800
@@ -26,7 +28,7 @@ def _read(layout: str | None, text: str) -> int:
     text = text.strip()
     try:
         time = _microseconds(datetime.strptime(text, layout)) if layout else _usual(text)  # noqa: DTZ007
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, re.error):
         advice = f"does not fit {quoted(layout)}" if layout else "is in no known form; give --time-format"
         raise UnreadableError(f"the time {quoted(text)} {advice}" if text else "no time") from None
     if not 0 <= time < _LAST_SECOND * SECOND:
