@@ -20,7 +20,7 @@ def key_text(key: str) -> str:
     """A key as it can be shown on one line and typed back. Most keys stay as they are."""
     if key.isprintable() and not _NOT_TYPED_BACK.search(key):
         return key
-    return _ESCAPED + quote(key, safe="/:@,=+")
+    return _ESCAPED + quote(key, safe="/:@,=+", errors="surrogatepass")
 
 
 def key_from_text(text: str) -> str:

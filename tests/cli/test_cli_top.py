@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -125,6 +126,21 @@ def test_envoys_plain_rules_have_top_keys_and_an_explanation(server):
     told = server.ask("why", "ann").stdout
     assert "DENIED NOW" in told
     assert "Its limit was 1 in 3,600 s, and that denial ends at 2027-01-15T09:00:00Z." in told
+
+
+def test_why_calls_nobody_denied_by_a_plain_rule_under_envoys_global_shadow_mode(server):
+    settings = settings_of(LIMITERS, RULES)
+    server.serve(settings.limiters, envoy=replace(settings.envoy, shadow_mode=True))
+    request = RateLimitRequest(domain="shop", descriptors=[{"entries": [{"key": "user", "value": "ann"}]}])
+    with grpc.insecure_channel(server.address) as channel:
+        for _ in range(2):
+            channel.unary_unary("/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit")(
+                request.SerializeToString()
+            )
+    throttle(server, "ann")
+    found = server.client.why("ann")
+    assert [(one.limiter, one.denied_now) for one in found] == [("api", True), ("@envoy:shop.user", False)]
+    assert all("Envoy is told to allow every call" in one.sentences[-1] for one in found)
 
 
 def test_rates_have_a_number_for_each_step(server, clock):

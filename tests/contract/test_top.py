@@ -71,6 +71,9 @@ def test_mistakes_are_named(client):
             client.top(**options)
     with pytest.raises(UnknownLimiterError):
         client.top("apu")
+    for text in "\udcff", "escaped:\udcff":
+        with pytest.raises(ValueError, match="must be valid Unicode"):
+            client.why(text)
 
 
 def test_why_finds_a_key_by_a_part_and_names_the_tier_and_the_way_out(site, client):

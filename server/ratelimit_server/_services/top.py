@@ -1,6 +1,6 @@
 """The methods of AdminService that say who is throttled, and why."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Final
 
 from ratelimit._base import key_text
@@ -62,11 +62,30 @@ def top(scope: Scope, request: admin.AdminServiceTopRequest) -> StoreTask:
     return read
 
 
+def _under_global_shadow(found: Explanation) -> Explanation:
+    """Envoy's service excuses a denial after the engine has recorded it."""
+    if not found.denied and not found.denied_now:
+        return found
+    return replace(
+        found,
+        # A limiter has other callers than Envoy, and still denies those.
+        denied_now=found.denied_now and not found.limiter.startswith("@"),
+        sentences=[
+            *found.sentences,
+            "Envoy's `shadow_mode` is on here, so Envoy is told to allow every call.",
+        ],
+    )
+
+
 def why(scope: Scope, request: admin.AdminServiceWhyRequest) -> StoreTask:
     scope.require_admin()
+    in_shadow = (envoy := scope.settings.envoy) is not None and envoy.shadow_mode
 
     async def read(response: admin.AdminServiceWhyResponse, backend: Backend) -> None:
-        for found in await explain(scope.planner, backend, scope.history, ASYNCIO, request.text):
-            response.explanations.add(**_fields(found))
+        found = await explain(scope.planner, backend, scope.history, ASYNCIO, request.text)
+        if in_shadow:
+            found = sorted(map(_under_global_shadow, found), key=lambda one: not one.denied_now)
+        for one in found:
+            response.explanations.add(**_fields(one))
 
     return read
