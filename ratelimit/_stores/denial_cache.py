@@ -11,6 +11,7 @@ from typing import Final, TypeAlias
 
 from ratelimit._base import SECOND
 from ratelimit._core import (
+    BLOCK,
     FIXED_WINDOW,
     FORCE,
     INSPECT,
@@ -46,6 +47,9 @@ class _Denial:
     most_repeats: int
     """After so many, a counter that had room would have none."""
     repeats: int = 0
+
+    def counters(self) -> set[_Counter]:
+        return set(map(_counter, self.charges))
 
     def refusers(self) -> set[_Counter]:
         return {
@@ -108,6 +112,7 @@ class DenialCache:
         self.answered = 0
         self._denials: OrderedDict[Hashable, _Denial] = OrderedDict()
         self._by_refuser: dict[_Counter, set[Hashable]] = {}
+        self._by_counter: dict[_Counter, set[Hashable]] = {}
         self._owed: dict[_Counter, tuple[int, Charge]] = {}
         """The end of a window, and the hits on it that the store has not been told of."""
         self._overtaken: dict[object, set[_Counter] | None] = {}
@@ -158,6 +163,9 @@ class DenialCache:
         self._overtaken[request := object()], sent = set(), self._now()
         try:
             outcomes = (await ask_store([*owed, *groups]))[len(owed) :] if owed else await ask_store(groups)
+        except BaseException:  # The store may have acted all the same.
+            self._forget_wholly({_counter(one) for group in groups for one in group.charges})
+            raise
         finally:
             overtaken = self._overtaken.pop(request)
         received = self._now()
@@ -167,6 +175,8 @@ class DenialCache:
                 self._remember(_signature(groups[index]), denial)
         if self._denials or self._overtaken:
             self._forget(set(_changes(groups, outcomes)))
+            if blocked := {_counter(one) for group in groups for one in group.charges if one.mode is BLOCK}:
+                self._forget_wholly(blocked)
         return outcomes
 
     def _remember(self, signature: Hashable, denial: _Denial) -> None:
@@ -174,16 +184,21 @@ class DenialCache:
         if len(denial.charges) <= self._room:
             self._room -= len(denial.charges)
             self._denials[signature] = denial
-            for counter in denial.refusers():
-                self._by_refuser.setdefault(counter, set()).add(signature)
+            for index, counters in self._indexes(denial):
+                for counter in counters:
+                    index.setdefault(counter, set()).add(signature)
 
     def _drop(self, signature: Hashable) -> None:
         if denial := self._denials.pop(signature, None):
             self._room += len(denial.charges)
-            for counter in denial.refusers():
-                (signatures := self._by_refuser[counter]).remove(signature)
-                if not signatures:
-                    del self._by_refuser[counter]
+            for index, counters in self._indexes(denial):
+                for counter in counters:
+                    (signatures := index[counter]).remove(signature)
+                    if not signatures:
+                        del index[counter]
+
+    def _indexes(self, denial: _Denial) -> Iterable[tuple[dict[_Counter, set[Hashable]], set[_Counter]]]:
+        return (self._by_refuser, denial.refusers()), (self._by_counter, denial.counters())
 
     def _forget(self, counters: set[_Counter]) -> None:
         for overtaken in self._overtaken.values():
@@ -193,14 +208,19 @@ class DenialCache:
             for signature in list(self._by_refuser.get(counter, ())):
                 self._drop(signature)
 
+    def _forget_wholly(self, counters: set[_Counter]) -> None:
+        """Also the denials in which these had room, and any that are on their way back."""
+        self._overtaken = dict.fromkeys(self._overtaken)
+        for counter in counters:
+            for signature in list(self._by_counter.get(counter, ())):
+                self._drop(signature)
+
     def note_reset(self, limit: Limit, key: str | None) -> None:
         """Call this once the store has been asked to forget that key, or all of the limit's for None."""
-        held = [(limit.key_prefix, key)] if key is not None else [*self._by_refuser, *self._owed]
+        held = [(limit.key_prefix, key)] if key is not None else [*self._by_counter, *self._owed]
         counters = {counter for counter in held if counter[0] == limit.key_prefix}
         self._take_owed(counters)
-        self._forget(counters)
-        if key is None:
-            self._overtaken = dict.fromkeys(self._overtaken)
+        self._forget_wholly(counters)
 
     async def catch_up(self, ask_store: Decide) -> None:
         """Drop what is out of date, and send all the hits that are owed."""

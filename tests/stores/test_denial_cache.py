@@ -6,6 +6,7 @@ import random
 import grpc
 import pytest
 
+from ratelimit import EmbeddedClient
 from ratelimit_client import Client
 from tests.support.internals import (
     ASYNCIO,
@@ -31,7 +32,7 @@ from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.rules import START
-from tests.support.server import InProcessServer, settings_of
+from tests.support.server import InProcessServer, ServerProcess, settings_of
 
 ALGORITHMS = "token_bucket", "fixed_window", "sliding_window", "sliding_window_counter"
 LIMITS = [Limit(name, build_rule(name, 4, 3)) for name in ALGORITHMS]
@@ -178,3 +179,61 @@ def test_a_server_spares_redis_a_concurrent_flood_counts_it_and_obeys_an_overrid
         assert [client.keyed("api").allow("ann") for _ in range(3)] == [True, False, False]
         client.set_override("api", "ann", "2/hour")
         assert client.keyed("api").allow("ann")
+
+
+def test_hits_after_a_reset_count_though_another_limit_denies_them(open_backend, clock, loop):
+    backend, hits = open_backend(10), (Charge(WINDOW, "a", 5, FORCE), Charge(WIDE, "a", 1, FORCE))
+    for _ in range(3):
+        backend.ask(*hits)
+    clock.advance(0.1)
+    loop.call(backend.reset, ASYNCIO, WIDE, "a")
+    clock.advance(0.1)
+    assert [backend.ask(*hits).verdicts[1].left for _ in range(3)] == [299, 298, 297]
+    assert backend.ask(Charge(WIDE, "a", 0, INSPECT)).verdicts[0].left == 297
+
+
+def test_a_block_shows_at_once_in_a_denial_by_another_limit(open_backend):
+    backend, takes = open_backend(10), (Charge(BUCKET, "a", 4, TAKE), Charge(WIDE, "a", 1, TAKE))
+    assert [backend.ask(*takes).admitted for _ in range(3)] == [True, False, False]
+    backend.ask(Charge(WIDE, "a", 0, BLOCK, block_for=60 * SECOND))
+    assert backend.ask(*takes).verdicts[1].wait == 60 * SECOND
+
+
+def test_a_refund_whose_caller_left_still_ends_the_denial(open_backend, loop):
+    backend, take = open_backend(10), Charge(BUCKET, "a", 4, TAKE)
+    assert [backend.ask(take).admitted for _ in range(3)] == [True, False, False]
+
+    async def abandoned(groups):
+        await backend._ask_redis(ASYNCIO, groups)
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        loop.call(backend.denials.decide, [Group([Charge(BUCKET, "a", 4, REFUND)])], abandoned)
+    assert backend.ask(take).admitted
+
+
+def test_a_draining_server_still_sends_denied_hits_and_follows_overrides(tmp_path):
+    rules, config = tmp_path / "rules.yaml", tmp_path / "limits.yaml"
+    rules.write_text("{domain: d, descriptors: [{key: ip, rate_limit: {unit: day, requests_per_unit: 5}}]}")
+    config.write_text("{remembered_denials: 10, drain_delay: 60s, store_timeout: 5s, limiters: {api: 1/day}}")
+    request = RateLimitRequest(domain="d", descriptors=[{"entries": [{"key": "ip", "value": "x"}]}])
+    with (
+        RedisServer() as redis,
+        ServerProcess("--config", str(config), "--envoy-config", str(rules), "--store", redis.url) as server,
+        grpc.insecure_channel(server.address) as channel,
+        Client(server.address, timeout=PATIENCE) as client,
+        EmbeddedClient({"limiters": {"api": "1/day"}}, store=redis.url) as elsewhere,
+    ):
+        try:
+            server.process.terminate()
+            health = channel.unary_unary("/grpc.health.v1.Health/Check")
+            eventually(lambda: health(b"") == b"\x08\x02", "NOT_SERVING")
+            call = channel.unary_unary("/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit")
+            for _ in range(50):
+                call(request.SerializeToString())
+            (counter,) = redis.keys("*@envoy")
+            eventually(lambda: int.from_bytes(redis.client.get(counter)[-8:]) == 50, "every hit to count")
+            elsewhere.set_override("api", "ann", "2/day")
+            eventually(lambda: client.keyed("api").check("ann").limit == 2, "the override")
+        finally:
+            server.process.kill()

@@ -45,6 +45,8 @@ class Server:
         self._store_was_examined = False
         self._listeners: list[Listener] = []
         self.chores = Chores(self._dispatcher.metrics.task_crashes)
+        self._upkeep = Chores(self._dispatcher.metrics.task_crashes)
+        """Those that right answers depend on. They go on while the server drains."""
 
     @property
     def address(self) -> str:
@@ -52,12 +54,12 @@ class Server:
 
     async def start(self) -> None:
         await self.chores.start("health", self._check_health)
-        await self.chores.start("overrides", self._refresh_overrides)
+        await self._upkeep.start("overrides", self._refresh_overrides)
         await self.chores.start("sweep", self._sweep)
         await self.chores.start("metrics", self._publish)
         await self.chores.start("history", self._share_history)
         if self._backend.denials:
-            await self.chores.start("denied hits", self._send_denied_hits)
+            await self._upkeep.start("denied hits", self._send_denied_hits)
         self.addresses = {}
         try:
             for key, address in self._settings.addresses.items():
@@ -90,6 +92,7 @@ class Server:
     async def stop(self) -> None:
         await self.begin_stop()
         await asyncio.gather(*(listener.stop(STOP_GRACE) for listener in self._listeners))
+        self._upkeep.stop()
         await self._send_denied_hits()
         await self._share_history()
         self._exposition.publish()
