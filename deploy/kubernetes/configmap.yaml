@@ -11,6 +11,7 @@ data:
     tokens:
       - {file: /run/ratelimit/use-token, role: use}
       - {file: /run/ratelimit/admin-token, role: admin}
+    remembered_denials: 10_000  # A flood of denied calls is answered from memory.
     limiters:
       api: {limit: 100/minute, burst: 200}
       login: {algorithm: sliding_window, limit: 5/15m, fail: closed}

@@ -14,6 +14,7 @@ replicas: 2
 # The server's configuration file: `--set-file config=limits.yaml`. It is text, because Helm would merge a map with
 # these limiters, and would read a limiter called `no` as false.
 config: |
+  remembered_denials: 10_000  # A flood of denied calls is answered from memory.
   limiters:
     api: {limit: 100/minute, burst: 200}
     login: {algorithm: sliding_window, limit: 5/15m, fail: closed}
