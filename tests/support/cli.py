@@ -16,3 +16,4 @@ def said(outcome):
 def assert_fails(outcome, status, cause):
     assert said(outcome) == (status, "")
     assert cause in outcome.stderr
+    assert "ratelimit: ratelimit:" not in outcome.stderr

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ratelimit._base import DEFAULT_ADDRESS, parse_address
+from ratelimit._base import DEFAULT_ADDRESS, parse_address, problem_of
 from ratelimit_server._cli.exit import Status, exit_with
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class Remote:
 
         # A server that wants a certificate just hangs up, and gRPC's words for that vary.
         if isinstance(error, UnreachableError) and (self.tls or self.tls_ca) and not self.tls_cert:
-            return f"{error}; if the server requires mutual TLS, give --tls-cert and --tls-key"
-        return str(error)
+            return f"{problem_of(error)}; if the server requires mutual TLS, give --tls-cert and --tls-key"
+        return problem_of(error)
 
     def _token(self) -> str | None:
         if self.token_file is None:
