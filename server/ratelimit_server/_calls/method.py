@@ -29,6 +29,7 @@ class DecisionPlan:
 
     groups: Sequence[Group]
     respond: Callable[[Any, Sequence[Outcome]], object]
+    worth_keeping: bool = True
 
 
 StoreTask: TypeAlias = Callable[[Any, Backend], Awaitable[None]]

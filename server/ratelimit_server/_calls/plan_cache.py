@@ -35,7 +35,7 @@ class PlanCache:
             if len(self._seen) >= _MOST_SEEN:
                 self._seen.clear()
             self._seen.add(digest)
-        elif len(payload) <= _LONGEST_REQUEST and isinstance(plan, DecisionPlan) and self._lasts(plan):
+        elif len(payload) <= _LONGEST_REQUEST and isinstance(plan, DecisionPlan) and self._may_keep(plan):
             self._plans[scope, method, payload] = plan
             self._bytes += len(payload) + _OVERHEAD
             while self._bytes > _MOST_BYTES:
@@ -43,7 +43,7 @@ class PlanCache:
                 self._bytes -= len(oldest) + _OVERHEAD
         return plan
 
-    def _lasts(self, plan: DecisionPlan) -> bool:
+    def _may_keep(self, plan: DecisionPlan) -> bool:
         """Each record needs a new secret, and an override can run out with no change of version."""
         for group in plan.groups:
             if group.record:
@@ -51,4 +51,4 @@ class PlanCache:
             for charge in group.charges:
                 if self._overrides.has_expiry(charge.limit.name, charge.key):
                     return False
-        return True
+        return plan.worth_keeping

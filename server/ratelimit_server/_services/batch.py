@@ -31,7 +31,8 @@ def _batch(scope: Scope, request: api.BatchServiceBatchRequest) -> DecisionPlan:
                 scope.metrics.refusals["BatchService/Batch", refusal.code] += 1
                 add(error={"code": refusal.code.value[0], "message": str(refusal)})
 
-    return DecisionPlan(groups, respond)
+    # An item's mistake can take 200 times the bytes of the item, by which kept plans are measured.
+    return DecisionPlan(groups, respond, worth_keeping=len(groups) == size)
 
 
 RPCS: Final = methods_of(api.DESCRIPTOR.services_by_name["BatchService"], Batch=_batch)

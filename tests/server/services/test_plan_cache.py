@@ -1,6 +1,9 @@
 """A request that repeats reuses its plan and its matches, and is answered as if it did not."""
 
+import gc
 import random
+import tracemalloc
+import weakref
 from contextlib import ExitStack
 from unittest import mock
 
@@ -8,6 +11,7 @@ import grpc
 import pytest
 
 from ratelimit import MemoryStore
+from ratelimit.v1.batch_service_pb2 import BatchServiceBatchRequest
 from ratelimit_client import Client
 from tests.support.internals import RateLimitRequest, counting_module, plan_cache_module
 from tests.support.server import InProcessServer, settings_of
@@ -17,6 +21,7 @@ RULES = """
 domain: shop
 descriptors:
   - {key: user, limiter: api}
+  - {key: tenant, descriptors: [{key: user, limiter: api}]}
   - {key: path, rate_limit: {unit: minute, requests_per_unit: 6}}
 """
 
@@ -77,7 +82,9 @@ def test_answers_are_those_of_a_server_that_keeps_no_plan(open_server, clock, se
         clock.advance(chance.choice([0, 0, 1]))
         answer = act(keeping, action, key)
         forgetting.kept_plans.clear()
-        with mock.patch.object(counting_module, "LONGEST_KEPT", 0):
+        with mock.patch.object(
+            counting_module, "keeping_reader", return_value=counting_module.read_descriptor
+        ):
             assert act(forgetting, action, key) == answer
         most_kept = max(most_kept, len(keeping.kept_plans))
     assert most_kept >= 4
@@ -97,3 +104,41 @@ def test_only_requests_that_repeat_are_kept_and_only_so_many(open_server, monkey
     for index in range(80):
         api.take(f"twice:{index // 2:02}")
     assert len(server.kept_plans) == 10
+
+
+def ask_envoy(server, *entries):
+    server.envoy(RateLimitRequest(domain="shop", descriptors=[{"entries": entries}]).SerializeToString())
+
+
+def test_nothing_kept_holds_on_to_the_rules_of_before_a_reload(open_server):
+    server, levels = open_server(), []
+    for _ in range(3):
+        serve(server, "5/minute")
+        top = server.dispatcher.settings.envoy.domains["shop"]
+        levels.append([weakref.ref(top), weakref.ref(top.rules[1].children)])
+        for _ in range(2):
+            ask_envoy(server, {"key": "tenant", "value": "a"}, {"key": "user", "value": "b"})
+    gc.collect()
+    assert [[level() is not None for level in pair] for pair in levels] == [[False] * 2] * 2 + [[True] * 2]
+
+
+def test_a_kept_descriptor_is_small_however_many_entries_it_has(open_server):
+    ask_envoy(server := open_server(), {"key": "first"})
+    tracemalloc.start()
+    try:
+        for index in range(200):
+            ask_envoy(server, {"key": str(index)}, *[{}] * 120)
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held / 200 < 2000
+
+
+@pytest.mark.parametrize(("limiter", "kept"), [("api", 1), ("unknown", 0)])
+def test_a_batch_with_a_mistake_is_not_kept(open_server, limiter, kept):
+    request = BatchServiceBatchRequest(items=[{"limiter": name, "key": "a"} for name in ("api", limiter)])
+    with grpc.insecure_channel((server := open_server()).address) as channel:
+        for _ in range(2):
+            channel.unary_unary("/ratelimit.v1.BatchService/Batch")(request.SerializeToString())
+    assert len(server.kept_plans) == kept

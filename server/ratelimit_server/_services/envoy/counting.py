@@ -14,7 +14,7 @@ from ratelimit_server._config import EnvoySettings
 from ratelimit_server._services.envoy.descriptors import (
     LONGEST_KEPT,
     Descriptor,
-    kept_descriptor,
+    keeping_reader,
     read_descriptor,
 )
 from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of
@@ -39,14 +39,15 @@ def read_hits(
     """None if they have over MAX_ENTRIES."""
     level, hits, room, replacing = envoy.domains.get(domain), [], MAX_ENTRIES, False
     known = "" if level is None else domain  # Any other is a caller's text, of any length.
+    read_short = keeping_reader(envoy)
     for message in descriptors:
         if len(encoded := message.SerializeToString()) <= LONGEST_KEPT:
-            descriptor = kept_descriptor(level, known, encoded)
+            descriptor = read_short(level, known, encoded)
         elif len(message.entries) <= room:
             descriptor = read_descriptor(level, known, encoded)
         else:
             return None
-        if (room := room - len(descriptor.entries)) < 0:
+        if (room := room - descriptor.entry_count) < 0:
             return None
         if (name := (matched := descriptor.matched).rule.limiter) is not None:
             matched = match_of(domain, _limit_in_force(scope.planner, name, descriptor.key), *matched.path)

@@ -1,24 +1,25 @@
 """Reads one descriptor of a request: its rule, its key and its cost."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 from ratelimit._core import MAX_USED, SHARED_KEY, build_key
-from ratelimit_server._config import DescriptorRule, Level
+from ratelimit_server._config import DescriptorRule, EnvoySettings, Level
 from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of, match_of_override
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
 
 LONGEST_KEPT: Final = 256
-"""In bytes, of a descriptor for `kept_descriptor`."""
+"""In bytes, of a descriptor for `keeping_reader`."""
 
 
 @dataclass(slots=True)
 class Descriptor:
     """Requests share these, so nothing changes one."""
 
-    entries: Sequence[tuple[str, str]]
+    entry_count: int
+    """The entries themselves could take 30 times the bytes that they have in a request."""
     matched: MatchedRule
     """If its rule names a limiter, this lacks the limit, which overrides and reloads can change."""
     key: str
@@ -32,11 +33,16 @@ def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="surrogateescape")
 
 
-def read_descriptor(level: Level | None, domain: str, encoded: bytes) -> Descriptor:
-    message, entries = RateLimitRequest.Descriptor.FromString(encoded), []
+def entries_of(message: RateLimitRequest.Descriptor) -> list[tuple[str, str]]:
+    entries = []
     for entry in message.entries[:]:  # A slice is quicker to walk than protobuf's own container.
         key, value = pair = entry.key, entry.value
         entries.append(pair if type(key) is type(value) is str else (text(key), text(value)))
+    return entries
+
+
+def read_descriptor(level: Level | None, domain: str, encoded: bytes) -> Descriptor:
+    entries = entries_of(message := RateLimitRequest.Descriptor.FromString(encoded))
     if level is not None and message.HasField("limit"):
         matched = match_of_override(domain, message.limit)
     elif level is not None and (path := level.match(entries)):
@@ -48,11 +54,24 @@ def read_descriptor(level: Level | None, domain: str, encoded: bytes) -> Descrip
     else:
         key = _plain_key(domain, matched, entries) if matched.counter else ""
     cost = min(message.hits_addend.value, MAX_USED) if message.HasField("hits_addend") else None
-    return Descriptor(entries, matched, key, cost, message.is_negative_hits)
+    return Descriptor(len(entries), matched, key, cost, message.is_negative_hits)
 
 
-kept_descriptor: Final = functools.lru_cache(maxsize=16_384)(read_descriptor)
-"""Requests that differ still have most descriptors in common with recent ones."""
+_kept: Final = functools.lru_cache(maxsize=16_384)(read_descriptor)
+_kept_under: EnvoySettings | None = None
+
+
+def keeping_reader(envoy: EnvoySettings) -> Callable[[Level | None, str, bytes], Descriptor]:
+    """A `read_descriptor` with a memory: requests that differ still have most descriptors in common.
+
+    One kept match holds on to a whole tree of rules, so those of earlier rules go at once.
+    """
+    global _kept_under  # noqa: PLW0603 - it describes caches that are global too.
+    if envoy is not _kept_under:
+        _kept_under = envoy
+        _kept.cache_clear()
+        match_of.cache_clear()
+    return _kept
 
 
 def _plain_key(domain: str, matched: MatchedRule, entries: Sequence[tuple[str, str]]) -> str:

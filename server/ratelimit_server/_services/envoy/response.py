@@ -10,7 +10,7 @@ from ratelimit._base import SECOND
 from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict
 from ratelimit_server._config import EnvoySettings
 from ratelimit_server._services.envoy.counting import Hit
-from ratelimit_server._services.envoy.descriptors import text
+from ratelimit_server._services.envoy.descriptors import entries_of, text
 from ratelimit_server._services.envoy.matching import MAX_UINT32
 from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
@@ -76,7 +76,7 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
 def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits: Sequence[Hit]) -> None:
     fields: dict[str, Any] = {
         "domain": _printable(text(request.domain)),
-        "descriptors": list(map(_described, hits, request.descriptors)),
+        "descriptors": list(map(_described, request.descriptors)),
     }
     if request.hits_addend:
         fields["hitsAddend"] = request.hits_addend
@@ -89,9 +89,8 @@ def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits:
     response.dynamic_metadata.update(fields)
 
 
-def _described(hit: Hit, sent: RateLimitRequest.Descriptor) -> dict[str, Any]:
-    entries = hit.descriptor.entries
-    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in entries]}
+def _described(sent: RateLimitRequest.Descriptor) -> dict[str, Any]:
+    fields: dict[str, Any] = {"entries": [_printable(f"{key}={value}") for key, value in entries_of(sent)]}
     if sent.HasField("limit"):
         fields["limit"] = MessageToString(sent.limit, as_one_line=True).replace(": ", ":")
     if sent.HasField("hits_addend"):
