@@ -274,6 +274,18 @@ def test_a_failed_write_is_reported_and_tried_again(start, after_a_crash, file):
     assert (left(after_a_crash(), "tokens", "ann"), len(errors), obstacle.exists()) == (998, 1, False)
 
 
+def test_the_loss_of_the_last_write_is_logged_even_just_after_another_failure(start, file, caplog):
+    client = start()
+    file.with_name("limits.snapshot.draft").mkdir()
+    client.keyed("tokens").take("ann")
+    save_changes(client)
+    client.close()
+    assert [message.rpartition("; ")[2] for message in caplog.messages] == [
+        "it will be tried again",
+        "what came after the last complete write is lost",
+    ]
+
+
 def with_checksum(data):
     return data + zlib.crc32(data).to_bytes(4)
 

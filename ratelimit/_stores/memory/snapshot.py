@@ -44,7 +44,7 @@ class SnapshotBackend(MemoryBackend):
     ) -> None:
         """Raises StoreError, and leaves the file as it is, unless all of it can be used."""
         super().__init__(max_keys, nanoseconds)
-        self._path, self._report = path, Reporter(on_error)
+        self._path, self._on_error, self._report = path, on_error, Reporter(on_error)
         ledger = self._ledger
         self._kept = dict(
             zip(TABLES, (self.counters, ledger.blocks, ledger.answers, ledger.held), strict=True)
@@ -95,16 +95,17 @@ class SnapshotBackend(MemoryBackend):
                 self._saved_overrides != self.overrides.version
                 or any(copy.is_outdated for copy in self._copies)
             ):
-                self._save()
+                self._save(self._report, "it will be tried again")
 
-    def _save(self) -> None:
+    def _save(self, report: Reporter, if_failed: str) -> None:
         self._saved_overrides, version = None, self.overrides.version
         try:
             self._file.replace(framed(_taking_turns(self._sections())))
         except Exception as error:  # Even a lack of memory must not end the writing for good.
             self._abandon_copies()
             self.snapshot_errors += 1
-            self._report(StoreError(f"cannot write the snapshot {self._path}: {str(error) or repr(error)}"))
+            cause = str(error) or repr(error)
+            report(StoreError(f"cannot write the snapshot {self._path}: {cause}; {if_failed}"))
         else:
             self._saved_overrides = version
 
@@ -139,8 +140,8 @@ class SnapshotBackend(MemoryBackend):
             if self not in _open:
                 return
             self._closing.set()
-            try:
-                self._save()
+            try:  # The usual reporter keeps quiet soon after another failure, and has no later chance.
+                self._save(Reporter(self._on_error), "what came after the last complete write is lost")
             finally:
                 self.let_go()
 
