@@ -19,12 +19,12 @@ from ratelimit._base.errors import (
     WaitTimeoutError,
     problem_of,
 )
-from ratelimit._base.text import key_from_text, key_text, quoted
+from ratelimit._base.text import SHARED_TEXT, key_from_text, key_text, quoted
 from ratelimit._base.time import SECOND, Duration, microseconds, moment, positive_microseconds
 
 __all__ = [
-    "DEFAULT_ADDRESS", "ON_ADVANCE", "SECOND", "AccessDeniedError", "BadValueError", "ConfigError",
-    "Duration", "ExceedsLimitError", "InvalidNError", "InvalidRequestError", "ManualClock",
+    "DEFAULT_ADDRESS", "ON_ADVANCE", "SECOND", "SHARED_TEXT", "AccessDeniedError", "BadValueError",
+    "ConfigError", "Duration", "ExceedsLimitError", "InvalidNError", "InvalidRequestError", "ManualClock",
     "NeedsReservationError", "RateLimitError", "RateLimitExceededError", "ResetAllUnsupportedError",
     "StoreError", "UnknownLimiterError", "WaitCancelledError", "WaitTimeoutError", "key_from_text",
     "key_text", "microseconds", "moment", "nanoseconds_of", "parse_address", "positive_microseconds",

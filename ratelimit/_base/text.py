@@ -3,10 +3,13 @@
 import re
 from urllib.parse import quote, unquote
 
+SHARED_TEXT = "(shared)"
+"""Stands where a key would, for a limiter's shared state."""
+
 _MAX_QUOTED = 60
 _ESCAPED = "escaped:"
 # These would be lost in a shell's quotes or a table, or be taken for an option or for something else.
-_NOT_TYPED_BACK = re.compile(rf"""['\\]|  | $|^(?:[- ]|{_ESCAPED}|\(shared\)$)""")
+_NOT_TYPED_BACK = re.compile(rf"""['\\]|  | $|^(?:[- ]|{_ESCAPED}|{re.escape(SHARED_TEXT)}$)""")
 
 
 def quoted(text: str) -> str:
@@ -23,7 +26,9 @@ def key_text(key: str) -> str:
     return _ESCAPED + quote(key, safe="/:@,=+", errors="surrogatepass")
 
 
-def key_from_text(text: str) -> str:
-    """The reverse of `key_text`. Any text that it would not have written is a key as it stands."""
+def key_from_text(text: str) -> str | None:
+    """The reverse of `key_text`, or None for the shared state. Any other text is a key as it stands."""
+    if text == SHARED_TEXT:
+        return None
     key = unquote(text.removeprefix(_ESCAPED))
     return key if key_text(key) == text else text

@@ -4,10 +4,11 @@ import heapq
 from collections.abc import Iterator
 from typing import Final, Literal, NamedTuple, TypeAlias, get_args
 
-from ratelimit._base import InvalidRequestError, key_from_text, quoted
+from ratelimit._base import InvalidRequestError, quoted
 from ratelimit._core import TICK, Counts, Summary, Traffic
 from ratelimit._engine.calls import TopKey
 from ratelimit._engine.plans import Planner
+from ratelimit._engine.search import Search
 from ratelimit._runtime import Runtime
 from ratelimit._stores import HISTORY_LENGTH, MINUTE, History
 
@@ -59,22 +60,18 @@ async def read_traffic(
     }
 
 
-def finder(text: str) -> str:
-    """What to look for in a key's `casefold`."""
-    return key_from_text(text).casefold()
-
-
-def _counted(traffic: Traffic, query: TopQuery) -> Iterator[tuple[int, int, str]]:
-    denied, used, text = traffic.denied.counts, traffic.used.counts, finder(query.containing)
-    first, second = (denied, used) if query.by == "denied" else (used, denied)
+def _counted(traffic: Traffic, by: str, search: Search | None) -> Iterator[tuple[int, int, str]]:
+    denied, used = traffic.denied.counts, traffic.used.counts
+    first, second = (denied, used) if by == "denied" else (used, denied)
     # A search also finds the keys that have only the other count.
-    for key in first.keys() | second.keys() if text else first:
-        if text in key.casefold():
+    for key in first.keys() | second.keys() if search else first:
+        if search is None or search.finds(key):
             yield -first.get(key, 0), -second.get(key, 0), key
 
 
 def top_keys(summary: Summary, query: TopQuery) -> list[TopKey]:
-    found = ((*one, label) for label, traffic in summary.items() for one in _counted(traffic, query))
+    search = Search(query.containing) if query.containing else None
+    found = ((*one, label) for label in summary for one in _counted(summary[label], query.by, search))
     return [_top_key(label, key, summary[label]) for _, _, key, label in heapq.nsmallest(query.size, found)]
 
 

@@ -7,22 +7,12 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND, key_from_text, key_text, moment
-from ratelimit._core import (
-    INSPECT,
-    LOOK,
-    MAX_LIMIT,
-    SHADOW,
-    Charge,
-    Denial,
-    Group,
-    Summary,
-    Verdict,
-    check_key,
-)
+from ratelimit._core import INSPECT, LOOK, MAX_LIMIT, SHADOW, Charge, Denial, Group, Verdict, check_key
 from ratelimit._engine.calls import Explanation
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._engine.plans import Planner, carried_out
-from ratelimit._engine.top import DEFAULT_SIZE, TopQuery, finder, read_traffic, top_keys
+from ratelimit._engine.search import Search
+from ratelimit._engine.top import DEFAULT_SIZE, TopQuery, read_traffic, top_keys
 from ratelimit._runtime import Runtime
 from ratelimit._stores import HISTORY_LENGTH, Backend, History
 
@@ -51,26 +41,29 @@ async def explain(
     planner: Planner, backend: Backend, history: History | None, runtime: Runtime, text: str
 ) -> list[Explanation]:
     """Those that are denied now come first, and then those that were denied most."""
-    exact, query = check_key(key_from_text(text)), TopQuery(since=HISTORY_LENGTH, containing=text)
+    check_key(key_from_text(text) or text)
+    search, query = Search(text), TopQuery(since=HISTORY_LENGTH, containing=text)
     summary = await read_traffic(planner, history, runtime, query) if history else {}
     names = [name for name in planner.limiters if planner.reaches(name)]
     known = dict.fromkeys((one.limiter, one.key or "") for one in top_keys(summary, query))
-    known |= dict.fromkeys(_overridden(planner, names, finder(text)))
+    known |= dict.fromkeys(_overridden(planner, names, search))
+    probed = dict.fromkeys((name, key) for name in names[:_MOST_PROBED] for key in search.whole_keys)
     explanations = []
-    for name, key in known | dict.fromkeys((name, exact) for name in names[:_MOST_PROBED]):
+    for name, key in known | probed:
         reasons, last = summary[name].denials.get(key, ({}, None)) if name in summary else ({}, None)
         state = await _state(planner, backend, runtime, name, key, last) if name in planner.limiters else None
         if (name, key) in known or (state and (state.usage.left < state.usage.limit or state.usage.wait)):
-            sentences = [_past(reasons, last, backend.overrides.now())]
+            now = backend.overrides.now()
+            sentences = [_past(reasons, last, now)]
             sentences += (
-                _present(planner, name, key, state) if state else _without_limiter(summary, name, key)
+                _present(planner, name, key, state, last) if state else _without_limiter(name, last, now)
             )
             explanations.append(
                 Explanation(
                     limiter=name,
                     key=key or None,
                     denied=sum(reasons.values()),
-                    denied_now=_is_denied(state, last, backend.overrides.now()),
+                    denied_now=_is_denied(state, last, now),
                     sentences=sentences if history else sentences[1:],
                     commands=list(_remedies(name, key, state, last)) if state else [],
                 )
@@ -78,9 +71,9 @@ async def explain(
     return sorted(explanations, key=lambda one: (not one.denied_now, -one.denied))[:DEFAULT_SIZE]
 
 
-def _overridden(planner: Planner, names: list[str], text: str) -> list[tuple[str, str]]:
+def _overridden(planner: Planner, names: list[str], search: Search) -> list[tuple[str, str]]:
     keys = ((name, key) for name in names for key in list(planner.overrides.by_limiter.get(name, ())))
-    return [one for one in keys if text in one[1].casefold() and planner.override_on(*one)][:DEFAULT_SIZE]
+    return [one for one in keys if search.finds(one[1]) and planner.override_on(*one)][:DEFAULT_SIZE]
 
 
 async def _state(
@@ -119,7 +112,7 @@ def _past(reasons: dict[str, int], last: Denial | None, now: int) -> str:
     )
 
 
-def _present(planner: Planner, name: str, key: str, state: _State) -> Iterator[str]:
+def _present(planner: Planner, name: str, key: str, state: _State, last: Denial | None) -> Iterator[str]:
     in_force, usage, next_call = state
     if planner.override_on(name, key) and (override := planner.overrides.get(name, key)):
         end = moment(override.expires / SECOND) if override.expires else "cleared"
@@ -140,17 +133,21 @@ def _present(planner: Planner, name: str, key: str, state: _State) -> Iterator[s
         yield f"It holds all {usage.limit:,} slots, and is denied until one of its reservations ends."
     else:
         yield f"{used} of {usage.limit:,}, and its next call fits in {_span(next_call.wait)}."
+    # A denial's cost is not on record, so the override that is offered may still be too low for it.
+    if last and last.reason == "never" and 0 < usage.limit <= last.capacity:
+        yield f"A call that costs more than {usage.limit:,} never fits, so an override must cover its cost."
     if in_force.limit.shadow:
         yield "The limiter is in shadow, so it denies nothing."
 
 
-def _without_limiter(summary: Summary, label: str, key: str) -> Iterator[str]:
+def _without_limiter(label: str, last: Denial | None, now: int) -> Iterator[str]:
     if not label.startswith("@"):
         yield "This limiter is not in the configuration here."
         return
-    if denials := summary[label].denials.get(key):
-        last = denials[1]
-        ends = f", and that denial ends at {moment((last.at + last.wait) / SECOND)}" if last.wait else ""
+    if last:
+        end = last.at + last.wait
+        verb = "ends" if now < end else "ended"
+        ends = f", and that denial {verb} at {moment(end / SECOND)}" if last.wait else ""
         yield f"Its limit was {last.capacity:,} in {last.period // SECOND:,} s{ends}."
     yield "No command lifts a plain Envoy rule; change its `rate_limit`, or give it a `limiter`."
 

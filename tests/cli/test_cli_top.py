@@ -83,6 +83,23 @@ def test_every_command_accepts_a_key_as_it_was_printed(server, key):
     assert server.client.keyed("api").check(key).reason == "blocked"
 
 
+def test_every_command_accepts_the_shared_state_as_it_was_printed(server):
+    shared = server.client.limiter("api")
+    assert not [shared.take() for _ in range(2)][-1]
+    shown = key_in_table(server)
+    for words in ("check", "api", shown), ("take", "api", shown), ("reserve", "api", shown, "1"):
+        assert server.ask(*words).exit_code == 1
+    assert json.loads(server.ask("inspect", "api", shown, "--json").stdout)["used"] == 1
+    assert server.ask("why", shown).stdout.startswith("api, the shared state: DENIED NOW")
+    assert "No KEY" not in server.ask("override", "set", "api", shown, "5/hour").stdout
+    assert [one.key for one in server.client.list_overrides()] == [None]
+    assert json.loads(server.ask("override", "clear", "api", shown, "--json").stdout)["cleared"]
+    server.ask("reset", "api", shown)
+    assert shared.check()
+    server.ask("block", "api", shown, "1m")
+    assert shared.check().reason == "blocked"
+
+
 def key_in_table(server):
     heading, row = server.ask("top").stdout.splitlines()
     return row[heading.index("KEY") : heading.index("DENIED")].rstrip()
@@ -102,6 +119,23 @@ def test_each_command_that_why_offers_lifts_the_denial(server, limiter):
         assert client.keyed(name).check(key, tier=tier)
 
 
+@pytest.mark.parametrize("limiter", ["api", "-api"])
+def test_the_commands_that_why_offers_reach_the_server_that_it_asked(server, tmp_path, limiter):
+    server.serve(settings_of({limiter: "1/hour"}).limiters)
+    (file := tmp_path / "a token").write_text("secret")
+    throttle(server, "ann", limiter)
+    options = ["--server", server.address, "--token-file", str(file)]
+    reset, override = run("why", "ann", *options).stdout.splitlines()[-2:]
+    assert all(shlex.join(options) in line for line in (reset, override))
+    assert run(*shlex.split(reset)[1:]).exit_code == 0
+    assert server.client.keyed(limiter).check("ann")
+    assert "--server" not in server.ask("why", "ann").stdout
+
+
+def test_why_repeats_an_escaped_text_that_it_does_not_find_as_it_was_typed(server):
+    assert "contains 'escaped:a%1Fb' was" in server.ask("why", "escaped:a%1Fb").stdout
+
+
 def test_a_key_with_no_usage_gets_a_near_match_and_inspect_names_the_tiers(server):
     throttle(server, ACME)
     for words in ("inspect", "api", "acme"), ("override", "set", "api", "acme", "5/hour"):
@@ -111,7 +145,7 @@ def test_a_key_with_no_usage_gets_a_near_match_and_inspect_names_the_tiers(serve
     assert "tiers   pro (9/hour); --tier NAME judges by one of them" in inspected.stdout
 
 
-def test_envoys_plain_rules_have_top_keys_and_an_explanation(server):
+def test_envoys_plain_rules_have_top_keys_and_an_explanation(server, clock):
     request = RateLimitRequest(domain="shop", descriptors=[{"entries": [{"key": "user", "value": "ann"}]}])
     with grpc.insecure_channel(server.address) as channel:
         for _ in range(4):
@@ -126,6 +160,8 @@ def test_envoys_plain_rules_have_top_keys_and_an_explanation(server):
     told = server.ask("why", "ann").stdout
     assert "DENIED NOW" in told
     assert "Its limit was 1 in 3,600 s, and that denial ends at 2027-01-15T09:00:00Z." in told
+    clock.advance(3600)
+    assert "that denial ended at 2027-01-15T09:00:00Z." in server.ask("why", "ann").stdout
 
 
 def test_why_calls_nobody_denied_by_a_plain_rule_under_envoys_global_shadow_mode(server):

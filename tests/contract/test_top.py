@@ -3,6 +3,7 @@
 import pytest
 
 from ratelimit import EmbeddedClient, InvalidRequestError, UnknownLimiterError, build_key
+from ratelimit.middleware import Request, by_address, by_header, by_path, combine
 from tests.support.backends import site_fixture
 
 LIMITERS = {
@@ -90,6 +91,44 @@ def test_why_finds_a_key_by_a_part_and_names_the_tier_and_the_way_out(site, clie
     ]
     assert [command.split()[1] for command in denied.commands] == ["reset", "override"]
     assert (fine.limiter, fine.denied_now, fine.commands) == ("wide", False, [])
+
+
+def test_why_finds_an_address_under_the_key_that_the_middleware_gave_it(site, client):
+    addresses = ["2001:DB8:0:7:a::1", "2001:db8:0:8::1", "::1", "::ffff:203.0.113.9"]
+    keys = [build_key(by_address(Request(peer=address)), site.key) for address in addresses]
+    for key in keys:
+        take(client, "api", key, 3)
+    assert [[one.key for one in client.why(address)] for address in addresses] == [[key] for key in keys]
+
+
+def test_why_finds_a_header_that_is_only_a_digest_in_its_key(site, client):
+    value = f"Acme-{site.key}"
+    request = Request(peer="192.0.2.1", headers=[("X-Tenant", value), ("X-API-Key", value)])
+    tenant = by_header("X-Tenant")(request)
+    with_path = combine(by_header("X-Tenant"), by_path)(request)
+    with_address = combine(by_address, by_header("X-API-Key"))(request)
+    for key in tenant, with_path, with_address:
+        take(client, "api", key, 3)
+    for text, keys in [
+        (f"X-Tenant: {value}", {tenant, with_path}),
+        (f"escaped:x-tenant%1F{value}", {tenant, with_path}),
+        (value, {tenant, with_address}),
+        ("X-Tenant: another", set()),
+    ]:
+        assert {one.key for one in client.why(text)} == keys
+
+
+def test_why_finds_a_key_by_a_part_of_its_printed_form(site, client):
+    take(client, "api", key := build_key("user", f"a b {site.key}"), 3)
+    assert [one.key for one in client.why("er%1Fa%20b")] == [key]
+
+
+def test_why_warns_of_a_cost_above_the_limit_until_that_is_raised(site, client):
+    client.keyed("api").take(site.key, 50)
+    assert client.why(site.key)[0].sentences[-1].startswith("A call that costs more than 2 never fits")
+    client.set_override("api", site.key, "50/hour")
+    assert "never fits" not in client.why(site.key)[0].sentences[-1]
+    client.clear_override("api", site.key)
 
 
 def test_why_tells_of_blocks_overrides_slots_and_shadows(site, client):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ratelimit._base import RateLimitError
+from ratelimit._base import RateLimitError, key_text
 from ratelimit_server._cli.output import whose
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def mention_near_keys(client: "Client", limiter: str, key: str | None) -> None:
     with suppress(RateLimitError):  # Top keys may be off, or the server older.
         if key is None or client.inspect(limiter, key).used:
             return
-        near = client.top(limiter, since=_HOUR, containing=key, size=100)
+        near = client.top(limiter, since=_HOUR, containing=key_text(key), size=100)
         if all(one.key != key for one in near):
             for one in near[:_MOST_MENTIONED]:
                 typer.echo(

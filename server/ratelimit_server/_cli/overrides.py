@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ratelimit._base import key_from_text, key_text
+from ratelimit._base import SHARED_TEXT, key_from_text, key_text
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with
@@ -42,7 +42,7 @@ def set_override(
         made = client.set_override(limiter, key, limit, burst=burst, ttl=seconds(ttl))
         mention_near_keys(client, limiter, key)
     text = f"overrode {limiter}: {whose(made.key)} has {made.rule}, {lasting(made.expires_at)}"
-    if made.key is None:
+    if not keys:
         text += (
             "\nNo KEY was given, so this applies only to calls without a key, and no key's limit has changed."
             f"\nTo undo it: ratelimit override clear {shlex.quote(limiter)}"
@@ -75,7 +75,7 @@ def list_overrides(
     rows = [
         (
             one.limiter,
-            "(shared)" if one.key is None else f"'{key_text(one.key)}'",
+            SHARED_TEXT if one.key is None else f"'{key_text(one.key)}'",
             one.rule,
             lasting(one.expires_at),
         )

@@ -1,14 +1,16 @@
 """The commands that say who is throttled, and why: top and why."""
 
+import os
+import shlex
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ratelimit._base import key_text
+from ratelimit._base import SHARED_TEXT, key_from_text, key_text
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.output import show, table, whose
@@ -59,7 +61,7 @@ def _listing(keys: Sequence["TopKey"]) -> str:
     for one in keys:
         reasons = sorted(one.reasons.items(), key=lambda reason: -reason[1])
         told = ", ".join(f"{reason} {count}" for reason, count in reasons)
-        key = "(shared)" if one.key is None else key_text(one.key)
+        key = SHARED_TEXT if one.key is None else key_text(one.key)
         rows.append((one.limiter, key, str(one.denied), str(one.used), told))
     errors = {"DENIED": max(one.denied_error for one in keys), "USED": max(one.used_error for one in keys)}
     notes = [
@@ -80,11 +82,32 @@ def why(
     """Find the keys that contain a text, and say why each is denied and how to lift that."""
     with remote.connected() as client:
         found = client.why(text)
+    options = list(_options_of(remote))
+    found = [replace(one, commands=[_with(options, line) for line in one.commands]) for one in found]
+    key = key_from_text(text)
+    shown = SHARED_TEXT if key is None else key_text(key)
     nothing = (
-        f"no key that contains '{key_text(text)}' was seen in the last hour, or has an override; "
-        "among very many keys, a quiet one is found only by its whole text"
+        f"no key that contains '{shown}' was seen in the last hour, or has an override; "
+        "among very many keys, a quiet one is found only by its whole text. "
+        "If the key is made of a header and more, give that header's whole line, as in 'X-Tenant: acme'"
     )
     show("\n\n".join(map(_paragraph, found)) or nothing, {"explanations": list(map(asdict, found))}, as_json)
+
+
+def _options_of(remote: Remote) -> Iterator[str]:
+    """Without them, a pasted command would fail, or would change another server."""
+    usual = asdict(Remote(server=os.environ.get("RATELIMIT_SERVER") or Remote.server))
+    for name, value in asdict(remote).items():
+        if value != usual[name]:
+            yield "--" + name.replace("_", "-")
+            if value is not True:
+                yield str(value)
+
+
+def _with(options: list[str], command: str) -> str:
+    words = shlex.split(command)
+    end = words.index("--") if "--" in words else len(words)
+    return shlex.join([*words[:end], *options, *words[end:]])
 
 
 def _paragraph(one: "Explanation") -> str:

@@ -231,6 +231,8 @@ def test_the_shared_state_and_an_unseen_key_can_be_changed_but_no_plain_envoy_ru
     assert inspect(server)["remaining"] == "2"
     press(page, "Close")
 
+    search(page, "(shared)")
+    expect(page.locator("#explanations h3")).to_contain_text(["(shared) in api"])
     search(page, "ann")
     expect(page.locator("#explanations")).to_contain_text("No command lifts a plain Envoy rule")
     expect(page.locator("#explanations button")).to_have_count(0)

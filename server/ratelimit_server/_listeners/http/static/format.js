@@ -1,6 +1,7 @@
 // Numbers, times and keys, as people read them.
 
 const ESCAPED = "escaped:";
+const SHARED = "(shared)";
 const NOT_TYPED_BACK = /(?! )[\p{C}\p{Z}]|['\\]| {2}| $|^(?:[- ]|escaped:|\(shared\)$)/u;
 
 /** The API sends 64-bit numbers as strings. */
@@ -39,8 +40,9 @@ export function keyText(key) {
   return ESCAPED + Array.from(new TextEncoder().encode(key), encoded).join("");
 }
 
-/** The reverse of `keyText`. Any text that it would not have written is a key as it stands. */
+/** The reverse of `keyText`, or no key for the shared state. Any other text is a key as it stands. */
 export function keyFromText(text) {
+  if (text === SHARED) return undefined;
   try {
     const key = decodeURIComponent(text.slice(ESCAPED.length));
     return keyText(key) === text ? key : text;
@@ -50,5 +52,5 @@ export function keyFromText(text) {
 }
 
 /** A subject is any message with a `limiter` and a `key`. Without a key, it is the limiter's shared state. */
-export const nameOf = (subject) => (subject.key ? (subject.keyText ?? keyText(subject.key)) : "(shared)");
+export const nameOf = (subject) => (subject.key ? (subject.keyText ?? keyText(subject.key)) : SHARED);
 export const idOf = (subject) => JSON.stringify([subject.limiter, subject.key ?? ""]);

@@ -54,7 +54,8 @@ export async function search(limiters, text = asked) {
   const summary = explanations.length
     ? `${counted(explanations.length, "key")}, as of ${new Date().toLocaleTimeString()}.`
     : "No key with this text was seen in the last hour, or has an override. " +
-      "Among very many keys, a quiet one is found only by its whole text.";
+      "Among very many keys, a quiet one is found only by its whole text. " +
+      "If the key is made of a header and more, give that header's whole line, as in “X-Tenant: acme”.";
   show(byId("found"), error ? problem(sentence(error.message)) : note(summary));
   show(
     byId("explanations"),
