@@ -282,7 +282,7 @@ def test_plain_serve_is_on_grpcio_unless_told_otherwise(load):
 def test_envoy_env_and_the_image_prefer_fast(load, tmp_path, monkeypatch, environ, envoy_env):
     def chosen(text="", variables=(), flag=None):
         settings = load(text, environ | dict(variables), envoy_env, flag)
-        return settings.transport, *settings.warnings
+        return settings.transport, *(one for one in settings.warnings if "a restart forgets" not in one)
 
     PrivateCA(tmp_path)
     tls = "tls_cert: cert.pem\ntls_key: key.pem\n"

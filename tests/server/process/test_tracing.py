@@ -43,7 +43,7 @@ def child_of(parent, sampled=True):
 def serve_calls(directory, setting):
     """Run a server through a few calls, and stop it, which sends what spans are left."""
     config, (address, fast) = directory / "limits.yaml", (f"127.0.0.1:{free_port()}" for _ in range(2))
-    config.write_text(f"limiters: {{api: 9/day}}\n{setting}")
+    config.write_text(f"limiters: {{api: 9/hour}}\n{setting}")
     with ServerProcess("--config", str(config), "--http-listen", address, "--fast-listen", fast) as server:
         visitor = Visitor({"listen": server.address, "http_listen": address, "fast_listen": fast})
         request = METHODS[TAKE].request(limiter="api", key="personal").SerializeToString()
