@@ -51,6 +51,7 @@ from ratelimit._wire import read_result
 from ratelimit.redis import _history as shared_history_module
 from ratelimit.redis import _script as script_module
 from ratelimit.redis._batcher import MAX_BATCH
+from ratelimit.redis._transport.patience import Patience, Watch
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
 from ratelimit.redis._transport.url import parse_location
 from ratelimit_client._transport.connection import _is_loopback

@@ -1,12 +1,11 @@
 """Sends commands to one Redis and reads the replies. Nothing here ever sends a command twice."""
 
-import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Final, TypeAlias, cast
+from typing import Any, Final, TypeAlias
 
 import hiredis
 import redis
@@ -16,6 +15,7 @@ from redis.exceptions import RedisClusterException
 from ratelimit._base import StoreError
 from ratelimit._runtime import BLOCKING, PerLoop, PerProcess, Runtime
 from ratelimit.redis._transport.compat import NO_GREETING, classified, error_code, has_unread
+from ratelimit.redis._transport.patience import Patience, Watch
 from ratelimit.redis._transport.url import Address
 
 Command: TypeAlias = tuple[bytes | int, ...]
@@ -23,40 +23,10 @@ Command: TypeAlias = tuple[bytes | int, ...]
 LINK_ERRORS: Final = (redis.RedisError, RedisClusterException, OSError)
 
 MAX_THREADS: Final = 32
-_TIMEOUT_SLICES: Final = 10
 
 
 class NotSentError(redis.ConnectionError):
     """No connection could be opened, so the commands surely did not run."""
-
-
-class _Patience:
-    """Like `asyncio.timeout`, but a blocked event loop uses up only one slice of it.
-
-    A reply that waits unread because this process is busy must not count as a Redis timeout.
-    """
-
-    __slots__ = ("_cancelling", "_expired", "_slice", "_task", "_timer")
-
-    def __init__(self, seconds: float) -> None:
-        self._slice = seconds / _TIMEOUT_SLICES
-        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
-        self._cancelling = self._task.cancelling()
-        self._expired = False
-
-    def __enter__(self) -> None:
-        self._tick(_TIMEOUT_SLICES)
-
-    def _tick(self, slices_left: int) -> None:
-        if slices_left:
-            self._timer = self._task.get_loop().call_later(self._slice, self._tick, slices_left - 1)
-        else:
-            self._expired = self._task.cancel()
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._timer.cancel()
-        if self._expired and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise redis.TimeoutError(f"no answer within {self._slice * _TIMEOUT_SLICES:g} s")
 
 
 def _turns(count: int) -> SimpleQueue[None]:
@@ -76,13 +46,14 @@ class Link(ABC):
         self.timeout = timeout
         self.turns = PerProcess(lambda: _turns(min(max_threads, MAX_THREADS)))
         """Threads take one for each exchange, so that a burst of them queues instead of failing."""
+        self._watch = PerLoop(lambda: Watch(self.timeout))
         self._generation = 0
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
         if runtime.blocking:  # Its socket has the timeout.
             return await self._exchange(runtime, commands)
-        with _Patience(self.timeout):
+        with Patience(self._watch.get()):
             return await self._exchange(runtime, commands)
 
     @abstractmethod

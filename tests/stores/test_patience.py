@@ -1,0 +1,57 @@
+"""Exchanges share a timer at first, yet each has the whole timeout and no more."""
+
+import asyncio
+import selectors
+
+import pytest
+import redis
+
+from tests.support.internals import Patience, Watch
+
+
+class SkippingSelector(selectors.DefaultSelector):
+    """Moves a clock on instead of waiting."""
+
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "nothing is left to wake the loop"
+        self.now += timeout
+        return super().select(0)
+
+
+@pytest.fixture
+def run():
+    loop = asyncio.SelectorEventLoop(selector := SkippingSelector())
+    loop.time = lambda: selector.now
+    yield loop.run_until_complete
+    loop.close()
+
+
+def test_each_exchange_times_out_as_with_a_timeout_of_its_own(run):
+    starts, lengths = (0, 0.01, 0.09, 0.1, 0.11, 0.55, 7), (0, 0.05, 0.15, 0.99, 1.01, 60)
+
+    async def ending(bound, start, length):
+        await asyncio.sleep(start)
+        try:
+            await bound(asyncio.sleep(length))
+        except (TimeoutError, redis.TimeoutError):
+            return "timeout", round(asyncio.get_running_loop().time(), 6)
+        return "answer", round(asyncio.get_running_loop().time(), 6)
+
+    async def both():
+        watch = Watch(1)
+
+        async def patiently(work):
+            with Patience(watch):
+                await work
+
+        cases = [(start, length) for start in starts for length in lengths]
+        ours = asyncio.gather(*(ending(patiently, *case) for case in cases))
+        plain = asyncio.gather(*(ending(lambda work: asyncio.wait_for(work, 1), *case) for case in cases))
+        return await ours, await plain, watch.without_timer
+
+    ours, plain, left_over = run(both())
+    assert ours == plain
+    assert ("timeout", 1.09) in ours
+    assert not left_over
