@@ -25,13 +25,13 @@ from ratelimit._core.charges import (
     MAX_CHARGES,
     REQUIRED,
     Charge,
-    DecidedCharge,
     Group,
     Outcome,
     Vote,
     admits,
     check_group_size,
 )
+from ratelimit._core.decided import Decided
 from ratelimit._core.keys import (
     MAX_KEY_BYTES,
     SHARED_KEY,
@@ -105,7 +105,7 @@ __all__ = [
     "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_RUNS",
     "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHADOW", "SHARED_KEY",
     "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS",
-    "BareVerdict", "Charge", "Counts", "DecidedCharge", "Denial", "Failure", "Group", "Limit", "Mode",
+    "BareVerdict", "Charge", "Counts", "Decided", "Denial", "Failure", "Group", "Limit", "Mode",
     "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp", "RecordReply", "RecordRequest",
     "RecordStatus", "Result", "Rule", "Run", "State", "Summary", "Tallies", "Ticket", "Traffic", "Verdict",
     "Vote", "add_to", "admits", "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratelimit._base import BadValueError, StoreError
 from ratelimit._core.algorithms.step import LATEST, Mode
@@ -70,10 +70,6 @@ class Outcome:
     """Set when failure policies answered."""
     record: RecordReply | None = None
     """What became of the group's record."""
-
-
-DecidedCharge: TypeAlias = tuple[Charge, Verdict, Outcome]
-"""A charge by which a caller was allowed or denied, with its verdict and its group's outcome."""
 
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:

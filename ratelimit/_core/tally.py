@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ratelimit._core.algorithms.step import FORCE, TAKE
-from ratelimit._core.charges import Charge, DecidedCharge, Outcome, Vote
+from ratelimit._core.charges import Charge, Outcome, Vote
+from ratelimit._core.decided import Decided
 from ratelimit._core.sketch import Sketch
 from ratelimit._core.traffic import SHADOW, Counts, Denial, Summary, Traffic
 from ratelimit._core.verdicts import Verdict
@@ -19,6 +20,11 @@ class _Tally:
     used: dict[str, int] = field(default_factory=dict)
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     latest: dict[str, tuple[str, int, int, Charge]] = field(default_factory=dict)
+
+    def use(self, charges: Sequence[Charge]) -> None:
+        used = self.used
+        for charge in charges:
+            used[charge.key] = used.get(charge.key, 0) + charge.n
 
     def deny(self, charge: Charge, verdict: Verdict, outcome: Outcome) -> None:
         if charge.vote is Vote.ADVISORY:
@@ -52,20 +58,23 @@ class Tallies:
         """How many charges have been counted, which bounds the keys."""
         self._by_label: defaultdict[str, _Tally] = defaultdict(_Tally)
 
-    def count(self, decisions: Sequence[DecidedCharge]) -> None:
-        by_label = self._by_label
-        self.size += len(decisions)
-        for charge, verdict, outcome in decisions:
+    def count(self, decisions: Decided) -> None:
+        for limit, charges in decisions.granted.items():
+            tally = self._by_label[limit.label]
+            self.size += len(charges)
+            tally.allowed += len(charges)
+            tally.use(charges)
+        self.size += len(decisions.others)
+        for charge, verdict, outcome in decisions.others:
             if outcome.record and outcome.record.status:
                 continue  # Its request id has been decided before.
-            tally = by_label[charge.limit.label]
+            tally = self._by_label[charge.limit.label]
             if verdict.allowed:
                 tally.allowed += 1
             else:
                 tally.deny(charge, verdict, outcome)
             if charge.mode is FORCE or (charge.mode is TAKE and outcome.admitted and verdict.allowed):
-                used, key = tally.used, charge.key
-                used[key] = used.get(key, 0) + charge.n
+                tally.use((charge,))
 
     def summary(self) -> Summary:
         return {label: tally.traffic(self.tick) for label, tally in self._by_label.items()}

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ratelimit._core import Charge, DecidedCharge, Group, Outcome, Verdict
+from ratelimit._core import Charge, Decided, Group, Outcome, Verdict
 from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._stores import History
 
-Observer: TypeAlias = Callable[[Sequence[DecidedCharge]], None]
+Observer: TypeAlias = Callable[[Decided], None]
 """Sees every decision, before the denials of shadow limiters are excused."""
 
 
@@ -22,7 +22,7 @@ class Observers:
 
     def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
         if self._observers:
-            decisions = _decisions_in(groups, outcomes)
+            decisions = Decided(groups, outcomes)
             for observer in self._observers:
                 observer(decisions)
         for index, group in enumerate(groups) if self._has_shadows else ():
@@ -30,17 +30,6 @@ class Observers:
                 if charge.limit.shadow:
                     outcomes[index].verdicts = list(map(_excused, group.charges, outcomes[index].verdicts))
                     break
-
-
-def _decisions_in(groups: Sequence[Group], outcomes: Sequence[Outcome]) -> list[DecidedCharge]:
-    decisions = []
-    for place, group in enumerate(groups):
-        if not (group.record and group.record.amends):
-            outcome = outcomes[place]
-            for index, charge in enumerate(group.charges):
-                if charge.mode.is_decision:
-                    decisions.append((charge, outcome.verdicts[index], outcome))
-    return decisions
 
 
 def _excused(charge: Charge, verdict: Verdict) -> Verdict:

@@ -23,7 +23,7 @@ _HEAD = Struct(">4q")
 # A time, a total and a lift. Indexes start at 1.
 _ENTRY = Struct(">3q")
 _HEAD_SIZE, _SIZE = _HEAD.size, _ENTRY.size
-_pack_head, _head = _HEAD.pack, _HEAD.unpack_from
+_write_head, _head = _HEAD.pack_into, _HEAD.unpack_from
 _pack, _read = _ENTRY.pack, _ENTRY.unpack_from
 
 # Totals wrap, so that a key that is never idle cannot outgrow Lua's exact numbers.
@@ -57,7 +57,7 @@ def _total(log: bytearray, index: int) -> int:
 def _lift(log: bytearray, index: int, n: int) -> None:
     """Add n to every total up to that of `index`."""
     expires, base, dropped, last_lifted = _head(log)
-    log[:_HEAD_SIZE] = _pack_head(expires, (base + n) % _WRAP, dropped, max(last_lifted, dropped + index))
+    _write_head(log, 0, expires, (base + n) % _WRAP, dropped, max(last_lifted, dropped + index))
     while index > 0:
         time, total, lift = _read(log, _offset(index))
         _ENTRY.pack_into(log, _offset(index), time, total, (lift + n) % _WRAP)
@@ -86,7 +86,7 @@ def _keep_oldest(log: bytearray, units: int) -> None:
         _lift(log, index - span, -_read(log, _offset(index))[2])
         index += span
     expires, base, _, _ = _head(log)
-    log[:_HEAD_SIZE] = _pack_head(expires, base, dropped, min(last_lifted, dropped + cut - 1))
+    _write_head(log, 0, expires, base, dropped, min(last_lifted, dropped + cut - 1))
     del log[_offset(cut + 1) :]
     if cut:
         log[-_SIZE:] = _pack(_read(log, -_SIZE)[0], (base + units) % _WRAP, 0)
@@ -136,11 +136,11 @@ def step(
                 log += _pack(newest := stamp, (total + n) % _WRAP, 0)
             used += n
         else:
-            log[:_HEAD_SIZE] = _pack_head(expires, base, dropped, last_lifted)
+            _write_head(log, 0, expires, base, dropped, last_lifted)
             used -= _refund(log, used, n, at)
             (_, base, _, last_lifted), newest = _head(log), _read(log, -_SIZE)[0]
         expires = newest + period if used else now
-        log[:_HEAD_SIZE] = _pack_head(expires, base, dropped, last_lifted)
+        _write_head(log, 0, expires, base, dropped, last_lifted)
         n = gone = 0
 
     left = capacity - used

@@ -39,6 +39,7 @@ class Mode(IntEnum):
         """Whether the charge must fit to have any effect."""
         self.is_decision = self.name in ("LOOK", "TAKE", "FORCE")
         """Whether a caller is allowed or denied by its verdict."""
+        self.spends = self.name in ("TAKE", "FORCE")
         self.gives_back = self.name in ("REFUND", "UNDO")
         self.is_about_block = self.name in ("BLOCK", "UNBLOCK", "INSPECT")
         """No algorithm sees these. Their verdict has the usage, and as its wait what is left of a block."""
