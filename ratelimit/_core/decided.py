@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ratelimit._core.charges import Charge, Group, Outcome
+from ratelimit._core.charges import REQUIRED, Charge, Group, Outcome
 from ratelimit._core.limit import Limit
 from ratelimit._core.verdicts import Verdict
 
@@ -19,10 +19,10 @@ class Decided:
         for group, outcome in zip(groups, outcomes, strict=True):
             if (record := group.record) and record.amends:
                 continue
-            usual, verdicts = outcome.admitted and not (record or outcome.error), iter(outcome.verdicts)
-            for charge in group.charges:
-                verdict = next(verdicts)
-                if usual and verdict.allowed and charge.mode.spends:
+            usual, index = outcome.admitted and not (record or outcome.error), -1
+            for charge in group.charges:  # Most have only one, so `enumerate` would show.
+                index += 1
+                if usual and charge.vote is REQUIRED and charge.mode.spends:
                     granted[charge.limit].append(charge)
                 elif charge.mode.is_decision:
-                    self.others.append((charge, verdict, outcome))
+                    self.others.append((charge, outcome.verdicts[index], outcome))

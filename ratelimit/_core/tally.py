@@ -21,10 +21,12 @@ class _Tally:
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     latest: dict[str, tuple[str, int, int, Charge]] = field(default_factory=dict)
 
-    def use(self, charges: Sequence[Charge]) -> None:
-        used = self.used
+    def use(self, charges: Sequence[Charge]) -> int:
+        """Returns how many of the keys are new."""
+        known = len(used := self.used)
         for charge in charges:
             used[charge.key] = used.get(charge.key, 0) + charge.n
+        return len(used) - known
 
     def deny(self, charge: Charge, verdict: Verdict, outcome: Outcome) -> None:
         if charge.vote is Vote.ADVISORY:
@@ -55,15 +57,14 @@ class Tallies:
     def __init__(self, tick: int) -> None:
         self.tick = tick
         self.size = 0
-        """How many charges have been counted, which bounds the keys."""
+        """At least the number of keys."""
         self._by_label: defaultdict[str, _Tally] = defaultdict(_Tally)
 
     def count(self, decisions: Decided) -> None:
         for limit, charges in decisions.granted.items():
             tally = self._by_label[limit.label]
-            self.size += len(charges)
             tally.allowed += len(charges)
-            tally.use(charges)
+            self.size += tally.use(charges)
         self.size += len(decisions.others)
         for charge, verdict, outcome in decisions.others:
             if outcome.record and outcome.record.status:

@@ -10,16 +10,19 @@ from ratelimit.v1 import batch_service_pb2 as api
 from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, refusal_of
 
 
-def _item(item: api.BatchItem) -> BatchItem:
-    name, key, n = cost_in(item)
-    mode = LOOK if item.check else TAKE
-    return name, key, n, mode, read_options(item, mode)
+def _items(request: api.BatchServiceBatchRequest) -> list[BatchItem]:
+    items = []
+    for item in request.items[:]:
+        name, key, n = cost_in(item)
+        mode = LOOK if item.check else TAKE
+        items.append((name, key, n, mode, read_options(item, mode)))
+    return items
 
 
 def _batch(scope: Scope, request: api.BatchServiceBatchRequest) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
-    groups, answers = plan_batch(scope.planner, items := [_item(item) for item in request.items[:]])
+    groups, answers = plan_batch(scope.planner, items := _items(request))
 
     def respond(response: api.BatchServiceBatchResponse, outcomes: Sequence[Outcome]) -> None:
         add = response.answers.add
