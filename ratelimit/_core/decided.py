@@ -19,9 +19,11 @@ class Decided:
         for group, outcome in zip(groups, outcomes, strict=True):
             if (record := group.record) and record.amends:
                 continue
-            usual, index = outcome.admitted and not (record or outcome.error), -1
-            for charge in group.charges:  # Most have only one, so `enumerate` would show.
+            usual = outcome.admitted and not (record or outcome.error)
+            index = -1  # Most groups have one charge, for which `enumerate` is slow to set up.
+            for charge in group.charges:
                 index += 1
+                # A group is admitted only if all its required charges were allowed.
                 if usual and charge.vote is REQUIRED and charge.mode.spends:
                     granted[charge.limit].append(charge)
                 elif charge.mode.is_decision:

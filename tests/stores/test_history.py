@@ -1,11 +1,12 @@
 """The history in Redis: shared by processes, bounded, expiring, and never counted twice."""
 
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimit import EmbeddedClient
+from ratelimit import EmbeddedClient, ManualClock, MemoryStore
 from ratelimit_client import Client
 from tests.support.backends import refusing_scripts
 from tests.support.internals import BLOCKING, CAPACITY, backend_of, run_sync, shared_history_module
@@ -70,6 +71,24 @@ def test_a_flood_of_keys_leaves_a_bounded_record_that_has_the_heavy_key(stores, 
     assert (first.key, first.denied) == ("heavy", 120)
     assert 0 < first.denied_error < 12_000 / CAPACITY
     assert len(others) < 3 * CAPACITY
+
+
+@pytest.mark.parametrize("n", [1, 2], ids=["granted", "denied"])
+def test_new_keys_in_one_instant_do_not_pile_up_in_the_process(n):
+    client = EmbeddedClient(CONFIG, store=MemoryStore(max_keys=100, clock=ManualClock()))
+    api = client.keyed("api")
+
+    def bytes_held_after(keys):
+        assert {api.take(f"{key:0500}", n).allowed for key in keys} == {n == 1}
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before = bytes_held_after(range(5000))
+        growth = bytes_held_after(range(5000, 17_500)) - before
+    finally:
+        tracemalloc.stop()
+    assert growth < 12_500 * 500 / 3
 
 
 def test_what_an_outage_held_back_arrives_once_and_rubbish_is_skipped(stores, prefix):
