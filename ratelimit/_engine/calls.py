@@ -30,8 +30,7 @@ def key_in(message: Any) -> str:
 
 
 def cost_in(message: Any) -> Cost:
-    key = message.key or key_in(message)  # Spares a call for each item of a batch.
-    return message.limiter, key, message.n if message.HasField("n") else 1
+    return message.limiter, key_in(message), message.n if message.HasField("n") else 1
 
 
 def check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> str:
