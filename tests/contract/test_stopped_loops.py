@@ -55,23 +55,37 @@ def test_a_later_wait_gets_the_room_and_the_abandoned_waiters_are_forgotten(
 
 
 def test_those_already_in_line_move_up_in_order_when_the_loop_closes(limiter, build, other_loop, clock):
-    leave_waiting(other_loop, build(aio), 3)
+    leave_waiting(other_loop, build(aio))
 
-    def queue_up():
-        clock.advance(2 * TURN)  # Room for two, but not for the first in line.
+    # This blocks the loop, so its task stays first in line but cannot renew its ticket, which lapses.
+    async def queue_up():
+        clock.advance(2 * TURN)
         for count in (1, 2, 3, 4):
             waiters.append(limiter.start_wait())
-            asleep(count + 1)
+            asleep(count)
         waiters.pop(0).cancel()  # The next must take over its watch.
+        asleep(3)
+        other_loop.stop()  # Before its task gets another turn.
 
     waiters = []
-    other_loop.run_until_complete(asyncio.to_thread(queue_up))
+    other_loop.run_until_complete(queue_up())
     other_loop.close()
     assert waiters[0].result()
     assert waiters[1].result()
     asleep(1)
     clock.advance(TURN)
     assert waiters[2].result()
+
+
+def test_an_abandoned_ticket_holds_its_place_until_it_lapses(limiter, build, other_loop, clock):
+    clock.advance(TURN)  # Room for one, but not for the first in line.
+    leave_waiting(other_loop, build(aio), 3)
+    other_loop.close()
+    clock.advance(1.4)
+    with pytest.raises(ratelimit.WaitTimeoutError):
+        limiter.wait(timeout=0, priority=-1)
+    clock.advance(0.1)
+    assert limiter.wait(timeout=0, priority=-1)
 
 
 def test_a_waiter_on_a_paused_loop_is_passed_and_goes_on_when_it_runs_again(
