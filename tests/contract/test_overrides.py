@@ -100,7 +100,7 @@ def test_an_override_outlasts_resets_and_an_earlier_expiry_until_it_is_cleared(s
     api = client.keyed(name)
     api.reset("key")
     api.reset_all()
-    assert [(one.key, one.expires_at) for one in client.list_overrides()] == [(None, None), ("key", None)]
+    assert [(one.key, one.expires_at) for one in client.list_overrides(name)] == [(None, None), ("key", None)]
     assert [api.check("key").limit, client.limiter(name).check().limit] == [70, 70]
     assert [client.clear_override(name, "key"), client.clear_override(name, "key")] == [True, False]
     assert api.check("key").limit == 10
