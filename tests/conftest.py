@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -29,6 +30,13 @@ def no_poller_noise():
     That does no harm, but would land in the log of whichever test is running.
     """
     logging.getLogger("asyncio").addFilter(lambda record: "PollerCompletionQueue" not in record.getMessage())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_long_collections():
+    """A full collection of the whole suite's objects can take seconds, and outlast a test's real timeout."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

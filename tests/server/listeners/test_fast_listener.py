@@ -554,7 +554,6 @@ def test_connections_and_refused_calls_leave_no_reference_cycles(store, request)
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
-        gc.unfreeze()
     assert {kind for kind in kinds if kind.__module__.startswith(("ratelimit", "ngh2"))} == set()
 
 
