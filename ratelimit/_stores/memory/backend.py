@@ -184,11 +184,7 @@ class MemoryBackend(Backend):
                 ):
                     outcomes.append(self._decide_group(group, now))
                 else:
-                    verdict = (  # While no key is blocked, `step` would only pass a decision on.
-                        named(self._count(charge.limit, charge.key, charge.n, charge.mode, charge.at, now))
-                        if now >= self._blocked_until and charge.mode.is_decision
-                        else self.step(now, charge, charge.n, charge.mode)
-                    )
+                    verdict = self.step(now, charge, charge.n, charge.mode)
                     admitted = verdict.allowed if charge.vote is REQUIRED else admits(charges, [verdict])
                     outcomes.append(Outcome(admitted, [verdict], now))
         return outcomes
