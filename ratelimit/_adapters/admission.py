@@ -5,7 +5,6 @@ they can be given back if a later one denies. A limit with `count_if` stays rese
 """
 
 import asyncio
-import functools
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from ratelimit._adapters.headers import Quota
 from ratelimit._adapters.request_limiter import outcome
 from ratelimit._adapters.user_input import is_async
 from ratelimit._base import SECOND, BadValueError, InvalidRequestError
-from ratelimit._core import TAKE, UNLIMITED, Limit, MultiResult, Verdict, build_rule, verdict_of
-from ratelimit._engine import CallOptions, Cost, Engine, StoreEngine
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._core import TAKE, UNLIMITED, MultiResult, Verdict, verdict_of
+from ratelimit._engine import CallOptions, Cost, Engine
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
 
 T = TypeVar("T")
 
@@ -28,21 +27,8 @@ _SOON: Final = SECOND
 _log = logging.getLogger("ratelimit")
 
 
-@functools.lru_cache(maxsize=256)
-def _serves(engine: Engine, blocking: bool) -> bool:
-    """A store that was given a redis-py client serves only that client's kind of caller."""
-    try:
-        if isinstance(engine, StoreEngine):
-            engine.backend.check(
-                Limit("any", build_rule("fixed_window", 1, 1)), BLOCKING if blocking else ASYNCIO
-            )
-    except ValueError:
-        return False
-    return True
-
-
 def check_blocking(engine: Engine) -> None:
-    if not _serves(engine, blocking=True):
+    if not engine.serves(BLOCKING):
         raise BadValueError("sync code cannot use a store with an async Redis client; give the store a URL")
 
 
@@ -52,7 +38,7 @@ def _run(
     """Call an engine's method, in a thread if it would block the loop."""
     if runtime.blocking:
         check_blocking(engine)
-    elif not _serves(engine, blocking=False):
+    elif not engine.serves(runtime):
         return asyncio.to_thread(lambda: run_sync(verb(BLOCKING, *arguments)))
     return verb(runtime, *arguments)
 

@@ -75,6 +75,10 @@ class Engine(ABC):
     def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
         """Equal for all calls in this process that would charge the same counters under the same rules."""
 
+    def serves(self, runtime: Runtime) -> bool:
+        """Whether it can be called on this runtime."""
+        return True
+
     def shortcut(self, name: str) -> Shortcut | None:
         """A quicker `decide` for calls without options, if this limiter has one."""
         return None

@@ -56,6 +56,9 @@ class StoreEngine(Engine):
                 self.backend.report(StoreError(f"cannot follow changes to overrides: {error}"))
             self._overrides_due = now + _OVERRIDE_AGE
 
+    def serves(self, runtime: Runtime) -> bool:
+        return self.backend.serves(runtime)
+
     def _home(self, limit: Limit) -> Backend:
         return self.backend
 

@@ -65,6 +65,10 @@ class Backend(ABC):
     def fall_back(self, group: Group, error: StoreError) -> Outcome:
         """Answer by the limits' failure policies, without asking the store."""
 
+    def serves(self, runtime: Runtime) -> bool:
+        """A store that was given a redis-py client serves only that client's kind of caller."""
+        return True
+
     def check(self, limit: Limit, runtime: Runtime) -> None:  # noqa: B027
         """Raise ValueError if this store cannot serve such a limiter."""
 

@@ -101,13 +101,16 @@ class RedisBackend(Backend):
     def breakers(self) -> dict[str, bool]:
         return {node.link.name: node.breaker.get().is_open for node in self._topology.nodes()}
 
+    def serves(self, runtime: Runtime) -> bool:
+        return not isinstance(self._topology, GivenClient) or self._topology.blocking == runtime.blocking
+
     def check(self, limit: Limit, runtime: Runtime) -> None:
         if not limit.name:
             raise BadValueError("a limiter on Redis needs a name=, under which processes share it")
         if limit.rule.algorithm is not BUCKET and 0 < limit.rule.period < SECOND // 1000:
             raise BadValueError("a window on Redis must be at least 1 ms long")
-        if isinstance(self._topology, GivenClient) and self._topology.blocking != runtime.blocking:
-            kind = "sync" if self._topology.blocking else "async"
+        if not self.serves(runtime):
+            kind = "async" if runtime.blocking else "sync"
             raise BadValueError(f"a store with a {kind} client serves only {kind} limiters")
 
     def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
