@@ -26,10 +26,11 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 class Signal(Protocol):
     """A flag that one sleeper waits for and any thread may raise."""
 
-    raised: bool
     loop: asyncio.AbstractEventLoop | None
     """The sleeper's event loop, or None for a thread."""
 
+    @property
+    def raised(self) -> bool: ...
     def set(self) -> None: ...
     def clear(self) -> None: ...
     async def wait(self, seconds: float) -> None: ...
@@ -48,15 +49,16 @@ class _ThreadSignal:
     loop: asyncio.AbstractEventLoop | None = None
 
     def __init__(self) -> None:
-        self.raised = False
         self._event = threading.Event()
 
+    @property
+    def raised(self) -> bool:
+        return self._event.is_set()
+
     def set(self) -> None:
-        self.raised = True
         self._event.set()
 
     def clear(self) -> None:
-        self.raised = False
         self._event.clear()
 
     async def wait(self, seconds: float) -> None:
