@@ -111,7 +111,7 @@ class RedisBackend(Backend):
             raise BadValueError("a window on Redis must be at least 1 ms long")
         if not self.serves(runtime):
             kind = "async" if runtime.blocking else "sync"
-            raise BadValueError(f"a store with a {kind} client serves only {kind} limiters")
+            raise BadValueError(f"a store whose client is {kind} serves only {kind} limiters")
 
     def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if runtime.blocking:

@@ -324,5 +324,5 @@ def test_a_users_own_client_does_everything_that_a_url_does(mode, options, redis
 @pytest.mark.parametrize(("given", "used"), [MODES, MODES[::-1]])
 def test_a_client_of_the_wrong_kind_is_a_mistake_that_never_fails_open(given, used, redis_server, loop):
     store = redis_store(own_client(given, redis_server))
-    with pytest.raises((ValueError, TypeError, RateLimitError), match="sync"):
+    with pytest.raises((ValueError, TypeError, RateLimitError), match=f"only {given} limiters"):
         loop.call(DAILY.build(MODULES[used], store=store, name="api").take, "key")
