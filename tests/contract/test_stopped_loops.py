@@ -83,7 +83,7 @@ def test_an_abandoned_ticket_holds_its_place_until_it_lapses(limiter, build, oth
     other_loop.close()
     clock.advance(1.4)
     with pytest.raises(ratelimit.WaitTimeoutError):
-        limiter.wait(timeout=0, priority=-1)
+        limiter.wait(timeout=0, priority=-2)  # Below the next, in case this ticket is handed in late.
     clock.advance(0.1)
     assert limiter.wait(timeout=0, priority=-1)
 
