@@ -68,10 +68,8 @@ class RedisBackend(Backend):
         self._batcher = PerLoop(lambda: CallBatcher(partial(self.decide_together, ASYNCIO)))
         self.clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
-        only_async = isinstance(self._topology, GivenClient) and not self._topology.blocking
-        self.history = SharedHistory(
-            self.overrides.now, self._router, self._keyspace, ASYNCIO if only_async else BLOCKING
-        )
+        background = BLOCKING if self.serves(BLOCKING) else ASYNCIO
+        self.history = SharedHistory(self.overrides.now, self._router, self._keyspace, background)
 
     def _test_time(self) -> int:
         return nanoseconds_of(self.clock)() // 1000 if self.clock else 0
