@@ -545,7 +545,7 @@ def test_connections_and_refused_calls_leave_no_reference_cycles(store, request)
 
     server = request.getfixturevalue(store)
     visit()
-    gc.freeze()  # The rest of the suite's objects would only slow the search.
+    gc.freeze()  # Leaves out the garbage of earlier tests, and of the first visit.
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         visit()
