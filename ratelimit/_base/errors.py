@@ -1,6 +1,6 @@
 """Errors are for misuse and failure. A denial is never one."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from ratelimit._core import Result
@@ -46,6 +46,21 @@ class WaitCancelledError(RateLimitError):
 
 class StoreError(RateLimitError):
     """The store could not be asked, or could not do what it was asked."""
+
+    is_outage: ClassVar[bool] = True
+    """Only an outage may fail open."""
+
+
+class OverloadedError(StoreError):
+    """The store is up, but there is more work than can be done in time or kept in memory."""
+
+    is_outage = False
+
+
+class StoreRefusedError(StoreError):
+    """The store answers, and refuses to serve: the password is wrong, say. Waiting will not help."""
+
+    is_outage = False
 
 
 class ResetAllUnsupportedError(StoreError):

@@ -7,7 +7,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 
 from ratelimit._base import StoreError
 
-Reason: TypeAlias = Literal["limit", "blocked", "concurrency", "never", "queue", "outage"]
+Reason: TypeAlias = Literal["limit", "blocked", "concurrency", "never", "queue", "outage", "overload"]
 
 
 class Failure(NamedTuple):

@@ -27,6 +27,7 @@ _BECAUSE: Final = {
     "never": "a cost above the limit",
     "queue": "others were waiting ahead",
     "outage": "the store could not be asked",
+    "overload": "too many calls to decide in time",
     SHADOW: "in shadow, so not enforced",
 }
 

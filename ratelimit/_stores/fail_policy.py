@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final, TypeAlias
 
-from ratelimit._base import SECOND, BadValueError, StoreError
-from ratelimit._core import LOOK, REQUIRED, TAKE, Failure, Group, Outcome, Verdict, admits, never
+from ratelimit._base import SECOND, BadValueError, OverloadedError, StoreError
+from ratelimit._core import LOOK, REQUIRED, TAKE, Failure, Group, Limit, Outcome, Verdict, admits, never
 
 ErrorHandler: TypeAlias = Callable[[StoreError], object]
 
@@ -20,15 +20,28 @@ _log = logging.getLogger("ratelimit")
 
 def blind_verdict(fail: str, limit: int, error: StoreError) -> Verdict:
     """The answer of `fail="open"` or `fail="closed"`, which know nothing of what is left."""
-    if fail == "closed":
+    if isinstance(error, OverloadedError):  # It will pass, so a waiter need not give up.
+        return Verdict(
+            False, limit, wait=_RETRY_HINT, reason="overload", failure=Failure(error, closed=False)
+        )
+    if fail == "closed" or not error.is_outage:
         return Verdict(False, limit, wait=_RETRY_HINT, reason="outage", failure=Failure(error, closed=True))
     return Verdict(True, limit, failure=Failure(error, closed=False))
+
+
+def _stand_in(limit: Limit, error: StoreError) -> Limit | None:
+    """What counts in this process in place of `limit`. Units that are held here could not be settled."""
+    counts_whole = limit.fail == "open" and not (error.is_outage or limit.is_concurrency)
+    return limit if counts_whole else limit.fallback
 
 
 def fall_back(
     group: Group, error: StoreError, decide_locally: Callable[[list[Group]], list[Outcome]]
 ) -> Outcome:
-    """Answer each charge by its limit's policy. Those that fail to `local` are still all or nothing."""
+    """Answer each charge by its limit's policy. Those that count locally are still all or nothing.
+
+    `open` is for outages alone. Under any other failure, such a limit is counted in this process.
+    """
     charges = group.charges
     answers: dict[int, Verdict] = {}
     # A settlement or a block is reported as failed and may be sent again, so no stand-in may apply it.
@@ -37,14 +50,14 @@ def fall_back(
         capacity = charge.limit.rule.capacity
         if charge.n > capacity and charge.mode.asks and not charge.count_if_denied:
             answers[index] = never(capacity)
-        elif charge.limit.fallback is None or settles or charge.mode.is_about_block:
+        elif _stand_in(charge.limit, error) is None or settles or charge.mode.is_about_block:
             answers[index] = blind_verdict(charge.limit.fail, capacity, error)
 
     refused = any(charges[index].vote is REQUIRED and not answer.allowed for index, answer in answers.items())
     stand_ins = {
         index: replace(charge, limit=limit, mode=LOOK if refused and charge.mode is TAKE else charge.mode)
         for index, charge in enumerate(charges)
-        if index not in answers and (limit := charge.limit.fallback)
+        if index not in answers and (limit := _stand_in(charge.limit, error))
     }
     if stand_ins:
         (outcome,) = decide_locally([Group(list(stand_ins.values()))])

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _FailPolicy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FailPolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailPolicy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FAIL_POLICY_UNSPECIFIED: _FailPolicy.ValueType  # 0
+    """Never sent."""
+    FAIL_POLICY_OPEN: _FailPolicy.ValueType  # 1
+    """Allow the call."""
+    FAIL_POLICY_CLOSED: _FailPolicy.ValueType  # 2
+    """Deny the call."""
+    FAIL_POLICY_LOCAL: _FailPolicy.ValueType  # 3
+    """Count the call in the process that is cut off."""
+
+class FailPolicy(_FailPolicy, metaclass=_FailPolicyEnumTypeWrapper):
+    """What answers when the counts cannot be reached."""
+
+FAIL_POLICY_UNSPECIFIED: FailPolicy.ValueType  # 0
+"""Never sent."""
+FAIL_POLICY_OPEN: FailPolicy.ValueType  # 1
+"""Allow the call."""
+FAIL_POLICY_CLOSED: FailPolicy.ValueType  # 2
+"""Deny the call."""
+FAIL_POLICY_LOCAL: FailPolicy.ValueType  # 3
+"""Count the call in the process that is cut off."""
+Global___FailPolicy: _TypeAlias = FailPolicy  # noqa: Y015
+
 class _Reason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -28,7 +56,7 @@ class _Reason:
 class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     REASON_UNSPECIFIED: _Reason.ValueType  # 0
-    """The call was allowed, or the server does not say."""
+    """The call was allowed."""
     REASON_LIMIT: _Reason.ValueType  # 1
     """The limit has no room at present."""
     REASON_BLOCKED: _Reason.ValueType  # 2
@@ -41,12 +69,16 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """There is room, but it is set aside for others who are waiting ahead."""
     REASON_OUTAGE: _Reason.ValueType  # 6
     """The store could not be asked, and the failure policy denied."""
+    REASON_OVERLOAD: _Reason.ValueType  # 7
+    """There were more calls than could be decided in time. Ask again after
+    `retry_after`.
+    """
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call was denied."""
 
 REASON_UNSPECIFIED: Reason.ValueType  # 0
-"""The call was allowed, or the server does not say."""
+"""The call was allowed."""
 REASON_LIMIT: Reason.ValueType  # 1
 """The limit has no room at present."""
 REASON_BLOCKED: Reason.ValueType  # 2
@@ -59,6 +91,10 @@ REASON_QUEUE: Reason.ValueType  # 5
 """There is room, but it is set aside for others who are waiting ahead."""
 REASON_OUTAGE: Reason.ValueType  # 6
 """The store could not be asked, and the failure policy denied."""
+REASON_OVERLOAD: Reason.ValueType  # 7
+"""There were more calls than could be decided in time. Ask again after
+`retry_after`.
+"""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final
@@ -81,6 +117,7 @@ class Result(_message.Message):
     FAILED_CLOSED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DENIED_BY_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Whether the units were admitted or, for a check, would have been."""
     limit: _builtins.int
@@ -92,13 +129,13 @@ class Result(_message.Message):
     after its charge; a check and a denial report the untouched balance.
     """
     degraded: _builtins.bool
-    """The store could not be asked, so the limiter's failure policy answered."""
+    """The store could not be asked, or not in time, so this answer is a guess."""
     failed_closed: _builtins.bool
     """This denial came from the policy `fail: closed` and not from a count, so a
     client that is waiting should give up. Implies `degraded`.
     """
     reason: Global___Reason.ValueType
-    """Why it was denied. Unspecified when allowed, and from an older server."""
+    """Why it was denied. Unspecified when allowed."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
         """How long until the same call succeeds, if nobody else takes units meanwhile.
@@ -117,6 +154,12 @@ class Result(_message.Message):
     def denied_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """On a denial, the limiter's name."""
 
+    @_builtins.property
+    def terms(self) -> Global___Terms:
+        """The limit that judged the call. A client that keeps this can go on by the
+        same terms while it cannot reach the server.
+        """
+
     def __init__(
         self,
         *,
@@ -129,11 +172,50 @@ class Result(_message.Message):
         failed_closed: _builtins.bool = ...,
         reason: Global___Reason.ValueType = ...,
         denied_by: _abc.Iterable[_builtins.str] | None = ...,
+        terms: Global___Terms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["reset_at", b"reset_at", "retry_after", b"retry_after"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reset_at", b"reset_at", "retry_after", b"retry_after", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "degraded", b"degraded", "denied_by", b"denied_by", "failed_closed", b"failed_closed", "limit", b"limit", "reason", b"reason", "remaining", b"remaining", "reset_at", b"reset_at", "retry_after", b"retry_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "degraded", b"degraded", "denied_by", b"denied_by", "failed_closed", b"failed_closed", "limit", b"limit", "reason", b"reason", "remaining", b"remaining", "reset_at", b"reset_at", "retry_after", b"retry_after", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Terms(_message.Message):
+    """What a limit is, beside its size in `Result.limit`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    REFILL_TIME_FIELD_NUMBER: _builtins.int
+    FAIL_FIELD_NUMBER: _builtins.int
+    LOCAL_SHARE_FIELD_NUMBER: _builtins.int
+    algorithm: _builtins.str
+    """As in the configuration, such as "token_bucket" or "concurrency"."""
+    fail: Global___FailPolicy.ValueType
+    """What answers in an outage."""
+    local_share: _builtins.float
+    """Under FAIL_POLICY_LOCAL, the part of the limit that one process may admit."""
+    @_builtins.property
+    def refill_time(self) -> _duration_pb2.Duration:
+        """How long all of `Result.limit` takes to come back: a window's length, or the
+        time in which a bucket refills. Unset for a limit on concurrency.
+        """
+
+    def __init__(
+        self,
+        *,
+        algorithm: _builtins.str = ...,
+        refill_time: _duration_pb2.Duration | None = ...,
+        fail: Global___FailPolicy.ValueType = ...,
+        local_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["refill_time", b"refill_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fail", b"fail", "local_share", b"local_share", "refill_time", b"refill_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terms: _TypeAlias = Terms  # noqa: Y015

@@ -8,7 +8,7 @@ import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 const ENCODER = /^ {2}encode\(\s*message: (\w+),[^{]*\{$/gm;
 
 // A field that a message gains is optional, so that code which writes that message out still compiles.
-const LATER_FIELD = /^ {2}(ticket|reason|deniedBy):/gm;
+const LATER_FIELD = /^ {2}(ticket|reason|deniedBy|terms):/gm;
 
 for (const name of readdirSync("src/gen", { recursive: true }).filter((name) => name.endsWith(".ts"))) {
   const code = readFileSync(`src/gen/${name}`, "utf8")

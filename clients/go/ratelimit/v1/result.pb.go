@@ -23,11 +23,68 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What answers when the counts cannot be reached.
+type FailPolicy int32
+
+const (
+	// Never sent.
+	FailPolicy_FAIL_POLICY_UNSPECIFIED FailPolicy = 0
+	// Allow the call.
+	FailPolicy_FAIL_POLICY_OPEN FailPolicy = 1
+	// Deny the call.
+	FailPolicy_FAIL_POLICY_CLOSED FailPolicy = 2
+	// Count the call in the process that is cut off.
+	FailPolicy_FAIL_POLICY_LOCAL FailPolicy = 3
+)
+
+// Enum value maps for FailPolicy.
+var (
+	FailPolicy_name = map[int32]string{
+		0: "FAIL_POLICY_UNSPECIFIED",
+		1: "FAIL_POLICY_OPEN",
+		2: "FAIL_POLICY_CLOSED",
+		3: "FAIL_POLICY_LOCAL",
+	}
+	FailPolicy_value = map[string]int32{
+		"FAIL_POLICY_UNSPECIFIED": 0,
+		"FAIL_POLICY_OPEN":        1,
+		"FAIL_POLICY_CLOSED":      2,
+		"FAIL_POLICY_LOCAL":       3,
+	}
+)
+
+func (x FailPolicy) Enum() *FailPolicy {
+	p := new(FailPolicy)
+	*p = x
+	return p
+}
+
+func (x FailPolicy) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FailPolicy) Descriptor() protoreflect.EnumDescriptor {
+	return file_ratelimit_v1_result_proto_enumTypes[0].Descriptor()
+}
+
+func (FailPolicy) Type() protoreflect.EnumType {
+	return &file_ratelimit_v1_result_proto_enumTypes[0]
+}
+
+func (x FailPolicy) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FailPolicy.Descriptor instead.
+func (FailPolicy) EnumDescriptor() ([]byte, []int) {
+	return file_ratelimit_v1_result_proto_rawDescGZIP(), []int{0}
+}
+
 // Why a call was denied.
 type Reason int32
 
 const (
-	// The call was allowed, or the server does not say.
+	// The call was allowed.
 	Reason_REASON_UNSPECIFIED Reason = 0
 	// The limit has no room at present.
 	Reason_REASON_LIMIT Reason = 1
@@ -41,6 +98,9 @@ const (
 	Reason_REASON_QUEUE Reason = 5
 	// The store could not be asked, and the failure policy denied.
 	Reason_REASON_OUTAGE Reason = 6
+	// There were more calls than could be decided in time. Ask again after
+	// `retry_after`.
+	Reason_REASON_OVERLOAD Reason = 7
 )
 
 // Enum value maps for Reason.
@@ -53,6 +113,7 @@ var (
 		4: "REASON_NEVER",
 		5: "REASON_QUEUE",
 		6: "REASON_OUTAGE",
+		7: "REASON_OVERLOAD",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED": 0,
@@ -62,6 +123,7 @@ var (
 		"REASON_NEVER":       4,
 		"REASON_QUEUE":       5,
 		"REASON_OUTAGE":      6,
+		"REASON_OVERLOAD":    7,
 	}
 )
 
@@ -76,11 +138,11 @@ func (x Reason) String() string {
 }
 
 func (Reason) Descriptor() protoreflect.EnumDescriptor {
-	return file_ratelimit_v1_result_proto_enumTypes[0].Descriptor()
+	return file_ratelimit_v1_result_proto_enumTypes[1].Descriptor()
 }
 
 func (Reason) Type() protoreflect.EnumType {
-	return &file_ratelimit_v1_result_proto_enumTypes[0]
+	return &file_ratelimit_v1_result_proto_enumTypes[1]
 }
 
 func (x Reason) Number() protoreflect.EnumNumber {
@@ -89,7 +151,7 @@ func (x Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Reason.Descriptor instead.
 func (Reason) EnumDescriptor() ([]byte, []int) {
-	return file_ratelimit_v1_result_proto_rawDescGZIP(), []int{0}
+	return file_ratelimit_v1_result_proto_rawDescGZIP(), []int{1}
 }
 
 // One decision, with what a caller needs to set rate-limit headers or to try again.
@@ -115,15 +177,18 @@ type Result struct {
 	// For fixed_window and sliding_window_counter, the end of the current window.
 	// For a sliding_window denial, when the call would fit. Otherwise unset.
 	ResetAt *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=reset_at,json=resetAt,proto3" json:"reset_at,omitempty"`
-	// The store could not be asked, so the limiter's failure policy answered.
+	// The store could not be asked, or not in time, so this answer is a guess.
 	Degraded bool `protobuf:"varint,6,opt,name=degraded,proto3" json:"degraded,omitempty"`
 	// This denial came from the policy `fail: closed` and not from a count, so a
 	// client that is waiting should give up. Implies `degraded`.
 	FailedClosed bool `protobuf:"varint,7,opt,name=failed_closed,json=failedClosed,proto3" json:"failed_closed,omitempty"`
-	// Why it was denied. Unspecified when allowed, and from an older server.
+	// Why it was denied. Unspecified when allowed.
 	Reason Reason `protobuf:"varint,8,opt,name=reason,proto3,enum=ratelimit.v1.Reason" json:"reason,omitempty"`
 	// On a denial, the limiter's name.
-	DeniedBy      []string `protobuf:"bytes,9,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
+	DeniedBy []string `protobuf:"bytes,9,rep,name=denied_by,json=deniedBy,proto3" json:"denied_by,omitempty"`
+	// The limit that judged the call. A client that keeps this can go on by the
+	// same terms while it cannot reach the server.
+	Terms         *Terms `protobuf:"bytes,10,opt,name=terms,proto3" json:"terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -221,11 +286,92 @@ func (x *Result) GetDeniedBy() []string {
 	return nil
 }
 
+func (x *Result) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
+// What a limit is, beside its size in `Result.limit`.
+type Terms struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in the configuration, such as "token_bucket" or "concurrency".
+	Algorithm string `protobuf:"bytes,1,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
+	// How long all of `Result.limit` takes to come back: a window's length, or the
+	// time in which a bucket refills. Unset for a limit on concurrency.
+	RefillTime *durationpb.Duration `protobuf:"bytes,2,opt,name=refill_time,json=refillTime,proto3" json:"refill_time,omitempty"`
+	// What answers in an outage.
+	Fail FailPolicy `protobuf:"varint,3,opt,name=fail,proto3,enum=ratelimit.v1.FailPolicy" json:"fail,omitempty"`
+	// Under FAIL_POLICY_LOCAL, the part of the limit that one process may admit.
+	LocalShare    float64 `protobuf:"fixed64,4,opt,name=local_share,json=localShare,proto3" json:"local_share,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Terms) Reset() {
+	*x = Terms{}
+	mi := &file_ratelimit_v1_result_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Terms) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Terms) ProtoMessage() {}
+
+func (x *Terms) ProtoReflect() protoreflect.Message {
+	mi := &file_ratelimit_v1_result_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Terms.ProtoReflect.Descriptor instead.
+func (*Terms) Descriptor() ([]byte, []int) {
+	return file_ratelimit_v1_result_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Terms) GetAlgorithm() string {
+	if x != nil {
+		return x.Algorithm
+	}
+	return ""
+}
+
+func (x *Terms) GetRefillTime() *durationpb.Duration {
+	if x != nil {
+		return x.RefillTime
+	}
+	return nil
+}
+
+func (x *Terms) GetFail() FailPolicy {
+	if x != nil {
+		return x.Fail
+	}
+	return FailPolicy_FAIL_POLICY_UNSPECIFIED
+}
+
+func (x *Terms) GetLocalShare() float64 {
+	if x != nil {
+		return x.LocalShare
+	}
+	return 0
+}
+
 var File_ratelimit_v1_result_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"\n" +
-	"\x19ratelimit/v1/result.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x02\n" +
+	"\x19ratelimit/v1/result.proto\x12\fratelimit.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x03\n" +
 	"\x06Result\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12\x14\n" +
 	"\x05limit\x18\x02 \x01(\x03R\x05limit\x12\x1c\n" +
@@ -236,7 +382,22 @@ const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"\bdegraded\x18\x06 \x01(\bR\bdegraded\x12#\n" +
 	"\rfailed_closed\x18\a \x01(\bR\ffailedClosed\x12,\n" +
 	"\x06reason\x18\b \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
-	"\tdenied_by\x18\t \x03(\tR\bdeniedBy*\x95\x01\n" +
+	"\tdenied_by\x18\t \x03(\tR\bdeniedBy\x12)\n" +
+	"\x05terms\x18\n" +
+	" \x01(\v2\x13.ratelimit.v1.TermsR\x05terms\"\xb0\x01\n" +
+	"\x05Terms\x12\x1c\n" +
+	"\talgorithm\x18\x01 \x01(\tR\talgorithm\x12:\n" +
+	"\vrefill_time\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"refillTime\x12,\n" +
+	"\x04fail\x18\x03 \x01(\x0e2\x18.ratelimit.v1.FailPolicyR\x04fail\x12\x1f\n" +
+	"\vlocal_share\x18\x04 \x01(\x01R\n" +
+	"localShare*n\n" +
+	"\n" +
+	"FailPolicy\x12\x1b\n" +
+	"\x17FAIL_POLICY_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10FAIL_POLICY_OPEN\x10\x01\x12\x16\n" +
+	"\x12FAIL_POLICY_CLOSED\x10\x02\x12\x15\n" +
+	"\x11FAIL_POLICY_LOCAL\x10\x03*\xaa\x01\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fREASON_LIMIT\x10\x01\x12\x12\n" +
@@ -244,7 +405,8 @@ const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"\x12REASON_CONCURRENCY\x10\x03\x12\x10\n" +
 	"\fREASON_NEVER\x10\x04\x12\x10\n" +
 	"\fREASON_QUEUE\x10\x05\x12\x11\n" +
-	"\rREASON_OUTAGE\x10\x06BQ\n" +
+	"\rREASON_OUTAGE\x10\x06\x12\x13\n" +
+	"\x0fREASON_OVERLOAD\x10\aBQ\n" +
 	"\fratelimit.v1B\vResultProtoP\x01Z2ratelimit-grpc/clients/go/ratelimit/v1;ratelimitv1b\x06proto3"
 
 var (
@@ -259,23 +421,28 @@ func file_ratelimit_v1_result_proto_rawDescGZIP() []byte {
 	return file_ratelimit_v1_result_proto_rawDescData
 }
 
-var file_ratelimit_v1_result_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ratelimit_v1_result_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_ratelimit_v1_result_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_ratelimit_v1_result_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
 var file_ratelimit_v1_result_proto_goTypes = []any{
-	(Reason)(0),                   // 0: ratelimit.v1.Reason
-	(*Result)(nil),                // 1: ratelimit.v1.Result
-	(*durationpb.Duration)(nil),   // 2: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 3: google.protobuf.Timestamp
+	(FailPolicy)(0),               // 0: ratelimit.v1.FailPolicy
+	(Reason)(0),                   // 1: ratelimit.v1.Reason
+	(*Result)(nil),                // 2: ratelimit.v1.Result
+	(*Terms)(nil),                 // 3: ratelimit.v1.Terms
+	(*durationpb.Duration)(nil),   // 4: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
 }
 var file_ratelimit_v1_result_proto_depIdxs = []int32{
-	2, // 0: ratelimit.v1.Result.retry_after:type_name -> google.protobuf.Duration
-	3, // 1: ratelimit.v1.Result.reset_at:type_name -> google.protobuf.Timestamp
-	0, // 2: ratelimit.v1.Result.reason:type_name -> ratelimit.v1.Reason
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	4, // 0: ratelimit.v1.Result.retry_after:type_name -> google.protobuf.Duration
+	5, // 1: ratelimit.v1.Result.reset_at:type_name -> google.protobuf.Timestamp
+	1, // 2: ratelimit.v1.Result.reason:type_name -> ratelimit.v1.Reason
+	3, // 3: ratelimit.v1.Result.terms:type_name -> ratelimit.v1.Terms
+	4, // 4: ratelimit.v1.Terms.refill_time:type_name -> google.protobuf.Duration
+	0, // 5: ratelimit.v1.Terms.fail:type_name -> ratelimit.v1.FailPolicy
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_ratelimit_v1_result_proto_init() }
@@ -288,8 +455,8 @@ func file_ratelimit_v1_result_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ratelimit_v1_result_proto_rawDesc), len(file_ratelimit_v1_result_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   1,
+			NumEnums:      2,
+			NumMessages:   2,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
