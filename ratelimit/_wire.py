@@ -1,5 +1,6 @@
 """Verdicts to and from protobuf, for the server and the SDK. `import ratelimit` does not load this."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Final, get_args
 
@@ -7,7 +8,18 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
-from ratelimit._core import TAKE, BareVerdict, Failure, Mode, Reason, Run, Ticket, Verdict, likely_reason
+from ratelimit._core import (
+    TAKE,
+    BareVerdict,
+    Failure,
+    Limit,
+    Mode,
+    Reason,
+    Run,
+    Ticket,
+    Verdict,
+    likely_reason,
+)
 from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
 
@@ -32,10 +44,24 @@ def read_time(message: Duration | Timestamp) -> int:
     return message.seconds * SECOND + message.nanos // 1000
 
 
-def write_result(message: result_pb2.Result, verdict: Verdict, limiter: str) -> None:
+@functools.lru_cache(maxsize=4096)
+def _terms_of(limit: Limit) -> bytes:
+    """A result that has only its terms. Merging these bytes is quicker than setting the fields."""
+    fail = "open" if limit.shadow else limit.fail  # A shadow limiter denies nothing.
+    terms = result_pb2.Terms(
+        algorithm=limit.rule.name,
+        fail=f"FAIL_POLICY_{fail.upper()}",
+        local_share=limit.local_share if fail == "local" else 0,
+    )
+    write_time(terms.refill_time, limit.rule.refill_time)
+    return result_pb2.Result(terms=terms).SerializeToString()
+
+
+def write_result(message: result_pb2.Result, verdict: Verdict, limit: Limit) -> None:
+    message.MergeFromString(_terms_of(limit))
     _, message.limit, left, wait, reset, reason, failure = verdict
     if reason:
-        write_denial(message, reason, (limiter,))
+        write_denial(message, reason, (limit.name,))
     else:
         message.allowed = True
     if left > 0:

@@ -22,13 +22,13 @@ def _items(request: api.BatchServiceBatchRequest) -> list[BatchItem]:
 def _batch(scope: Scope, request: api.BatchServiceBatchRequest) -> DecisionPlan:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
-    groups, answers = plan_batch(scope.planner, items := _items(request))
+    groups, answers = plan_batch(scope.planner, _items(request))
 
     def respond(response: api.BatchServiceBatchResponse, outcomes: Sequence[Outcome]) -> None:
-        add = response.answers.add
-        for item, answer in zip(items, answers(outcomes), strict=True):
+        add, decided = response.answers.add, iter(groups)
+        for answer in answers(outcomes):
             if isinstance(answer, Verdict):
-                write_result(add().result, answer, item[0])
+                write_result(add().result, answer, next(decided).charges[0].limit)
             else:
                 refusal = refusal_of(answer)
                 scope.metrics.refusals["BatchService/Batch", refusal.code] += 1

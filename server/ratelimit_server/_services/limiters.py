@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from google.protobuf.message import Message
 
-from ratelimit._core import LOOK, SHARED_KEY, TAKE, Mode, Outcome, Verdict, check_key
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Limit, Mode, Outcome, Verdict, check_key
 from ratelimit._engine import NO_OPTIONS, CallOptions, verdicts_of
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Backend
@@ -37,23 +37,23 @@ def _allow_options(request: Any, _: Mode) -> CallOptions:
     return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS
 
 
-def _write_allowed(response: Any, verdict: Verdict, _: str) -> None:
+def _write_allowed(response: Any, verdict: Verdict, _: Limit) -> None:
     response.allowed, response.degraded = verdict.allowed, verdict.failure is not None
 
 
-def _write_result(response: Any, verdict: Verdict, limiter: str) -> None:
-    write_result(response.result, verdict, limiter)
+def _write_result(response: Any, verdict: Verdict, limit: Limit) -> None:
+    write_result(response.result, verdict, limit)
 
 
 def _deciding(
     mode: Mode,
     key_of: Callable[[Any], str],
-    write: Callable[[Any, Verdict, str], None],
+    write: Callable[[Any, Verdict, Limit], None],
     read: Callable[[Any, Mode], CallOptions] = read_options,
 ) -> Handler:
     def plan(scope: Scope, request: Any) -> DecisionPlan:
         def respond(response: Message, outcomes: Sequence[Outcome]) -> None:
-            write(response, verdicts_of(outcomes[0])[0], name)
+            write(response, verdicts_of(outcomes[0])[0], charge.limit)
 
         planner, name, options = scope.planner, request.limiter, read(request, mode)
         charge = planner.charge(

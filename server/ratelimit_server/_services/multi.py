@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from ratelimit._core import LOOK, TAKE, Mode, Verdict, check_group_size, refusers, tightest
+from ratelimit._core import LOOK, TAKE, Charge, Mode, Verdict, check_group_size, refusers, tightest
 from ratelimit._engine import Cost, Plan, cost_in, verdicts_of
 from ratelimit._wire import read_options, write_denial, write_result, write_time
 from ratelimit.v1 import multi_service_pb2
@@ -15,22 +15,22 @@ def read_costs(request: Any) -> list[Cost]:
     return list(map(cost_in, request.charges))
 
 
-def write_group(response: Any, costs: Sequence[Cost], verdicts: Sequence[Verdict]) -> None:
-    names, whole = [name for name, _, _ in costs], tightest(verdicts)
+def write_group(response: Any, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
+    names, whole = [charge.limit.name for charge in charges], tightest(verdicts)
     response.allowed = whole.allowed
     write_time(response.retry_after, whole.wait)
     if whole.reason:
         write_denial(response, whole.reason, refusers(names, verdicts))
-    for name, verdict in zip(names, verdicts, strict=True):
-        write_result(response.results.add(), verdict, name)
+    for charge, verdict in zip(charges, verdicts, strict=True):
+        write_result(response.results.add(), verdict, charge.limit)
 
 
 def _deciding(mode: Mode) -> Handler:
     def plan(scope: Scope, request: Any) -> DecisionPlan:
-        charges = scope.planner.charges(costs := read_costs(request), mode, request.tier)
+        charges = scope.planner.charges(read_costs(request), mode, request.tier)
         group = scope.planner.decision(charges, read_options(request, mode))
         return responding(
-            Plan(group, verdicts_of), lambda response, verdicts: write_group(response, costs, verdicts)
+            Plan(group, verdicts_of), lambda response, verdicts: write_group(response, charges, verdicts)
         )
 
     return plan

@@ -16,12 +16,12 @@ def _ttl(request: Any) -> int:
 
 def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest) -> DecisionPlan:
     def write(response: Any, grant: Grant) -> None:
-        write_group(response, costs, grant.verdicts)
+        write_group(response, plan.group.charges, grant.verdicts)
         response.reservation_id = grant.id
         write_time(response.expires_at, grant.expires)
 
-    costs, options = read_costs(request), read_options(request, TAKE)
-    return responding(plan_reserve(scope.planner, costs, _ttl(request), options), write)
+    plan = plan_reserve(scope.planner, read_costs(request), _ttl(request), read_options(request, TAKE))
+    return responding(plan, write)
 
 
 def _settle(scope: Scope, request: api.ReservationServiceSettleRequest) -> DecisionPlan:
