@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -232,6 +233,26 @@ def test_the_page_has_charts_loads_nothing_and_shows_keys_as_text(write, tmp_pat
     assert not {"src", "href"} & set().union(*tags.values())
     assert f"/{hostile}" in texts
     assert "\x1b" not in outcome.stdout
+
+
+def test_the_page_replaces_only_a_report_or_an_empty_file(write):
+    log = write([line(0)])
+    stored_report = [
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; """,
+        """style-src 'unsafe-inline'">\n""",
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n',
+        "<title>Replay of 1/second for each address</title>\n",
+    ]
+    for page in write([], "empty.html"), write(stored_report, "stored.html"):
+        for limit in "7/minute", "8/minute":
+            assert run("replay", "--html", page, log, "--limit", limit).exit_code == 0
+            assert f"<h1>Replay of {limit}" in Path(page).read_text()
+    for text in line(0), "<!doctype html>\n<title>Replay of the final</title>":
+        other = write([text], "a.log")
+        assert_fails(run("replay", "--html", other, log, "--limit", "1/s"), 2, "is not a report")
+        assert_fails(run("replay", "--html", other, "missing.log", "--limit", "1/s"), 2, "is not a report")
+        assert Path(other).read_text() == text
 
 
 @pytest.mark.parametrize("piped", [False, True])

@@ -103,10 +103,14 @@ def replay(
 
 def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
     """Before the logs are read, which can take minutes."""
+    from ratelimit_server._replay import is_report
+
     if html.is_dir() or not html.parent.is_dir():
         exit_with(Status.MISTAKE, f"--html: {html} is not a file in a directory that exists")
     if html.exists() and any(path.exists() and path.samefile(html) for path in inputs):
         exit_with(Status.MISTAKE, f"--html: {html} is being read; choose another name")
+    if html.is_file() and html.stat().st_size and not is_report(html):
+        exit_with(Status.MISTAKE, f"--html: {html} exists and is not a report; choose another name")
 
 
 @contextmanager

@@ -3,24 +3,34 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 from typing import Final
 
 from ratelimit_server._replay.report import Report
 from ratelimit_server._replay.wording import Table, length_of, sentences, share, tables, when
 
 _POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
+_OPENING: Final = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Replay of """
+"""Every report begins so. After a change here, the reports that users have could no longer be replaced."""
 _NUMERIC: Final = frozenset({"Requests", "Denied", "Keys", "Keys denied"})
 _CHARTED_KEYS: Final = 20
 
 
+def is_report(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(_OPENING)) == _OPENING
+
+
 def page_of(report: Report) -> str:
-    title = escape(f"Replay of {report.title}")
+    title = escape(report.title)
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     parts = [
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>{title}</h1>",
+        f"{_OPENING}{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>Replay of {title}</h1>",
         _figures(report),
         *(f"<p>{escape(sentence)}</p>" for sentence in sentences(report)),
         *_charts(report),
