@@ -337,7 +337,7 @@ def test_stop_counting_is_not_set_off_by_a_shadow_or_a_quota(service, files):
 
 
 @in_memory
-def test_headers_describe_the_last_denial_or_else_the_least_remaining(service, files):
+def test_headers_describe_the_longest_denial_or_else_the_least_remaining(service, files):
     def headers(*descriptors):
         return {header.key: header.value for header in ask(service, *descriptors).response_headers_to_add}
 
@@ -346,7 +346,7 @@ def test_headers_describe_the_last_denial_or_else_the_least_remaining(service, f
     assert headers(hit("unmatched")) == {}
     assert headers(hit("ten"), hit("two")) == {"L": "2", "N": "1", "T": "60"}
     denials = hit("two", cost=5), hit("ten", cost=11), hit("quota", cost=2)
-    assert headers(*denials) == {"L": "10", "N": "0", "T": "3600"}
+    assert headers(*denials) == headers(*reversed(denials)) == {"L": "10", "N": "0", "T": "3600"}
 
 
 @in_memory

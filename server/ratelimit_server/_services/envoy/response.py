@@ -63,7 +63,10 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
         for hit, status in limited
         if status.code == OVER_LIMIT and not (envoy.quota_mode or hit.matched.rule.quota_mode)
     ]
-    chosen = denied[-1] if denied else min((one for _, one in limited), key=lambda one: one.limit_remaining)
+    if denied:  # Only the longest wait names a time at which the request can pass.
+        chosen = max(reversed(denied), key=lambda one: one.duration_until_reset.seconds)
+    else:
+        chosen = min((one for _, one in limited), key=lambda one: one.limit_remaining)
     values = (
         chosen.current_limit.requests_per_unit,
         chosen.limit_remaining,
