@@ -34,7 +34,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} is shedding calls"
-          description: Its queue for the store is full. Check the latency of Redis, then add workers or replicas.
+          description: >-
+            Calls cannot be decided in time, so they are counted in the process or denied.
+            Check the latency of Redis, then add workers or replicas.
 
       - alert: RatelimitSlow
         expr: >-

@@ -8,9 +8,11 @@ from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.spanning import decide_across
 from ratelimit._stores.memory.store import MemoryStore, SnapshotStore
 from ratelimit._stores.overrides import Overrides, StoredOverride
+from ratelimit._stores.queue import MAX_BATCH, Answer, Entry, Queue, overload_answer, shared_out
 
 __all__ = [
-    "HISTORY_LENGTH", "MINUTE", "Backend", "DenialCache", "ErrorHandler", "History", "MemoryBackend",
-    "MemoryStore", "Overrides", "Reporter", "Shortcut", "SnapshotStore", "Store", "StoredOverride",
-    "backend_of", "blind_verdict", "decide_across",
+    "HISTORY_LENGTH", "MAX_BATCH", "MINUTE", "Answer", "Backend", "DenialCache", "Entry", "ErrorHandler",
+    "History", "MemoryBackend", "MemoryStore", "Overrides", "Queue", "Reporter", "Shortcut", "SnapshotStore",
+    "Store", "StoredOverride", "backend_of", "blind_verdict", "decide_across", "overload_answer",
+    "shared_out",
 ]  # fmt: skip

@@ -6,10 +6,11 @@ from typing import TypeAlias
 
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Limit, Mode, Outcome, Result
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime, run_sync
 from ratelimit._stores.denial_cache import DenialCache
 from ratelimit._stores.history import History
 from ratelimit._stores.overrides import Overrides
+from ratelimit._stores.queue import Queue
 
 
 class Backend(ABC):
@@ -20,16 +21,12 @@ class Backend(ABC):
     denials: DenialCache | None = None
     snapshot_errors = 0
     """How many writes of a snapshot have failed."""
-    batches_in_flight = 0
-    """How many a caller of `decide_together` should keep. 0 if a decision never suspends."""
+    queue: PerLoop[Queue] | None = None
+    """Where async callers wait for the store. A store whose decisions never suspend has none."""
 
     @abstractmethod
     def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
-
-    def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        """`decide` at once, for a caller that does its own batching and is never cancelled."""
-        return self.decide(runtime, groups)
 
     def remember_denials(self, most_charges: int) -> None:  # noqa: B027
         """For a server, which must then call `send_denied_hits` often. A store in memory has no need."""

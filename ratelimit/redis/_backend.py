@@ -20,9 +20,8 @@ from ratelimit._base import (
 )
 from ratelimit._core import BUCKET, UNBLOCK, Charge, Group, Limit, Outcome
 from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime
-from ratelimit._stores import Backend, DenialCache, ErrorHandler, MemoryBackend, Reporter
+from ratelimit._stores import MAX_BATCH, Backend, DenialCache, ErrorHandler, MemoryBackend, Queue, Reporter
 from ratelimit.redis import _script as script
-from ratelimit.redis._batcher import MAX_BATCH, CallBatcher
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
 from ratelimit.redis._history import SharedHistory
@@ -65,7 +64,7 @@ class RedisBackend(Backend):
         self.batches_in_flight = 1 if self._topology.sharded else 2
         self._report = Reporter(on_error)
         self.fallback = MemoryBackend(max_keys)
-        self._batcher = PerLoop(lambda: CallBatcher(partial(self.decide_together, ASYNCIO)))
+        self.queue: PerLoop[Queue] = PerLoop(lambda: Queue(self))
         self.clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
         background = BLOCKING if self.serves(BLOCKING) else ASYNCIO
@@ -112,10 +111,7 @@ class RedisBackend(Backend):
             raise BadValueError(f"a store whose client is {kind} serves only {kind} limiters")
 
     def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        if runtime.blocking:
-            return self.decide_together(runtime, groups)
-        # A group across slots may have something to give back.
-        return self._batcher.get().submit(groups, interruptible=not self._topology.sharded)
+        return self.decide_together(runtime, groups) if runtime.blocking else self.queue.get().decide(groups)
 
     def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
         if self.denials and not runtime.blocking:

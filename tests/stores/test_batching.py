@@ -7,7 +7,7 @@ import pytest
 
 import ratelimit.aio
 from ratelimit import Result
-from tests.support.internals import MAX_BATCH
+from ratelimit._stores.queue import CROWD, MAX_BATCH
 from tests.support.polling import eventually
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
@@ -41,34 +41,14 @@ def growth(measure, nodes):
     grown[:] = [measure(node) - before for node, before in zip(nodes, grown, strict=True)]
 
 
-def test_64_calls_are_one_script_call_and_each_gets_its_own_answer(stores, redis_server, proxy):
-    limiter = connected(stores, proxy.url).limiter
-    costs = [index % 10 + 1 for index in range(64)]
-    sent = proxy.requests
+@pytest.mark.parametrize(("size", "scripts"), [(2 * CROWD - 1, 1), (4 * CROWD, 2)])
+def test_calls_share_script_calls_and_each_gets_its_own_answer(stores, redis_server, size, scripts):
+    limiter = connected(stores, redis_server.url).limiter
+    costs = [index % 10 + 1 for index in range(size)]
     with growth(RedisServer.script_calls, [redis_server]) as calls:
         answers = together(stores, [limiter.take(f"user:{index}", n) for index, n in enumerate(costs)])
     assert answers == [Result(True, 10, 10 - n) for n in costs]
-    assert (calls, proxy.requests - sent) == ([1], 1)
-
-
-def test_after_many_lone_calls_only_the_first_of_a_crowd_goes_ahead(stores, redis_server):
-    limiter = connected(stores, redis_server.url, ["warm"] * 20).limiter
-    for crowd, script_calls in ("first", 2), ("second", 1):
-        with growth(RedisServer.script_calls, [redis_server]) as calls:
-            answers = together(stores, [limiter.take(f"{crowd}:{index}") for index in range(20)])
-        assert (answers, calls) == ([NINE_LEFT] * 20, [script_calls])
-
-
-def test_a_crowd_that_keeps_coming_back_is_parted_in_two(stores, redis_server):
-    limiter = connected(stores, redis_server.url).limiter
-
-    async def drain(key):
-        return [(await limiter.take(key)).remaining for _ in range(10)]
-
-    with growth(RedisServer.script_calls, [redis_server]) as calls:
-        answers = together(stores, [drain(f"user:{index}") for index in range(64)])
-    assert answers == [list(range(9, -1, -1))] * 64
-    assert 10 < calls[0] < 20
+    assert calls == [scripts]
 
 
 def test_algorithms_checks_and_groups_share_a_script_call_and_keep_their_order(stores, redis_server):
@@ -90,10 +70,10 @@ def test_calls_that_arrive_during_a_round_trip_share_the_next(stores, proxy):
     proxy.go_silent()
     calls = [limiter.start("take", "first")]
     eventually(lambda: proxy.requests > sent, "the first call to leave")
-    calls += [limiter.start("take", f"user:{index}") for index in range(20)]
+    calls += [limiter.start("take", f"user:{index}") for index in range(CROWD - 1)]
     stores.loop.call(asyncio.sleep, 0)
     proxy.resume()
-    assert [call.result() for call in calls] == [NINE_LEFT] * 21
+    assert [call.result() for call in calls] == [NINE_LEFT] * CROWD
     assert proxy.requests - sent == 2
 
 

@@ -50,7 +50,6 @@ from ratelimit._stores.overrides import StoredOverride
 from ratelimit._wire import read_result
 from ratelimit.redis import _history as shared_history_module
 from ratelimit.redis import _script as script_module
-from ratelimit.redis._batcher import MAX_BATCH
 from ratelimit.redis._transport.patience import Patience, Watch
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
 from ratelimit.redis._transport.url import parse_location
@@ -73,7 +72,7 @@ from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
 from ratelimit_server._config.xds.discovery_pb2 import RateLimitConfig
 from ratelimit_server._config.xds.resources import TYPE_URL, read_resources
-from ratelimit_server._listeners.fast import connection, decisions, framing, listener
+from ratelimit_server._listeners.fast import connection, framing, listener
 from ratelimit_server._listeners.http import listener as http_listener_module
 from ratelimit_server._listeners.http.api import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved

@@ -75,8 +75,8 @@ class InProcessServer:
 
     @property
     def fast_queue(self):
-        """The decisions of the fast listener that wait to leave for the store."""
-        return [call for read, _ in list(self._server._listeners[1]._decisions._queue) for call in read.calls]
+        """The decisions that wait to leave for the store."""
+        return self.dispatcher._queue._waiting
 
     @property
     def kept_plans(self):

@@ -1,18 +1,19 @@
 """Carries out a call, whichever listener it came through."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from time import perf_counter
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from ratelimit._base import StoreError
+from ratelimit._base import OverloadedError, StoreError
 from ratelimit._core import Group, Outcome
 from ratelimit._engine import Observers, Planner
-from ratelimit._runtime import ASYNCIO, Runtime
-from ratelimit._stores import Backend
-from ratelimit_server._calls.errors import CallError, refusal_of, unavailable
+from ratelimit._runtime import ASYNCIO, run_sync
+from ratelimit._stores import Backend, Entry, Queue, overload_answer, shared_out
+from ratelimit_server._calls.errors import CallError, refusal_of, too_late
 from ratelimit_server._calls.method import CallName, DecisionPlan, Method, Scope, StoreTask
 from ratelimit_server._calls.plan_cache import PlanCache
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
 
 C = TypeVar("C")
 
-MAX_WAITING: Final = 10_000
-"""Decisions that may wait for the store. Past that, their limiters' failure policies answer at once."""
-
-_OVERLOADED: Final = f"the server is overloaded: {MAX_WAITING:,} calls are waiting for its store"
+MAX_WAITING: Final = 50_000
+MAX_WAITING_CHARGES: Final = 250_000
+"""These two only protect memory. Past either, a call gets the answer to overload without waiting."""
+MAX_TASKS: Final = 16
+"""Tasks at the store at once. Each takes a connection, and running out of those would pass for an outage."""
 
 MAX_MESSAGE_BYTES: Final = 4 * 1024 * 1024
 MAX_STREAMS: Final = 1024
@@ -43,8 +45,8 @@ class Upload(Protocol):
 class Dispatcher:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.backend = backend
-        self.waiting = 0
-        """Groups and tasks on their way to the store. A listener adds those in a queue of its own."""
+        self._queue = backend.queue.get() if backend.queue else None
+        self._tasks, self._task_turns = 0, asyncio.Semaphore(MAX_TASKS)
         self.metrics = Metrics()
         self.history = backend.history if settings.top_keys else None
         self.observers = Observers(self.history, self.metrics.count_decisions)
@@ -57,9 +59,12 @@ class Dispatcher:
         self.apply(settings)
 
     @property
-    def room(self) -> int:
-        """How many more may wait before the server is overloaded."""
-        return MAX_WAITING - self.waiting
+    def waiting(self) -> int:
+        """How many calls wait for the store, or for its answer."""
+        return self._tasks + (len(self._queue.unanswered) if self._queue else 0)
+
+    def _is_full(self, queue: Queue) -> bool:
+        return self.waiting >= MAX_WAITING or queue.charges >= MAX_WAITING_CHARGES
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
@@ -102,27 +107,30 @@ class Dispatcher:
         context: C,
         body: bytes | Upload,
         headers: Mapping[str, str],
+        timeout: float,
     ) -> Message | CallError:
         """Authenticate, decode, run and record one call. `identify(context)` may refuse it by raising."""
-        started = perf_counter()
+        started, deadline = perf_counter(), monotonic() + timeout
         reply: Message | CallError | None = None
         try:
+            if timeout <= 0:
+                raise too_late()
             scope = self.scope(identify(context))
             if isinstance(body, bytes):
-                reply = await self._carry_out(method, self.plans.plan_for(scope, method, body))
+                reply = await self._carry_out(method, self.plans.plan_for(scope, method, body), deadline)
             else:
                 plan = method.plan(scope, await body.parse(method.request))
-                reply = await body.while_connected(self._carry_out(method, plan))
+                reply = await body.while_connected(self._carry_out(method, plan, deadline))
         except Exception as error:
             reply = refusal_of(error)
         finally:
             self.observe(method, reply, started, headers)
         return reply
 
-    async def _carry_out(self, method: Method, plan: DecisionPlan | StoreTask) -> Message:
+    async def _carry_out(self, method: Method, plan: DecisionPlan | StoreTask, deadline: float) -> Message:
         if not isinstance(plan, DecisionPlan):
             return await self.run(method, plan)
-        plan.respond(response := method.response(), await self.decide(plan.groups) if plan.groups else ())
+        plan.respond(response := method.response(), await self.decide(plan.groups, deadline))
         return response
 
     def observe(
@@ -142,43 +150,59 @@ class Dispatcher:
         if method:
             self.metrics.call_time[method.label].observe(perf_counter() - started, count)
 
-    async def decide(self, groups: Sequence[Group]) -> list[Outcome]:
-        """Under overload, the failure policies answer instead, and this does not suspend."""
-        if self.room > 0:
-            return await self._ask(self.backend.decide, groups)
-        self.metrics.shed += len(groups)
-        outcomes = [self.backend.fall_back(group, StoreError(_OVERLOADED)) for group in groups]
-        self.observers.conclude(groups, outcomes)
-        return outcomes
-
-    def decide_gathered(self, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        """For a listener that queues, sheds and batches calls itself."""
-        return self._ask(self.backend.decide_together, groups)
-
-    async def _ask(
-        self, decide: Callable[[Runtime, Sequence[Group]], Awaitable[list[Outcome]]], groups: Sequence[Group]
-    ) -> list[Outcome]:
-        self.waiting += len(groups)
+    async def decide(self, groups: Sequence[Group], deadline: float) -> list[Outcome]:
+        """The deadline is by `time.monotonic`."""
+        if not groups:
+            return []
         started = perf_counter()
-        try:
-            outcomes = await decide(ASYNCIO, groups)
-        finally:
-            self.waiting -= len(groups)
+        if self._queue and not self._is_full(self._queue):
+            outcomes = await self._queue.decide(groups, deadline)
+        else:
+            outcomes = self._decide_now(groups)
         self.metrics.store_time.observe(perf_counter() - started, len(groups))
-        self.metrics.store_errors += len([outcome for outcome in outcomes if outcome.error])
-        self.observers.conclude(groups, outcomes)
+        self.conclude(groups, outcomes)
         return outcomes
+
+    def submit(self, entries: Sequence[Entry]) -> None:
+        """`decide`, for calls without a task. They share one callback, which must `conclude` them."""
+        if self._queue and not self._is_full(self._queue):
+            self._queue.submit(entries)
+            return
+        try:
+            outcomes = self._decide_now([group for entry in entries for group in entry.groups])
+        except Exception as error:
+            entries[0].on_answers([(entry, error) for entry in entries])
+        else:
+            entries[0].on_answers(shared_out(entries, outcomes))
+
+    def _decide_now(self, groups: Sequence[Group]) -> list[Outcome]:
+        """Decide without the queue, because it is full or because the store needs none."""
+        if self._queue:
+            return overload_answer(self.backend.fall_back, groups)
+        return run_sync(self.backend.decide(ASYNCIO, groups))  # type: ignore[arg-type]
+
+    def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.error:
+                self._count_failure(outcome.error)
+        self.observers.conclude(groups, outcomes)
+
+    def _count_failure(self, error: StoreError) -> None:
+        if isinstance(error, OverloadedError):
+            self.metrics.shed += 1
+        else:
+            self.metrics.store_errors += 1
 
     async def run(self, method: Method, task: StoreTask) -> Message:
-        if self.room <= 0:
-            self.metrics.shed += 1
-            raise unavailable(StoreError(_OVERLOADED))
-        self.waiting += 1
+        self._tasks += 1
         try:
-            await task(response := method.response(), self.backend)
+            if self.waiting > MAX_WAITING:
+                raise OverloadedError(f"the server is overloaded: {MAX_WAITING:,} calls wait for its store")
+            async with self._task_turns:
+                await task(response := method.response(), self.backend)
             return response
-        except StoreError:
-            self.metrics.store_errors += 1
+        except StoreError as error:
+            self._count_failure(error)
             raise
         finally:
-            self.waiting -= 1
+            self._tasks -= 1

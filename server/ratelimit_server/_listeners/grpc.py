@@ -1,27 +1,23 @@
 """The transport `grpcio`: grpc.aio, with standard health checking and reflection."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Final
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2_grpc
 
-from ratelimit_server._calls import (
-    MAX_MESSAGE_BYTES,
-    MAX_STREAMS,
-    MAX_WAITING,
-    CallError,
-    Dispatcher,
-    Method,
-    too_late,
-)
+from ratelimit_server._calls import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, CallError, Dispatcher, Method
 from ratelimit_server._config import Caller, Certificates, Settings, StartError, certificates_of
 from ratelimit_server._listeners.health import Health
 from ratelimit_server._listeners.reflection import REFLECTION
 from ratelimit_server._listeners.sockets import check_free, is_local, with_port
 from ratelimit_server._services import METHODS, SERVICES
+
+MAX_PENDING: Final = 4 * MAX_WAITING
+"""Calls that gRPC has read and not yet handed over. This only protects memory."""
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -35,11 +31,14 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
             round((settings.store_timeout + settings.connection_age_grace) * 1000),
         ),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        # A client queues any further calls itself. gRPC cancels calls that overflow its own queue, which
-        # looks like an outage, so that queue must be longer than ours, where failure policies answer.
+        # A client queues any further calls itself.
         ("grpc.max_concurrent_streams", MAX_STREAMS),
-        ("grpc.server.max_pending_requests", 2 * MAX_WAITING),
-        ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WAITING),
+        # gRPC ends a call with an error if its own queue is long, if the call has waited there for 30 s, or
+        # if cancelled calls pile up on its connection. The caller would take each of those for an outage.
+        ("grpc.server.max_pending_requests", MAX_PENDING),
+        ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING),
+        ("grpc.server_max_unrequested_time_in_server", 86_400),
+        ("grpc.http.overload_protection", 0),
         # By default a client that pings more than once in five minutes is dropped.
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.keepalive_permit_without_calls", 1),
@@ -83,8 +82,6 @@ class GrpcListener:
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(REFLECTION, self._server)  # type: ignore[no-untyped-call]
 
     def _identify(self, context: Any) -> Caller:
-        if context.time_remaining() == 0:  # The deadline passed while the call was in gRPC's queue.
-            raise too_late()
         authorization = certificate = None
         if self._dispatcher.settings.tokens:
             metadata = context.invocation_metadata()
@@ -99,7 +96,8 @@ class GrpcListener:
 
         async def handle(payload: bytes, context: Any) -> bytes:
             headers = dict(context.invocation_metadata()) if dispatcher.tracing else {}
-            reply = await dispatcher.serve(method, identify, context, payload, headers)
+            timeout = math.inf if (left := context.time_remaining()) is None else left
+            reply = await dispatcher.serve(method, identify, context, payload, headers, timeout)
             if not isinstance(reply, CallError):
                 return reply.SerializeToString()
             # `abort` would raise an exception that ties each refused call into a reference cycle.

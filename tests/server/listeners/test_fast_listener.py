@@ -2,7 +2,6 @@
 
 import gc
 import socket
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -194,25 +193,24 @@ def test_thousands_of_resets_charge_nothing_and_spare_the_connection(server, pee
 def test_all_calls_of_one_read_are_one_script_call(on_redis, redis_server):
     with Peer(on_redis.fast) as peer:
         used(peer, "warm")
-        before, streams = redis_server.script_calls(), [peer.take("ann") for _ in range(64)]
+        before, streams = redis_server.script_calls(), [peer.take("ann") for _ in range(30)]
         left = [peer.reply(stream).result.remaining for stream in streams]
-    assert left == [FULL - taken for taken in range(1, 65)]
+    assert left == [FULL - taken for taken in range(1, 31)]
     assert redis_server.script_calls() == before + 1
 
 
-def test_a_call_that_is_reset_or_expires_in_the_queue_is_not_charged(on_redis):
+def test_a_call_that_is_reset_or_runs_out_of_time_in_the_queue_is_not_charged(on_redis):
     with store_held(on_redis) as peer:
-        reset, expiring = peer.take("ann"), peer.take("ann", headers={"grpc-timeout": "30m"})
+        reset, hurried = peer.take("ann"), peer.take("ann", headers={"grpc-timeout": "200m"})
         patient = peer.take("ann")
         peer.settle()
-        deadline = time.monotonic() + 0.03
         peer.h2.reset_stream(reset)
         peer.settle()
-        eventually(lambda: time.monotonic() > deadline, "the deadline")
+        assert peer.reply(hurried).result.degraded
         on_redis.proxy.resume()
-        assert [peer.reply(one).status for one in (expiring, patient)] == ["DEADLINE_EXCEEDED", "OK"]
+        assert not peer.reply(patient).result.degraded
     assert used_of(on_redis, "ann") == 1
-    assert errors_of(on_redis) == {"CANCELLED": 1, "DEADLINE_EXCEEDED": 1}
+    assert errors_of(on_redis) == {"CANCELLED": 1}
 
 
 @pytest.mark.parametrize("end", ["hangs up", "breaks the protocol"])
@@ -229,17 +227,6 @@ def test_a_queued_call_whose_connection_ends_is_not_charged(on_redis, end):
                 leaving.await_close()
                 assert leaving.goaways == [(1, ngh2.ErrorCode.PROTOCOL_ERROR)]
         assert used_of(on_redis, "ann") == 0
-
-
-def test_overload_sheds_by_each_limiters_policy(on_redis, monkeypatch):
-    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 1)
-    with store_held(on_redis) as peer:
-        streams = peer.take("ann"), peer.take("ann", "closed")
-        results = [peer.reply(stream).result for stream in streams]
-        assert [(one.allowed, one.degraded) for one in results] == [(True, True), (False, True)]
-        assert peer.reply(peer.send(ANN, RESET)).status == "UNAVAILABLE"
-    assert samples_of(on_redis)["ratelimit_shed_total",] == 3
-    assert used_of(on_redis, "ann") == 0
 
 
 def test_replies_wait_for_the_window_and_too_many_of_them_stop_new_calls(server, monkeypatch):

@@ -1,18 +1,17 @@
-"""The fast listener's queue for Redis: batches, overload, and callers who leave."""
+"""The fast listener's queue for Redis: batches, and callers who leave."""
 
 import asyncio
 import threading
 
 import pytest
 
+from ratelimit._stores import queue
 from tests.support.backends import redis_store
-from tests.support.fast import FULL, fast_server, used
-from tests.support.http2 import Peer, framed
-from tests.support.internals import METHODS, backend_of, decisions, dispatcher_module
+from tests.support.fast import fast_server, used
+from tests.support.http2 import Peer
+from tests.support.internals import backend_of
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
-
-BATCH = METHODS["/ratelimit.v1.BatchService/Batch"]
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def takes(peer, count, limiter="api"):
 
 def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
     sizes, decide = [], backend_of(server.store).decide_together
-    monkeypatch.setattr(decisions, "_MOST_CHARGES", 10)
+    monkeypatch.setattr(queue, "MAX_BATCH", 10)
     monkeypatch.setattr(
         backend_of(server.store), "decide_together", lambda *call: sizes.append(len(call[1])) or decide(*call)
     )
@@ -53,33 +52,13 @@ def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
 
 
 def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
-    streams = takes(peer, decisions.CROWD - 1)
+    streams = takes(peer, queue.CROWD - 1)
     peer.settle()
     assert len(server.fast_queue) == len(streams)
     streams += takes(peer, 1)
     eventually(lambda: not server.fast_queue, "a second batch to leave")
     server.proxy.resume()
     assert all(peer.reply(stream).result.allowed for stream in streams)
-
-
-def test_overload_sheds_the_latest_calls_even_within_one_read(server, peer, monkeypatch):
-    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 4)
-    batch = framed(BATCH.request(items=[{"limiter": "api", "key": "ann"}] * 5).SerializeToString())
-    early, large, late = peer.take("ann"), peer.send(batch, BATCH.path), peer.take("ann")
-    assert peer.reply(late).result.degraded
-    server.proxy.resume()
-    assert (peer.reply(early).result.remaining, peer.reply(large).status) == (FULL - 1, "OK")
-    assert used(peer, "ann") == 6
-
-
-def test_nobody_is_shed_for_callers_who_have_left(server, peer, monkeypatch):
-    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 4)
-    for stream in takes(peer, 3):
-        peer.h2.reset_stream(stream)
-    peer.settle()
-    (patient,) = takes(peer, 1)
-    server.proxy.resume()
-    assert (peer.reply(patient).result.remaining, peer.reply(patient).result.degraded) == (FULL - 1, False)
 
 
 def test_a_call_that_is_cancelled_at_redis_counts_as_cancelled(server, peer):

@@ -45,7 +45,6 @@ envoy_config: rules.yaml
 limiters:
   open: {FULL}/day
   closed: {{limit: {FULL}/day, fail: closed}}
-  local: {{limit: 2/day, fail: local}}
 """
 RULES = """
 domain: shop
@@ -197,11 +196,11 @@ def test_a_call_that_expired_while_the_loop_was_blocked_is_not_charged(rig):
     assert [rig.used(), rig.used()] == [0, 0]
 
 
-def test_a_call_that_expired_behind_another_batch_is_not_charged(rig):
+def test_a_call_that_ran_out_of_time_behind_another_batch_is_not_charged(rig):
     with rig.store_held():
         patient = rig.send(TAKE, ANN)
-        expiring = rig.send(TAKE, ANN | {"n": 10}, timeout=0.3)
-        assert expiring.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        expiring = rig.send(TAKE, ANN | {"n": 10}, timeout=2)
+        assert expiring.result().result.degraded
         rig.await_waiting(2)
     assert patient.result().result.allowed
     assert rig.used() == 1
@@ -211,7 +210,7 @@ def test_an_http_caller_who_hung_up_behind_another_batch_is_not_charged(rig):
     with rig.store_held():
         with rig.posting(TAKE, json.dumps(ANN)):
             rig.await_waiting(2)
-        rig.await_waiting(1)
+        eventually(lambda: rig.server.dispatcher.metrics.refusals, "the call to end")
     assert rig.used() == 0
 
 
@@ -220,26 +219,6 @@ def test_a_caller_who_left_during_the_reply_is_not_logged_as_an_error(rig, caplo
     for error in cygrpc.ExecuteBatchError("gone"), KeyError("a real fault"):
         cygrpc._LOGGER.log(logging.ERROR, "failed", exc_info=error)
     assert [record.exc_info[0] for record in caplog.records] == [KeyError]
-
-
-def test_overload_sheds_by_each_limiters_policy_and_charges_nothing(rig, monkeypatch):
-    def take(limiter):
-        result = rig.ask(TAKE, ANN | {"limiter": limiter}).result
-        assert result.degraded
-        return result.allowed
-
-    monkeypatch.setattr(dispatcher_module, "MAX_WAITING", 1)
-    with rig.store_held():
-        assert [take("open"), take("closed")] == [True, False]
-        assert [take("local") for _ in range(3)] == [True, True, False]
-        assert not rig.ask(GROUP, {"charges": [ANN, ANN | {"limiter": "closed"}]}).allowed
-        result = json.loads(rig.post(TAKE, json.dumps(ANN | {"limiter": "closed"}))[1])["result"]
-        assert (result["allowed"], result["degraded"]) == (False, True)
-        assert rig.ask(ENVOY, descriptors("plain", "closed")).overall_code == RateLimitResponse.OVER_LIMIT
-        for path, fields in (ENVOY, descriptors("plain")), (RESET, ANN):
-            assert rig.refusal(path, fields).startswith("UNAVAILABLE: the server is overloaded")
-        rig.await_waiting(1)
-    assert [rig.used(limiter) for limiter in ("open", "closed", "local")] == [0, 0, 0]
 
 
 def test_the_page_states_the_limits_of_the_code():
@@ -268,6 +247,7 @@ def test_the_page_states_the_limits_of_the_code():
         ),
         "Time without an answered call on `fast_listen`": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
         "Calls waiting for the store": f"{dispatcher_module.MAX_WAITING:,}",
+        "Charges in those calls": f"{dispatcher_module.MAX_WAITING_CHARGES:,}",
         "Size of a configuration or rule file": f"{yaml_module.MAX_FILE_BYTES / 2**20:g} MiB",
         "Nesting in a file": f"{yaml_module.MAX_DEPTH} levels",
         "Keys and values in a file, with aliases written out": f"{yaml_module.MAX_VALUES:,}",

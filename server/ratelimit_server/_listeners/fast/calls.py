@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Final
@@ -12,6 +12,7 @@ from grpc import StatusCode
 
 from ratelimit._base import quoted
 from ratelimit._runtime import ASYNCIO
+from ratelimit._stores import Answer
 from ratelimit_server._calls import (
     CallError,
     DecisionPlan,
@@ -24,18 +25,18 @@ from ratelimit_server._calls import (
 )
 from ratelimit_server._config import Caller
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
-from ratelimit_server._listeners.fast.decisions import Decisions
+from ratelimit_server._listeners.fast.decisions import Decision
 from ratelimit_server._listeners.fast.framing import (
     CONTENT_TYPE,
     FIELD_OVERHEAD,
     MAX_HEADER_BYTES,
     Headers,
     check_is_grpc,
-    seconds_of,
     unframed,
 )
 from ratelimit_server._listeners.fast.streams import REFLECTION_PATH, WATCH_PATH
 from ratelimit_server._listeners.health import Health
+from ratelimit_server._listeners.timeouts import seconds_of
 from ratelimit_server._services import METHODS
 
 _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}
@@ -56,9 +57,14 @@ class CachedHeaders:
 
 class Calls:
     def __init__(
-        self, dispatcher: Dispatcher, decisions: Decisions, health: Health, caller: Caller, send: Send
+        self,
+        dispatcher: Dispatcher,
+        on_decided: Callable[[list[tuple[Decision, Answer]]], None],
+        health: Health,
+        caller: Caller,
+        send: Send,
     ) -> None:
-        self._dispatcher, self._decisions, self._health = dispatcher, decisions, health
+        self._dispatcher, self._on_decided, self._health = dispatcher, on_decided, health
         self._caller, self._send = caller, send
         self._cached = CachedHeaders()
 
@@ -98,6 +104,7 @@ class Calls:
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
         """Answer calls whose requests have ended. `answers` holds those that were already refused."""
         deciding, now, plan_for = [], time.monotonic(), self._dispatcher.plans.plan_for
+        on_decided, finish = self._on_decided, self._finish
         for call in calls:
             try:
                 if call.deadline <= now:
@@ -108,7 +115,10 @@ class Calls:
                     continue
                 plan = plan_for(call.scope, method, payload)
                 if isinstance(plan, DecisionPlan):
-                    deciding.append((call, plan, method.response()))
+                    response = method.response()
+                    deciding.append(
+                        Decision(plan.groups, call.deadline, on_decided, call, plan, response, finish)
+                    )
                 else:
                     ASYNCIO.spawn(self._run(call, method, plan))
             except Exception as error:
@@ -116,7 +126,7 @@ class Calls:
         if answers:
             self._finish(answers)
         if deciding:
-            self._decisions.submit(deciding, self._finish)
+            self._dispatcher.submit(deciding)
 
     async def _run(self, call: Call, method: Method, task: StoreTask) -> None:
         try:

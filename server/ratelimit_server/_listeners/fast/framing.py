@@ -1,8 +1,6 @@
 """What gRPC adds to HTTP/2: a frame around the message, a deadline, and a status."""
 
 import contextlib
-import math
-import re
 import string
 import zlib
 from struct import Struct
@@ -26,8 +24,6 @@ OK_TRAILERS: Final[Headers] = ((b"grpc-status", b"0"),)
 _PREFIX: Final = Struct(">BI")  # whether it is compressed, and its length
 _PREFIX_SIZE, _pack_prefix = _PREFIX.size, _PREFIX.pack
 _WINDOW_BITS: Final = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-_TIMEOUT: Final = re.compile(rb"\d{1,8}[HMSmun]")
-_SECONDS: Final = dict(zip(b"HMSmun", (3600, 60, 1, 1e-3, 1e-6, 1e-9), strict=True))
 _UNESCAPED: Final = " " + string.punctuation.replace("%", "")
 _MAX_STATUS_CHARACTERS: Final = 500  # Escaped, it still fits the 8 KiB that clients allow for trailers.
 
@@ -96,15 +92,6 @@ def _inflated(message: bytes, window_bits: int) -> bytes:
 
 def _too_large() -> CallError:
     return CallError(StatusCode.RESOURCE_EXHAUSTED, f"the message is over {MAX_MESSAGE_BYTES:,} bytes")
-
-
-def seconds_of(timeout: bytes | None) -> float:
-    """Reads the header `grpc-timeout`."""
-    if timeout is None:
-        return math.inf
-    if not _TIMEOUT.fullmatch(timeout):
-        raise CallError(StatusCode.INTERNAL, "grpc-timeout must be at most 8 digits and a unit")
-    return int(timeout[:-1]) * _SECONDS[timeout[-1]]
 
 
 def status_fields(error: CallError) -> Headers:

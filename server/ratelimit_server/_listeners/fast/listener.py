@@ -9,7 +9,7 @@ from ratelimit_server._calls import Dispatcher
 from ratelimit_server._config import Settings, certificates_of
 from ratelimit_server._listeners.fast.calls import Calls
 from ratelimit_server._listeners.fast.connection import GREETING_TIMEOUT, Connection
-from ratelimit_server._listeners.fast.decisions import Decisions
+from ratelimit_server._listeners.fast.decisions import answer_decisions
 from ratelimit_server._listeners.health import Health
 from ratelimit_server._listeners.sockets import is_local, listening, listening_on_path, with_port
 
@@ -29,12 +29,12 @@ class FastListener:
         self._as_grpcio = as_grpcio
         self._socket_file = ExitStack()
         self._dispatcher, self._settings, self._health = dispatcher, settings, health
-        self._decisions = Decisions(dispatcher)
+        self._on_decided = partial(answer_decisions, dispatcher)
         self._connections: set[Connection] = set()
         self._servers: list[asyncio.Server] = []
 
     async def start(self, address: str) -> str:
-        calls = partial(Calls, self._dispatcher, self._decisions, self._health)
+        calls = partial(Calls, self._dispatcher, self._on_decided, self._health)
         connect = partial(
             Connection,
             self._dispatcher,

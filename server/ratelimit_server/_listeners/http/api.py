@@ -15,10 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from ratelimit_server._calls import CallError, Dispatcher, Method, invalid
+from ratelimit_server._calls import CallError, Dispatcher, Method, invalid, refusal_of
 from ratelimit_server._config import Caller
 from ratelimit_server._listeners.http import listener
 from ratelimit_server._listeners.sockets import is_loopback
+from ratelimit_server._listeners.timeouts import seconds_of
 from ratelimit_server._services import METHODS
 from ratelimit_server._telemetry import CONTENT_TYPE, Exposition
 
@@ -120,7 +121,11 @@ async def call_with_json(
     request: Request, dispatcher: Dispatcher, method: Method, *, on_loopback: bool
 ) -> Message | CallError:
     identify = partial(caller_of, dispatcher=dispatcher, on_loopback=on_loopback)
-    return await dispatcher.serve(method, identify, request, _JsonUpload(request), request.headers)
+    try:
+        timeout = seconds_of(dict(request.headers.raw).get(b"grpc-timeout"), StatusCode.INVALID_ARGUMENT)
+    except CallError as error:
+        return refusal_of(error)
+    return await dispatcher.serve(method, identify, request, _JsonUpload(request), request.headers, timeout)
 
 
 def metrics_route(path: str, dispatcher: Dispatcher, exposition: Exposition, *, on_loopback: bool) -> Route:

@@ -72,7 +72,6 @@ class HttpListener:
             _app_of(routes),
             http=_Protocol,
             ssl_context_factory=(lambda *_: tls.reloading_context("http/1.1")) if tls else None,
-            limit_concurrency=_MAX_CONNECTIONS,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -1,6 +1,6 @@
 """`/auth/NAME`, which nginx, Caddy and Traefik ask before they pass a request on."""
 
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Final
 
 from starlette.datastructures import Headers
@@ -13,6 +13,9 @@ from ratelimit_server._calls import CallError, CallName, Dispatcher, refusal_of
 from ratelimit_server._config import TOKEN_HEADER, Caller
 from ratelimit_server._listeners.http.api import http_status
 from ratelimit_server._services import plan_visit
+
+GATEWAY_TIMEOUT: Final = 2.0
+"""How long the examples' gateways wait. No header can say otherwise, because it might be the visitor's."""
 
 _CALL: Final = CallName("ratelimit.Sites", "Auth", "Sites/Auth")
 _TOKEN: Final = TOKEN_HEADER.lower().encode()
@@ -32,7 +35,8 @@ def sites_route(dispatcher: Dispatcher) -> Mount:
             caller = Caller(bearer, False, scope["state"]["certificate"])
             # The visitor's path may follow the site's name.
             plan = plan_visit(dispatcher.scope(caller), scope["path"].split("/", 3)[2], scope)
-            reply, told = plan.respond(await dispatcher.decide(plan.groups) if plan.groups else ())
+            deadline = monotonic() + max(GATEWAY_TIMEOUT, 2 * dispatcher.settings.store_timeout)
+            reply, told = plan.respond(await dispatcher.decide(plan.groups, deadline))
         except Exception as error:
             reply = refusal_of(error)
         finally:

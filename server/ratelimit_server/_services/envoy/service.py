@@ -61,9 +61,10 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
                 write_status(add(), hit, None, 0)
                 continue
             verdict = next(verdicts)
-            # A plain rule has no failure policy of its own: Envoy's failure mode decides.
-            if verdict.failure and hit.matched.rule.limiter is None and outcome.admitted:
-                raise unavailable(verdict.failure.error)
+            # A plain rule has no failure policy of its own: in an outage, Envoy's failure mode decides.
+            failure = verdict.failure
+            if failure and failure.error.is_outage and hit.matched.rule.limiter is None and outcome.admitted:
+                raise unavailable(failure.error)
             write_status(add(), hit, verdict, outcome.at)
             if not hit.descriptor.refunds:
                 count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
