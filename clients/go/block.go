@@ -27,5 +27,5 @@ func (c *Client) Block(ctx context.Context, charge Charge, duration time.Duratio
 			Limiter: charge.limiter, Key: *charge.key, Duration: durationpb.New(duration),
 		}, trailer)
 		return reply.GetRemaining().AsDuration(), err
-	})
+	}, false)
 }

@@ -17,6 +17,8 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
+
+	pb "ratelimit-grpc/clients/go/ratelimit/v1"
 )
 
 const (
@@ -31,7 +33,7 @@ const (
 )
 
 // Config holds a client's settings. The zero value is plaintext, has no token
-// and fails open.
+// and in an outage follows the policy that it last heard for each limiter.
 type Config struct {
 	// Token is the secret of one of the server's tokens.
 	Token string
@@ -39,8 +41,9 @@ type Config struct {
 	Credentials credentials.TransportCredentials
 	// Timeout is the deadline of each RPC. Zero means one second.
 	Timeout time.Duration
-	// FailClosed denies, in place of allowing, when the server cannot be asked.
-	FailClosed bool
+	// FailOpen allows, and FailClosed denies, whenever the server cannot be
+	// reached, whatever the limiter's own policy. Set at most one.
+	FailOpen, FailClosed bool
 	// OnError gets the cause whenever the client's policy answers. It runs on
 	// the goroutine of that call. When nil, causes go to [slog.Default], at
 	// most once in 10 seconds.
@@ -49,11 +52,13 @@ type Config struct {
 
 // Client is a connection to one server. It is safe for concurrent use.
 type Client struct {
-	conn       *grpc.ClientConn
-	address    string
-	timeout    time.Duration
-	failClosed bool
-	onError    func(error)
+	conn    *grpc.ClientConn
+	address string
+	timeout time.Duration
+	onError func(error)
+	policy  policy
+	pacer   pacer
+	traffic traffic
 }
 
 // NewClient makes a client for HOST:PORT, unix:PATH, or a gRPC name such as
@@ -70,10 +75,20 @@ func NewClient(address string, config Config) (*Client, error) {
 		return nil, errorf(ErrInvalidRequest, "the timeout must not be negative, but is %v", config.Timeout)
 	}
 	c := &Client{
-		address:    address,
-		timeout:    cmp.Or(config.Timeout, defaultTimeout),
-		failClosed: config.FailClosed,
-		onError:    config.OnError,
+		address: address,
+		timeout: cmp.Or(config.Timeout, defaultTimeout),
+		onError: config.OnError,
+		policy:  policy{heard: map[name]*pb.Result{}, counters: map[name]counter{}},
+		pacer:   pacer{lines: map[name]*line{}},
+		traffic: traffic{inFlight: make(chan struct{}, maxInFlight)},
+	}
+	switch {
+	case config.FailOpen && config.FailClosed:
+		return nil, errorf(ErrInvalidRequest, "set FailOpen or FailClosed, not both")
+	case config.FailOpen:
+		c.policy.chosen = pb.FailPolicy_FAIL_POLICY_OPEN
+	case config.FailClosed:
+		c.policy.chosen = pb.FailPolicy_FAIL_POLICY_CLOSED
 	}
 	if c.onError == nil {
 		c.onError = sparseLogger()

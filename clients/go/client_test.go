@@ -106,6 +106,11 @@ func TestEachFormOfAddressIsAccepted(t *testing.T) {
 	}
 }
 
+func TestOnlyOnePolicyCanBeChosen(t *testing.T) {
+	_, err := ratelimit.NewClient("localhost:1", ratelimit.Config{FailOpen: true, FailClosed: true})
+	wantKind(t, "both", err, ratelimit.ErrInvalidRequest)
+}
+
 func TestATokenThatIsNoHeaderIsRefused(t *testing.T) {
 	for _, token := range []string{"secret\n", "  ", "sécret", strings.Repeat("s", 4097)} {
 		_, err := ratelimit.NewClient("localhost:1", ratelimit.Config{Token: token})
@@ -137,18 +142,6 @@ func TestAReplyWithoutAResultIsAMistake(t *testing.T) {
 	h.refusal(t, t.Context(), ratelimit.Shared("demo"))
 	if result, err := h.TakeAll(t.Context(), []ratelimit.Charge{alice}); err == nil {
 		t.Fatalf("got %+v", result)
-	}
-}
-
-func TestAWaitWhoseTakeIsCutShortDoesNotPromiseThatNothingWasCharged(t *testing.T) {
-	h := serve(t, func(context.Context) error {
-		<-t.Context().Done()
-		return nil
-	})
-	brief, stop := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer stop()
-	if _, err := h.Wait(brief, alice); err != context.DeadlineExceeded {
-		t.Fatalf("got %v", err)
 	}
 }
 

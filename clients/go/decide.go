@@ -4,13 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	pb "ratelimit-grpc/clients/go/ratelimit/v1"
 )
@@ -24,6 +19,7 @@ func (c *Client) Allow(ctx context.Context, charge Charge, options ...Option) (b
 // Check says whether [Client.Take] would be allowed now, and charges nothing.
 func (c *Client) Check(ctx context.Context, charge Charge, options ...Option) (Result, error) {
 	terms := termsOf(options)
+	terms.checks = true
 	tier := orEmpty(terms.tier)
 	return only(c.decide(ctx, []Charge{charge}, terms,
 		func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
@@ -74,7 +70,14 @@ func (c *Client) takeAll(ctx context.Context, charges []Charge, terms terms) (Mu
 	})
 }
 
-type rpc[Reply any] func(ctx context.Context, trailer grpc.CallOption) (Reply, error)
+// checkAll takes the ticket, if there is one, out of line.
+func (c *Client) checkAll(charges []Charge, terms terms) rpc[[]*pb.Result] {
+	request := &pb.MultiServiceCheckRequest{Charges: messagesOf(charges), Tier: orEmpty(terms.tier), Ticket: terms.ticket}
+	return func(ctx context.Context, trailer grpc.CallOption) ([]*pb.Result, error) {
+		reply, err := pb.NewMultiServiceClient(c.conn).Check(ctx, request, trailer)
+		return reply.GetResults(), err
+	}
+}
 
 // decide gives a result for each charge: the server's, or else the policy's.
 func (c *Client) decide(ctx context.Context, charges []Charge, terms terms, ask rpc[[]*pb.Result]) (MultiResult, error) {
@@ -82,46 +85,23 @@ func (c *Client) decide(ctx context.Context, charges []Charge, terms terms, ask 
 		return MultiResult{}, err
 	}
 	results := make([]Result, len(charges))
-	messages, err := call(ctx, c, ask)
+	// A waiter's take that was cut short might have been charged.
+	messages, err := call(ctx, c, ask, terms.ticket != nil)
 	switch {
 	case errors.Is(err, ErrStore):
 		c.onError(err)
-		for i, charge := range charges {
-			results[i] = blindResult(charge, c.failClosed, err)
-		}
+		results = c.policy.answer(charges, orEmpty(terms.tier), !terms.checks, err)
 	case err != nil:
 		return MultiResult{}, err
 	case len(messages) != len(charges):
 		return MultiResult{}, fmt.Errorf("ratelimit: %s gave %d results for %d charges", c.address, len(messages), len(charges))
 	default:
 		for i, message := range messages {
+			c.policy.hear(charges[i].limiter, orEmpty(terms.tier), message)
 			results[i] = resultOf(message)
 		}
 	}
 	return multiResultOf(charges, results), nil
-}
-
-// call makes one RPC. Its error is an ErrStore for an outage, and for nothing else.
-func call[Reply any](ctx context.Context, c *Client, ask rpc[Reply]) (Reply, error) {
-	deadline := time.Now().Add(c.timeout)
-	// The caller's metadata is meant for other servers, and may hold their tokens.
-	bounded, cancel := context.WithDeadline(metadata.NewOutgoingContext(ctx, nil), deadline)
-	defer cancel()
-	var trailer metadata.MD
-	reply, err := ask(bounded, grpc.Trailer(&trailer))
-	callersDeadline, hasDeadline := ctx.Deadline()
-	switch {
-	case err == nil:
-		return reply, nil
-	case ctx.Err() != nil:
-		return reply, ctx.Err()
-	case status.Code(err) == codes.DeadlineExceeded && hasDeadline && callersDeadline.Before(deadline):
-		// gRPC can notice the caller's deadline just before the context does.
-		return reply, context.DeadlineExceeded
-	case c.conn.GetState() == connectivity.Shutdown:
-		return reply, errors.New("ratelimit: the client is closed")
-	}
-	return reply, errorFor(c.address, err, trailer)
 }
 
 func resultIn(reply interface{ GetResult() *pb.Result }, err error) ([]*pb.Result, error) {

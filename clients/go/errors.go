@@ -34,6 +34,9 @@ var (
 	ErrUnreachable = errorf(ErrStore, "the server is unreachable")
 )
 
+// errOverloaded is a failure that is no outage, so that no policy admits on it.
+var errOverloaded = errorf(ErrStore, "the server is overloaded")
+
 // causeTrailer tells the server's own UNAVAILABLE from a server that was not reached.
 const causeTrailer = "ratelimit-cause"
 
@@ -58,13 +61,17 @@ func errorf(kind error, format string, args ...any) error {
 }
 
 // errorFor tells a failure, which is an ErrStore and which a policy answers, from a mistake.
-func errorFor(address string, err error, trailer metadata.MD) error {
+// isAlive says that the server answered another call late in this one's time.
+func errorFor(address string, err error, trailer metadata.MD, isAlive bool) error {
 	answer := status.Convert(err)
 	if kind, ok := mistakes[answer.Code()]; ok {
 		return errorf(kind, "%s", answer.Message())
 	}
 	if answer.Code() == codes.Unimplemented {
 		return fmt.Errorf("ratelimit: %s is not a rate-limit server, or too old for this call: %w", address, err)
+	}
+	if answer.Code() == codes.ResourceExhausted || answer.Code() == codes.DeadlineExceeded && isAlive {
+		return errorf(errOverloaded, "the rate-limit server at %s is overloaded: %w", address, err)
 	}
 	if len(trailer.Get(causeTrailer)) > 0 {
 		return errorf(ErrStore, "%s", answer.Message())

@@ -3,24 +3,39 @@ package ratelimit
 import (
 	"crypto/sha256"
 	"fmt"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 )
 
 const separator, digestMark = "\x1f", "\x1e"
 
+var (
+	credentialName = regexp.MustCompile(`^(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|` +
+		`(?:api|access|secret)?key|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password|` +
+		`credentials?|jwt(?:[-_]assertion)?|signature|bearer)$`)
+	hiddenPair = regexp.MustCompile(`^([\w-]+)\x1f\x1e(\x1e[0-9a-f]{64})$`)
+)
+
 // BuildKey makes a valid key from any parts, however empty, long or odd.
 // Different parts give different keys, and the same ones as in every other client.
+// Counted in pairs from the end, a part that follows the name of a credential,
+// such as "x-api-key", becomes a digest.
 func BuildKey(parts ...string) string {
 	fitted := make([]string, len(parts))
 	for i, part := range parts {
-		fitted[i] = part
-		if length := utf8.RuneCountInString(part); length == 0 || length > maxTextBytes ||
-			!utf8.ValidString(part) || strings.ContainsAny(part, separator+digestMark) {
-			fitted[i] = digest(withSurrogates(part))
-		}
+		fitted[i] = fit(part)
 	}
-	switch key := strings.Join(fitted, separator); {
+	key := strings.Join(fitted, separator)
+	if len(key) <= maxTextBytes {
+		for i := len(parts) - 1; i > 0; i -= 2 {
+			if isCredential(fitted[i-1]) && !strings.HasPrefix(fitted[i], digestMark) {
+				fitted[i] = digestMark + digest([]byte(fitted[i-1]+separator+fitted[i]))
+			}
+		}
+		key = strings.Join(fitted, separator)
+	}
+	switch {
 	case key != "" && len(key) <= maxTextBytes:
 		return key
 	case len(parts) == 1:
@@ -28,6 +43,24 @@ func BuildKey(parts ...string) string {
 	default:
 		return digestMark + digest([]byte(key))
 	}
+}
+
+func fit(part string) string {
+	// A credential's key, as a part of another, has the digest that it would have in clear.
+	if pair := hiddenPair.FindStringSubmatch(part); pair != nil && isCredential(pair[1]) {
+		return pair[2]
+	}
+	if length := utf8.RuneCountInString(part); length == 0 || length > maxTextBytes ||
+		!utf8.ValidString(part) || strings.ContainsAny(part, separator+digestMark) {
+		return digest(withSurrogates(part))
+	}
+	return part
+}
+
+// isCredential first wants ASCII, since some other letters have an ASCII lower case.
+func isCredential(name string) bool {
+	return len(name) <= 64 && name != "generic_key" &&
+		headerValue.MatchString(name) && credentialName.MatchString(strings.ToLower(name))
 }
 
 func digest(data []byte) string { return fmt.Sprintf("%s%x", digestMark, sha256.Sum256(data)) }

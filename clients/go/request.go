@@ -50,7 +50,7 @@ type terms struct {
 	tier, requestID *string
 	priority        int32
 	ttl             time.Duration
-	waits           bool
+	waits, checks   bool
 	ticket          *pb.Ticket
 }
 

@@ -115,7 +115,7 @@ func (r *Reservation) Renew(ctx context.Context, ttl time.Duration) (bool, error
 	reply, err := call(ctx, r.client,
 		func(ctx context.Context, trailer grpc.CallOption) (*pb.ReservationServiceRenewResponse, error) {
 			return r.service().Renew(ctx, &pb.ReservationServiceRenewRequest{ReservationId: r.id, Ttl: durationpb.New(ttl)}, trailer)
-		})
+		}, false)
 	return reply.GetRenewed(), r.unlessOutage(err)
 }
 
@@ -132,7 +132,7 @@ func (r *Reservation) end(ctx context.Context, costs []*pb.Cost) (bool, error) {
 	reply, err := call(ctx, r.client,
 		func(ctx context.Context, trailer grpc.CallOption) (*pb.ReservationServiceSettleResponse, error) {
 			return r.service().Settle(ctx, &pb.ReservationServiceSettleRequest{ReservationId: r.id, Costs: r.costs}, trailer)
-		})
+		}, false)
 	if err == nil {
 		r.id = ""
 	}

@@ -8,8 +8,6 @@ import (
 	pb "ratelimit-grpc/clients/go/ratelimit/v1"
 )
 
-const failClosedRetryAfter = time.Second
-
 // Reason says why a call was denied. It is empty when the call was allowed.
 type Reason string
 
@@ -21,6 +19,7 @@ const (
 	ReasonNever       Reason = "never"       // The cost can never fit.
 	ReasonQueue       Reason = "queue"       // The room is set aside for waiters ahead.
 	ReasonOutage      Reason = "outage"      // A policy that fails closed answered.
+	ReasonOverload    Reason = "overload"    // There were more calls than could be decided in time.
 )
 
 // Result is the decision on one charge.
@@ -28,7 +27,7 @@ type Result struct {
 	// Allowed says whether the units were admitted or, for a check, would be.
 	Allowed bool
 	// Limit is the most units that one call can be given. It is 0 when the
-	// client's policy answered.
+	// client answered without counting.
 	Limit int64
 	// Remaining is what is left: after the charge on an allowed take, and
 	// otherwise untouched.
@@ -44,7 +43,8 @@ type Result struct {
 	Reason Reason
 
 	// refusal is the ErrStore behind a denial by a policy that fails closed.
-	refusal error
+	refusal    error
+	refillTime time.Duration
 }
 
 // MultiResult is the decision on a group of charges.
@@ -73,6 +73,7 @@ func resultOf(message *pb.Result) Result {
 		RetryAfter: message.GetRetryAfter().AsDuration(),
 		Degraded:   message.GetDegraded(),
 		Reason:     reasonOf(message),
+		refillTime: refillTime(message.GetTerms()),
 	}
 	if resetAt := message.GetResetAt(); resetAt != nil {
 		result.ResetAt = resetAt.AsTime()
@@ -96,17 +97,6 @@ func reasonOf(message *pb.Result) Reason {
 		return ReasonNever
 	}
 	return ReasonLimit
-}
-
-// blindResult is the answer of the client's policy, which knows nothing of what is left.
-func blindResult(charge Charge, failClosed bool, cause error) Result {
-	switch {
-	case charge.n <= 0:
-		return Result{Reason: ReasonNever}
-	case failClosed:
-		return Result{RetryAfter: failClosedRetryAfter, Degraded: true, Reason: ReasonOutage, refusal: cause}
-	}
-	return Result{Allowed: true, Degraded: true}
 }
 
 func multiResultOf(charges []Charge, results []Result) MultiResult {

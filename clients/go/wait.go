@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -15,18 +14,14 @@ import (
 // A waiter that sleeps for longer loses its place in the server's line.
 const longestSleep = 900 * time.Millisecond
 
-// A waiter in line asks until its deadline, so its last call may be in flight then. Cutting that
-// short would leave it unknown whether it was charged, so it gets this much longer.
-const lastCallGrace = 250 * time.Millisecond
-
 // Wait takes the charge as soon as it fits. Waiters of every process and
 // language go by [Priority], and then by arrival.
 //
 // Once it is sure that there is no room before the context's deadline, it
 // returns [ErrWaitTimeout] and charges nothing. A policy that fails closed, the
-// client's or the server's, ends it with an [ErrStore]. A repeated take that is
-// in flight at the deadline gets 250 ms more. If a take is cut short, it may have
-// been charged, and the error is a plain [context.DeadlineExceeded].
+// client's or the server's, ends it with an [ErrStore]. A take that is in flight
+// when the context ends may finish, within the client's timeout, and its grant
+// is returned.
 func (c *Client) Wait(ctx context.Context, charge Charge, options ...Option) (Result, error) {
 	return only(c.wait(ctx, []Charge{charge}, termsOf(options),
 		func(ctx context.Context, terms terms) (MultiResult, error) { return c.take(ctx, charge, terms) }))
@@ -47,12 +42,12 @@ func (c *Client) wait(
 		}
 	}
 	terms.ticket = &pb.Ticket{Id: rand.Text(), Priority: terms.priority}
-	graced, stop := withGrace(ctx)
-	defer stop()
+	c.pacer.join(charges, 1)
+	defer c.pacer.join(charges, -1)
 	began, inLine := time.Now(), false
 	defer func() {
-		if inLine {
-			go c.leaveLine(slices.Clone(charges), terms) // The caller may reuse its slice.
+		if inLine { // Those behind go on at once. If this fails, the server soon drops the ticket anyway.
+			go call(context.Background(), c, c.checkAll(charges, terms), false)
 		}
 	}()
 	for {
@@ -61,46 +56,58 @@ func (c *Client) wait(
 		} else if err != nil {
 			return MultiResult{}, err
 		}
-		asking := ctx
-		if inLine {
-			asking = graced
-		}
-		group, err := ask(asking, terms)
+		terms.ticket.Waited = durationpb.New(time.Since(began))
+		group, err := ask(ctx, terms)
 		if err != nil {
 			return group, err
 		}
 		inLine = group.RetryAfter > 0 && !group.Degraded
+		if !group.Degraded {
+			c.pacer.hear(charges, group)
+		} else if group.Allowed && !c.awaitTurn(ctx, charges, terms.tier) {
+			continue
+		}
 		if err := whyGiveUp(ctx, group); err != nil || group.Allowed {
 			return group, err
 		}
-		select {
-		case <-time.After(min(group.RetryAfter, longestSleep)):
-		case <-ctx.Done(): // The next round sends nothing, and ends the wait.
-		}
-		terms.ticket.Waited = durationpb.New(time.Since(began))
+		sleep(ctx, min(group.RetryAfter, longestSleep))
 	}
 }
 
-// withGrace ends when ctx is cancelled, or lastCallGrace after its deadline.
-func withGrace(ctx context.Context) (context.Context, func()) {
-	deadline, ok := ctx.Deadline()
-	if !ok {
-		return ctx, func() {}
-	}
-	graced, cancel := context.WithDeadline(context.WithoutCancel(ctx), deadline.Add(lastCallGrace))
-	stop := context.AfterFunc(ctx, func() {
-		if errors.Is(ctx.Err(), context.Canceled) {
-			cancel()
+// awaitTurn holds a degraded admission back until its turn. It gives false if ctx ends first, or
+// if a check shows that the admission no longer stands, as when the counts are back.
+func (c *Client) awaitTurn(ctx context.Context, charges []Charge, tier *string) bool {
+	look, askedAt := terms{tier: tier, checks: true}, time.Now()
+	for ctx.Err() == nil {
+		pause := c.pacer.claim(charges)
+		if pause == 0 {
+			return true
 		}
-	})
-	return graced, func() { stop(); cancel() }
+		if untilCheck := longestSleep - time.Since(askedAt); untilCheck > 0 {
+			sleep(ctx, min(pause, untilCheck))
+			continue
+		}
+		group, _ := c.decide(ctx, charges, look, c.checkAll(charges, look))
+		if !group.Degraded || !group.Allowed && group.Reason != ReasonLimit {
+			break
+		}
+		askedAt = time.Now()
+	}
+	return false
+}
+
+func sleep(ctx context.Context, pause time.Duration) {
+	select {
+	case <-time.After(pause):
+	case <-ctx.Done():
+	}
 }
 
 func whyGiveUp(ctx context.Context, group MultiResult) error {
 	deadline, hasDeadline := ctx.Deadline()
 	var late error
 	for _, result := range group.Results {
-		isHint := result.Reason == ReasonQueue || result.Reason == ReasonConcurrency
+		isHint := result.Reason == ReasonQueue || result.Reason == ReasonConcurrency || result.Reason == ReasonOverload
 		switch {
 		case result.Allowed:
 		case result.refusal != nil:
@@ -112,10 +119,4 @@ func whyGiveUp(ctx context.Context, group MultiResult) error {
 		}
 	}
 	return late
-}
-
-// leaveLine lets those behind go on at once. If it fails, the server soon drops the ticket anyway.
-func (c *Client) leaveLine(charges []Charge, terms terms) {
-	pb.NewMultiServiceClient(c.conn).Check(context.Background(),
-		&pb.MultiServiceCheckRequest{Charges: messagesOf(charges), Tier: orEmpty(terms.tier), Ticket: terms.ticket})
 }

@@ -1,18 +1,24 @@
 """clients/conformance/cases.json through every language, against a real server."""
 
 import json
+import math
 import os
 import re
 import socket
 import subprocess
 import threading
+import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
 
 import pytest
+from grpc import StatusCode
 
 from ratelimit import MemoryStore
+from ratelimit_client import Client
+from tests.sdk.relay import Relay
 from tests.support import drivers
 from tests.support.backends import in_thread, redis_store
 from tests.support.internals import ASYNCIO, DENIED, Turn, backend_of, load_settings
@@ -28,15 +34,18 @@ EXAMPLE = re.compile(
 )
 """A link to the program, its listing, and what it prints."""
 TOKEN = "a-token-for-the-conformance-cases"
+ADMIN_TOKEN = "a-token-that-may-set-overrides"
 LISTENERS = ["listen", "fast_listen"]
 each_language = pytest.mark.parametrize("language", drivers.TOOLCHAINS)
+besides_python = pytest.mark.parametrize("language", [one for one in drivers.TOOLCHAINS if one != "python"])
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     file = tmp_path_factory.mktemp("conformance") / "limits.yaml"
-    file.write_text(json.dumps({"limiters": FILE["limiters"], "tokens": [{"env": "TOKEN", "role": "use"}]}))
-    return load_settings(file, environ={"TOKEN": TOKEN})
+    tokens = [{"env": "TOKEN", "role": "use"}, {"env": "ADMIN_TOKEN", "role": "admin"}]
+    file.write_text(json.dumps({"limiters": FILE["limiters"], "tokens": tokens}))
+    return load_settings(file, environ={"TOKEN": TOKEN, "ADMIN_TOKEN": ADMIN_TOKEN})
 
 
 def serving(settings, store):
@@ -50,6 +59,12 @@ def server(settings, clock):
     with ExitStack() as stack:
         stack.callback((server := serving(settings, MemoryStore(clock=clock))).stop)
         yield server
+
+
+@pytest.fixture
+def relay_to():
+    with ExitStack() as stack:
+        yield lambda address: stack.enter_context(closing(Relay(address)))
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +118,13 @@ def request(site, names, step):
         browser.putrequest(step.get("method", "GET"), "/")
         for name, value in step.get("headers", ()):
             browser.putheader(name, value)
+        sent = time.time()
         browser.endheaders()
         response = browser.getresponse()
         answer = {name: response.getheader(name) for name in names}
+        if "resets_at_retry" in names:
+            now = int(response.getheader("x-ratelimit-reset")) - int(response.getheader("retry-after"))
+            answer["resets_at_retry"] = math.floor(sent) <= now <= math.ceil(time.time())
         kind = response.getheader("content-type", "").replace(" ", "").lower()
         return answer | {"status": response.status, "body": response.read().decode(), "content-type": kind}
 
@@ -116,17 +135,24 @@ def present(driver_of):
 
 @each_language
 @pytest.mark.parametrize("listener", LISTENERS)
-def test_the_cases(language, listener, driver_of, server, troubled, clock):
+def test_the_cases(language, listener, driver_of, server, troubled, relay_to, clock):
     driver = driver_of(language)
     for case in FILE["cases"]:
         client = dict(case.get("client", {}))
-        address = troubled.get(client.pop("server", None), server.addresses)[listener]
+        address = troubled.get(kind := client.pop("server", None), server.addresses)[listener]
+        if kind in ("relayed", "exhausted"):
+            address = (relay := relay_to(address)).address
+        if kind == "exhausted":
+            relay.refuse(StatusCode.RESOURCE_EXHAUSTED)
         site = None
         for number, step in enumerate(case["steps"]):
             if step.get("unless") == language:
                 continue
             if step["call"] == "advance":
                 clock.advance(step["seconds"])
+                continue
+            if step["call"] == "stop":
+                relay.refuse(StatusCode.UNAVAILABLE)
                 continue
             sent = {name: value for name, value in step.items() if name not in ("expect", "then_advance")}
             if "repeat" in step:
@@ -145,6 +171,135 @@ def test_the_cases(language, listener, driver_of, server, troubled, clock):
             assert seen == step["expect"], f"{case['name']}, step {number}"
         for limiter in server._limiters.values():
             server.loop.call(backend_of(server.store).reset, ASYNCIO, limiter.limit, None)
+
+
+def outcomes(driver, step, count):
+    """How that many calls at once ended. Python's driver is in this process, so threads call it."""
+    if not isinstance(driver, drivers.Python):
+        return Counter(driver.ask(step | {"at_once": count})["outcomes"])
+    answers = [job.result(PATIENCE) for job in [in_thread(driver.ask, step) for _ in range(count)]]
+    return Counter(answer.get("error") or answer["reason"] or "allowed" for answer in answers)
+
+
+@each_language
+def test_an_exempt_key_does_not_open_its_limiter_for_others(language, driver_of, server, relay_to):
+    driver, relay = driver_of(language), relay_to(server.address)
+    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "strict"}
+    with Client(server.address, token=ADMIN_TOKEN, timeout=PATIENCE) as admin:
+        admin.set_override("strict", "vip", "unlimited")
+    assert driver.ask(take | {"key": "k"})["allowed"]
+    assert driver.ask(take | {"key": "vip", "n": 5})["allowed"]
+    relay.refuse(StatusCode.UNAVAILABLE)
+    assert driver.ask(take | {"key": "k"})["reason"] == "outage"
+
+
+@besides_python
+def test_a_missed_deadline_is_overload_if_another_call_was_answered_late(
+    language, driver_of, server, relay_to
+):
+    driver, relay, first = driver_of(language), relay_to(server.address), threading.Lock()
+    take = connection(relay.address, call_timeout_ms=3000) | {"call": "take", "limiter": "ten", "key": "k"}
+    assert not driver.ask(take)["degraded"]
+
+    def answer_only_one(forward, context):
+        time.sleep(context.time_remaining() + (-1.25 if first.acquire(blocking=False) else 0.25))
+        return forward()
+
+    relay.meddle = answer_only_one
+    assert outcomes(driver, take, 2) == {"allowed": 1, "overload": 1}
+
+
+@besides_python
+def test_a_burst_admits_no_more_than_the_limit(language, driver_of, server):
+    driver, step = driver_of(language), {"limiter": "crowd", "key": "burst"}
+    assert driver.ask(connection(server.address) | step | {"call": "check"})["allowed"]
+    take = connection(server.address, call_timeout_ms=1000) | step | {"call": "take"}
+    assert 0 < outcomes(driver, take, 10_000)["allowed"] <= 200
+
+
+@besides_python
+def test_one_missed_deadline_answers_all_the_calls_that_are_queued(language, driver_of, troubled):
+    """If each round of calls had a timeout to itself, these would take 40 of them."""
+    take = connection(troubled["silent"]["listen"], call_timeout_ms=int(PATIENCE * 100))
+    burst = in_thread(outcomes, driver_of(language), take | {"call": "take", "limiter": "ten"}, 5000)
+    assert burst.result(PATIENCE) == {"allowed": 5000}
+
+
+@pytest.fixture
+def cut_off(language, driver_of, server, relay_to):
+    """Starts waiters on a spent key, and takes the server away once it has denied one of them."""
+
+    def start(limiter, count, cancel_after_ms):
+        driver, relay = driver_of(language), relay_to(server.address)
+        step = connection(relay.address, fail=None) | {"limiter": limiter, "key": "k"}
+        assert driver.ask(step | {"call": "take"})["remaining"] == 0
+        once = threading.Lock()
+
+        def deny_and_fail(forward, context):
+            if once.acquire(blocking=False):
+                return forward()
+            time.sleep(0.3 if time.monotonic() < began + 0.3 else 0)  # The denial must arrive first.
+            return context.abort(StatusCode.UNAVAILABLE, "as the test asked")
+
+        began, relay.meddle = time.monotonic(), deny_and_fail
+        wait = step | {"call": "wait", "cancel_after_ms": cancel_after_ms}
+        waits = in_thread(outcomes, driver, wait, count)
+        eventually(lambda: denials(server), "a denial")
+        return relay, waits
+
+    return start
+
+
+@each_language
+def test_an_outage_lets_no_waiter_go_before_its_time(cut_off):
+    _, waits = cut_off("one", 100, 2500)
+    assert waits.result(PATIENCE) == {"cancelled": 100}
+
+
+@each_language
+def test_in_an_outage_waiters_go_at_the_rate_of_their_limit(cut_off):
+    began = time.monotonic()
+    _, waits = cut_off("steady", 50, 2500)
+    assert 2 <= waits.result(PATIENCE)["allowed"] <= 4 * (time.monotonic() - began)
+
+
+@each_language
+def test_a_waiter_goes_on_as_usual_after_an_outage(cut_off, clock):
+    relay, waits = cut_off("one", 1, 5000)
+    failed, fail = threading.Event(), relay.meddle
+
+    def fail_once(forward, context):
+        if failed.is_set():
+            return forward()
+        failed.set()
+        clock.advance(86400)
+        return fail(forward, context)
+
+    relay.meddle = fail_once
+    assert waits.result(PATIENCE) == {"allowed": 1}
+
+
+@each_language
+@pytest.mark.parametrize(
+    "call", [{"call": "wait", "limiter": "one", "key": "k"}, {"call": "reserve", "timeout_ms": 20000}]
+)
+def test_a_wait_cancelled_in_flight_is_charged_only_if_it_gets_its_grant(
+    language, call, driver_of, server, relay_to
+):
+    driver, relay = driver_of(language), relay_to(server.address)
+    step, counter = connection(relay.address), {"limiter": call.get("limiter", "slots"), "key": "k"}
+    check = step | counter | {"call": "check"}
+    assert driver.ask(check)["remaining"] == 1
+
+    def answer_late(forward, _):
+        reply = forward()
+        time.sleep(0.6)
+        return reply
+
+    relay.meddle = answer_late
+    answer = driver.ask(step | call | {"charges": [counter], "cancel_after_ms": 300})
+    left = {"cancelled": 1, None: 0}[answer.get("error")]
+    eventually(lambda: driver.ask(check)["remaining"] == left, "the count to match the answer")
 
 
 @pytest.mark.parametrize("listener", LISTENERS)
@@ -201,7 +356,7 @@ def test_all_languages_wait_in_one_line(first, driver_of, server, clock, monkeyp
         clock.advance(0.025)
 
 
-@pytest.mark.parametrize("language", [language for language in drivers.TOOLCHAINS if language != "python"])
+@besides_python
 def test_the_readmes_example_runs(language, clock):
     drivers.require(language)
     directory = drivers.CLIENTS / language

@@ -68,7 +68,7 @@ func writeX(header http.Header, result ratelimit.Result) {
 		header.Set(xNames[1], fmt.Sprint(result.Remaining))
 	}
 	reset := result.ResetAt
-	if reset.IsZero() && result.RetryAfter > 0 {
+	if result.RetryAfter > 0 { // The window may reset before the call would fit.
 		reset = time.Now().Add(result.RetryAfter)
 	}
 	if !reset.IsZero() {

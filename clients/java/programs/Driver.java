@@ -10,6 +10,7 @@ import java.time.Duration;
 import java.time.Instant;
 import java.time.temporal.ChronoUnit;
 import java.util.Arrays;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
@@ -17,6 +18,8 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
 import ratelimit.client.AccessDeniedException;
 import ratelimit.client.Charge;
@@ -34,11 +37,11 @@ import ratelimit.client.Reservation;
 import ratelimit.client.Result;
 import ratelimit.client.StoreException;
 import ratelimit.client.UnknownLimiterException;
-import ratelimit.client.UnreachableException;
 import ratelimit.client.WaitTimeoutException;
 
 /** The conformance driver; clients/conformance/README.md has its protocol. */
 final class Driver {
+  private static final int MAX_THREADS = 2000;
   private static final Gson JSON =
       new GsonBuilder()
           .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
@@ -53,11 +56,9 @@ final class Driver {
           InvalidUnitsException.class, "invalid_n",
           ExceedsLimitException.class, "exceeds_limit",
           WaitTimeoutException.class, "wait_timeout",
-          InterruptedException.class, "cancelled",
-          StoreException.class, "store",
-          UnreachableException.class, "store");
+          InterruptedException.class, "cancelled");
 
-  private final Map<List<?>, RateLimitClient> clients = new HashMap<>();
+  private final Map<List<?>, RateLimitClient> clients = new ConcurrentHashMap<>();
   private int reported;
   private Reservation held;
   private Step reserved;
@@ -76,6 +77,7 @@ final class Driver {
       String requestId,
       Long timeoutMs,
       Long cancelAfterMs,
+      int atOnce,
       int priority,
       Long ttlMs,
       Long durationMs,
@@ -114,10 +116,23 @@ final class Driver {
     var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
     var output = new PrintStream(System.out, true, UTF_8);
     for (String line = input.readLine(); line != null; line = input.readLine()) {
-      output.println(JSON.toJson(driver.answer(JSON.fromJson(line, Step.class))));
+      Step step = JSON.fromJson(line, Step.class);
+      output.println(JSON.toJson(step.atOnce > 0 ? driver.tally(step) : driver.answer(step)));
     }
     driver.clients.values().forEach(RateLimitClient::close);
     System.exit(0); // Tomcat's threads would keep it running.
+  }
+
+  private Map<String, ?> tally(Step step) throws Exception {
+    var threads = Executors.newFixedThreadPool(Math.min(step.atOnce, MAX_THREADS));
+    var outcomes = new HashMap<Object, Integer>();
+    Callable<Map<String, ?>> call = () -> answer(step);
+    for (var done : threads.invokeAll(Collections.nCopies(step.atOnce, call))) {
+      Object outcome = done.get().get(done.get().containsKey("error") ? "error" : "reason");
+      outcomes.merge(outcome.equals("") ? "allowed" : outcome, 1, Integer::sum);
+    }
+    threads.shutdown();
+    return Map.of("outcomes", outcomes);
   }
 
   private Map<String, ?> answer(Step step) throws Exception {
@@ -162,6 +177,8 @@ final class Driver {
         case "serve" -> Map.of("address", Sites.serve(client, step.middleware));
         default -> throw new IllegalStateException("no call is named " + step.call);
       };
+    } catch (StoreException failure) {
+      return Map.of("error", "store");
     } catch (RateLimitException | InterruptedException | IllegalArgumentException error) {
       return Map.of("error", ERRORS.getOrDefault(error.getClass(), error.toString()));
     }
@@ -170,9 +187,11 @@ final class Driver {
   private RateLimitClient connect(Step step) {
     var builder =
         RateLimitClient.builder(step.address)
-            .fail(step.fail.equals("closed") ? FailPolicy.CLOSED : FailPolicy.OPEN)
             .timeout(Duration.ofMillis(step.callTimeoutMs))
             .onError(error -> reported++);
+    if (step.fail != null) {
+      builder.fail(FailPolicy.valueOf(step.fail.toUpperCase(Locale.ROOT)));
+    }
     return (step.token == null ? builder : builder.token(step.token)).build();
   }
 

@@ -8,7 +8,7 @@ import { type Layer, serve } from "./serve.js";
 
 interface Step {
   address: string;
-  fail: "open" | "closed";
+  fail?: "open" | "closed";
   call_timeout_ms: number;
   token?: string;
   call: string;
@@ -20,6 +20,7 @@ interface Step {
   request_id?: string;
   timeout_ms?: number;
   cancel_after_ms?: number;
+  at_once?: number;
   priority?: number;
   ttl_ms?: number;
   duration_ms?: number;
@@ -125,7 +126,18 @@ async function answer(step: Step): Promise<object> {
   }
 }
 
+async function tally(step: Step, length: number): Promise<object> {
+  const outcomes: Record<string, number> = {};
+  for (const reply of await Promise.all(Array.from({ length }, () => answer(step)))) {
+    const { error, reason } = reply as Record<string, string>;
+    const outcome = error ?? (reason || "allowed");
+    outcomes[outcome] = (outcomes[outcome] ?? 0) + 1;
+  }
+  return { outcomes };
+}
+
 for await (const line of createInterface({ input: process.stdin })) {
-  console.log(JSON.stringify(await answer(JSON.parse(line) as Step)));
+  const step = JSON.parse(line) as Step;
+  console.log(JSON.stringify(await (step.at_once ? tally(step, step.at_once) : answer(step))));
 }
 for (const client of clients.values()) client.close();

@@ -21,7 +21,7 @@ import { wait } from "./wait.js";
 const MAX_BLOCK_MS = 366 * 86_400_000;
 
 interface FailOption {
-  /** The answer when the server cannot be asked. A client's is "open" by default. */
+  /** The answer when the server cannot be asked. By default, the limiter's own as last heard, or else "open". */
   fail?: Fail | undefined;
 }
 
@@ -52,14 +52,14 @@ export interface KeyedLimiter {
 
 /** A connection to a server. Make one and keep it: it connects on the first call, and reconnects. */
 export class Client {
-  readonly #fail: Fail;
+  readonly #fail: Fail | undefined;
   readonly #connection: Connection;
   readonly #gate: Gate;
 
   /** `address` is `HOST:PORT`, `dns:///HOST:PORT` or `unix:PATH`. A bad argument throws a TypeError. */
   constructor(address: string, options: ClientOptions = {}) {
     const report = reporter(options.onError);
-    this.#fail = checkedFail(options.fail ?? "open");
+    this.#fail = checkedFail(options.fail ?? undefined);
     this.#connection = new Connection(address, options);
     this.#gate = new Gate(this.#connection, report);
   }
@@ -135,7 +135,7 @@ export class Client {
     this.#connection.close();
   }
 
-  #failOf({ fail = this.#fail }: FailOption): Fail {
+  #failOf({ fail = this.#fail }: FailOption): Fail | undefined {
     return checkedFail(fail);
   }
 
@@ -156,7 +156,7 @@ export class Client {
     return wait(this.#gate, question, ask, checkedMs("timeoutMs", timeoutMs, 0, Infinity), priority);
   }
 
-  #state(limiter: string, key: string | null, fail: Fail): Limiter {
+  #state(limiter: string, key: string | null, fail: Fail | undefined): Limiter {
     const question = (options: TakeOptions) =>
       this.#question([{ limiter, key, n: options.n }], options, fail);
     const only = async (answer: Promise<Answer>) => (await answer).group.results[0] as Result;

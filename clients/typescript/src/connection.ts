@@ -16,6 +16,8 @@ import {
 
 /** Node fires a longer timer at once. */
 const MAX_TIMER_MS = 2 ** 31 - 1;
+/** Further calls wait their turn, since a burst would otherwise spend its deadlines in queues. */
+const MAX_IN_FLIGHT = 128;
 const HOST_AND_PORT = /^(?:dns:\/\/\/)?(?:(?<host>[\w.-]+)|\[(?<ipv6>.+)\]):(?<port>\d{1,5})$/;
 const LOCALHOST = /(?:^|\.)localhost\.?$/i;
 const UNIX_SOCKET = /^unix:\P{Cc}+$/u;
@@ -43,6 +45,9 @@ const MISTAKES: Partial<Record<grpc.status, typeof RateLimitError>> = {
   [grpc.status.UNAUTHENTICATED]: AccessDeniedError,
   [grpc.status.PERMISSION_DENIED]: AccessDeniedError,
 };
+
+/** A failure that is no outage, so that no policy admits on it. */
+export class OverloadedError extends StoreError {}
 
 export interface ConnectionOptions {
   /** The deadline of each RPC. 1,000 by default. */
@@ -104,13 +109,17 @@ function interceptor(timeoutMs: number, token: string | undefined): grpc.Interce
     );
 }
 
-function errorFor(address: string, cause: grpc.ServiceError): RateLimitError {
+/** `isAlive` says that the server answered another call late in this one's time. */
+function errorFor(address: string, cause: grpc.ServiceError, isAlive: boolean): RateLimitError {
   const { code, details, metadata } = cause;
   const Mistake = MISTAKES[code];
   if (Mistake) return new Mistake(details, { cause });
   if (code === grpc.status.UNIMPLEMENTED) {
     const message = `${address} is not a rate-limit server, or too old for this call: ${details}`;
     return new RateLimitError(message, { cause });
+  }
+  if (code === grpc.status.RESOURCE_EXHAUSTED || (code === grpc.status.DEADLINE_EXCEEDED && isAlive)) {
+    return new OverloadedError(`the rate-limit server at ${address} is overloaded: ${details}`, { cause });
   }
   if (metadata.get("ratelimit-cause").length > 0) return new StoreError(details, { cause });
   const message = `cannot reach the rate-limit server at ${address}: ${grpc.status[code]}: ${details}`;
@@ -124,11 +133,18 @@ export class Connection {
   readonly #channel: grpc.Channel;
   /** Interrupts each call and sleep that is under way. */
   readonly #pending = new Set<() => void>();
+  /** Each sends one call, or else fails it with the error that it is given. */
+  readonly #queue = new Set<(outage?: Error) => void>();
+  readonly #timeoutMs: number;
+  #inFlight = 0;
+  #answeredAt = -Infinity;
+  #sendsSoon = false;
   #closed = false;
 
   constructor(address: string, { timeoutMs = 1_000, token, credentials, channelOptions }: ConnectionOptions) {
     checkAddress(address);
     this.#address = address;
+    this.#timeoutMs = timeoutMs;
     this.#credentials = credentials ?? grpc.credentials.createInsecure();
     this.#interceptor = interceptor(timeoutMs, token);
     this.#channel = new grpc.Channel(address, this.#credentials, {
@@ -144,23 +160,40 @@ export class Connection {
     return new Service(this.#address, this.#credentials, options);
   }
 
-  /** Rejects with a StoreError for a failure, and with another RateLimitError for a mistake. */
-  call<Reply>(rpc: Rpc<Reply>, signal: AbortSignal | undefined): Promise<Reply> {
+  /**
+   * Rejects with a StoreError for a failure, and with another RateLimitError for a mistake. A call that
+   * `finishes` is not cut short by its signal once it has been sent.
+   */
+  call<Reply>(rpc: Rpc<Reply>, signal: AbortSignal | undefined, finishes = false): Promise<Reply> {
     return this.#interruptibly(signal, (resolve, reject) => {
-      const call = rpc((error, reply) => {
-        if (error) reject(errorFor(this.#address, error));
-        else resolve(reply);
-      });
-      return call.cancel.bind(call);
+      let call: grpc.Call | undefined;
+      const send = (outage?: Error) => {
+        this.#queue.delete(send);
+        try {
+          if (outage) throw outage;
+          call = this.#send(rpc, resolve, reject);
+        } catch (error) {
+          reject(error as Error);
+        }
+      };
+      this.#queue.add(send);
+      this.#sendSoon();
+      return () => {
+        if (call && finishes && !this.#closed) return;
+        reject(new Error("interrupted"));
+        this.#queue.delete(send);
+        call?.cancel();
+      };
     });
   }
 
   /** `until` is a time of `performance.now()`. It loops because a timer can fire early. */
   async sleep(until: number, signal: AbortSignal | undefined): Promise<void> {
     while (performance.now() < until) {
-      await this.#interruptibly(signal, (resolve) => {
+      await this.#interruptibly(signal, (resolve, reject) => {
         const timer = setTimeout(resolve, Math.ceil(until - performance.now()));
         return () => {
+          reject(new Error("interrupted"));
           clearTimeout(timer);
         };
       });
@@ -173,12 +206,46 @@ export class Connection {
     this.#channel.close();
   }
 
+  /** No deadline starts before the caller has yielded, since until then nothing can be sent. */
+  #sendSoon(): void {
+    if (this.#sendsSoon || this.#queue.size === 0) return;
+    this.#sendsSoon = true;
+    setImmediate(() => {
+      this.#sendsSoon = false;
+      for (const send of this.#queue) {
+        if (this.#inFlight >= MAX_IN_FLIGHT) break;
+        send();
+      }
+    });
+  }
+
+  #send<Reply>(rpc: Rpc<Reply>, resolve: (reply: Reply) => void, reject: (error: Error) => void): grpc.Call {
+    const halfTime = performance.now() + this.#timeoutMs / 2;
+    const call = rpc((cause, reply) => {
+      this.#inFlight--;
+      this.#sendSoon();
+      if (!cause) {
+        this.#answeredAt = performance.now();
+        resolve(reply);
+        return;
+      }
+      const error = errorFor(this.#address, cause, this.#answeredAt > halfTime);
+      reject(error);
+      // The queued calls would each wait for a timeout of their own to learn of the same outage.
+      const isSilent = performance.now() - this.#answeredAt > this.#timeoutMs / 2;
+      if (error instanceof UnreachableError && isSilent && cause.code !== grpc.status.CANCELLED)
+        for (const send of this.#queue) send(error);
+    });
+    this.#inFlight++;
+    return call;
+  }
+
   #throwIfInterrupted(signal: AbortSignal | undefined): void {
     signal?.throwIfAborted();
     if (this.#closed) throw new RateLimitError("the client is closed");
   }
 
-  /** `start` begins some work, and returns what stops it. */
+  /** `start` begins some work, and returns what interrupts it. */
   async #interruptibly<T>(
     signal: AbortSignal | undefined,
     start: (resolve: (value: T) => void, reject: (error: Error) => void) => () => void,
@@ -187,11 +254,7 @@ export class Connection {
     let interrupt = () => {};
     try {
       return await new Promise<T>((resolve, reject) => {
-        const stop = start(resolve, reject);
-        interrupt = () => {
-          reject(new Error("interrupted"));
-          stop();
-        };
+        interrupt = start(resolve, reject);
         this.#pending.add(interrupt);
         signal?.addEventListener("abort", interrupt);
       });

@@ -13,20 +13,22 @@ import { ReservationServiceClient } from "./gen/ratelimit/v1/reservation_service
 import type * as wire from "./gen/ratelimit/v1/result.js";
 import { ResultLimiterServiceClient } from "./gen/ratelimit/v1/result_limiter_service.js";
 import type { Ticket } from "./gen/ratelimit/v1/ticket.js";
-import { blindVerdict, type Fail } from "./policy.js";
+import type { Line } from "./pace.js";
+import { type Fail, Policy } from "./policy.js";
 import { type Cost, durationOf, type TakeAllOptions, termsOf } from "./requests.js";
 import { milliseconds, type MultiResult, multiResultOf } from "./results.js";
 
 /** One call's charges, already checked, and all else that it says. */
 export interface Question {
   charges: Cost[];
-  fail: Fail;
+  fail: Fail | undefined;
   options: TakeAllOptions;
   ticket?: Ticket;
 }
 
 export interface Answer {
   group: MultiResult;
+  verdicts: wire.Result[];
   /** Why a policy that fails closed denied it. */
   refusal: StoreError | undefined;
   reservationId: string;
@@ -41,6 +43,8 @@ interface Reply {
 export class Gate {
   readonly connection: Connection;
   readonly reservations: ReservationServiceClient;
+  readonly lines = new Map<string, Line>();
+  readonly #policy = new Policy();
   readonly #report: (error: StoreError) => void;
   readonly #keyed: KeyedResultLimiterServiceClient;
   readonly #shared: ResultLimiterServiceClient;
@@ -58,19 +62,24 @@ export class Gate {
   /** For a question of one charge. */
   async decide(verb: "check" | "take", question: Question): Promise<Answer> {
     const { key, ...request } = { ...(question.charges[0] as Cost), ...requestOf(question) };
-    return this.#answer(question, (done) =>
+    return this.#answer(question, verb, (done) =>
       key === undefined ? this.#shared[verb](request, done) : this.#keyed[verb]({ ...request, key }, done),
     );
   }
 
   async takeAll(question: Question): Promise<Answer> {
     const request = requestOf(question);
-    return this.#answer(question, (done) => this.#multi.take(request, done));
+    return this.#answer(question, "take", (done) => this.#multi.take(request, done));
+  }
+
+  async checkAll(question: Question): Promise<Answer> {
+    const request = requestOf(question);
+    return this.#answer(question, "check", (done) => this.#multi.check(request, done));
   }
 
   async reserve(question: Question, ttlMs: number): Promise<Answer> {
     const request = { ...requestOf(question), ttl: durationOf(ttlMs) };
-    return this.#answer(question, (done) => this.reservations.reserve(request, done));
+    return this.#answer(question, "take", (done) => this.reservations.reserve(request, done));
   }
 
   /** Lets those behind go on at once. If it fails, the server soon drops the ticket anyway. */
@@ -91,9 +100,9 @@ export class Gate {
   }
 
   /** An outage is reported and returned. A mistake, or the caller's own abort, is thrown. */
-  async ask<T>(rpc: Rpc<T>, signal?: AbortSignal): Promise<T | StoreError> {
+  async ask<T>(rpc: Rpc<T>, signal?: AbortSignal, finishes = false): Promise<T | StoreError> {
     try {
-      return await this.connection.call(rpc, signal);
+      return await this.connection.call(rpc, signal, finishes);
     } catch (error) {
       // An abort's reason can be anything, even the StoreError of another call.
       if (signal?.aborted || !(error instanceof StoreError)) throw error;
@@ -102,16 +111,23 @@ export class Gate {
     }
   }
 
-  async #answer({ charges, fail, options }: Question, rpc: Rpc<Reply>): Promise<Answer> {
-    const asked = await this.ask(rpc, options.signal);
+  async #answer(question: Question, verb: "check" | "take", rpc: Rpc<Reply>): Promise<Answer> {
+    const { charges, options, ticket } = question;
+    // A waiter's take that was cut short might have been charged.
+    const asked = await this.ask(rpc, options.signal, ticket !== undefined);
     const outage = asked instanceof StoreError ? asked : undefined;
     const reply: Reply =
-      asked instanceof StoreError ? { results: charges.map(({ n }) => blindVerdict(fail, n)) } : asked;
+      asked instanceof StoreError
+        ? { results: this.#policy.answer(question, verb === "take", asked) }
+        : asked;
     const verdicts = reply.result ? [reply.result] : (reply.results ?? []);
     if (verdicts.length !== charges.length) throw new RateLimitError("the server's reply lacks a result");
     const limiters = charges.map(({ limiter }) => limiter);
+    for (const [index, limiter] of limiters.entries())
+      this.#policy.hear(limiter, options.tier, verdicts[index] as wire.Result);
     return {
       group: multiResultOf(limiters, verdicts),
+      verdicts,
       refusal: verdicts.some(({ failedClosed }) => failedClosed)
         ? (outage ?? new StoreError("the server could not ask its store"))
         : undefined,

@@ -4,6 +4,11 @@ import { MAX_TEXT_BYTES } from "./requests.js";
 
 const SEPARATOR = "\x1f";
 const DIGEST = "\x1e";
+const CREDENTIAL =
+  /^(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|(?:api|access|secret)?key|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password|credentials?|jwt(?:[-_]assertion)?|signature|bearer)$/i;
+const HIDDEN_PAIR = new RegExp(`^([\\w-]+)${SEPARATOR}${DIGEST}(${DIGEST}[0-9a-f]{64})$`);
+
+const isCredential = (name: string) => name.length <= 64 && name !== "generic_key" && CREDENTIAL.test(name);
 
 /** A lone surrogate is spelt in three bytes like its neighbours, where `Buffer` would replace it. */
 function bytesOf(character: string): Buffer {
@@ -21,6 +26,9 @@ function digest(text: string): string {
 function fitted(part: string): string {
   if (typeof part !== "string")
     throw new TypeError(`ratelimit: a key's part must be a string, not ${typeof part}`);
+  // A credential's key, as a part of another, has the digest that it would have in clear.
+  const [, name = "", hidden = ""] = HIDDEN_PAIR.exec(part) ?? [];
+  if (isCredential(name)) return hidden;
   const isPlain = part !== "" && part.isWellFormed() && !part.includes(SEPARATOR) && !part.includes(DIGEST);
   const isShort = part.length <= 2 * MAX_TEXT_BYTES && Array.from(part).length <= MAX_TEXT_BYTES;
   return isPlain && isShort ? part : digest(part);
@@ -32,9 +40,18 @@ export function isKey(text: string): boolean {
 
 /**
  * A valid key from any parts, however empty, long or odd. Different parts give different keys, and the same
- * ones as in every other client.
+ * ones as in every other client. Counted in pairs from the end, a part that follows the name of a credential,
+ * such as "x-api-key", becomes a digest.
  */
 export function buildKey(...parts: string[]): string {
-  const key = parts.map(fitted).join(SEPARATOR);
+  const texts = parts.map(fitted);
+  if (isKey(texts.join(SEPARATOR))) {
+    for (let index = texts.length - 1; index > 0; index -= 2) {
+      const [name = "", value = ""] = texts.slice(index - 1, index + 1);
+      if (isCredential(name) && !value.startsWith(DIGEST))
+        texts[index] = DIGEST + digest(name + SEPARATOR + value);
+    }
+  }
+  const key = texts.join(SEPARATOR);
   return isKey(key) ? key : (parts.length === 1 ? "" : DIGEST) + digest(key);
 }

@@ -2,12 +2,12 @@ import type { Duration } from "./gen/google/protobuf/duration.js";
 import * as wire from "./gen/ratelimit/v1/result.js";
 
 /** Why a call was denied. "queue" means that the room is set aside for waiters ahead. */
-export type Reason = "limit" | "blocked" | "concurrency" | "never" | "queue" | "outage";
+export type Reason = "limit" | "blocked" | "concurrency" | "never" | "queue" | "outage" | "overload";
 
 /** The answer to a check or a take. Like any object it is always truthy, so test `allowed`. */
 export interface Result {
   readonly allowed: boolean;
-  /** The burst, the capacity or the window's limit. 0 when the client's `fail` answered. */
+  /** The burst, the capacity or the window's limit. 0 when the client answered without counting. */
   readonly limit: number;
   /** Whole units left: after the charge on an allowed take, otherwise untouched. */
   readonly remaining: number;

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,8 @@ import (
 	"log"
 	"os"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	ratelimit "ratelimit-grpc/clients/go"
@@ -35,6 +38,7 @@ type step struct {
 	RequestID     *string `json:"request_id"`
 	TimeoutMS     *int    `json:"timeout_ms"`
 	CancelAfterMS *int    `json:"cancel_after_ms"`
+	AtOnce        int     `json:"at_once"`
 	Priority      int32
 	TTLMS         *int `json:"ttl_ms"`
 	DurationMS    int  `json:"duration_ms"`
@@ -58,7 +62,7 @@ var errorNames = map[error]string{
 
 type driver struct {
 	clients  map[connection]*ratelimit.Client
-	reported int
+	reported atomic.Int32
 	held     *ratelimit.Reservation
 	reserved []charge
 }
@@ -73,14 +77,36 @@ func main() {
 		} else if err != nil {
 			log.Fatal(err)
 		}
-		reply, err := d.run(s)
-		if err != nil {
-			reply = answer{"error": nameOf(err)}
-		}
-		if err := output.Encode(reply); err != nil {
+		if err := output.Encode(d.answer(s)); err != nil {
 			log.Fatal(err)
 		}
 	}
+}
+
+func (d *driver) answer(s step) answer {
+	if s.AtOnce > 0 {
+		return d.tally(s)
+	}
+	reply, err := d.run(s)
+	if err != nil {
+		return answer{"error": nameOf(err)}
+	}
+	return reply
+}
+
+func (d *driver) tally(s step) answer {
+	d.client(s.connection) // The calls may then only read the map of clients.
+	replies, counts := make([]answer, s.AtOnce), map[string]int{}
+	s.AtOnce = 0
+	var calls sync.WaitGroup
+	for i := range replies {
+		calls.Go(func() { replies[i] = d.answer(s) })
+	}
+	calls.Wait()
+	for _, reply := range replies {
+		counts[cmp.Or(fmt.Sprint(cmp.Or(reply["error"], reply["reason"])), "allowed")]++
+	}
+	return answer{"outcomes": counts}
 }
 
 func milliseconds(count int) time.Duration { return time.Duration(count) * time.Millisecond }
@@ -99,15 +125,16 @@ func (d *driver) client(to connection) (client *ratelimit.Client, err error) {
 		d.clients[to], err = ratelimit.NewClient(to.Address, ratelimit.Config{
 			Token:      to.Token,
 			Timeout:    milliseconds(to.CallTimeoutMS),
+			FailOpen:   to.Fail == "open",
 			FailClosed: to.Fail == "closed",
-			OnError:    func(error) { d.reported++ },
+			OnError:    func(error) { d.reported.Add(1) },
 		})
 	}
 	return d.clients[to], err
 }
 
 func (d *driver) run(s step) (answer, error) {
-	d.reported = 0
+	d.reported.Store(0)
 	client, err := d.client(s.connection)
 	if err != nil {
 		return nil, err
@@ -191,7 +218,7 @@ func (d *driver) actual(costs map[string]int64) (charges []ratelimit.Charge) {
 }
 
 func (d *driver) changed(changed bool, err error) (answer, error) {
-	return answer{"changed": changed, "reported": d.reported}, err
+	return answer{"changed": changed, "reported": d.reported.Load()}, err
 }
 
 func (c charge) build() ratelimit.Charge {
@@ -225,5 +252,5 @@ func (d *driver) group(group ratelimit.MultiResult, err error) (answer, error) {
 }
 
 func (d *driver) verdict(allowed, degraded bool, retryAfter time.Duration, reason ratelimit.Reason) answer {
-	return answer{"allowed": allowed, "degraded": degraded, "retry_after": retryAfter.Seconds(), "reason": reason, "reported": d.reported}
+	return answer{"allowed": allowed, "degraded": degraded, "retry_after": retryAfter.Seconds(), "reason": reason, "reported": d.reported.Load()}
 }

@@ -2,13 +2,12 @@
 
 import type { ServerResponse } from "node:http";
 
+import { UNLIMITED } from "../policy.js";
 import type { Result } from "../results.js";
 
 export const HEADER_STYLES = ["x", "ietf", "both", null] as const;
 export type HeaderStyle = (typeof HEADER_STYLES)[number];
 
-/** The limit that an unlimited tier or override reports. It is no policy to announce. */
-const UNLIMITED = 1e15 - 1;
 const [LIMIT, REMAINING, RESET] = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"];
 
 const percentEncoded = (text: string) =>
@@ -23,8 +22,9 @@ function writeX(response: ServerResponse, result: Result): void {
   if (degraded) return;
   response.setHeader(LIMIT, limit);
   if (reason !== "never") response.setHeader(REMAINING, remaining);
-  if (resetAt || retryAfterMs)
-    response.setHeader(RESET, seconds(resetAt?.getTime() ?? Date.now() + retryAfterMs));
+  // The window may reset before a denied call would fit.
+  const reset = retryAfterMs ? Date.now() + retryAfterMs : resetAt?.getTime();
+  if (reset) response.setHeader(RESET, seconds(reset));
 }
 
 export function writeHeaders(

@@ -1,5 +1,7 @@
 package ratelimit.client;
 
+import java.util.List;
+
 /** A cost against one limiter. Immutable. */
 public final class Charge {
   final ratelimit.v1.Charge message;
@@ -26,6 +28,11 @@ public final class Charge {
   /** The same charge for n units. A cost of 0 or less, or above the limit, is denied. */
   public Charge withUnits(long n) {
     return new Charge(message.toBuilder().setN(n));
+  }
+
+  /** Names its counter. */
+  List<String> name() {
+    return List.of(message.getLimiter(), message.getKey());
   }
 
   private static ratelimit.v1.Charge.Builder one(String limiter) {

@@ -4,6 +4,8 @@ import static java.util.concurrent.TimeUnit.MILLISECONDS;
 import static java.util.concurrent.TimeUnit.NANOSECONDS;
 import static java.util.concurrent.TimeUnit.SECONDS;
 
+import com.google.common.util.concurrent.Futures;
+import com.google.common.util.concurrent.UncheckedExecutionException;
 import io.grpc.CallOptions;
 import io.grpc.Channel;
 import io.grpc.ClientCall;
@@ -14,6 +16,7 @@ import io.grpc.ManagedChannel;
 import io.grpc.ManagedChannelBuilder;
 import io.grpc.Metadata;
 import io.grpc.MethodDescriptor;
+import io.grpc.Status.Code;
 import io.grpc.StatusRuntimeException;
 import io.grpc.stub.ClientCalls;
 import java.time.Duration;
@@ -22,6 +25,7 @@ import java.util.Map;
 import java.util.concurrent.CancellationException;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
+import java.util.concurrent.Semaphore;
 
 /** Unary calls to one server, each with a deadline, and what their failures mean. */
 final class Connection {
@@ -37,6 +41,8 @@ final class Connection {
   private static final Map<String, ?> SERVICE_CONFIG =
       Map.of(
           "methodConfig", List.of(Map.of("name", List.of(Map.of()), "retryPolicy", RETRY_POLICY)));
+  // Further calls wait their turn, since a burst would otherwise spend its deadlines in queues.
+  private static final int MAX_IN_FLIGHT = 128;
   private static final Executor AFTER_MAX_BACKOFF =
       CompletableFuture.delayedExecutor(800, MILLISECONDS, Runnable::run);
   private static final Metadata.Key<String> CAUSE_TRAILER =
@@ -44,12 +50,18 @@ final class Connection {
 
   final ManagedChannel channel;
   private final String address;
+  private final long timeoutNanos;
+  private final Semaphore inFlight = new Semaphore(MAX_IN_FLIGHT, true);
+  private volatile long answeredAt;
+  private volatile UnreachableException lastOutage;
 
   Connection(String address, ManagedChannelBuilder<?> builder, Duration timeout) {
     this.address = address;
+    timeoutNanos = NANOSECONDS.convert(timeout);
+    answeredAt = System.nanoTime() - timeoutNanos;
     channel =
         builder
-            .intercept(defaultDeadline(NANOSECONDS.convert(timeout)))
+            .intercept(defaultDeadline(timeoutNanos))
             .disableServiceConfigLookUp()
             .defaultServiceConfig(SERVICE_CONFIG)
             // Notices a server that vanished without closing its sockets.
@@ -59,14 +71,63 @@ final class Connection {
     capBackoff();
   }
 
-  /** Throws a StoreException for an outage, and something else for any other failure. */
+  /** Throws a StoreException for an outage or overload, and something else for other failures. */
   <Q, R> R call(MethodDescriptor<Q, R> method, Q request) {
+    return call(method, request, false);
+  }
+
+  /** A call that finishes is not cut short by its caller once it has been sent. */
+  <Q, R> R call(MethodDescriptor<Q, R> method, Q request, boolean finishes) {
     throwIfAbandoned();
+    UnreachableException earlier = lastOutage;
     try {
-      return ClientCalls.blockingUnaryCall(channel, method, CallOptions.DEFAULT, request);
+      inFlight.acquire();
+    } catch (InterruptedException interrupted) {
+      Thread.currentThread().interrupt();
+      throw new CancellationException("the thread was interrupted");
+    }
+    try {
+      throwIfAbandoned();
+      // Each queued call would otherwise need a timeout of its own to learn of the same outage.
+      if (lastOutage != earlier) {
+        throw new UnreachableException(lastOutage.getMessage(), lastOutage.getCause());
+      }
+      return send(method, request, finishes);
+    } finally {
+      inFlight.release();
+    }
+  }
+
+  private <Q, R> R send(MethodDescriptor<Q, R> method, Q request, boolean finishes) {
+    long start = System.nanoTime();
+    try {
+      R reply =
+          finishes
+              ? finish(method, request)
+              : ClientCalls.blockingUnaryCall(channel, method, CallOptions.DEFAULT, request);
+      answeredAt = System.nanoTime();
+      return reply;
     } catch (StatusRuntimeException failure) {
       throwIfAbandoned();
-      throw errorFor(failure);
+      var error = errorFor(failure, answeredAt - start > timeoutNanos / 2);
+      if (error instanceof UnreachableException outage
+          && System.nanoTime() - answeredAt > timeoutNanos / 2) {
+        lastOutage = outage;
+      }
+      throw error;
+    }
+  }
+
+  private <Q, R> R finish(MethodDescriptor<Q, R> method, Q request) {
+    Context detached = Context.current().fork();
+    Context callers = detached.attach();
+    try {
+      var call = channel.newCall(method, CallOptions.DEFAULT);
+      return Futures.getUnchecked(ClientCalls.futureUnaryCall(call, request));
+    } catch (UncheckedExecutionException failed) {
+      throw failed.getCause() instanceof StatusRuntimeException failure ? failure : failed;
+    } finally {
+      detached.detach(callers);
     }
   }
 
@@ -85,10 +146,16 @@ final class Connection {
     }
   }
 
-  private RateLimitException errorFor(StatusRuntimeException failure) {
+  /** A server is alive if it answered another call late in this one's time. */
+  private RateLimitException errorFor(StatusRuntimeException failure, boolean isAlive) {
     String details = failure.getStatus().getDescription();
     Metadata trailers = failure.getTrailers();
-    return switch (failure.getStatus().getCode()) {
+    Code code = failure.getStatus().getCode();
+    if (code == Code.RESOURCE_EXHAUSTED || (code == Code.DEADLINE_EXCEEDED && isAlive)) {
+      return new OverloadedException(
+          "the rate-limit server at " + address + " is overloaded: " + details, failure);
+    }
+    return switch (code) {
       case NOT_FOUND -> new UnknownLimiterException(details, failure);
       case INVALID_ARGUMENT, FAILED_PRECONDITION -> new InvalidRequestException(details, failure);
       case UNAUTHENTICATED, PERMISSION_DENIED -> new AccessDeniedException(details, failure);

@@ -1,6 +1,6 @@
 package ratelimit.client;
 
-/** What the client answers when the server cannot be asked. */
+/** What the client answers when the server cannot be reached, whatever the limiter says. */
 public enum FailPolicy {
   /** Allows. */
   OPEN,

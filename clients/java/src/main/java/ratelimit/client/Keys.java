@@ -1,26 +1,43 @@
 package ratelimit.client;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
-import static java.util.stream.Collectors.joining;
 
 import java.security.MessageDigest;
 import java.security.NoSuchAlgorithmException;
 import java.util.Arrays;
 import java.util.HexFormat;
+import java.util.regex.Pattern;
 
 /** Makes keys from text that a client chose. */
 public final class Keys {
   private static final String SEPARATOR = "\037";
   private static final String DIGEST = "\036";
+  private static final Pattern CREDENTIAL =
+      Pattern.compile(
+          "(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|(?:api|access|secret)?key"
+              + "|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password"
+              + "|credentials?|jwt(?:[-_]assertion)?|signature|bearer)",
+          Pattern.CASE_INSENSITIVE);
+  private static final Pattern HIDDEN_PAIR =
+      Pattern.compile("([\\w-]+)\\x1f\\x1e(\\x1e[0-9a-f]{64})");
 
   private Keys() {}
 
   /**
    * A valid key from any parts, however empty, long or odd. Different parts give different keys,
-   * and the same ones as in every other client.
+   * and the same ones as in every other client. Counted in pairs from the end, a part that follows
+   * the name of a credential, such as "x-api-key", becomes a digest.
    */
   public static String build(String... parts) {
-    String key = Arrays.stream(parts).map(Keys::fitted).collect(joining(SEPARATOR));
+    String[] texts = Arrays.stream(parts).map(Keys::fitted).toArray(String[]::new);
+    if (isValid(String.join(SEPARATOR, texts))) {
+      for (int i = texts.length - 1; i > 0; i -= 2) {
+        if (isCredential(texts[i - 1]) && !texts[i].startsWith(DIGEST)) {
+          texts[i] = DIGEST + digest(texts[i - 1] + SEPARATOR + texts[i]);
+        }
+      }
+    }
+    String key = String.join(SEPARATOR, texts);
     return isValid(key) ? key : (parts.length == 1 ? "" : DIGEST) + digest(key);
   }
 
@@ -31,7 +48,16 @@ public final class Keys {
         && text.codePoints().noneMatch(Keys::isSurrogate);
   }
 
+  private static boolean isCredential(String name) {
+    return name.length() <= 64 && !name.equals("generic_key") && CREDENTIAL.matcher(name).matches();
+  }
+
   private static String fitted(String part) {
+    // A credential's key, as a part of another, has the digest that it would have in clear.
+    var pair = HIDDEN_PAIR.matcher(part);
+    if (pair.matches() && isCredential(pair.group(1))) {
+      return pair.group(2);
+    }
     boolean isPlain =
         !part.isEmpty()
             && part.codePointCount(0, part.length()) <= Text.MAX_BYTES

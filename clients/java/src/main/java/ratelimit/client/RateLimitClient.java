@@ -19,20 +19,22 @@ import ratelimit.v1.Ticket;
 /**
  * Asks a rate-limit server. Make one and share it between threads.
  *
- * <p>When the server cannot be asked, a {@link FailPolicy} answers. A mistake throws a {@link
- * RateLimitException}. A call whose thread is interrupted, or whose {@link io.grpc.Context} ends,
- * throws a {@link java.util.concurrent.CancellationException}.
+ * <p>When the server cannot be reached, the chosen {@link FailPolicy} answers, or else the
+ * limiter's own as last heard. A mistake throws a {@link RateLimitException}. A call whose thread
+ * is interrupted, or whose {@link io.grpc.Context} ends, throws a
+ * {@link java.util.concurrent.CancellationException}.
  */
 public final class RateLimitClient implements AutoCloseable {
   private static final int MAX_CHARGES = 128;
 
   private final Rpcs rpcs;
-  private final FailPolicy fail;
+  private final Policy policy;
+  private final Pacer pacer = new Pacer();
   private final Reporter reporter;
 
   private RateLimitClient(Connection connection, FailPolicy fail, Reporter reporter) {
     this.rpcs = new Rpcs(connection);
-    this.fail = fail;
+    this.policy = new Policy(fail);
     this.reporter = reporter;
   }
 
@@ -62,7 +64,8 @@ public final class RateLimitClient implements AutoCloseable {
 
   /** As {@link #check(Charge)}, with options. */
   public Result check(Charge charge, Options options) {
-    return decide(List.of(charge), options, () -> List.of(rpcs.check(charge.message, options)))
+    return decide(
+            List.of(charge), options, false, () -> List.of(rpcs.check(charge.message, options)))
         .results()
         .get(0);
   }
@@ -177,16 +180,17 @@ public final class RateLimitClient implements AutoCloseable {
 
   private GroupResult takeOne(Charge charge, Options options, Ticket ticket) {
     return decide(
-        List.of(charge), options, () -> List.of(rpcs.take(charge.message, options, ticket)));
+        List.of(charge), options, true, () -> List.of(rpcs.take(charge.message, options, ticket)));
   }
 
   private GroupResult takeGroup(List<Charge> group, Options options, Ticket ticket) {
-    return decide(group, options, () -> rpcs.takeAll(group, options, ticket));
+    return decide(group, options, true, () -> rpcs.takeAll(group, options, ticket));
   }
 
   private Reservation reserveGroup(List<Charge> group, Options options, Ticket ticket) {
     var id = new AtomicReference<>("");
-    var decided = decide(group, options, () -> rpcs.reserve(group, options, ticket, id::set));
+    var decided =
+        decide(group, options, true, () -> rpcs.reserve(group, options, ticket, id::set));
     return new Reservation(decided, id.get(), options.ttl, rpcs, reporter);
   }
 
@@ -198,19 +202,27 @@ public final class RateLimitClient implements AutoCloseable {
         throw new InvalidUnitsException("the units must be positive, not " + charge.message.getN());
       }
     }
-    return Waiting.await(
-        ask, ticket -> rpcs.leaveLine(charges, options, ticket), timeout, options.priority);
+    var waiting =
+        new Waiting(
+            charges,
+            pacer,
+            () -> decide(charges, options, false, () -> rpcs.checkAll(charges, options)),
+            timeout);
+    return waiting.await(ask, ticket -> rpcs.leaveLine(charges, options, ticket), options.priority);
   }
 
   private GroupResult decide(
-      List<Charge> charges, Options options, Supplier<List<ratelimit.v1.Result>> ask) {
+      List<Charge> charges,
+      Options options,
+      boolean takes,
+      Supplier<List<ratelimit.v1.Result>> ask) {
     try {
-      return new GroupResult(charges, ask.get().stream().map(Result::new).toList());
-    } catch (StoreException outage) {
-      reporter.report(outage);
-      FailPolicy policy = options.failOr(fail);
-      return new GroupResult(
-          charges, charges.stream().map(charge -> Result.blind(charge, policy, outage)).toList());
+      var group = new GroupResult(charges, ask.get().stream().map(Result::new).toList());
+      policy.hear(group, options.tier);
+      return group;
+    } catch (StoreException failure) {
+      reporter.report(failure);
+      return new GroupResult(charges, policy.answer(charges, options, takes, failure));
     }
   }
 
@@ -224,7 +236,7 @@ public final class RateLimitClient implements AutoCloseable {
     private final String address;
     private final String target;
     private Duration timeout = Duration.ofSeconds(1);
-    private FailPolicy fail = FailPolicy.OPEN;
+    private FailPolicy fail;
     private ChannelCredentials credentials = InsecureChannelCredentials.create();
     private Consumer<? super StoreException> onError;
     private String token;
@@ -244,7 +256,7 @@ public final class RateLimitClient implements AutoCloseable {
       return this;
     }
 
-    /** The answer when the server cannot be asked; open by default. */
+    /** The answer in an outage; by default the limiter's own as last heard, or else open. */
     public Builder fail(FailPolicy fail) {
       this.fail = requireNonNull(fail, "fail");
       return this;

@@ -13,5 +13,7 @@ public enum Reason {
   /** The room is set aside for waiters ahead. */
   QUEUE,
   /** A policy that fails closed answered. */
-  OUTAGE
+  OUTAGE,
+  /** There were more calls than could be decided in time. */
+  OVERLOAD
 }

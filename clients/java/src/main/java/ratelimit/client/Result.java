@@ -6,30 +6,16 @@ import java.util.Optional;
 
 /** One decision. Immutable. */
 public final class Result {
-  private static final long RETRY_HINT_SECONDS = 1;
-
-  private final ratelimit.v1.Result message;
+  final ratelimit.v1.Result message;
   private final StoreException outage;
 
   Result(ratelimit.v1.Result message) {
     this(message, null);
   }
 
-  private Result(ratelimit.v1.Result message, StoreException outage) {
+  Result(ratelimit.v1.Result message, StoreException outage) {
     this.message = message;
     this.outage = outage;
-  }
-
-  /** The policy's answer, which knows nothing of the limit. No policy admits a cost below 1. */
-  static Result blind(Charge charge, FailPolicy fail, StoreException outage) {
-    var message = ratelimit.v1.Result.newBuilder();
-    if (charge.message.getN() > 0) {
-      message.setDegraded(true).setAllowed(fail == FailPolicy.OPEN);
-      if (fail == FailPolicy.CLOSED) {
-        message.setFailedClosed(true).getRetryAfterBuilder().setSeconds(RETRY_HINT_SECONDS);
-      }
-    }
-    return new Result(message.build(), outage);
   }
 
   /** Whether the units were admitted or, for a check, would have been. */
@@ -37,7 +23,7 @@ public final class Result {
     return message.getAllowed();
   }
 
-  /** The most units that one call can be given; 0 if the server could not be asked. */
+  /** The most units that one call can be given; 0 if the client answered without counting. */
   public long limit() {
     return message.getLimit();
   }
@@ -78,8 +64,16 @@ public final class Result {
           case REASON_BLOCKED -> Reason.BLOCKED;
           case REASON_CONCURRENCY -> Reason.CONCURRENCY;
           case REASON_QUEUE -> Reason.QUEUE;
+          case REASON_OUTAGE -> Reason.OUTAGE;
+          case REASON_OVERLOAD -> Reason.OVERLOAD;
           default -> retryAfter().isZero() ? Reason.NEVER : Reason.LIMIT;
         });
+  }
+
+  /** A minute stands in for a limit on concurrency, which has no such time. */
+  Duration refillTime() {
+    var terms = message.getTerms();
+    return terms.hasRefillTime() ? Rpcs.durationOf(terms.getRefillTime()) : Duration.ofMinutes(1);
   }
 
   void throwIfFailedClosed() {

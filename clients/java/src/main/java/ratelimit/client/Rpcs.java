@@ -1,6 +1,7 @@
 package ratelimit.client;
 
 import io.grpc.Context;
+import io.grpc.MethodDescriptor;
 import java.time.Duration;
 import java.util.List;
 import java.util.function.Consumer;
@@ -58,7 +59,7 @@ record Rpcs(Connection connection) {
               .setTier(options.tier)
               .setRequestId(options.requestId);
       ifGiven(ticket, request::setTicket);
-      var reply = connection.call(KeyedResultLimiterServiceGrpc.getTakeMethod(), request.build());
+      var reply = ask(KeyedResultLimiterServiceGrpc.getTakeMethod(), request.build(), ticket);
       return whole(reply.hasResult(), reply.getResult());
     }
     var request =
@@ -68,7 +69,7 @@ record Rpcs(Connection connection) {
             .setTier(options.tier)
             .setRequestId(options.requestId);
     ifGiven(ticket, request::setTicket);
-    var reply = connection.call(ResultLimiterServiceGrpc.getTakeMethod(), request.build());
+    var reply = ask(ResultLimiterServiceGrpc.getTakeMethod(), request.build(), ticket);
     return whole(reply.hasResult(), reply.getResult());
   }
 
@@ -77,7 +78,13 @@ record Rpcs(Connection connection) {
         MultiServiceTakeRequest.newBuilder().setTier(options.tier).setRequestId(options.requestId);
     charges.forEach(charge -> request.addCharges(charge.message));
     ifGiven(ticket, request::setTicket);
-    var reply = connection.call(MultiServiceGrpc.getTakeMethod(), request.build());
+    var reply = ask(MultiServiceGrpc.getTakeMethod(), request.build(), ticket);
+    return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
+  }
+
+  List<ratelimit.v1.Result> checkAll(List<Charge> charges, Options options) {
+    var reply =
+        connection.call(MultiServiceGrpc.getCheckMethod(), checkOf(charges, options).build());
     return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
   }
 
@@ -90,7 +97,7 @@ record Rpcs(Connection connection) {
             .setTtl(messageOf(options.ttl));
     charges.forEach(charge -> request.addCharges(charge.message));
     ifGiven(ticket, request::setTicket);
-    var reply = connection.call(ReservationServiceGrpc.getReserveMethod(), request.build());
+    var reply = ask(ReservationServiceGrpc.getReserveMethod(), request.build(), ticket);
     keepId.accept(reply.getReservationId());
     return whole(reply.getResultsCount() == charges.size(), reply.getResultsList());
   }
@@ -130,10 +137,20 @@ record Rpcs(Connection connection) {
 
   /** Lets those behind go on at once. If it fails, the server soon drops the ticket anyway. */
   void leaveLine(List<Charge> charges, Options options, Ticket ticket) {
-    var request = MultiServiceCheckRequest.newBuilder().setTier(options.tier).setTicket(ticket);
-    charges.forEach(charge -> request.addCharges(charge.message));
+    var request = checkOf(charges, options).setTicket(ticket);
     var stub = MultiServiceGrpc.newFutureStub(connection.channel);
     Context.ROOT.run(() -> stub.check(request.build()));
+  }
+
+  /** A waiter's take is let finish, because one that was cut short might have been charged. */
+  private <Q, R> R ask(MethodDescriptor<Q, R> method, Q request, Ticket ticket) {
+    return connection.call(method, request, ticket != null);
+  }
+
+  private static MultiServiceCheckRequest.Builder checkOf(List<Charge> charges, Options options) {
+    var request = MultiServiceCheckRequest.newBuilder().setTier(options.tier);
+    charges.forEach(charge -> request.addCharges(charge.message));
+    return request;
   }
 
   static com.google.protobuf.Duration messageOf(Duration duration) {

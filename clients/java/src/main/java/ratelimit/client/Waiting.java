@@ -5,8 +5,10 @@ import static java.util.concurrent.TimeUnit.NANOSECONDS;
 import io.grpc.Context;
 import java.time.Duration;
 import java.util.Collections;
+import java.util.EnumSet;
 import java.util.List;
 import java.util.Objects;
+import java.util.Set;
 import java.util.UUID;
 import java.util.concurrent.CancellationException;
 import java.util.concurrent.CountDownLatch;
@@ -19,35 +21,76 @@ import ratelimit.v1.Ticket;
 final class Waiting {
   // A waiter that sleeps for longer loses its place.
   private static final Duration LONGEST_SLEEP = Duration.ofMillis(900);
+  // With these reasons, a retry time says only when to ask again.
+  private static final Set<Reason> HINTS =
+      EnumSet.of(Reason.QUEUE, Reason.CONCURRENCY, Reason.OVERLOAD);
 
-  private Waiting() {}
+  private final List<Charge> charges;
+  private final Pacer pacer;
+  private final Supplier<GroupResult> check;
+  private final Duration patience;
+  private final long start = System.nanoTime();
+
+  Waiting(List<Charge> charges, Pacer pacer, Supplier<GroupResult> check, Duration timeout) {
+    this.charges = charges;
+    this.pacer = pacer;
+    this.check = check;
+    patience = Objects.requireNonNull(timeout, "timeout").isNegative() ? Duration.ZERO : timeout;
+  }
 
   /** The timeout never cuts a take short, because that take might have been charged. */
-  static <G extends GroupResult> G await(
-      Function<Ticket, G> ask, Consumer<Ticket> leaveLine, Duration timeout, int priority)
+  <G extends GroupResult> G await(Function<Ticket, G> ask, Consumer<Ticket> leaveLine, int priority)
       throws InterruptedException {
-    Objects.requireNonNull(timeout, "timeout");
-    Duration patience = timeout.isNegative() ? Duration.ZERO : timeout;
     var ticket = Ticket.newBuilder().setId(UUID.randomUUID().toString()).setPriority(priority);
-    long start = System.nanoTime();
     boolean inLine = false;
+    pacer.join(charges, 1);
     try {
       while (true) {
         G group = interruptibly(() -> ask.apply(ticket.build()));
         inLine = !group.retryAfter().isZero() && !group.degraded();
-        if (group.allowed()) {
+        if (!group.degraded()) {
+          pacer.hear(group);
+        }
+        if (group.allowed() && (!group.degraded() || awaitTurn())) {
           return group;
         }
-        Duration left = patience.minusNanos(System.nanoTime() - start);
+        Duration left = patience.minus(waited());
         throwIfHopeless(group, left);
         sleep(Collections.min(List.of(group.retryAfter(), LONGEST_SLEEP, left)));
-        ticket.setWaited(Rpcs.messageOf(Duration.ofNanos(System.nanoTime() - start)));
+        ticket.setWaited(Rpcs.messageOf(waited()));
       }
     } finally {
+      pacer.join(charges, -1);
       if (inLine) {
         leaveLine.accept(ticket.build());
       }
     }
+  }
+
+  /**
+   * Holds a degraded admission back until its turn. It gives false if the timeout comes first, or
+   * if a check shows that the admission no longer stands, as when the counts are back.
+   */
+  private boolean awaitTurn() throws InterruptedException {
+    Duration checkAt = waited().plus(LONGEST_SLEEP);
+    for (Duration pause = pacer.claim(charges); !pause.isZero(); pause = pacer.claim(charges)) {
+      sleep(Collections.min(List.of(waited().plus(pause), checkAt, patience)).minus(waited()));
+      if (waited().compareTo(patience) >= 0 || Context.current().isCancelled()) {
+        return false;
+      }
+      if (waited().compareTo(checkAt) >= 0) {
+        GroupResult group = interruptibly(check);
+        if (!group.degraded() || group.reason().orElse(Reason.LIMIT) != Reason.LIMIT) {
+          return false;
+        }
+        checkAt = waited().plus(LONGEST_SLEEP);
+      }
+    }
+    return true;
+  }
+
+  private Duration waited() {
+    return Duration.ofNanos(System.nanoTime() - start);
   }
 
   private static void throwIfHopeless(GroupResult group, Duration left) {
@@ -59,7 +102,7 @@ final class Waiting {
         throw new ExceedsLimitException(
             "the cost is above the limit of " + result.limit() + ", so it can never fit");
       }
-      if (reason != Reason.QUEUE && reason != Reason.CONCURRENCY) {
+      if (!HINTS.contains(reason)) {
         sure = Collections.max(List.of(sure, result.retryAfter()));
       }
     }

@@ -25,13 +25,23 @@ public enum HeaderStyle {
   // The limit that an unlimited tier or override reports. It is no policy to announce.
   private static final long UNLIMITED = 999_999_999_999_999L;
   private static final String REMAINING = "X-RateLimit-Remaining";
+  private static final String RESET = "X-RateLimit-Reset";
   private static final Pattern UNSAFE_IN_NAME = Pattern.compile("[^\\w.~ /:-]");
   private static final HexFormat PERCENT = HexFormat.of().withPrefix("%").withUpperCase();
 
   void write(HttpServletResponse response, String limiter, Result result) {
     var wait = Optional.of(result.retryAfter()).filter(length -> !length.isZero());
     wait.ifPresent(length -> response.setHeader("Retry-After", seconds(length)));
+    // The window may reset before a denied call would fit.
+    var reset =
+        wait.map(Instant.now()::plus)
+            .or(result::resetAt)
+            .map(time -> seconds(Duration.between(Instant.EPOCH, time)));
     if (result.degraded()) {
+      // An outer filter's header cannot be removed, and would name a time that does not work.
+      if (response.containsHeader(RESET)) {
+        reset.ifPresent(time -> response.setHeader(RESET, time));
+      }
       return;
     }
     // Under several limits, these describe the one that refused, or else has the least left.
@@ -40,11 +50,7 @@ public enum HeaderStyle {
       if (!result.reason().equals(Optional.of(Reason.NEVER))) {
         response.setHeader(REMAINING, Long.toString(result.remaining()));
       }
-      result
-          .resetAt()
-          .or(() -> wait.map(Instant.now()::plus))
-          .map(reset -> seconds(Duration.between(Instant.EPOCH, reset)))
-          .ifPresent(reset -> response.setHeader("X-RateLimit-Reset", reset));
+      reset.ifPresent(time -> response.setHeader(RESET, time));
     }
     if ((this == IETF || this == BOTH) && result.limit() != UNLIMITED) {
       String name =
@@ -52,7 +58,7 @@ public enum HeaderStyle {
               .matcher(limiter)
               .replaceAll(text -> PERCENT.formatHex(text.group().getBytes(UTF_8)));
       String until =
-          wait.or(() -> result.resetAt().map(reset -> Duration.between(Instant.now(), reset)))
+          wait.or(() -> result.resetAt().map(end -> Duration.between(Instant.now(), end)))
               .map(length -> ";t=" + seconds(length))
               .orElse("");
       response.addHeader("RateLimit-Policy", "\"" + name + "\";q=" + result.limit());
