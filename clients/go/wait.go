@@ -58,7 +58,9 @@ func (c *Client) wait(
 		}
 		terms.ticket.Waited = durationpb.New(time.Since(began))
 		group, err := ask(ctx, terms)
-		if err != nil {
+		if err != nil && ctx.Err() != nil {
+			continue // The next round sends nothing, and ends the wait.
+		} else if err != nil {
 			return group, err
 		}
 		inLine = group.RetryAfter > 0 && !group.Degraded
