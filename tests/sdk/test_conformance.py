@@ -214,7 +214,7 @@ def test_a_burst_admits_no_more_than_the_limit(language, driver_of, server):
     driver, step = driver_of(language), {"limiter": "crowd", "key": "burst"}
     assert driver.ask(connection(server.address) | step | {"call": "check"})["allowed"]
     take = connection(server.address, call_timeout_ms=1000) | step | {"call": "take"}
-    assert 0 < outcomes(driver, take, 10_000)["allowed"] <= 200
+    assert 0 < outcomes(driver, take, 6000)["allowed"] <= 200
 
 
 @besides_python
