@@ -72,7 +72,7 @@ from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
 from ratelimit_server._config.xds.discovery_pb2 import RateLimitConfig
 from ratelimit_server._config.xds.resources import TYPE_URL, read_resources
-from ratelimit_server._listeners.fast import connection, framing, listener
+from ratelimit_server._listeners.fast import connection, framing
 from ratelimit_server._listeners.http import listener as http_listener_module
 from ratelimit_server._listeners.http.api import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved

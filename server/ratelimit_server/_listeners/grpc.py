@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from ratelimit_server._calls import MAX_MESSAGE_BYTES, MAX_STREAMS, MAX_WAITING, CallError, Dispatcher, Method
 from ratelimit_server._config import Caller, Certificates, Settings, StartError, certificates_of
+from ratelimit_server._listeners.connections import CONNECTIONS, GREETING_TIMEOUT
 from ratelimit_server._listeners.health import Health
 from ratelimit_server._listeners.reflection import REFLECTION
 from ratelimit_server._listeners.sockets import check_free, is_local, with_port
@@ -18,6 +19,26 @@ from ratelimit_server._services import METHODS, SERVICES
 
 MAX_PENDING: Final = 4 * MAX_WAITING
 """Calls that gRPC has read and not yet handed over. This only protects memory."""
+SCARCE_IDLE_TIMEOUT: Final = 2.0
+_AMPLE_DESCRIPTORS: Final = 8192
+
+
+def _claim_descriptors(settings: Settings) -> list[tuple[str, int]]:
+    """gRPC cannot be asked to shed a connection. So its share is fixed, and in a small one none may idle."""
+    connections = CONNECTIONS.get()
+    share = connections.descriptors if len(settings.addresses) == 1 else connections.descriptors * 3 // 4
+    connections.descriptors -= share
+    scarce = share < _AMPLE_DESCRIPTORS
+    options = [
+        ("grpc.max_allowed_incoming_connections", share),
+        (
+            "grpc.server_handshake_timeout_ms",
+            round(1000 * (SCARCE_IDLE_TIMEOUT if scarce else GREETING_TIMEOUT)),
+        ),
+    ]
+    return (
+        [*options, ("grpc.max_connection_idle_ms", round(1000 * SCARCE_IDLE_TIMEOUT))] if scarce else options
+    )
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -70,7 +91,7 @@ class GrpcListener:
         self._mutual_tls = settings.tls_client_ca is not None
         self._on_loopback = is_local(settings.listen)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-        self._server = grpc.aio.server(options=_options(settings))
+        self._server = grpc.aio.server(options=_options(settings) + _claim_descriptors(settings))
         for service in SERVICES:
             handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
                 method.name: grpc.unary_unary_rpc_method_handler(self._handler(method))

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from ratelimit._base import StoreError
 from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError, XdsSource
-from ratelimit_server._listeners import reserved
+from ratelimit_server._listeners import raise_descriptor_limit, reserved
 from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import STOP_GRACE, Server
 from ratelimit_server._process.workers import RELOAD_SIGNALS, STOP_SIGNALS, Supervisor, Worker, ignore
@@ -29,6 +29,7 @@ else:
 
 def serve(settings: Settings) -> None:
     ignore(RELOAD_SIGNALS)  # Until there is a handler, SIGHUP would end the process.
+    raise_descriptor_limit()
     start_logging(settings.log_level, settings.log_format)
     for warning in settings.warnings:
         logging.getLogger("ratelimit").warning("%s", warning)

@@ -21,7 +21,6 @@ from tests.support.internals import (
     connection,
     dispatcher_module,
     extras_module,
-    listener,
     load_settings,
     plans_module,
     server_module,
@@ -365,8 +364,7 @@ def test_a_watch_keeps_its_connection_from_idling_and_ends_with_its_stream_or_co
     eventually(tasks[1].done, "the second watch to end")
 
 
-def test_on_listen_connections_are_neither_counted_nor_ended_for_idling(clock, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 0)
+def test_on_listen_connections_are_not_ended_for_idling(clock, monkeypatch):
     monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0)
     with fast_server(MemoryStore(clock=clock), transport="fast") as server, Peer(server.address) as peer:
         assert [used(peer, "ann") for _ in range(3)] == [0, 1, 2]
@@ -414,16 +412,6 @@ def test_answered_calls_put_off_the_idle_time(server, peer, monkeypatch):
     server.loop.call(accepted._check_idle)
     peer.settle()
     assert peer.goaways == []
-
-
-def test_connections_past_the_bound_are_dropped_until_one_leaves(server, peer, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
-    with Peer(server.fast) as extra:
-        extra.await_close()
-    assert used(peer, "ann") == 0
-    peer.socket.close()
-    await_connections(server, 0)
-    assert used_of(server, "ann") == 1
 
 
 def test_an_aged_connection_finishes_its_calls_and_ends(clock):

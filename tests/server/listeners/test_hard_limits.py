@@ -12,6 +12,7 @@ from google.protobuf import json_format
 from grpc._cython import cygrpc
 
 from benchmarks.soak import growth
+from ratelimit_server._listeners import connections
 from tests.support.backends import redis_store
 from tests.support.envoy import METHOD as ENVOY
 from tests.support.files import ROOT
@@ -25,7 +26,6 @@ from tests.support.internals import (
     RateLimitResponse,
     dispatcher_module,
     http_listener_module,
-    listener,
     load_settings,
     yaml_module,
 )
@@ -232,8 +232,8 @@ def test_the_page_states_the_limits_of_the_code():
         "Charges in a group": MAX_CHARGES,
         "Descriptors in an Envoy request": MAX_CHARGES,
         "Calls at once on a gRPC connection": f"{dispatcher_module.MAX_STREAMS:,}",
-        "Connections to an HTTP listener": f"{http_listener_module._MAX_CONNECTIONS:,}",
-        "Connections to [`fast_listen`](../operating/fast-listener.md)": f"{listener.MAX_CONNECTIONS:,}",
+        "Connections to the fast and HTTP listeners, in all": f"{connections.MAX_CONNECTIONS:,}",
+        "Unfinished requests and unsent replies on those": f"{connections.MAX_HELD_BYTES / 2**20:g} MiB",
         "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
         "Headers that the fast listener decodes in order to refuse a call": (
             f"{fast.MAX_DECODED_HEADER_BYTES / 2**10:g} KiB, and 64 KiB in one header"

@@ -10,6 +10,7 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
+from ratelimit_server._listeners import raise_descriptor_limit
 from ratelimit_server._listeners.http import sites
 from tests.support.backends import redis_store
 from tests.support.http2 import Peer, framed, take_request
@@ -83,7 +84,8 @@ async def over_http(address, path, fields, count):
 def test_a_flood_with_time_left_waits_its_turn(way, config, redis_server, prefix):
     config.write_text(f"{CONFIG}store_prefix: {prefix}\nstore_timeout: {PATIENCE}s")
     address = f"127.0.0.1:{free_port()}"
-    extra = [] if way == "grpc" else [f"--{way}-listen", address]
+    extra = [] if way == "grpc" else [f"--{way}-listen", address, "--transport", "fast"]
+    raise_descriptor_limit()
     with ServerProcess("--config", str(config), "--store", redis_server.url, *extra) as server:
 
         def send(*calls):

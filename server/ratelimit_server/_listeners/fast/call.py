@@ -11,6 +11,7 @@ from ratelimit_server._calls import CallError, Method, Scope
 
 LEFT: Final = -math.inf
 """The deadline of a call whose caller has cancelled it or hung up."""
+CALL_BYTES: Final = 2048
 
 
 @dataclass(slots=True)
@@ -25,6 +26,8 @@ class Call:
     deadline: float = math.inf
     """By `time.monotonic`."""
     body: bytes | bytearray = b""
+    overhead: int = CALL_BYTES
+    """About what it holds beside its body."""
 
 
 Answers: TypeAlias = list[tuple[Call, Message | CallError]]

@@ -78,7 +78,8 @@ class Calls:
         """Judge a call by its headers, before any of its message is kept."""
         headers = call.headers
         call.method = _BY_PATH.get(path := headers.get(b":path", b""))
-        if len(b"".join(chain(*sent))) + FIELD_OVERHEAD * len(sent) > MAX_HEADER_BYTES:
+        call.overhead += (size := len(b"".join(chain(*sent))) + FIELD_OVERHEAD * len(sent))
+        if size > MAX_HEADER_BYTES:
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the headers are over {MAX_HEADER_BYTES:,} bytes")
         if headers.get(b"content-type") != CONTENT_TYPE or headers[b":method"] != b"POST":
             check_is_grpc(headers)

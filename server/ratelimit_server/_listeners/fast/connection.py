@@ -13,6 +13,7 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratelimit_server._calls import MAX_MESSAGE_BYTES, MAX_STREAMS, CallError, Dispatcher, refusal_of
 from ratelimit_server._config import Caller, client_names
+from ratelimit_server._listeners.connections import CONNECTIONS, GREETING_TIMEOUT, Client
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._listeners.fast.calls import Calls
 from ratelimit_server._listeners.fast.framing import (
@@ -31,7 +32,6 @@ MAX_DECODED_HEADER_BYTES: Final = 128 * 1024
 """Headers are decoded up to here, so that one call can be refused. Past it the connection ends."""
 MAX_BUFFERED_BYTES: Final = 2 * MAX_MESSAGE_BYTES
 """The limit on unfinished requests, and separately on replies that flow control holds back."""
-GREETING_TIMEOUT: Final = 10.0
 IDLE_TIMEOUT: Final = 300.0
 """How long a connection may go without an answered call. Pings and unfinished requests do not count."""
 _NOTICE_TIMEOUT: Final = 1.0
@@ -54,18 +54,22 @@ _CONFIGURATION: Final = ngh2.Configuration(
 _DRAIN_PING: Final = b"draining"
 
 
-class Connection(asyncio.Protocol):
+def _size_of(call: Call) -> int:
+    return call.overhead + len(call.body)
+
+
+class Connection(Client):
     def __init__(
         self,
         dispatcher: Dispatcher,
         calls: Callable[[Caller, Send], Calls],
         health: Health,
-        enlist: Callable[["Connection"], bool],
+        enlist: Callable[["Connection"], None],
         *,
         on_loopback: bool,
         may_idle: bool,
     ) -> None:
-        """`enlist` is asked, once the connection is open, whether it may stay."""
+        """`enlist` is called once the connection is open."""
         self._dispatcher, self._open_calls = dispatcher, calls
         self._on_loopback, self._enlist = on_loopback, enlist
         self._health, self._may_idle = health, may_idle
@@ -75,7 +79,7 @@ class Connection(asyncio.Protocol):
         self._buffered = 0
         self._draining = self._said_goodbye = self._ended = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._connections = asyncio.get_running_loop(), CONNECTIONS.get()
         self._last_answer = time.monotonic()
         self.closed = self._loop.create_future()
 
@@ -84,9 +88,7 @@ class Connection(asyncio.Protocol):
         caller = Caller(None, self._on_loopback, client_names(transport))
         self._calls = self._open_calls(caller, self._send)
         self._streams = Streams(self._h2, self._transport, self._flush, self._health, MAX_BUFFERED_BYTES)
-        if not self._enlist(self):
-            self.abort()
-            return
+        self._enlist(self)
         self._h2.initiate_connection(_SETTINGS)
         self._h2.set_local_window_size(_WINDOW)
         self._flush()
@@ -101,9 +103,35 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         for timer in self._timers.values():
             timer.cancel()
+        self._connections.leave(self)
         self._end()
         del self._calls, self._streams  # They refer back to this connection.
         self.closed.set_result(None)
+
+    def is_busy(self) -> bool:
+        return bool(self._unanswered) and len(self._unanswered) > len(self._receiving) + len(self._streams)
+
+    def held_bytes(self) -> int:
+        held = (
+            self._h2.queued_body_size() + self._transport.get_write_buffer_size() + self._streams.held_bytes
+        )
+        return held + sum(map(_size_of, self._receiving.values())) if self._receiving else held
+
+    def give_up_bytes(self) -> bool:
+        """If unfinished requests are most of it, the largest goes, which spares a proxy's other calls."""
+        sizes = list(map(_size_of, calls := list(self._receiving.values())))
+        if 2 * sum(sizes) <= self.held_bytes():
+            return False
+        error = CallError(StatusCode.RESOURCE_EXHAUSTED, "the server holds too many unfinished requests")
+        refused: Answers = [(self._stop_receiving(calls[sizes.index(max(sizes))]), error)]
+        self._calls.answer((), refused)
+        self._stop_uploads(refused)
+        return True
+
+    def hang_up(self) -> None:
+        self._say_goodbye()
+        self._flush()
+        self.abort()
 
     def eof_received(self) -> None:
         self.abort()  # The default is to close, which waits for ever on a peer that does not read.
@@ -222,6 +250,7 @@ class Connection(asyncio.Protocol):
             except NGH2Error:  # The stream was reset, which spares the others.
                 continue
         self._last_answer = time.monotonic()
+        self._connections.note_use(self)
         self._flush()
 
     def _flush(self) -> None:
@@ -239,6 +268,7 @@ class Connection(asyncio.Protocol):
                 self._handle(event)
         if not (self._h2.want_read or self._h2.want_write):
             self._close()
+        self._connections.weigh(self)
 
     def drain(self) -> None:
         """Ask the peer to start no more calls. Those that it sent before it heard are still answered."""

@@ -3,18 +3,15 @@
 import asyncio
 from contextlib import ExitStack
 from functools import partial
-from typing import Final
 
 from ratelimit_server._calls import Dispatcher
 from ratelimit_server._config import Settings, certificates_of
+from ratelimit_server._listeners.connections import Acceptor
 from ratelimit_server._listeners.fast.calls import Calls
-from ratelimit_server._listeners.fast.connection import GREETING_TIMEOUT, Connection
+from ratelimit_server._listeners.fast.connection import Connection
 from ratelimit_server._listeners.fast.decisions import answer_decisions
 from ratelimit_server._listeners.health import Health
 from ratelimit_server._listeners.sockets import is_local, listening, listening_on_path, with_port
-
-MAX_CONNECTIONS: Final = 16_384
-_BACKLOG: Final = 4096
 
 
 class FastListener:
@@ -23,15 +20,14 @@ class FastListener:
     ) -> None:
         """`as_grpcio` is for `listen`, whose clients expect what grpcio does.
 
-        A wildcard then covers IPv4 and IPv6, mutual TLS demands a certificate, and connections are neither
-        counted nor ended for being idle.
+        A wildcard then covers IPv4 and IPv6, mutual TLS demands a certificate, and connections may idle
+        while there is room for them.
         """
         self._as_grpcio = as_grpcio
         self._socket_file = ExitStack()
         self._dispatcher, self._settings, self._health = dispatcher, settings, health
         self._on_decided = partial(answer_decisions, dispatcher)
         self._connections: set[Connection] = set()
-        self._servers: list[asyncio.Server] = []
 
     async def start(self, address: str) -> str:
         calls = partial(Calls, self._dispatcher, self._on_decided, self._health)
@@ -49,32 +45,19 @@ class FastListener:
             if (certificates := certificates_of(self._settings))
             else None
         )
-        loop, is_unix = asyncio.get_running_loop(), address.startswith("unix:")
-        if is_unix:
+        if is_unix := address.startswith("unix:"):
             sockets = [self._socket_file.enter_context(listening_on_path(address))]
         else:
             sockets = listening(address, shared=self._settings.shares_ports, dual_stack=self._as_grpcio)
-        serve = partial(
-            loop.create_unix_server if is_unix else loop.create_server,
-            connect,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=GREETING_TIMEOUT if tls else None,
-        )
-        for socket in sockets:
-            self._servers.append(await serve(sock=socket))
+        self._acceptor = Acceptor(sockets, connect, tls)
         return address if is_unix else with_port(address, sockets[0].getsockname()[1])
 
-    def _enlist(self, connection: Connection) -> bool:
-        if not self._servers or (len(self._connections) >= MAX_CONNECTIONS and not self._as_grpcio):
-            return False
+    def _enlist(self, connection: Connection) -> None:
         self._connections.add(connection)
         connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
-        return True
 
     async def stop(self, grace: float) -> None:
-        while self._servers:
-            self._servers.pop().close()
+        await self._acceptor.close()
         self._socket_file.close()
         if not (connections := list(self._connections)):
             return

@@ -40,6 +40,8 @@ class Stream:
     def __init__(self, call: Call, streams: "Streams") -> None:
         self.call, self._streams = call, streams
         self.unread = bytearray()
+        self.kept = 0
+        """The bytes of the call itself, and of the request that its servicer has."""
         self.arrived = asyncio.Event()
         self.request_ended = self.has_replied = False
 
@@ -50,7 +52,7 @@ class Stream:
                 self.arrived.clear()
                 await self.arrived.wait()
                 continue
-            yield decoded(kind, unframed(self._streams.take(self, size), self.call.headers))
+            yield decoded(kind, self._streams.take(self, size))
             await asyncio.sleep(0)  # A long run of requests must not hold up decisions.
 
     async def write(self, reply: Message) -> None:
@@ -89,7 +91,14 @@ class Streams:
         self._h2, self._transport, self._flush = h2, transport, flush
         self._health, self._most_bytes = health, most_bytes
         self._open: dict[int, Stream] = {}
-        self._unread = 0
+        self._unread = self._kept = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._unread + self._kept
 
     @property
     def are_in_use(self) -> bool:
@@ -98,6 +107,7 @@ class Streams:
     def start(self, call: Call, request_ended: bool) -> None:
         stream = self._open[call.stream] = Stream(call, self)
         stream.request_ended = request_ended
+        self._keep(stream, call.overhead)
         stream.task = asyncio.create_task(self._serve(stream))
 
     def receive(self, event: ngh2.DataReceived | ngh2.TrailersReceived) -> None:
@@ -113,10 +123,18 @@ class Streams:
             self._finish(stream, CallError(StatusCode.RESOURCE_EXHAUSTED, problem))
 
     def take(self, stream: Stream, size: int) -> bytes:
+        """The stream's next message."""
         taken = bytes(stream.unread[:size])
         del stream.unread[:size]
         self._unread -= len(taken)
-        return taken
+        message = unframed(taken, stream.call.headers)
+        self._keep(stream, stream.call.overhead + len(message))
+        self._flush()  # This weighs the connection, since a small request can inflate to a large one.
+        return message
+
+    def _keep(self, stream: Stream, size: int) -> None:
+        self._kept += size - stream.kept
+        stream.kept = size
 
     def write(self, stream: Stream, reply: Message) -> None:
         if self._h2.queued_body_size() + self._transport.get_write_buffer_size() > self._most_bytes:
@@ -130,7 +148,9 @@ class Streams:
 
     def drop(self, number: int) -> None:
         if stream := self._open.pop(number, None):
-            self.take(stream, len(stream.unread))
+            self._unread -= len(stream.unread)
+            stream.unread.clear()
+            self._keep(stream, 0)
             stream.task.cancel()
             del stream.task  # Its traceback refers back to the stream.
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Final
 
 import uvicorn
@@ -13,9 +14,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ratelimit_server._config import Certificates, client_names
+from ratelimit_server._listeners.connections import CONNECTIONS, Acceptor, Client
 from ratelimit_server._listeners.sockets import listening, with_port
 
-_MAX_CONNECTIONS: Final = 4096
 READ_TIMEOUT: Final = 10.0
 
 
@@ -25,11 +26,15 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
-class _Protocol(H11Protocol):
+class _Protocol(H11Protocol, Client):
+    _received = 0
+    """Bytes since the last response."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         """Gives each request its client's certificate, as `request.state.certificate`."""
         self.app_state = {"certificate": client_names(transport)}
         super().connection_made(transport)
+        self._shared = CONNECTIONS.get()
         self._await_head()
 
     def _await_head(self) -> None:
@@ -46,7 +51,30 @@ class _Protocol(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_timer.cancel()
+        self._shared.leave(self)
         super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        super().data_received(data)
+        self._shared.weigh(self)
+
+    def on_response_complete(self) -> None:
+        self._received = len(self.conn.trailing_data[0])
+        super().on_response_complete()  # type: ignore[no-untyped-call,unused-ignore]
+        self._shared.note_use(self)
+        self._shared.weigh(self)
+
+    def is_busy(self) -> bool:
+        cycle = self.cycle
+        return bool(cycle) and not (cycle.more_body or cycle.response_complete or self.flow.write_paused)
+
+    def held_bytes(self) -> int:
+        unfinished = len(self.conn.trailing_data[0]) if self.is_busy() else self._received
+        return unfinished + self.transport.get_write_buffer_size()
+
+    def hang_up(self) -> None:
+        self.transport.abort()
 
 
 def _app_of(routes: Sequence[BaseRoute]) -> ASGIApp:
@@ -67,11 +95,10 @@ class HttpListener:
     def __init__(
         self, routes: Sequence[BaseRoute], *, shares_port: bool, tls: Certificates | None = None
     ) -> None:
-        self._shares_port = shares_port
+        self._shares_port, self._tls = shares_port, tls
         config = uvicorn.Config(
             _app_of(routes),
             http=_Protocol,
-            ssl_context_factory=(lambda *_: tls.reloading_context("http/1.1")) if tls else None,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -86,10 +113,15 @@ class HttpListener:
     async def start(self, address: str) -> str:
         """Listen on HOST:PORT, and return it with its real port."""
         sockets = listening(address, shared=self._shares_port)
-        self._serving = asyncio.create_task(self._server.serve(sockets))
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        connect = partial(_Protocol, self._server.config, self._server.server_state, {})
+        self._acceptor = Acceptor(
+            sockets, connect, self._tls.reloading_context("http/1.1") if self._tls else None
+        )
         return with_port(address, sockets[0].getsockname()[1])
 
     async def stop(self, grace: float) -> None:
+        await self._acceptor.close()
         self._server.config.timeout_graceful_shutdown = math.ceil(grace)
         self._server.should_exit = True
         await self._serving
