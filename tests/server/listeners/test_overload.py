@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -178,3 +179,21 @@ def test_a_flood_of_resets_takes_few_connections_to_the_store_and_is_bounded(rig
             eventually(lambda: rig.server.dispatcher.waiting == 200, "the resets to wait")
         assert {peer.reply(stream).status for stream in streams} == {"OK"}
     assert len(rig.proxy._relays) - before <= dispatcher_module.MAX_TASKS
+
+
+def test_cancelled_calls_that_pile_up_in_grpcio_do_not_get_the_next_one_refused(rig):
+    release = threading.Event()
+    with Peer(rig.server.address) as peer:
+        assert peer.reply(peer.take("ann")).result.allowed
+        rig.server.loop.submit(lambda: release.wait(PATIENCE))
+        try:
+            for _ in range(30):
+                streams = [peer.take("bob") for _ in range(100)]
+                peer.settle()
+                for stream in streams:
+                    peer.h2.reset_stream(stream)
+            kept = peer.take("ann")
+            peer.settle()
+        finally:
+            release.set()
+        assert peer.reply(kept).result.allowed
