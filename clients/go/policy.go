@@ -35,11 +35,13 @@ type policy struct {
 }
 
 func (p *policy) hear(limiter, tier string, message *pb.Result) {
-	// One key's exemption must not open the limiter for the others.
-	if message.GetTerms() != nil && message.GetLimit() != unlimited {
-		p.mutex.Lock()
-		defer p.mutex.Unlock()
-		put(p.heard, name{limiter, tier}, message)
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	// One key's override, or a degraded answer's share of the limit, says little of the limiter.
+	isWeak := message.GetLimit() == 0 || message.GetDegraded()
+	if key := (name{limiter, tier}); message.GetTerms() != nil && message.GetLimit() != unlimited &&
+		(!isWeak || p.heard[key] == nil) {
+		put(p.heard, key, message)
 	}
 }
 

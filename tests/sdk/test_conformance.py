@@ -182,15 +182,16 @@ def outcomes(driver, step, count):
 
 
 @each_language
-def test_an_exempt_key_does_not_open_its_limiter_for_others(language, driver_of, server, relay_to):
+@pytest.mark.parametrize("override", ["unlimited", "0/day"])
+def test_one_keys_override_does_not_set_the_terms_for_others(language, override, driver_of, server, relay_to):
     driver, relay = driver_of(language), relay_to(server.address)
-    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "strict"}
+    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "shared"}
     with Client(server.address, token=ADMIN_TOKEN, timeout=PATIENCE) as admin:
-        admin.set_override("strict", "vip", "unlimited")
-    assert driver.ask(take | {"key": "k"})["allowed"]
-    assert driver.ask(take | {"key": "vip", "n": 5})["allowed"]
+        admin.set_override("shared", "odd", override)
+    assert driver.ask(take | {"key": "k"})["limit"] == 10
+    assert driver.ask(take | {"key": "odd"})["limit"] != 10
     relay.refuse(StatusCode.UNAVAILABLE)
-    assert driver.ask(take | {"key": "k"})["reason"] == "outage"
+    assert driver.ask(take | {"key": "k"})["limit"] == 3
 
 
 @besides_python

@@ -49,8 +49,10 @@ export class Policy {
   readonly #counters = new Map<string, Counter>();
 
   hear(limiter: string, tier: string | undefined, verdict: Result): void {
-    // One key's exemption must not open the limiter for the others.
-    if (verdict.terms && verdict.limit !== UNLIMITED) put(this.#heard, nameOf(limiter, tier), verdict);
+    const name = nameOf(limiter, tier);
+    // One key's override, or a degraded answer's share of the limit, says little of the limiter.
+    if ((verdict.limit === 0 || verdict.degraded) && this.#heard.has(name)) return;
+    if (verdict.terms && verdict.limit !== UNLIMITED) put(this.#heard, name, verdict);
   }
 
   answer({ charges, fail: chosen, options }: Question, takes: boolean, cause: StoreError): Result[] {

@@ -37,9 +37,11 @@ final class Policy {
   synchronized void hear(GroupResult group, String tier) {
     for (int i = 0; i < group.charges.size(); i++) {
       Result result = group.results().get(i);
-      // One key's exemption must not open the limiter for the others.
-      if (result.message.hasTerms() && result.limit() != UNLIMITED) {
-        put(heard, List.of(group.charges.get(i).message.getLimiter(), tier), result);
+      var name = List.of(group.charges.get(i).message.getLimiter(), tier);
+      // One key's override, or a degraded answer's share of the limit, says little of the limiter.
+      boolean isWeaker = (result.limit() == 0 || result.degraded()) && heard.containsKey(name);
+      if (result.message.hasTerms() && result.limit() != UNLIMITED && !isWeaker) {
+        put(heard, name, result);
       }
     }
   }
