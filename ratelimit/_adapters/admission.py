@@ -6,6 +6,7 @@ they can be given back if a later one denies. A limit with `count_if` stays rese
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
@@ -54,6 +55,8 @@ class Claim:
     in_flight: "Claim | None" = None
     """Counts the attempts on this limit that are not settled yet."""
     shown: bool = True
+    rolls: bool = False
+    """Whether it counts in a trailing window, and so has all back one window after this request."""
     verdict: Verdict | None = None
 
 
@@ -109,6 +112,8 @@ class Admission:
             )
             verdicts = await self._charge(engine, options, claims, may_return)
             for claim, verdict in zip(claims, verdicts, strict=True):
+                if claim.rolls and verdict.allowed:
+                    verdict = verdict._replace(reset=time.time_ns() // 1000 + claim.window)  # noqa: PLW2901
                 claim.verdict, self.allowed = verdict, self.allowed and verdict.allowed
             if not self.allowed:
                 return await self._deny()

@@ -82,7 +82,8 @@ def _x_headers(verdict: Verdict) -> Headers:
     headers = [("X-RateLimit-Limit", str(verdict.limit))]
     if verdict.allowed or verdict.wait:
         headers.append(("X-RateLimit-Remaining", str(max(verdict.left, 0))))
-    if reset := verdict.reset or (verdict.wait and time.time_ns() // 1000 + verdict.wait):
+    # A window's end can be too soon for a denied caller, who may be blocked or in debt.
+    if reset := time.time_ns() // 1000 + verdict.wait if verdict.wait else verdict.reset:
         headers.append(("X-RateLimit-Reset", str(_seconds(reset))))
     return headers
 
@@ -90,11 +91,12 @@ def _x_headers(verdict: Verdict) -> Headers:
 def _ietf_headers(quotas: Sequence[Quota]) -> Headers:
     """As in draft-ietf-httpapi-ratelimit-headers-10."""
     policies, limits, names = [], [], set()
+    longest_wait = max(quota.verdict.wait for quota in quotas)
     for index, (verdict, label, window) in enumerate(quotas, 1):
         name = quote(label or "default", safe=" /:")  # What is left needs no escape in a structured field.
         names.add(name := f"{name} #{index}" if name in names else name)
         policies.append(f'"{name}";q={verdict.limit}' + (f";w={_seconds(window)}" if window else ""))
-        until = verdict.wait or (
+        until = (verdict.wait and longest_wait) or (
             verdict.reset and min(max(verdict.reset - time.time_ns() // 1000, 1), window or verdict.reset)
         )
         limits.append(f'"{name}";r={max(verdict.left, 0)}' + (f";t={_seconds(until)}" if until else ""))

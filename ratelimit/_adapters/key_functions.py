@@ -86,6 +86,7 @@ def by_forwarded(*trusted: str) -> Callable[[Any], str]:
 def by_header(name: str, *, fallback: Callable[[Any], Key] = by_address) -> Callable[[Any], str]:
     """`build_key(name.lower(), value)`, which equals no address; or `fallback` if it is absent or empty.
 
+    The value of a header that carries a credential, such as `Authorization`, is in it only as a digest.
     All requests whose lines of that header disagree share one key.
     """
     if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):

@@ -32,7 +32,7 @@ from ratelimit._adapters.route_rules import (
     read_methods,
     reservable,
 )
-from ratelimit._adapters.text_limits import IN_FLIGHT, TextLimits, limiter_name, read_limits
+from ratelimit._adapters.text_limits import IN_FLIGHT, Counter, TextLimits, limiter_name, read_limits
 from ratelimit._adapters.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
 from ratelimit._base import BadValueError
 from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
@@ -54,7 +54,9 @@ class RouteOptions(TypedDict, total=False):
     key: Callable[[Any], Any]
     """For each limit that names none, and for a request whose own key is missing. By default `by_address`."""
     algorithm: str
-    """For limits that are text. By default "sliding_window_counter"."""
+    """For limits that are text. By default "sliding_window", which rounds above 10,000 to save memory."""
+    name: str
+    """Keeps this app's counts apart from those of other apps in the store. By default the framework's."""
     fail: Policy
     """What answers for limits that are text when Redis cannot."""
     headers: HeaderStyle
@@ -83,10 +85,8 @@ class BaseRouteLimits(ABC):
         self._enabled = options.get("enabled", True)
         self._style = check_style(options.get("headers", "x"))
         self._texts = TextLimits(open_route_store(options.get("store")), options.get("fail", "open"))
-        self._key, self._algorithm = (
-            options.get("key", by_address),
-            options.get("algorithm", "sliding_window_counter"),
-        )
+        self._key, self._algorithm = options.get("key", by_address), options.get("algorithm")
+        self._name = check_line(options["name"], "name") if "name" in options else None
         self._limiters: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
         """The names of those that `reset` must reach."""
         self._warned: set[object] = set()
@@ -207,6 +207,7 @@ class BaseRouteLimits(ABC):
     async def _admit(
         self,
         runtime: Runtime,
+        app: str,
         route: str,
         rules: PlacedRules,
         request: Any,
@@ -228,7 +229,11 @@ class BaseRouteLimits(ABC):
                     self._remember(limit)
                 key = await self._key_of(runtime, rule.key, request, seen)
                 tier = await self._value(runtime, rule.tier, request) if callable(rule.tier) else rule.tier
-                counter = f"scope {rule.scope}" if rule.scope else f"{route} {place}"
+                counter = (
+                    Counter(f"scope {rule.scope}")
+                    if rule.scope
+                    else Counter(f"{route} {place}", self._name or app)
+                )
                 self._claim(
                     admission, rule, limit, counter, build_key(budget, key) if budget else key, n, tier
                 )
@@ -245,7 +250,7 @@ class BaseRouteLimits(ABC):
         admission: Admission,
         rule: RouteRule,
         limit: Any,
-        counter: str,
+        counter: Counter,
         key: str,
         n: int,
         tier: str | None,
@@ -259,7 +264,11 @@ class BaseRouteLimits(ABC):
         if isinstance(limit, str):
             for text, period in read_limits(limit, rule.algorithm):
                 cost = limiter_name(rule.algorithm, text, counter), key, n
-                admission.add(texts, NO_OPTIONS, Claim(cost, text, period, count_if, in_flight))
+                admission.add(
+                    texts,
+                    NO_OPTIONS,
+                    Claim(cost, text, period, count_if, in_flight, rolls=rule.algorithm is None),
+                )
         elif count_if or is_direct(limit):
             call = call_on(own := reservable(limit), key, n, tier)
             for cost, (name, window) in zip(call.costs, policies_of(own), strict=True):
@@ -278,7 +287,9 @@ class BaseRouteLimits(ABC):
         if self.enabled and check_n(n):
             rule = RouteRule(limit, self._key, self._algorithm)
             self._remember(limit)
-            self._claim(admission, rule, limit, f"scope {check_line(scope, 'scope')}", fit_key(key), n, None)
+            self._claim(
+                admission, rule, limit, Counter(f"scope {check_line(scope, 'scope')}"), fit_key(key), n, None
+            )
             await admission.decide()
             await admission.settle(None)
         return admission.result()

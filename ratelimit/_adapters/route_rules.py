@@ -30,7 +30,7 @@ class RouteRule:
     limit: Any
     """Text, a limiter, or a function of the request that gives either."""
     key: Callable[[Any], Any]
-    algorithm: str
+    algorithm: str | None
     cost: int | Callable[[Any], Any] = 1
     tier: str | Callable[[Any], Any] | None = None
     methods: frozenset[str] | None = None
@@ -57,7 +57,7 @@ class RouteRule:
             raise BadValueError(f"cost must not be negative, but is {self.cost}")
         if self.scope is not None:
             check_line(self.scope, "scope")
-        if self.algorithm not in ALGORITHM_NAMES:
+        if self.algorithm not in (None, *ALGORITHM_NAMES):
             raise BadValueError(
                 f"unknown algorithm {self.algorithm!r}; use one of {', '.join(ALGORITHM_NAMES)}"
             )

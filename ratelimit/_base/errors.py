@@ -64,7 +64,7 @@ class StoreRefusedError(StoreError):
 
 
 class ResetAllUnsupportedError(StoreError):
-    """Redis offers this client no SCAN, so `reset_all` deleted nothing."""
+    """Redis offers this client no SCAN of all its keys, so `reset_all` deleted nothing."""
 
 
 class ConfigError(RateLimitError):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Final, TypeVar
 
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config.values import Reader, Value, one_of, parsed_by, read_fields, read_switch
 from ratelimit._core import ALGORITHM_NAMES, Limit, parse_number, parse_whole_number, zone_named
-from ratelimit._engine import LimiterConfig, in_place_of, rule_from_text
+from ratelimit._engine import LimiterConfig, in_place_of, rule_from_text, with_former
 
 _T = TypeVar("_T")
 
@@ -47,7 +48,7 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
     _check_name(name, value)
     fields = _limit_fields(value, _LIMITER_KEYS)
     options = read_fields(fields, _LIMITER_KEYS)
-    algorithm, zone = options.get("algorithm", "token_bucket"), options.get("timezone")
+    algorithm, zone = options.get("algorithm"), options.get("timezone")
     if "local_share" in options and options.get("fail") != "local":
         raise fields["local_share"].error("applies only with `fail: local`; add that, or remove this key")
     if algorithm == "concurrency" and options.get("fail") == "local":
@@ -55,7 +56,8 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
 
     rule, text = _read_limit(fields, functools.partial(rule_from_text, algorithm, zone))
     with value.blamed():
-        limit = Limit(name, rule, **{key: options[key] for key in _LIMIT_OPTIONS if key in options})
+        given = {key: options[key] for key in _LIMIT_OPTIONS if key in options}
+        limit = with_former(Limit(name, rule, **given, picks_algorithm=algorithm is None))
     tiers = {}
     if own_tier := options.get("default_tier"):
         _check_name(own_tier, fields["default_tier"])
@@ -67,9 +69,9 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
                 "`default_tier` gives this name to the limiter's own `limit`; remove this tier"
             )
         tiers[tier] = _read_limit(
-            _limit_fields(tier_value, _RULE_KEYS), functools.partial(in_place_of, limit, zone)
+            _limit_fields(tier_value, _RULE_KEYS),
+            functools.partial(in_place_of, replace(limit, tier=tier), zone),
         )
-        tiers[tier].limit.tier = tier
     if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
         raise fields["timezone"].error(
             "applies only to a fixed_window of a day, week, month or year; remove it"

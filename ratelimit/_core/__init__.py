@@ -19,6 +19,7 @@ from ratelimit._core.algorithms.step import (
     Mode,
     Rule,
     State,
+    weight_of,
 )
 from ratelimit._core.calendar import USUAL_DAYS, zone_named
 from ratelimit._core.charges import (
@@ -31,6 +32,7 @@ from ratelimit._core.charges import (
     admits,
     check_group_size,
 )
+from ratelimit._core.credentials import SEPARATOR, credential_digest, is_credential
 from ratelimit._core.decided import Decided
 from ratelimit._core.keys import (
     MAX_KEY_BYTES,
@@ -41,7 +43,7 @@ from ratelimit._core.keys import (
     cost_of,
     read_charge,
 )
-from ratelimit._core.limit import Limit, Policy
+from ratelimit._core.limit import BLOCK_TAG, RESET_TAGS, Limit, Policy, stem_of
 from ratelimit._core.limit_text import (
     SHORTEST_TIME,
     Rate,
@@ -101,16 +103,17 @@ from ratelimit._core.verdicts import (
 )
 
 __all__ = [
-    "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE", "INSPECT", "LATEST",
-    "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT", "MAX_RECOVERY", "MAX_RUNS",
-    "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "SHADOW", "SHARED_KEY",
-    "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS",
-    "BareVerdict", "Charge", "Counts", "Decided", "Denial", "Failure", "Group", "Limit", "Mode",
-    "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp", "RecordReply", "RecordRequest",
-    "RecordStatus", "Result", "Rule", "Run", "State", "Summary", "Tallies", "Ticket", "Traffic", "Verdict",
-    "Vote", "add_to", "admits", "assemble", "build_key", "build_rule", "calendar_rule", "check_group_size",
-    "check_key", "check_n", "concurrency_rule", "cost_of", "exceeded", "likely_reason", "named", "never",
-    "pack_summary", "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number",
-    "parse_whole_number", "read_charge", "refusers", "result_of", "tightest", "unpack_summary",
-    "unpack_verdicts", "verdict_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
+    "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BLOCK_TAG", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE",
+    "INSPECT", "LATEST", "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT",
+    "MAX_RECOVERY", "MAX_RUNS", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED",
+    "RESET_TAGS", "SEPARATOR", "SHADOW", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK",
+    "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Counts", "Decided", "Denial",
+    "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp",
+    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "Run", "State", "Summary", "Tallies",
+    "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key", "build_rule",
+    "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
+    "credential_digest", "exceeded", "is_credential", "likely_reason", "named", "never", "pack_summary",
+    "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number", "parse_whole_number",
+    "read_charge", "refusers", "result_of", "stem_of", "tightest", "unpack_summary", "unpack_verdicts",
+    "verdict_of", "weight_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
 ]  # fmt: skip

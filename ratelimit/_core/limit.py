@@ -1,8 +1,8 @@
 """A limit: a rule, under a name, with a failure policy."""
 
-import copy
 import itertools
-from typing import Literal, TypeAlias, get_args
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
 from ratelimit._base import BadValueError
@@ -12,55 +12,68 @@ from ratelimit._core.rules import scaled
 
 Policy: TypeAlias = Literal["open", "closed", "local"]
 
+BLOCK_TAG: Final = "bl"
+RESET_TAGS: Final = (BLOCK_TAG, "tb", "fw", "fw-day", "fw-week", "fw-month", "sl", "sc")
+"""All that a limiter can have stored for a key, but the units that reservations hold."""
+
 _unnamed = itertools.count()
 
 
+def stem_of(name: str, namespace: str = "") -> str:
+    """Quoting leaves no separator, brace, wildcard or "@" in a name, so no name leads into a namespace."""
+    return namespace + quote(name, safe="")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Limit:
-    """A rule, the name under which a store counts it, and what answers when the store cannot."""
+    """A rule, the name under which a store counts it, and what answers when the store cannot.
 
-    __slots__ = (
-        "fail", "fallback", "is_concurrency", "key_prefix", "label", "local_share",
-        "name", "rule", "shadow", "tier",
-    )  # fmt: skip
+    A store calls a key's counter `STEM:TAG:KEY`. The tag keeps one algorithm from reading another's state.
+    """
 
-    def __init__(
-        self, name: str | None, rule: Rule, fail: str = "open", local_share: float = 1.0, shadow: bool = False
-    ) -> None:
-        if name is not None and not (isinstance(name, str) and name):
-            raise BadValueError(f"a name must be non-empty text, not {name!r}")
-        if fail not in get_args(Policy):
-            raise BadValueError(f"fail must be 'open', 'closed' or 'local', not {fail!r}")
-        if not (isinstance(local_share, int | float) and 0 < local_share <= 1):
-            raise BadValueError(f"local_share must be above 0 and at most 1, not {local_share!r}")
-        self.name = name or ""
-        self.label = self.name
-        """What its keys are listed under among the top keys."""
-        self.tier = ""
-        """The tier of its limiter that it stands for, if any."""
-        self.rule = rule
-        self.is_concurrency = rule.algorithm is CONCURRENCY
-        """Whether its units are held by reservations, and not spent."""
-        self.fail = fail
-        self.shadow = shadow
-        self.local_share = local_share
-        # Quoting leaves no separator, brace or wildcard in a name. The tag keeps a changed algorithm
-        # from reading another's state.
-        stem = quote(name, safe="") if name else f"#{next(_unnamed)}"
-        self.key_prefix = f"{stem}:{rule.algorithm.tag}:"
-        self.fallback = Limit(name, scaled(rule, local_share)) if fail == "local" else None
+    name: str
+    rule: Rule
+    fail: str = "open"
+    local_share: float = 1.0
+    shadow: bool = False
+    _: KW_ONLY
+    stem: str = ""
+    """By default it follows from the name. One that starts with "@" is in a namespace of our own."""
+    variant: str = ""
+    """Follows the algorithm's tag, for a limit that must not share the counters of its limiter."""
+    label: str = ""
+    """What its keys are listed under among the top keys. By default it is the name."""
+    tier: str = ""
+    """The tier of its limiter that it stands for, if any."""
+    picks_algorithm: bool = False
+    """Whether its limiter names no algorithm, so that each tier and override has the one that suits it."""
+    former: "Limit | None" = None
+    """A key that has no counter here takes over what it has used of this limit."""
 
-    def under(self, rule: Rule) -> "Limit":
-        """The same counters, judged by another rule of the same algorithm."""
-        other = copy.copy(self)
-        other.rule, other.fallback = (
-            rule,
-            self.fallback and self.fallback.under(scaled(rule, self.local_share)),
-        )
-        return other
+    key_prefix: str = field(init=False)
+    block_prefix: str = field(init=False)
+    """Names a key's block, whatever the algorithm. It is empty if nobody can block a key of this limit."""
+    is_concurrency: bool = field(init=False)
+    """Whether its units are held by reservations, and not spent."""
+    fallback: "Limit | None" = field(init=False)
+    """What counts in this process during an outage."""
 
-    @classmethod
-    def reserved(cls, label: str, variant: int, rule: Rule) -> "Limit":
-        """A limit of the server's own, in a space that no name leads to, because quoting escapes "@"."""
-        limit = cls(f"{label}{variant}", rule)
-        limit.name, limit.key_prefix = f"@{label}", f"@{limit.key_prefix}"
-        return limit
+    def __post_init__(self) -> None:
+        if self.fail not in get_args(Policy):
+            raise BadValueError(f"fail must be 'open', 'closed' or 'local', not {self.fail!r}")
+        if not (isinstance(self.local_share, int | float) and 0 < self.local_share <= 1):
+            raise BadValueError(f"local_share must be above 0 and at most 1, not {self.local_share!r}")
+        stem = self.stem or stem_of(self.name) or f"#{next(_unnamed)}"
+        derived = {
+            "stem": stem,
+            "label": self.label or self.name,
+            "key_prefix": f"{stem}:{self.rule.algorithm.tag}{self.variant}:",
+            "block_prefix": "" if stem.startswith("@") else f"{stem}:{BLOCK_TAG}:",
+            "is_concurrency": self.rule.algorithm is CONCURRENCY,
+            "fallback": None,
+        }
+        if self.fail == "local":
+            share = scaled(self.rule, self.local_share)
+            derived["fallback"] = replace(self, rule=share, fail="open", stem=stem, former=None)
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)

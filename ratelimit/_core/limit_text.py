@@ -82,7 +82,7 @@ class Rate:
         return int(exact) if exact.denominator == 1 else exact
 
     def __str__(self) -> str:
-        """In the plainest spelling, which every release reads."""
+        """In the plainest spelling."""
         if self.period.multiple == 1:
             return f"{_written(self.amount)}/{self.period.unit}"
         return f"{_written(self.amount)} per {_written(self.period.multiple)} {self.period.unit}s"

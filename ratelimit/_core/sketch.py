@@ -4,10 +4,14 @@ A key's weight is its count, less what trimming has taken from all keys alike. O
 from more than CAPACITY keys, so all trims together take less than 1/CAPACITY of the stream from any one key.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Final, Self
 
 CAPACITY: Final = 250
+MOST_BYTES: Final = 32 * 1024
+"""Of a sketch's keys. Where they are long it keeps fewer than CAPACITY, and its error says so."""
 
 
 @dataclass(slots=True)
@@ -33,9 +37,11 @@ class Sketch:
         self.error += other.error
 
     def trim(self) -> None:
-        if len(weights := self.weights) > CAPACITY:
-            ranked = sorted(weights, key=weights.__getitem__, reverse=True)
-            cut = weights[ranked[CAPACITY]]
-            self.weights = {key: weights[key] - cut for key in ranked[:CAPACITY]}
+        weights = self.weights
+        ranked = sorted(weights, key=weights.__getitem__, reverse=True)
+        sizes = accumulate(len(key.encode()) for key in ranked[:CAPACITY])
+        if (kept := bisect_right(list(sizes), MOST_BYTES)) < len(ranked):
+            cut = weights[ranked[kept]]
+            self.weights = {key: weights[key] - cut for key in ranked[:kept]}
             self.counts = {key: self.counts[key] for key in self.weights}
             self.error += cut

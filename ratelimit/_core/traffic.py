@@ -1,10 +1,12 @@
 """What happened to the keys of each limiter over some time. Summaries of any times and processes add up."""
 
 import json
+import zlib
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, TypeAlias
 
 from ratelimit._base import SECOND
+from ratelimit._core.credentials import sealed
 from ratelimit._core.sketch import Sketch
 
 TICK: Final = 5 * SECOND
@@ -95,10 +97,16 @@ def pack_summary(summary: Summary) -> bytes:
         ]
         for label, one in summary.items()
     }
-    return json.dumps(fields, separators=(",", ":")).encode()
+    return zlib.compress(json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode(), 1)
 
 
 def unpack_summary(packed: bytes) -> Summary:
+    if packed.startswith(b"{"):  # Format 1 was not compressed, and its keys were not sealed.
+        summary = json.loads(packed)
+        for _, used, denied, _ in summary.values():
+            used[1], denied[1] = list(map(sealed, used[1])), list(map(sealed, denied[1]))
+    else:
+        summary = json.loads(zlib.decompress(packed))
     return {
         label: Traffic(
             {tick: Counts(*counts) for tick, counts in ticks},
@@ -106,5 +114,5 @@ def unpack_summary(packed: bytes) -> Summary:
             _sketch(*denied),
             {key: (reasons, Denial(*last)) for key, (reasons, last) in zip(denied[1], denials, strict=True)},
         )
-        for label, (ticks, used, denied, denials) in json.loads(packed).items()
+        for label, (ticks, used, denied, denials) in summary.items()
     }

@@ -31,11 +31,12 @@ from ratelimit._engine.calls import (
 )
 from ratelimit._engine.engine import Admin, Engine
 from ratelimit._engine.group_call import GroupCall
-from ratelimit._engine.limiter_config import LimiterConfig, in_place_of, rule_from_text
+from ratelimit._engine.limiter_config import LimiterConfig, in_place_of, rule_from_text, with_former
 from ratelimit._engine.observers import Observers
 from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
 from ratelimit._engine.reservation_id import ReservationId
 from ratelimit._engine.reservations import DEFAULT_TTL, plan_renew, plan_reserve, plan_settle
+from ratelimit._engine.search import typed_key
 from ratelimit._engine.store_engine import SpanningEngine, StoreEngine
 from ratelimit._engine.top import (
     DEFAULT_SINCE,
@@ -58,5 +59,5 @@ __all__ = [
     "UsageReport", "charge_fields", "check_client_policy", "check_line", "check_priority", "check_query",
     "clear_override", "cost_in", "explain", "in_place_of", "key_in", "list_overrides", "plan_batch",
     "plan_inspect", "plan_renew", "plan_reserve", "plan_settle", "rates_of", "read_traffic", "rule_from_text",
-    "set_override", "top_keys", "verdicts_of", "wait",
+    "set_override", "top_keys", "typed_key", "verdicts_of", "wait", "with_former",
 ]  # fmt: skip

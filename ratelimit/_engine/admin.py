@@ -46,7 +46,7 @@ class UsageReport(NamedTuple):
 
 
 def plan_inspect(planner: Planner, name: str, key: str, tier: str) -> Plan[UsageReport]:
-    in_force = planner.in_force(name, check_key(key), tier)
+    in_force = planner.in_force(name, key := check_key(key), tier)
     source, expires = "tier" if tier else "limiter", 0
     if (override := planner.overrides.get(name, key)) and planner.limiter(name).overridden(override):
         source, expires = "override", override.expires

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
 from typing import Final
 
@@ -15,6 +15,7 @@ from ratelimit._core import (
     USUAL_DAYS,
     Limit,
     Rule,
+    assemble,
     build_rule,
     calendar_rule,
     concurrency_rule,
@@ -43,7 +44,6 @@ class LimiterConfig:
 
     def new_override(self, key: str, text: str, burst: int | None) -> StoredOverride:
         """Raises ValueError unless it suits this limiter."""
-        # Replicas of an older release read it too, so it is stored in a spelling that they know.
         text = _plainly(self.limit, text)
         in_place_of(self.limit, self.zone, text, burst)
         return StoredOverride(self.limit.name, key, text, burst)
@@ -72,16 +72,31 @@ def in_place_of(limit: Limit, zone: tzinfo | None, text: str, burst: int | None)
     if text in (_UNLIMITED, "0") and burst is not None:
         raise ValueError(f"a limit that is {text} has no burst; remove it")
     if text == "0":
-        return LimiterConfig(limit.under(with_no_capacity(limit.rule)), "0 (denies all)")
+        return LimiterConfig(replace(limit, rule=with_no_capacity(limit.rule)), "0 (denies all)")
     if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
-        return LimiterConfig(Limit(limit.name, with_no_limit(limit.rule), "open", shadow=limit.shadow), text)
-    rule, text = rule_from_text(limit.rule.name, zone, text, burst)
-    if rule.algorithm is not BUCKET and rule.period < limit.rule.period:
-        raise ValueError(
-            "a shorter window than the limiter's own would forget what a key has used; "
-            "use the same period, or a limiter of its own"
-        )
-    return LimiterConfig(limit.under(rule), text)
+        return LimiterConfig(replace(limit, rule=with_no_limit(limit.rule), fail="open"), text)
+    rule, shown = rule_from_text(None if limit.picks_algorithm else limit.rule.name, zone, text, burst)
+    variant = ""
+    if rule.algorithm is limit.rule.algorithm is not BUCKET and rule.period < limit.rule.period:
+        if not limit.picks_algorithm:
+            raise ValueError(
+                "a shorter window than the limiter's own would forget what a key has used; "
+                "use the same period, or a limiter of its own"
+            )
+        variant = f"-{parse_limit(text).period.unit}"
+    return LimiterConfig(with_former(replace(limit, rule=rule, variant=variant)), shown)
+
+
+def with_former(limit: Limit) -> Limit:
+    """A quota that nobody asked for by name takes over what a key has used of the same limit as a bucket.
+
+    Format 1 stored such limits as buckets, and a limiter's other tiers may still be.
+    """
+    rule = limit.rule
+    if not limit.picks_algorithm or rule.algorithm is BUCKET:
+        return replace(limit, former=None)
+    bucket = assemble("token_bucket", rule.capacity, rule.count, rule.period)
+    return replace(limit, former=Limit(limit.name, bucket, stem=limit.stem))
 
 
 def _parse_in_flight(text: str, *, or_zero: bool = False) -> int:
@@ -91,9 +106,13 @@ def _parse_in_flight(text: str, *, or_zero: bool = False) -> int:
 
 
 def rule_from_text(
-    algorithm: str, zone: tzinfo | None, text: str, burst: int | None = None
+    algorithm: str | None, zone: tzinfo | None, text: str, burst: int | None = None
 ) -> tuple[Rule, str]:
-    """The rule, and how it reads."""
+    """The rule, and how it reads.
+
+    Without an algorithm or a burst, a whole number for one day, week, month or year is a calendar quota.
+    Any other limit without an algorithm is a token bucket.
+    """
     if text.lower() == _UNLIMITED:
         raise ValueError("only a tier or an override can be unlimited; give the limiter a limit of its own")
     if algorithm == "concurrency":
@@ -105,6 +124,9 @@ def rule_from_text(
     unit, single = rate.period.unit, rate.period.multiple == 1
     if rate.period.seconds < SHORTEST_TIME:
         raise ValueError("the period is too short; use at least 1ms")
+    if algorithm is None:
+        is_quota = burst is None and single and unit in USUAL_DAYS and isinstance(rate.count, int)
+        algorithm = "fixed_window" if is_quota else "token_bucket"
     if algorithm == "fixed_window" and burst is None and unit in USUAL_DAYS and (zone or unit != "day"):
         if not single:
             raise ValueError(

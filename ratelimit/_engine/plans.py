@@ -99,7 +99,7 @@ class Planner:
         return override and self.limiters[name].overridden(override)
 
     def charge(self, name: str, key: str, n: int, mode: Mode, tier: str, reserves: bool = False) -> Charge:
-        limit = self.in_force(name, check_key(key), tier).limit
+        limit = self.in_force(name, key := check_key(key), tier).limit
         if limit.is_concurrency and mode is TAKE and not reserves:
             raise NeedsReservationError(
                 f"{quoted(limit.name)} limits concurrency, and a take would never give its units "
@@ -148,12 +148,13 @@ class Planner:
     def block(self, name: str, key: str, length: int) -> Plan[int]:
         """Answers for how long the key is now blocked. A length of 0 changes nothing."""
         length = length and check_length(length, "a block", 366)
-        charge = Charge(self.in_force(name, check_key(key)).limit, key, 0, BLOCK, block_for=length)
+        key = check_key(key)
+        charge = Charge(self.in_force(name, key).limit, key, 0, BLOCK, block_for=length)
         return Plan(Group([charge]), lambda outcome: carried_out(outcome).verdicts[0].wait)
 
     def lower_remaining(self, name: str, key: str, remaining: int, tier: str) -> Plan[int]:
         """Answers how many units are now left."""
-        limit = self.in_force(name, check_key(key), tier).limit
+        limit = self.in_force(name, key := check_key(key), tier).limit
         if limit.is_concurrency:
             raise InvalidRequestError(
                 f"{quoted(limit.name)} limits concurrency, and only reservations hold its units"

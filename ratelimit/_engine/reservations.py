@@ -42,7 +42,8 @@ def plan_reserve(planner: Planner, costs: Sequence[Cost], ttl: int, options: Cal
         verdicts = verdicts_of(outcome)
         if not (outcome.admitted and outcome.record) or outcome.error:
             return Grant(verdicts)
-        reservation = ReservationId(request.name, outcome.record.secret, costs, options.tier)
+        sealed = [(name, charge.key, n) for (name, _, n), charge in zip(costs, charges, strict=True)]
+        reservation = ReservationId(request.name, outcome.record.secret, sealed, options.tier)
         # A repeat may find that the reservation has ended.
         return Grant(verdicts, str(reservation), outcome.record.open_until or outcome.at)
 
@@ -74,7 +75,9 @@ def plan_renew(planner: Planner, reservation: str, ttl: int) -> Plan[int]:
 def _reserved(planner: Planner, reservation: str, op: RecordOp, ttl: int = 0) -> Group:
     name, secret, costs, tier = ReservationId.parse(reservation)
     charges = planner.charges(costs, LOOK, tier)
-    return Group(charges, RecordRequest(op, name, proof_of(charges, tier, reserves=True), secret, ttl))
+    # The proof covers the keys as the id has them, and an id of format 1 has them unsealed.
+    proven = [replace(charge, key=key) for charge, (_, key, _) in zip(charges, costs, strict=True)]
+    return Group(charges, RecordRequest(op, name, proof_of(proven, tier, reserves=True), secret, ttl))
 
 
 def _correction(charge: Charge, cost: int) -> Charge:

@@ -1,12 +1,11 @@
 """The constructors of the local limiters. Each builds a rule; `methods.py` has what they can do."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from datetime import UTC
 from fractions import Fraction
 from typing import ClassVar, Literal, NamedTuple, TypedDict, Unpack
 
-from ratelimit._base import BadValueError, Duration, StoreError, quoted
+from ratelimit._base import BadValueError, Duration, ResetAllUnsupportedError, StoreError, quoted
 from ratelimit._core import (
     SHARED_KEY,
     Limit,
@@ -56,19 +55,25 @@ class LocalLimiter(LimiterMethods):
         self._attach(*engine_over(parts, ["any key"] * len(parts)))
 
     async def _reset_member(self, member: Member, key: str | None) -> None:
-        with suppress(StoreError):  # The store has reported it.
+        try:
             await super()._reset_member(member, key if member.keyed else SHARED_KEY)
+        except ResetAllUnsupportedError:
+            raise
+        except StoreError:  # The store has reported it.
+            pass
 
     def _build(self, rule: Rule, options: Options) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         store = options.get("store")
         if store is None:
-            store = MemoryStore() if self._keyed else MemoryStore(max_keys=1)
+            store = MemoryStore()
         elif not isinstance(store, Store):
             kind = type(store).__name__
             raise BadValueError(f"store must be a MemoryStore or a RedisStore, not a {kind}")
-        limit = Limit(options.get("name"), rule, options.get("fail", "open"), options.get("local_share", 1))
+        if (name := options.get("name")) is not None and not (isinstance(name, str) and name):
+            raise BadValueError(f"a name must be non-empty text, not {name!r}")
+        limit = Limit(name or "", rule, options.get("fail", "open"), options.get("local_share", 1))
         backend_of(store).check(limit, self._runtime)
         self._assemble([Part(store, limit, self._keyed)])
 

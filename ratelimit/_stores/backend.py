@@ -38,6 +38,9 @@ class Backend(ABC):
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
         """Forget one key, or all of the limit's for None. A failure is reported, and raised."""
 
+    async def connect(self, runtime: Runtime) -> None:  # noqa: B027
+        """Make the store ready for use, unless that has been done. Any other call does this by itself."""
+
     async def reachable(self, runtime: Runtime) -> bool:
         """Whether every part of the store answers now."""
         return True

@@ -18,6 +18,7 @@ from ratelimit._core import (
     LOOK,
     MAX_USED,
     REFUND,
+    RESET_TAGS,
     TAKE,
     Charge,
     Group,
@@ -217,8 +218,13 @@ class DenialCache:
 
     def note_reset(self, limit: Limit, key: str | None) -> None:
         """Call this once the store has been asked to forget that key, or all of the limit's for None."""
-        held = [(limit.key_prefix, key)] if key is not None else [*self._by_counter, *self._owed]
-        counters = {counter for counter in held if counter[0] == limit.key_prefix}
+        stem = f"{limit.stem}:"
+        held = (
+            [*self._by_counter, *self._owed]
+            if key is None
+            else [(f"{stem}{tag}:", key) for tag in RESET_TAGS]
+        )
+        counters = {counter for counter in held if counter[0].startswith(stem)}
         self._take_owed(counters)
         self._forget_wholly(counters)
 

@@ -29,6 +29,11 @@ def blind_verdict(fail: str, limit: int, error: StoreError) -> Verdict:
     return Verdict(True, limit, failure=Failure(error, closed=False))
 
 
+def refusal(group: Group, error: StoreError) -> Outcome:
+    verdicts = [blind_verdict("closed", charge.limit.rule.capacity, error) for charge in group.charges]
+    return Outcome(admits(group.charges, verdicts), verdicts, error=error)
+
+
 def _stand_in(limit: Limit, error: StoreError) -> Limit | None:
     """What counts in this process in place of `limit`. Units that are held here could not be settled."""
     counts_whole = limit.fail == "open" and not (error.is_outage or limit.is_concurrency)

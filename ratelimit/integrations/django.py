@@ -155,7 +155,7 @@ class RouteLimits(BaseRouteLimits):
                     return True
                 place = [*view.throttle_classes, type(self)].index(type(self))
                 route, seen = _route(request, f"throttle {place}"), as_request(request)
-                admission = run_sync(limits._admit(BLOCKING, route, placed([rule]), request, seen))
+                admission = run_sync(limits._admit(BLOCKING, _app(), route, placed([rule]), request, seen))
                 run_sync(admission.settle(None))
                 self._wait = admission.result().retry_after
                 # The framework sends these with any response, and writes Retry-After itself.
@@ -300,6 +300,11 @@ def _owner(view: Any, args: tuple[Any, ...]) -> object:
     return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
 
 
+def _app() -> str:
+    urls = getattr(settings, "ROOT_URLCONF", None)
+    return urls if isinstance(urls, str) else "django"
+
+
 def _route(request: Any, part: str) -> str:
     """Another language's prefix or a format's suffix is the same route, or each would bring a new budget."""
     match = request.resolver_match
@@ -325,7 +330,7 @@ def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> An
         # The count tells apart two limits on one view that another decorator stands between.
         route = _route(request, f"{name} {entered.count(name)}")
         holds = has_inner or bool(inner.rules)
-        admission = await limits._admit(runtime, route, own, request, seen, holds=holds)
+        admission = await limits._admit(runtime, _app(), route, own, request, seen, holds=holds)
         entered.append(name)
         try:
             try:
@@ -377,7 +382,7 @@ class DefaultLimitMiddleware(MiddlewareMixin):  # type: ignore[misc]
             return None
         seen = as_request(request)
         admission = run_sync(
-            limits._admit(BLOCKING, _route(request, "default"), limits._default, request, seen)
+            limits._admit(BLOCKING, _app(), _route(request, "default"), limits._default, request, seen)
         )
         request.META[__name__] = seen, admission
         return None if admission.allowed else _refusal(request, admission.result())

@@ -1,9 +1,12 @@
 """Limits on the routes of a FastAPI or Starlette app."""
 
+import inspect
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, Unpack
 
 from starlette.exceptions import HTTPException as StarletteHTTPException
@@ -150,6 +153,17 @@ def _routers_around(limits: RouteLimits, app: Any) -> dict[int, list[Any]]:
     return around
 
 
+def _calling_package() -> str:
+    """That of the code which sets the app up, since many apps keep the default title."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name, spec = frame.f_globals.get("__name__", ""), frame.f_globals.get("__spec__")
+        if name in ("__main__", "__mp_main__"):  # A file has one name, whether it is run or imported.
+            name = spec.name if spec else Path(frame.f_code.co_filename).stem
+        if (package := name.partition(".")[0]) != "ratelimit":
+            return str(package)
+    return ""
+
+
 class _Limited(NamedTuple):
     name: str
     rules: dict[str, PlacedRules]
@@ -163,6 +177,7 @@ class _RouteTable:
 
     def __init__(self, limits: RouteLimits, app: Any) -> None:
         self.limits, self._app = limits, app
+        self.app_name = f"{_calling_package()} {getattr(app, 'title', '')}".rstrip()
         self.by_route: dict[int, _Limited] = {}
         self._version: object = None
         self._described: object = None
@@ -280,7 +295,9 @@ async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, s
             continue
         request = Request(scope, read_and_keep) if is_http else WebSocket(scope, receive, send)
         visit.seen = ASGIRequest(scope)
-        visit.admission = await visit.table.limits._admit(ASYNCIO, limited.name, rules, request, visit.seen)
+        visit.admission = await visit.table.limits._admit(
+            ASYNCIO, visit.table.app_name, limited.name, rules, request, visit.seen
+        )
         if visit.admission.allowed:
             continue
         if is_http or "websocket.http.response" in (scope.get("extensions") or ()):

@@ -73,7 +73,9 @@ class _Hooks:
             return
         if (rules := by_method.get(request.method, by_method[""])) and self._slot not in request.environ:
             seen = WSGIRequest(request.environ, request.path)
-            admission = run_sync(limits._admit(BLOCKING, request.endpoint, rules, request, seen))
+            admission = run_sync(
+                limits._admit(BLOCKING, self._app.name, request.endpoint, rules, request, seen)
+            )
             request.environ[self._slot] = seen, admission
             if not admission.allowed:
                 raise RateLimited(admission.result())

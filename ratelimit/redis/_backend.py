@@ -1,7 +1,9 @@
 """Counts in Redis."""
 
+import threading
 import time
 from collections.abc import Awaitable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Final
@@ -13,38 +15,36 @@ from ratelimit._base import (
     BadValueError,
     Duration,
     ManualClock,
-    ResetAllUnsupportedError,
     StoreError,
     nanoseconds_of,
     positive_microseconds,
 )
-from ratelimit._core import BUCKET, UNBLOCK, Charge, Group, Limit, Outcome
-from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, Runtime
+from ratelimit._core import BLOCK, BUCKET, RESET_TAGS, UNBLOCK, Charge, Group, Limit, Outcome
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, Runtime
 from ratelimit._stores import MAX_BATCH, Backend, DenialCache, ErrorHandler, MemoryBackend, Queue, Reporter
 from ratelimit.redis import _script as script
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
 from ratelimit.redis._history import SharedHistory
+from ratelimit.redis._keys import Keys
 from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored
+from ratelimit.redis._migration import migrate
 from ratelimit.redis._overrides import SharedOverrides
 from ratelimit.redis._transport import (
     Client,
     Cluster,
     Command,
     GivenClient,
-    Node,
     Router,
     Sentinel,
     SocketLink,
     Standalone,
     Topology,
-    error_code,
     parse_location,
     slot_of,
 )
 
-_SCAN_STEP: Final = 500
-_NO_SUCH_COMMAND: Final = ("NOPERM", None)
+_CONNECT_INTERVAL: Final = 5.0
 
 
 class RedisBackend(Backend):
@@ -60,8 +60,10 @@ class RedisBackend(Backend):
         seconds = positive_microseconds(timeout, "timeout") / SECOND
         self._topology = _topology_of(redis, self._keyspace, seconds)
         self._router = Router(self._topology, seconds)
-        # Two batches of groups across slots would race each other.
-        self.batches_in_flight = 1 if self._topology.sharded else 2
+        self._keys = Keys(self._topology, self._router, self._keyspace)
+        self._connected, self._connect_due = False, 0.0
+        self._connecting = PerProcess(threading.Lock)
+        self.batches_in_flight = 1
         self._report = Reporter(on_error)
         self.fallback = MemoryBackend(max_keys)
         self.queue: PerLoop[Queue] = PerLoop(lambda: Queue(self))
@@ -75,6 +77,17 @@ class RedisBackend(Backend):
 
     async def close(self, runtime: Runtime) -> None:
         await self._topology.close(runtime)
+
+    async def connect(self, runtime: Runtime) -> None:
+        # Taking turns only saves Redis work.
+        with self._connecting.get() if runtime.blocking else nullcontext():
+            if self._connected:
+                return
+            if self._topology.sharded is None:
+                await self._keys.survey(runtime)
+            await migrate(runtime, self._topology, self._router, self._keyspace, self._keys)
+            # Two batches of groups across slots would race each other.
+            self._connected, self.batches_in_flight = True, 1 if self._topology.sharded else 2
 
     async def reachable(self, runtime: Runtime) -> bool:
         try:
@@ -125,17 +138,19 @@ class RedisBackend(Backend):
         if self.denials:
             await self.denials.catch_up(partial(self._ask_redis, runtime))
 
-    def _ask_redis(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+    async def _ask_redis(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        if not self._connected and (self._topology.sharded is None or time.monotonic() >= self._connect_due):
+            try:
+                await self.connect(runtime)
+            except StoreError as error:
+                if self._topology.sharded is None:
+                    return [self.fall_back(group, error) for group in groups]
+                # One dead node of a Cluster must not keep the others from deciding.
+                self._connect_due = time.monotonic() + _CONNECT_INTERVAL
         if self._topology.sharded:
             place_of = self._topology.place_of
-            return decide_across_slots(groups, place_of, partial(self._decide_by_slot, runtime))
-        return self._run_scripts(runtime, [(0, load) for load in _loads(groups)], mixed=True)
-
-    def _shows_shards(self, error: StoreError) -> bool:
-        """Whether Redis refused keys of several slots, and so ran nothing. From then on it gets none."""
-        if crossed := isinstance(error.__cause__, redis.exceptions.ClusterCrossSlotError):
-            self._topology.sharded, self.batches_in_flight = True, 1
-        return crossed
+            return await decide_across_slots(groups, place_of, partial(self._decide_by_slot, runtime))
+        return await self._run_scripts(runtime, [(0, load) for load in _loads(groups)])
 
     async def _decide_by_slot(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Each group lies within one slot."""
@@ -160,41 +175,48 @@ class RedisBackend(Backend):
         loads: Sequence[tuple[int, Sequence[Group]]],
         *,
         patient: bool = False,
-        mixed: bool = False,
+        annexed: bool = True,
     ) -> list[Outcome]:
-        """One script call for each (slot, groups). If `mixed`, their keys may lie in any slots."""
-        if (
-            self.fallback.counters.size
-        ):  # Once Redis is back, no call reaches the keys that an outage has left.
+        """One script call for each (slot, groups)."""
+        # Once Redis is back, no call reaches the keys that an outage has left.
+        if self.fallback.counters.size:
             self.sweep()
-        test_time = self._test_time()
-        calls = [(slot, script.call(groups, self._keyspace, test_time)) for slot, groups in loads]
+        test_time, routed = self._test_time(), self._topology.hides_shards
+        calls = [
+            (slot, script.call(groups, self._keyspace, test_time, routed=routed, annexed=annexed))
+            for slot, groups in loads
+        ]
         outcomes: list[Outcome] = []
         replies = await self._router.send(runtime, calls, patient=patient)
         for (slot, groups), reply in zip(loads, replies, strict=True):
             if not isinstance(reply, StoreError):
                 outcomes += script.outcomes(groups, reply, self.fall_back)
-            elif mixed and self._shows_shards(reply):
-                outcomes += await self._ask_redis(runtime, groups)
             elif isinstance(reply.__cause__, redis.exceptions.TryAgainError) and not patient:
-                # A migration has parted the keys of this call, but seldom those of any one group.
-                outcomes += await self._run_scripts(runtime, [(slot, [one]) for one in groups], patient=True)
+                outcomes += [await self._in_moving_slot(runtime, slot, group) for group in groups]
             else:
                 outcomes += [self.fall_back(group, reply) for group in groups]
         return outcomes
+
+    async def _in_moving_slot(self, runtime: Runtime, slot: int, group: Group) -> Outcome:
+        """While a slot moves, a script runs only if all of its keys exist, on one node. Annexes seldom do."""
+        names = [name for charge in group.charges for name, _ in script.annexes_of(charge, self._keyspace)]
+        found = await self._router.send(runtime, [(slot, (b"MGET", name)) for name in names])
+        annexed = any(one != [None] for one in found) or any(one.mode is BLOCK for one in group.charges)
+        return (await self._run_scripts(runtime, [(slot, [group])], patient=True, annexed=annexed))[0]
 
     def fall_back(self, group: Group, error: StoreError) -> Outcome:
         self._report(error)
         return self.fallback.fall_back(group, error)
 
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
-        if limit.fallback:
-            await self.fallback.reset(runtime, limit.fallback, key)
+        await self.fallback.reset(runtime, limit, key)
         try:
+            await self.connect(runtime)
             if key is None:
                 await self._forget_all(runtime, limit)
             else:
-                await self._forget(runtime, limit, [self._keyspace.counter(limit, key)])
+                prefixes = {limit.key_prefix, *(f"{limit.stem}:{tag}:" for tag in RESET_TAGS)}
+                await self._forget(runtime, limit, [self._keyspace.name(prefix, key) for prefix in prefixes])
         except StoreError as error:
             self._report(error)
             raise
@@ -203,45 +225,25 @@ class RedisBackend(Backend):
                 self.denials.note_reset(limit, key)
 
     async def _forget(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
-        if limit.is_concurrency:  # What reservations hold stays theirs.
-            groups = [Group([Charge(limit, key_of_stored(name), 0, UNBLOCK)]) for name in names]
-            for outcome in await self.decide_together(runtime, groups) if groups else ():
+        """What reservations hold stays theirs, but format 1 may have put a block in front of it."""
+        held = {name for name in names if name.partition(b"{")[0].endswith(b":cc:")}
+        await self._keys.unlink(runtime, set(names) - held)
+        if held and limit.is_concurrency:
+            groups = [Group([Charge(limit, key_of_stored(name), 0, UNBLOCK)]) for name in held]
+            for outcome in await self._ask_redis(runtime, groups):
                 if outcome.error:
                     raise outcome.error
-            return
-        mixed = not self._topology.sharded and len(names) > 1
-        places = [(0, range(len(names)))] if mixed else self._by_place(map(key_of_stored, names))
-        commands = [(slot, (b"UNLINK", *(names[index] for index in own))) for slot, own in places]
-        for reply in await self._router.send(runtime, commands):
-            if isinstance(reply, StoreError):
-                if not (mixed and self._shows_shards(reply)):
-                    raise reply
-                await self._forget(runtime, limit, names)
 
     async def _forget_all(self, runtime: Runtime, limit: Limit) -> None:
         errors = []
         for node in await self._topology.primaries(runtime):
             try:
-                await self._forget_on(runtime, node, limit)
+                async for names in self._keys.scan(runtime, node, self._keyspace.pattern(f"{limit.stem}:")):
+                    await self._forget(runtime, limit, names)
             except StoreError as error:  # One dead primary is no reason to spare the others.
                 errors.append(error)
         if errors:
             raise errors[0]
-
-    async def _forget_on(self, runtime: Runtime, node: Node, limit: Limit) -> None:
-        """A few keys at a time, so that Redis is never held for long."""
-        cursor, pattern = None, self._keyspace.pattern(limit)
-        while cursor != 0:
-            command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", _SCAN_STEP
-            (reply,) = await node.exchange(runtime, [command])
-            if isinstance(reply, redis.ResponseError) and error_code(reply) in _NO_SUCH_COMMAND:
-                raise ResetAllUnsupportedError(f"reset_all needs SCAN: {reply}") from reply
-            if isinstance(reply, Exception):
-                raise reply if isinstance(reply, StoreError) else node.link.failure(reply)
-            if len(reply) != 2:  # Envoy joins replies of several shards, and may miss one for another.
-                raise ResetAllUnsupportedError("reset_all needs a SCAN that walks every shard of the proxy")
-            cursor = int(reply[0])
-            await self._forget(runtime, limit, reply[1])
 
 
 def _loads(groups: Sequence[Group]) -> list[Sequence[Group]]:
@@ -266,6 +268,6 @@ def _topology_of(target: str | Client, keyspace: Keyspace, timeout: float) -> To
         topology = Standalone(SocketLink(location.addresses[0], location.settings, timeout), probe)
     else:
         topology = (Cluster if location.kind == "cluster" else Sentinel)(location, probe, timeout)
-    if location.sharded:  # A proxy has a hash of its own, so two keys of one slot may lie apart.
-        topology.sharded, topology.place_of = True, str
+    if location.sharded:
+        topology.hide_shards()
     return topology

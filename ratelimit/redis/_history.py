@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -94,6 +95,6 @@ class SharedHistory(History):
 
 async def _add_up(runtime: Runtime, summaries: Iterable[bytes], total: Summary, *, trim: bool) -> None:
     for packed in summaries:
-        with suppress(ValueError, TypeError, AttributeError):  # No replica wrote it.
+        with suppress(ValueError, TypeError, AttributeError, LookupError, zlib.error):  # No replica wrote it.
             add_to(total, unpack_summary(packed), trim=trim)
         await runtime.sleep(0)

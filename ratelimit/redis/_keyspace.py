@@ -1,18 +1,15 @@
-"""The names of keys in Redis: `PREFIX:v1:NAME:ALGORITHM:{KEY}`.
+"""The names of keys in Redis: `PREFIX:v1:NAME:TAG:{KEY}`, in every version of the stored format.
 
 The braces make a caller's key its Cluster hash tag, so all limits on one key share a slot. Braces
 are escaped everywhere else, and colons in the name, so a Redis key reads only one way.
 """
 
 import re
-from typing import Final
 from urllib.parse import unquote
 
 from ratelimit._base import BadValueError
 from ratelimit._core import Group, Limit, RecordRequest
 from ratelimit.redis._transport import escaped, hash_tag, slot_of
-
-_FORMAT_VERSION: Final = 1
 
 
 def _stored_tag(name: bytes) -> bytes:
@@ -37,11 +34,11 @@ class Keyspace:
     def __init__(self, prefix: str) -> None:
         if not isinstance(prefix, str) or not prefix:
             raise BadValueError(f"prefix must be non-empty text, not {prefix!r}")
-        self._root = f"{escaped(prefix)}:v{_FORMAT_VERSION}:"
+        self._root = f"{escaped(prefix)}:v1:"
 
-    def counter(self, limit: Limit, key: str) -> bytes:
+    def name(self, prefix: str, key: str) -> bytes:
         plain = key and "%" not in key and "{" not in key and "}" not in key
-        return f"{self._root}{limit.key_prefix}{{{key if plain else hash_tag(key)}}}".encode()
+        return f"{self._root}{prefix}{{{key if plain else hash_tag(key)}}}".encode()
 
     def line(self, limit: Limit, key: str) -> bytes:
         return f"{self._root}@line:{limit.key_prefix}{{{hash_tag(key)}}}".encode()
@@ -53,7 +50,7 @@ class Keyspace:
         return f"{self._root}@receipt:{place}".encode()
 
     def probe(self, key: str) -> bytes:
-        """A name in the slot of `key`, under which nothing is ever stored."""
+        """A name in the slot of `key`, under which nothing is kept."""
         return f"{self._root}@probe:{{{hash_tag(key)}}}".encode()
 
     def overrides(self) -> list[bytes]:
@@ -66,6 +63,15 @@ class Keyspace:
         """The keys of one Unix minute's summaries, and of what each process last wrote. They share a slot."""
         return [f"{self._root}@history:{part}:{{{minute}}}".encode() for part in ("summaries", "writers")]
 
-    def pattern(self, limit: Limit) -> bytes:
-        """Matches every counter of one limit, and nothing else."""
-        return re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + limit.key_prefix).encode() + b"*"
+    def format(self) -> bytes:
+        """The key that holds the version of the stored format. A server needs only one slot to start."""
+        return f"{self._root}@format:{{overrides}}".encode()
+
+    def pattern(self, start: str, rest: str = "*") -> bytes:
+        """Matches the names that go on with `start` after the prefix, and then match the pattern `rest`."""
+        return (re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._root + start) + rest).encode()
+
+
+def renamed(name: bytes, key: str) -> bytes:
+    """The same name for another caller's key."""
+    return name[: name.index(b"{")] + f"{{{hash_tag(key)}}}".encode()

@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, Final
 
 from ratelimit._base import quoted
-from ratelimit._core import check_key
+from ratelimit._core import SEPARATOR, check_key
 from ratelimit._runtime import PerLoop, PerProcess, Runtime
 from ratelimit._stores import Overrides, StoredOverride
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
@@ -29,10 +29,17 @@ def _field(limiter: str, key: str) -> bytes:
     return json.dumps([limiter, key]).encode()
 
 
+def _setting(override: StoredOverride, ttl: int) -> Command:
+    terms = json.dumps({"limit": override.limit_text, "burst": override.burst}).encode()
+    return _field(override.limiter, override.key), terms, ttl
+
+
 def _owner(field: bytes) -> tuple[str, str]:
     match json.loads(field):
         case [str(limiter), str(key)] if limiter.isprintable() and field == _field(limiter, key):
-            return limiter, check_key(key) if key else key
+            if key:
+                check_key(key)
+            return limiter, key
     raise ValueError("the field is not a limiter and a key")
 
 
@@ -52,6 +59,7 @@ class SharedOverrides(Overrides):
     def __init__(self, router: Router, keyspace: Keyspace, test_time: Callable[[], int]) -> None:
         super().__init__(lambda: test_time() * 1000 or time.time_ns() + self._lead)
         self._router = router
+        self._are_sealed = False
         self._keys = keyspace.overrides()
         self._test_time = test_time
         self._lead = 0
@@ -65,18 +73,40 @@ class SharedOverrides(Overrides):
         self._threads_turn, self._tasks_turn = PerProcess(threading.Lock), PerLoop(asyncio.Lock)
 
     async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
-        value = json.dumps({"limit": override.limit_text, "burst": override.burst}).encode()
-        now, _ = await self._follow(runtime, (_field(override.limiter, override.key), value, ttl))
+        await self._seal_keys(runtime)
+        now, _ = await self._follow(runtime, _setting(override, ttl))
         return override._replace(expires=ttl and now + ttl)
 
     async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
+        await self._seal_keys(runtime)
         now, before = await self._follow(runtime, (field := _field(limiter, key), b"", 0))
         with suppress(ValueError):
             return bool(before) and not 0 < _read(field, before).expires <= now
         return True  # It was malformed.
 
     async def refresh(self, runtime: Runtime, max_age: float = 0) -> None:
+        await self._seal_keys(runtime)
         await self._follow(runtime, (), fresh_since=time.monotonic() - max_age)
+
+    async def _seal_keys(self, runtime: Runtime) -> None:
+        """Move each override of format 1 whose key holds a credential, and drop the log that names it."""
+        if self._are_sealed:
+            return
+        await self._follow(runtime, ())
+        owners = [
+            (limiter, key)
+            for limiter, entries in self.copied().items()
+            for key in entries
+            if SEPARATOR in key
+        ]
+        clear = [one for limiter, key in owners if check_key(key) != key and (one := self.get(limiter, key))]
+        for one in clear:
+            ttl = one.expires and max(one.expires - self.now(), 1)
+            await self._follow(runtime, _setting(one._replace(key=check_key(one.key)), ttl))
+            await self._follow(runtime, (_field(one.limiter, one.key), b"", 0))
+        if clear:
+            await self._send(runtime, (b"DEL", self._keys[2]))
+        self._are_sealed = True
 
     async def _follow(
         self, runtime: Runtime, change: Command, fresh_since: float = math.inf

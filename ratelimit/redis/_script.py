@@ -10,6 +10,7 @@ from ratelimit._base import StoreError
 from ratelimit._core import (
     BLOCK,
     REQUIRED,
+    Charge,
     Group,
     Outcome,
     RecordReply,
@@ -18,8 +19,8 @@ from ratelimit._core import (
     admits,
     unpack_verdicts,
 )
-from ratelimit.redis._keyspace import Keyspace
-from ratelimit.redis._transport import Command, register, slot_of, with_source
+from ratelimit.redis._keyspace import Keyspace, key_of_group
+from ratelimit.redis._transport import Command, error_for, register, with_source
 
 _ALGORITHMS: Final = ("step", "bucket", "fixed_window", "sliding_log", "sliding_counter", "concurrency")
 _DIGEST: Final = register(
@@ -30,8 +31,11 @@ _DIGEST: Final = register(
     "redis/decide",
 )
 
-_HEADER: Final = Struct("<qHH")  # a test's time or 0, the number of rules, the number of groups
-_RULE: Final = Struct("<2s4q?")  # algorithm, capacity, count, period, ceiling, whether boundaries follow
+_HEADER: Final = Struct("<qHHHB")  # a test's time or 0, how many rules, groups and annexes, the first key
+_RULE: Final = Struct(
+    "<2s5q?"
+)  # algorithm, capacity, count, period, ceiling, grain, whether boundaries follow
+_ANNEX: Final = Struct("<HH")  # which key is its counter, and the rule of a former counter or 0 for a block
 _BOUNDARIES: Final = Struct("<4q")
 _RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, memory
 _TICKET: Final = Struct(
@@ -45,7 +49,9 @@ _TIME: Final = Struct("<q")
 
 def _packed(rule: Rule, test_time: int) -> bytes:
     tag, calendar = rule.algorithm.tag.encode(), rule.calendar
-    head = _RULE.pack(tag, rule.capacity, rule.count, rule.period, rule.ceiling, calendar is not None)
+    head = _RULE.pack(
+        tag, rule.capacity, rule.count, rule.period, rule.ceiling, rule.grain, calendar is not None
+    )
     return (
         head + _BOUNDARIES.pack(*calendar.boundaries(test_time or time.time_ns() // 1000))
         if calendar
@@ -53,9 +59,31 @@ def _packed(rule: Rule, test_time: int) -> bytes:
     )
 
 
-def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Command:
+def annexes_of(charge: Charge, keyspace: Keyspace) -> list[tuple[bytes, Rule | None]]:
+    """The keys that go with a charge's counter: its block, and its former counter with that one's rule."""
+    annexes: list[tuple[bytes, Rule | None]] = []
+    limit = charge.limit
+    if limit.block_prefix:
+        annexes.append((keyspace.name(limit.block_prefix, charge.key), None))
+    if former := limit.former:
+        annexes.append((keyspace.name(former.key_prefix, charge.key), former.rule))
+    return annexes
+
+
+def call(
+    groups: Sequence[Group], keyspace: Keyspace, test_time: int, *, routed: bool, annexed: bool
+) -> Command:
+    """If `routed`, the first key depends only on the caller's key, because a proxy picks a shard by it."""
     numbers: dict[int, int] = {}
-    rules, body, keys, strays = [], bytearray(), [], []
+    rules, body, annexes, annex_keys = [], bytearray(), bytearray(), []
+    keys = [keyspace.probe(key_of_group(groups[0]))] if routed else []
+
+    def number_of(rule: Rule) -> int:
+        if (number := numbers.get(id(rule))) is None:
+            number = numbers[id(rule)] = len(numbers) + 1
+            rules.append(_packed(rule, test_time))
+        return number
+
     for group in groups:
         if ticket := group.ticket:
             body += _TICKET.pack(
@@ -67,32 +95,26 @@ def call(groups: Sequence[Group], keyspace: Keyspace, test_time: int = 0) -> Com
                 255, request.op, request.proof, request.secret, request.ttl, request.memory
             )
             keys.append(keyspace.record(request))
-            if (
-                request.home is None
-                and group.charges
-                and slot_of(request.name) == slot_of(group.charges[0].key)
-            ):
-                # A Redis not yet known to be sharded must refuse this, as its receipts have other names.
-                strays.append(keyspace.probe(f"{request.name}+"))
         body.append(len(group.charges))
         for charge in group.charges:
-            rule = charge.limit.rule
-            if (number := numbers.get(id(rule))) is None:
-                number = numbers[id(rule)] = len(numbers) + 1
-                rules.append(_packed(rule, test_time))
+            limit, key = charge.limit, charge.key
             body += _CHARGE.pack(
-                number,
+                number_of(limit.rule),
                 charge.mode,
                 charge.vote,
                 charge.count_if_denied,
                 charge.n,
                 charge.block_for if charge.mode is BLOCK else charge.at,
             )
-            keys.append(keyspace.counter(charge.limit, charge.key))
+            keys.append(keyspace.name(limit.key_prefix, key))
+            for name, rule in annexes_of(charge, keyspace) if annexed else ():
+                annexes += _ANNEX.pack(len(keys), number_of(rule) if rule else 0)
+                annex_keys.append(name)
         if ticket:
             keys += [keyspace.line(charge.limit, charge.key) for charge in group.charges]
-    keys += strays
-    argument = b"".join([_HEADER.pack(test_time, len(rules), len(groups)), *rules, body])
+    keys += annex_keys
+    header = _HEADER.pack(test_time, len(rules), len(groups), len(annex_keys), 1 + routed)
+    argument = b"".join([header, *rules, annexes, body])
     return b"EVALSHA", _DIGEST, len(keys), *keys, argument
 
 
@@ -101,7 +123,7 @@ def probe(key: bytes) -> Command:
 
     Proxies and some services refuse a script that declares no key.
     """
-    return with_source((b"EVALSHA", _DIGEST, 1, key, _HEADER.pack(0, 0, 0)))
+    return with_source((b"EVALSHA", _DIGEST, 1, key, _HEADER.pack(0, 0, 0, 0, 1)))
 
 
 def outcomes(
@@ -122,6 +144,6 @@ def outcomes(
         status, secret, open_until = _RECORD_REPLY.unpack(record_reply)
         answers[index].record = RecordReply(RecordStatus(status), secret, open_until)
     for index, message in errors:
-        error = StoreError(f"Redis could not decide: {message.decode(errors='replace')}")
+        error = error_for(f"Redis could not decide: {message.decode(errors='replace')}")
         answers[index] = fall_back(groups[index], error)
     return answers

@@ -1,5 +1,5 @@
 -- Decides a batch of groups. _script.py puts the other files in front of this one, packs ARGV[1] and unpacks
--- the reply. KEYS has, for each group, its record if it has one and then a counter for each charge.
+-- the reply. From `first_key` on, KEYS has, for each group, its record if it has one and then a counter for each charge.
 -- A group with a ticket also has, after those, a line for each charge.
 local CHARGE, CHARGE_SIZE = '<HBBBi8i8', 21
 local HAS_RECORD, HAS_TICKET = 255, 254
@@ -21,7 +21,7 @@ local function decide(size, from, first_key, request, ticket)
   return verdicts, reply
 end
 
-local packed, errors, replies, first_key = { pack('<i8', now) }, {}, {}, 1
+local packed, errors, replies = { pack('<i8', now) }, {}, {}
 for index = 1, group_count do
   local size, request, ticket = input:byte(offset), nil, nil
   if size == HAS_TICKET then

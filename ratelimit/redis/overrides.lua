@@ -12,7 +12,7 @@ local function change(name, value, expires)
   redis.call('XADD', log, 'MAXLEN', '~', 10000, '*', name, value)
 end
 
--- Redis has lost the table, or part of it. Without the log, every replica of every release reads what is left.
+-- Redis has lost the table, or part of it. Without the log, every replica reads what is left.
 local witness_stands = witness == '' or redis.call('HGET', entries, witness)
 if not witness_stands and (redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1] or {})[1] == cursor then
   redis.call('DEL', log)

@@ -123,3 +123,8 @@ def test_with_a_primary_away_no_slot_is_stranded_and_a_repeat_is_whole(redis_clu
         assert [client.inspect(name, key).used for name, key, *_ in charges] == [8, 4, 8]
         assert all(reservation.cancel() for reservation in held)
         assert [client.inspect(name, key).used for name, key, *_ in charges] == [0, 0, 0]
+
+
+def test_a_limiter_without_keys_remembers_every_request_id():
+    limiter = ratelimit.TokenBucket(10, 10, per=3600)
+    assert [limiter.take(request_id=name).remaining for name in "abab"] == [9, 8, 9, 8]

@@ -87,7 +87,9 @@ def test_no_script_call_holds_more_charges_than_the_bound(stores, group_size):
         ]
         assert all(together(stores, map(ratelimit.aio.take_all, groups)))
         commands = [entry["command"].split() for entry in server.client.slowlog_get(10_000)]
-    sizes = [int(command[2]) for command in commands if command[0] == b"EVALSHA"]
+    sizes = [
+        int(command[2]) // 2 for command in commands if command[0] == b"EVALSHA"
+    ]  # A counter and a block.
     assert sum(sizes) >= 1000
     assert MAX_BATCH / 2 < max(sizes) <= MAX_BATCH
 

@@ -1,6 +1,7 @@
 """The history in Redis: shared by processes, bounded, expiring, and never counted twice."""
 
 import os
+import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from ratelimit import EmbeddedClient, ManualClock, MemoryStore
 from ratelimit_client import Client
-from tests.support.backends import refusing_scripts
+from tests.support.backends import redis_store, refusing_scripts
 from tests.support.internals import BLOCKING, CAPACITY, backend_of, run_sync, shared_history_module
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
@@ -117,3 +118,15 @@ def test_a_forked_child_does_not_report_its_parents_decisions(stores, redis_serv
             os._exit(0)
     os.waitpid(child, 0)
     assert denied(client) == {"parent": 1, "child": 1}
+
+
+def test_long_keys_take_a_bounded_room_and_the_heaviest_stays_whole(redis_server, prefix):
+    store, chance = redis_store(redis_server.url, prefix=prefix), random.Random(1)
+    keys = ["".join(chance.choices("\x01\x02\x03é日", k=340)) for _ in range(250)]
+    with EmbeddedClient({"limiters": {"api": "1/hour"}}, store=store) as client:
+        for key in keys * 2 + keys[7:8] * 100:
+            client.keyed("api").take(key)
+        assert client.top(size=1)[0].key == keys[7]
+    store.close()
+    summaries = [redis_server.client.lrange(name, 0, -1) for name in redis_server.keys(f"{prefix}*summaries")]
+    assert 0 < max(len(one) for minute in summaries for one in minute) < 48 * 1024

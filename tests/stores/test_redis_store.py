@@ -145,7 +145,8 @@ def test_without_scan_reset_all_deletes_nothing_and_says_so(connect, redis_serve
     redis_server.client.execute_command("ACL SETUSER", user, "on", ">pw", "~*", "+@all", "-scan")
     limiter = connect(redis_server.url.replace("//", f"//{user}:pw@"))
     assert limiter.take("key", 4).remaining == 6
-    assert limiter.reset_all() is None
+    with pytest.raises(ResetAllUnsupportedError):
+        limiter.reset_all()
     assert [type(error) for error in errors] == [ResetAllUnsupportedError]
     assert limiter.check("key") == Result(True, 10, 6)
     limiter.reset("key")

@@ -45,13 +45,24 @@ def node():
 
 
 @pytest.fixture(scope="module")
-def proxy(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("proxy")
-    with RedisServer() as one, RedisServer() as other, RedisProxy([one, other], directory) as proxy:
+def shards():
+    with RedisServer() as first, RedisServer() as second, RedisServer() as third:
+        yield first, second, third
+
+
+@pytest.fixture(scope="module")
+def proxy(shards, tmp_path_factory):
+    with RedisProxy(shards, tmp_path_factory.mktemp("proxy")) as proxy:
         yield proxy
 
 
-@pytest.fixture(params=["node", "proxy"])
+@pytest.fixture(scope="module")
+def proxy_without_hash_tags(shards, tmp_path_factory):
+    with RedisProxy(shards, tmp_path_factory.mktemp("proxy"), hash_tags=False) as proxy:
+        yield proxy
+
+
+@pytest.fixture(params=["node", "proxy", "proxy_without_hash_tags"])
 def url(request):
     return request.getfixturevalue(request.param).url
 
@@ -80,9 +91,24 @@ def test_spent_keys_are_denied_when_asked_for_together(stores, url, algorithm):
 
 
 def test_a_proxy_may_part_keys_of_one_slot(stores, proxy, prefix):
-    keys = list(itertools.islice(keys_in_the_slot_of("x"), 8))
+    keys = list(itertools.islice(keys_in_the_slot_of("x"), 50))
     assert_spent_keys_are_denied_together(stores, proxy.url, keys)
     assert all(shard.keys(prefix) for shard in proxy.shards)
+
+
+def test_a_url_can_say_that_it_leads_to_a_proxy(stores, proxy):
+    assert_spent_keys_are_denied_together(stores, f"{proxy.url}?sharded=true", KEYS)
+
+
+def test_a_key_has_one_count_and_one_block_whatever_it_is_asked_with(stores, url, clock):
+    store = stores.open(url)
+    api, other = (stores.limiter(store, "sync", name=name) for name in ("api", "other"))
+    for key in KEYS:
+        assert MODULES["sync"].take_all([(other.limiter, key, 1), (api.limiter, key, 4)])
+        api.block(key, 60)
+        assert MODULES["sync"].take_all([(other.limiter, key), (api.limiter, key)]).denied_by == ("api",)
+    clock.advance(60)
+    assert {api.check(key).remaining for key in KEYS} == {6}
 
 
 def test_a_batch_of_several_script_calls_is_charged_once(stores, url):
@@ -137,7 +163,8 @@ def test_a_new_store_resets_every_slot(stores, node, prefix, mode):
 def test_reset_all_refuses_a_proxy_whose_scan_may_miss_a_shard(stores, proxy, mode):
     limiter = stores.limiter(stores.open(proxy.url), mode)
     assert all(map(limiter.allow, KEYS))
-    limiter.reset_all()
+    with pytest.raises(ResetAllUnsupportedError):
+        limiter.reset_all()
     assert [type(error) for error in stores.errors] == [ResetAllUnsupportedError]
     assert {limiter.check(key).remaining for key in KEYS} == {9}
 
@@ -153,7 +180,7 @@ def test_a_users_own_client_finds_the_shards(stores, node):
 
 
 def test_new_replicas_share_reservations_and_overrides(stores, url):
-    limiters = settings_of({"api": "10/day"}).limiters
+    limiters = settings_of({"api": "10/hour"}).limiters
     with (
         InProcessServer(stores.open(url)) as one,
         InProcessServer(stores.open(url)) as other,
@@ -169,7 +196,7 @@ def test_new_replicas_share_reservations_and_overrides(stores, url):
             )
             ReservationServiceStub(channel).Settle(request, timeout=PATIENCE)
         assert [second.keyed("api").check(key).remaining for key in KEYS[:4]] == [8, 4, 4, 4]
-        first.set_override("api", "vip", "50/day")
+        first.set_override("api", "vip", "50/hour")
         assert first.keyed("api").take("vip") == Result(True, 50, 49)
     assert stores.errors == []
 
@@ -195,7 +222,7 @@ def test_each_primary_of_a_cluster_runs_its_probe(stores, redis_cluster):
     assert [node.script_calls() - 1 for node in redis_cluster.primaries] == before
 
 
-def test_a_receipt_that_chances_on_its_keys_slot_still_shows_the_shards(stores, node, prefix):
+def test_a_receipt_that_chances_on_its_keys_slot_is_named_as_on_cluster(stores, node, prefix):
     store = stores.open(node.url)
     receipt = RecordRequest(RecordOp.ISSUE, next(keys_in_the_slot_of("x")), bytes(16), bytes(16), ttl=SECOND)
     limit = settings_of({"api": "10/day"}).limiters["api"].limit

@@ -15,7 +15,7 @@ from ratelimit import ConfigError, EmbeddedClient, ManualClock, MemoryStore, Sto
 from tests.support.internals import ALGORITHM_NAMES, backend_of, snapshot_module
 from tests.support.polling import PATIENCE, eventually
 
-VERSION_1 = Path(__file__).with_name("snapshots") / "version-1.snapshot"
+VERSION_1 = Path(__file__).with_name("formats") / "1-plain.snapshot"
 """Written by `fill` at ManualClock's start. Users have files like it, so it must never be made again."""
 RESERVATION_IN_VERSION_1 = (
     "rxbzIzx4NkG_TciG3JLBDu5CRr-mF6G9Drnl8jFrkVzYKEAoGdG9rZW5zEgNhbm4YkAMKDgoFc2xvdHMSA2FubhgC"
@@ -300,7 +300,7 @@ def with_checksum(data):
         (lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:], "checksum does not match"),
         (lambda data: with_checksum(data[:60]), "a section cannot be read"),
         (lambda data: b"limiters: {api: 1/s}\n", "is not a snapshot"),
-        (lambda data: data[:22] + b"\x02" + data[23:], "from a newer release: it has format 2"),
+        (lambda data: data[:22] + b"\x03" + data[23:], "from a newer release: it has format 3"),
     ],
 )
 def test_an_unfit_file_is_refused_and_left_alone(start, file, spoil, cause):

@@ -154,7 +154,7 @@ def test_the_library_counts_and_resets(stores, deployed, topology, mode):
 def test_the_server_shares_a_limit_with_the_library_and_shows_no_password(stores, deployed, topology, prefix):
     url = deployed(topology).url
     with (
-        ServerProcess("--store", url, "--limit", f"{prefix}=10/day") as server,
+        ServerProcess("--store", url, "--limit", f"{prefix}=10/24h") as server,
         Client(server.address, timeout=PATIENCE, fail="closed") as client,
     ):
         exact_again(client.keyed(prefix), "key")

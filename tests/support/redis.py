@@ -121,7 +121,10 @@ class RedisServer:
         return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
 
     def keys(self, prefix):
-        return sorted(self.client.scan_iter(f"*{prefix}*", count=10_000))
+        """All but the one that every store has, which holds the version of its format."""
+        return sorted(
+            key for key in self.client.scan_iter(f"*{prefix}*", count=10_000) if b":@format:" not in key
+        )
 
     def _is_ready(self):
         # The log proves that this process holds the port, which a PING would not.

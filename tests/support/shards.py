@@ -25,17 +25,17 @@ def _address(port):
 
 
 class RedisProxy(Envoy):
-    """A real Envoy that spreads keys over `shards` by their hash tags."""
+    """A real Envoy that spreads keys over `shards`."""
 
-    def __init__(self, shards, directory):
+    def __init__(self, shards, directory, hash_tags=True):
         self.shards = shards
         self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}?sharded=true"
+        self.url = f"redis://127.0.0.1:{self.port}"
         self._config, self._log = directory / "envoy.json", directory / "envoy.log"
         proxy = {
             "@type": "type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProxy",
             "stat_prefix": "redis",
-            "settings": {"op_timeout": "20s", "enable_hashtagging": True},
+            "settings": {"op_timeout": "20s", "enable_hashtagging": hash_tags},
             "prefix_routes": {"catch_all_route": {"cluster": "shards"}},
         }
         chain = {"filters": [{"name": "envoy.filters.network.redis_proxy", "typed_config": proxy}]}

@@ -7,7 +7,7 @@ nothing is ever rounded away.
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule, expiry_of
 from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, whole units used, and a fraction of one as numerator and denominator.
@@ -57,4 +57,4 @@ def step(
     return (False, capacity, left, min(fits, expires) - now, 0, "limit", None), state
 
 
-BUCKET: Final[Algorithm] = Algorithm("tb", step)
+BUCKET: Final[Algorithm] = Algorithm("tb", step, expiry_of)

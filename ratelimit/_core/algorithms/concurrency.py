@@ -6,7 +6,7 @@ Here `at` is when a hold ends. Holds that end together are interchangeable, so t
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import LOOK, TAKE, Algorithm, Mode, Rule
+from ratelimit._core.algorithms.step import LOOK, TAKE, Algorithm, Mode, Rule, expiry_of
 from ratelimit._core.verdicts import BareVerdict
 
 # The expiry, and then for each hold its end and its units.
@@ -35,4 +35,4 @@ def step(
     return (False, rule.capacity, left, min(min(holds) - now, ASK_AGAIN), 0, "concurrency", None), state
 
 
-CONCURRENCY: Final[Algorithm] = Algorithm("cc", step)
+CONCURRENCY: Final[Algorithm] = Algorithm("cc", step, expiry_of)

@@ -19,7 +19,7 @@ function steps.fw(rule, state, now, n, mode, at)
     if not start and now < last then start, ends = last, expires end
     if not start then error('the clocks of Redis and of its caller are a whole window apart', 0) end
   end
-  if now >= expires or last < start then expires, since, used = ends, now, 0 end
+  if now >= expires or last < start then expires, since, used = ends, at > 0 and now or 0, 0 end
 
   if (mode == TAKE or mode == FORCE and n > 0) and used + n <= capacity then
     return true, capacity - used - n, 0, ends, pack('>i8i8i8i8', ends, stamp, since, used + n), ends

@@ -21,7 +21,8 @@ def step(
     if not start <= stamp < end:
         start, end = rule.window_at(stamp)
     if now >= expires or then < start:
-        expires, since, used = end, now, 0
+        # Units that are forced at time 0 come from another counter, so any refund may be for them.
+        expires, since, used = end, now if at else 0, 0
 
     if (mode is TAKE or (mode is FORCE and n)) and (total := used + n) <= capacity:
         return (True, capacity, capacity - total, 0, end, None, None), _pack(end, stamp, since, total)
@@ -41,4 +42,4 @@ def step(
     return (False, capacity, left, end - now, end, "limit", None), state
 
 
-FIXED_WINDOW: Final[Algorithm] = Algorithm("fw", step)
+FIXED_WINDOW: Final[Algorithm] = Algorithm("fw", step, lambda state: state[-8:])

@@ -52,4 +52,4 @@ def step(
     return (False, capacity, left, min(fits, expires) - now, end, "limit", None), state
 
 
-SLIDING_COUNTER: Final[Algorithm] = Algorithm("sc", step)
+SLIDING_COUNTER: Final[Algorithm] = Algorithm("sc", step, lambda state: sum(_unpack(state)[-2:]))

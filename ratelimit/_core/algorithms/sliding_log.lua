@@ -2,17 +2,14 @@
 -- item 0, a summary that spares most calls from reading any other: the number of entries, the times of the
 -- oldest and the newest, the newest total, the expiry, and the total before the oldest.
 --
--- Lifts are an addition that older replicas pass over. They follow the summary, and lie between two copies
--- of an entry, because those replicas read an entry from either end. Such a replica's write drops the
--- summary's addition, and so every lift must carry the summary's mark to count.
+-- Lifts follow the summary, and lie between two copies of an entry. Only those that carry the summary's mark
+-- count, because a stored log may hold lifts of an earlier summary.
 local LOG_EXPIRY = 33
 
 -- Redis makes a script's functions anew at each call. This spares other algorithms the cost of these.
 local function sliding_log_step()
   local WRAP = 2 ^ 52
   local HEAD, LIFTS = '>i8i8i8i8i8i8', '>c16i8i8i8'
-  -- This near to an end of the log, a refund rewrites the totals themselves, which every replica reads.
-  local NEAR = 32
 
   -- Returns the entry's time, its total without lifts, and its own lift.
   local function entry(log, index)
@@ -94,35 +91,21 @@ local function sliding_log_step()
     end
   end
 
-  local function rewrite(log, from, to, n)
-    for index = from, to do
-      local time, total, own = entry(log, index)
-      set_entry(log, index, time, total + n, own)
+  local function refund(log, used, n, at, grain)
+    local before, last = 0, log.size
+    if at ~= LATEST then
+      before = last_until(log, at - 1)
+      -- A stored log may have several entries at one time.
+      last = max(last_until(log, at), min(before + 1, last_until(log, at - fmod(at, grain) + grain - 1)))
     end
-  end
-
-  -- Takes n units out of one entry that is not the newest.
-  local function shrink(log, index, n)
-    if log.size - index < NEAR then
-      rewrite(log, index, log.size, -n)
-    elseif index <= NEAR then
-      log.base = (log.base + n) % WRAP
-      rewrite(log, 1, index - 1, n)
-    else
-      lift(log, index - 1, n)
-    end
-  end
-
-  local function refund(log, used, n, at)
-    local before, last = at == LATEST and 0 or last_until(log, at - 1), last_until(log, at)
     n = min(n, (total_of(log, last) - total_of(log, before)) % WRAP)
     if n > 0 and last == log.size then
       keep_oldest(log, used - n)
     else
       local owed = n
-      while owed > 0 do -- An older replica makes several entries at one time.
+      while owed > 0 do
         local part = min(owed, (total_of(log, last) - total_of(log, last - 1)) % WRAP)
-        if part > 0 then shrink(log, last, part) end
+        if part > 0 then lift(log, last - 1, part) end
         owed, last = owed - part, last - 1
       end
     end
@@ -130,7 +113,7 @@ local function sliding_log_step()
   end
 
   return function(rule, state, now, n, mode, at, key)
-    local capacity, period = rule.capacity, rule.period
+    local capacity, period, grain = rule.capacity, rule.period, max(rule.grain, 1)
     local log = { key = key, size = 0, base = 0, base_lift = 0, dropped = 0, last_lifted = 0 }
     local oldest, newest, total, expires = 0, 0, 0, 0
     if state then log.size, oldest, newest, total, expires, log.base = unpack_state(HEAD, state) end
@@ -159,7 +142,8 @@ local function sliding_log_step()
       if mode == TAKE or mode == FORCE then
         n = min(n, rule.ceiling - used)
         used, total = used + n, (total + n) % WRAP
-        if n > 0 and log.size > 0 and stamp == newest then
+        if n > 0 and log.size > 0 and stamp - fmod(stamp, grain) <= newest then
+          newest = stamp
           set_entry(log, '-1', newest, total, 0)
         elseif n > 0 then
           log.size, newest = log.size + 1, stamp
@@ -167,7 +151,7 @@ local function sliding_log_step()
         end
       else
         log.mark = log.mark or pack('>i8i8', now, total)
-        used, same_oldest = used - refund(log, used, n, at), false
+        used, same_oldest = used - refund(log, used, n, at, grain), false
         if log.size > 0 then newest, total = entry(log, '-1') else total = log.base end
       end
       if not same_oldest then oldest = log.size > 1 and entry(log, '1') or newest end

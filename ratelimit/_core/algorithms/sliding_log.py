@@ -8,6 +8,9 @@ A refund must narrow the gap between one entry's total and all earlier ones. Rew
 long as the log is, so they are raised through a Fenwick tree: an entry's `lift` is added to its own total
 and to those of the entries just before it, as many as `_span` says. A refund then changes, and a read
 visits, a number of entries that is logarithmic in the log's length. The newest entry never has a lift.
+
+Under a rule with a grain, a call joins the newest entry if both lie in one span of that length, and moves it
+to its own time. So units may leave the window late, by less than the grain, but never early.
 """
 
 from bisect import bisect_left
@@ -92,9 +95,12 @@ def _keep_oldest(log: bytearray, units: int) -> None:
         log[-_SIZE:] = _pack(_read(log, -_SIZE)[0], (base + units) % _WRAP, 0)
 
 
-def _refund(log: bytearray, used: int, n: int, at: int) -> int:
-    """Take up to n units out of the entry made at `at`, and return how many."""
-    before, last = 0 if at == LATEST else _last_until(log, at - 1), _last_until(log, at)
+def _refund(log: bytearray, used: int, n: int, at: int, grain: int) -> int:
+    """Take up to n units out of the entry that counted those of `at`, and return how many."""
+    before, last = 0, _length(log)
+    if at != LATEST:
+        before = _last_until(log, at - 1)
+        last = min(before + 1, _last_until(log, at - at % grain + grain - 1))
     n = min(n, (_total(log, last) - _total(log, before)) % _WRAP)
     if n and last == _length(log):
         _keep_oldest(log, used - n)
@@ -106,7 +112,7 @@ def _refund(log: bytearray, used: int, n: int, at: int) -> int:
 def step(
     rule: Rule, log: bytearray | None, now: int, n: int, mode: Mode, at: int
 ) -> tuple[BareVerdict, bytearray | None]:
-    capacity, period = rule.capacity, rule.period
+    capacity, period, grain = rule.capacity, rule.period, rule.grain or 1
     if log is None or len(log) == _HEAD_SIZE or now >= (head := _head(log))[0]:
         log = bytearray(_HEAD_SIZE)
         stamp = expires = now
@@ -131,13 +137,13 @@ def step(
             if used + n > rule.ceiling:
                 n = rule.ceiling - used
             if n:
-                if stamp == newest:
+                if stamp // grain == newest // grain:
                     del log[-_SIZE:]
                 log += _pack(newest := stamp, (total + n) % _WRAP, 0)
             used += n
         else:
             _write_head(log, 0, expires, base, dropped, last_lifted)
-            used -= _refund(log, used, n, at)
+            used -= _refund(log, used, n, at, grain)
             (_, base, _, last_lifted), newest = _head(log), _read(log, -_SIZE)[0]
         expires = newest + period if used else now
         _write_head(log, 0, expires, base, dropped, last_lifted)
@@ -150,4 +156,8 @@ def step(
     return (False, capacity, left, fits - now, fits, "limit", None), log if changed else None
 
 
-SLIDING_LOG: Final[Algorithm] = Algorithm("sl", step)
+def _weigh(log: bytearray) -> int:
+    return (_total(log, _length(log)) - _total(log, 0)) % _WRAP
+
+
+SLIDING_LOG: Final[Algorithm] = Algorithm("sl", step, _weigh)

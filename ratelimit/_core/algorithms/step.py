@@ -81,6 +81,8 @@ class Rule:
     """The most that can be owed."""
     calendar: Calendar | None = None
     """For a fixed window that follows one. The period is then only its usual length."""
+    grain: int = 0
+    """A sliding log keeps one entry for each span of this length, if it is not 0. That bounds its size."""
     last_window: list[int] = field(default_factory=lambda: [0, 0], init=False, compare=False, repr=False)
     """What `window_at` last returned. A step looks here first, as division is a tenth of its time."""
 
@@ -109,6 +111,9 @@ class Algorithm:
     For a look or a take, n is at most the capacity. The state may come from another rule.
     """
 
+    weigh: Callable[[Any], bytes | int]
+    """Orders states by how far they are from a full allowance. It is quick, and needs no rule."""
+
     def __post_init__(self) -> None:
         _BY_TAG[self.tag] = self
 
@@ -117,6 +122,15 @@ class Algorithm:
 
 
 _BY_TAG: Final[dict[str, Algorithm]] = {}
+
+
+def expiry_of(state: State) -> bytes:
+    return bytes(state[:8])
+
+
+def weight_of(tag: str) -> Callable[[Any], bytes | int]:
+    """The `weigh` of the algorithm that has this tag. Any other state weighs as much as it lasts."""
+    return _BY_TAG[tag[:2]].weigh if tag[:2] in _BY_TAG else expiry_of
 
 
 def _tagged(tag: str) -> Algorithm:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, product
 from typing import Final, NamedTuple, NoReturn
 
-from ratelimit._base import StoreError
+from ratelimit._base import OverloadedError, StoreError
 from ratelimit._core import (
     BLOCK,
     FORCE,
@@ -15,6 +15,7 @@ from ratelimit._core import (
     LOWER,
     MAX_CHARGES,
     REQUIRED,
+    RESET_TAGS,
     SLIDING_LOG,
     TAKE,
     UNBLOCK,
@@ -37,7 +38,7 @@ from ratelimit._core import (
 )
 from ratelimit._runtime import Runtime, fork_safe_lock
 from ratelimit._stores.backend import Backend, Shortcut
-from ratelimit._stores.fail_policy import fall_back
+from ratelimit._stores.fail_policy import fall_back, refusal
 from ratelimit._stores.history import History
 from ratelimit._stores.memory.groups import Record, Step, decide_group, decide_with_record
 from ratelimit._stores.memory.lines import Turn
@@ -85,7 +86,7 @@ class MemoryBackend(Backend):
         if mode is LOWER:
             n = max(named(self._count(limit, key, 0, LOOK, charge.at, now)).left - n, 0)
             mode = FORCE if n else LOOK
-        if now >= self._blocked_until and not mode.is_about_block:
+        if (now >= self._blocked_until and not mode.is_about_block) or not limit.block_prefix:
             return named(self._count(limit, key, n, mode, charge.at, now))
         blocked_for = self._block(now, charge, mode)
         if mode.is_about_block:
@@ -104,7 +105,7 @@ class MemoryBackend(Backend):
 
     def _block(self, now: int, charge: Charge, mode: Mode) -> int:
         """Returns for how long the key is blocked, after any change that the mode asks for."""
-        blocks, slot = self._ledger.blocks, charge.limit.key_prefix + charge.key
+        blocks, slot = self._ledger.blocks, charge.limit.block_prefix + charge.key
         until = int.from_bytes(blocks.pop(slot) or b"")
         if mode is BLOCK:
             until = max(until, now + charge.block_for)
@@ -120,6 +121,8 @@ class MemoryBackend(Backend):
             self._sweep(now)
         slot = limit.key_prefix + key
         shard = table.shards[hash(slot) & table.mask]
+        if limit.former and slot not in shard:
+            self._take_over(limit, limit.former, key, now)
         old = shard.pop(slot, None)
         possible = n <= rule.capacity or not mode.asks
         verdict, new = (
@@ -130,9 +133,16 @@ class MemoryBackend(Backend):
         elif new is not None:
             _, capacity, left, _, _, _, _ = verdict
             if left < capacity:
-                table.make_room(shard, now)
-                shard[slot] = new
+                table.rules[limit.key_prefix] = rule
+                table.put(slot, new, now)
         return verdict
+
+    def _take_over(self, limit: Limit, former: Limit, key: str, now: int) -> None:
+        if state := self.counters.pop(former.key_prefix + key):
+            (_, capacity, left, _, _, _, _), _ = former.rule.algorithm.step(
+                former.rule, state, now, 0, LOOK, LATEST
+            )
+            self._count(limit, key, capacity - left, FORCE, 0, now)
 
     def shortcut(self, limit: Limit) -> Shortcut:
         """A take in process lasts about a microsecond, in which each call frame and object would show."""
@@ -207,7 +217,7 @@ class MemoryBackend(Backend):
             self._sweep(now)
         record = Record.read(held.pop(request.name) or answers.pop(request.name), now)
         if record is None and request.ttl and request.op is RecordOp.ISSUE and held.size >= MAX_HELD:
-            return self.fall_back(group, StoreError("too many reservations are open"))
+            return refusal(group, OverloadedError("too many reservations are open"))
         outcome, record = decide_with_record(group.charges, request, record, step, now)
         if record and max(record.open_until, record.remembered_until) > now:
             (held if record.open_until > now else answers).put(request.name, record.packed(), now)
@@ -227,10 +237,10 @@ class MemoryBackend(Backend):
         tables = self._tables()[:2]
         if key is not None:
             with self.lock:
-                for table in tables:
-                    table.pop(limit.key_prefix + key)
+                for table, tag in product(tables, RESET_TAGS):
+                    table.pop(f"{limit.stem}:{tag}:{key}")
             return
-        shards = chain.from_iterable(table.discard_under(limit.key_prefix) for table in tables)
+        shards = chain.from_iterable(table.discard_under(f"{limit.stem}:") for table in tables)
         while True:
             with self.lock:
                 seen = next(shards, None)

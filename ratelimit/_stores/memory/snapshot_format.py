@@ -1,6 +1,7 @@
 """The bytes of a snapshot. This is a released format: docs/operating/snapshots.md describes it."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
@@ -8,14 +9,14 @@ from struct import Struct
 from struct import error as StructError  # noqa: N812
 from typing import Final, NamedTuple
 
-from ratelimit._core import State
+from ratelimit._core import BLOCK_TAG, State, check_key
 from ratelimit._stores.memory.table_copy import Piece
 from ratelimit._stores.overrides import StoredOverride
 
 TABLES: Final = ("counters", "blocks", "answers", "held")
 
 _MAGIC: Final = b"ratelimit snapshot\n"
-_VERSION: Final = 1
+_VERSION: Final = 2
 _NUMBER: Final = Struct(">I")
 _SECTION: Final = Struct(">IQ")
 _START: Final = len(_MAGIC) + _NUMBER.size
@@ -74,7 +75,8 @@ def parse(data: bytes) -> Contents:
     if zlib.crc32(memoryview(data)[:end]) != _NUMBER.unpack_from(data, end)[0]:
         raise FormatError("is damaged: its checksum does not match")
     try:
-        return _contents(data, end)
+        contents = _contents(data, end)
+        return _from_format_1(contents) if version == 1 else contents
     except (ValueError, LookupError, TypeError, StructError):
         raise FormatError("is damaged: a section cannot be read") from None
 
@@ -96,3 +98,19 @@ def _contents(data: bytes, end: int) -> Contents:
             states[index] = bytearray(states[index])
         contents.tables[head["kind"]].append(Piece(head["names"], states))
     return contents
+
+
+def _from_format_1(contents: Contents) -> Contents:
+    """Its keys were not sealed, and a block was named as its counter."""
+
+    def renamed(slot: str, table: str) -> str:
+        if not (parts := re.fullmatch(r"((?:@(?:route|shadow):)?[^:]*):([^:]*):(.*)", slot, re.DOTALL)):
+            return slot  # A record's name has no key.
+        stem, tag, key = parts.groups()
+        return f"{stem}:{BLOCK_TAG if table == 'blocks' else tag}:{key and check_key(key)}"
+
+    for table, pieces in contents.tables.items():
+        for piece in pieces:
+            piece.slots[:] = (renamed(slot, table) for slot in piece.slots)
+    overrides = [one._replace(key=one.key and check_key(one.key)) for one in contents.overrides]
+    return contents._replace(overrides=overrides)

@@ -13,7 +13,7 @@ class MemoryStore(Store):
     """Counts in this process. Thread-safe and bounded; `len(store)` is the number of keys held.
 
     Keys that have fully recovered are dropped during later calls. At `max_keys`, a new key replaces
-    one of the least recently used, and a denied call counts as a use.
+    those that have used least, of the limiter that is the busiest.
     """
 
     _backend: MemoryBackend

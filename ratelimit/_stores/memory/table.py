@@ -4,7 +4,8 @@ from collections.abc import Iterator, MutableMapping
 from typing import Final, TypeAlias
 
 from ratelimit._base import SECOND
-from ratelimit._core import State
+from ratelimit._core import LATEST, LOOK, Rule, State
+from ratelimit._stores.memory.eviction import victims
 
 # Growing or sweeping a dict of this size takes well under a millisecond.
 _SHARD_KEYS: Final = 4096
@@ -32,17 +33,21 @@ class Table:
         self.size = 0
         self.evictions = 0
         self.sweep_due = 0
+        self.rules: dict[str, Rule] = {}
+        """By key prefix, the rule that a key was last added under. It tells which keys are spent."""
         self._max_keys = max_keys
         self._cursor = 0
 
-    def make_room(self, shard: Shard, now: int) -> None:
-        """Count a key that is about to join `shard`, at the cost of its oldest if the table is full."""
-        if self.size < self._max_keys:
-            self.size += 1
-            return
-        shard = shard or max(self.shards, key=len)
-        if shard.pop(next(iter(shard))) >= expired_below(now):
-            self.evictions += 1
+    def _make_room(self, shard: Shard, slot: str, state: State, now: int) -> None:
+        def is_spent(prefix: str, state: State) -> bool:
+            rule = self.rules.get(prefix)
+            return rule is None or rule.algorithm.step(rule, state, now, 0, LOOK, LATEST)[0][2] <= 0
+
+        shard, bound = shard or max(self.shards, key=len), expired_below(now)
+        if not (slots := [slot for slot, state in shard.items() if state < bound][:_MOST_DROPPED]):
+            slots = victims(shard.items(), slot, state, is_spent)
+            self.evictions += len(slots)
+        self._drop(shard, slots)
 
     def sweep(self, now: int) -> bool:
         """Drop the recovered keys of about one shard's worth of those due. Returns whether more is due."""
@@ -62,7 +67,9 @@ class Table:
     def put(self, slot: str, state: State, now: int) -> None:
         shard = self.shards[hash(slot) & self.mask]
         if shard.pop(slot, None) is None:
-            self.make_room(shard, now)
+            if self.size >= self._max_keys:
+                self._make_room(shard, slot, state, now)
+            self.size += 1
         shard[slot] = state
 
     def get(self, slot: str) -> State | None:

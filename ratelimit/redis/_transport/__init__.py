@@ -2,6 +2,7 @@
 
 from ratelimit.redis._transport.client_link import Client, GivenClient
 from ratelimit.redis._transport.compat import error_code
+from ratelimit.redis._transport.errors import error_for
 from ratelimit.redis._transport.link import Command, SocketLink
 from ratelimit.redis._transport.node import Node
 from ratelimit.redis._transport.router import Router
@@ -12,5 +13,6 @@ from ratelimit.redis._transport.url import parse_location
 
 __all__ = [
     "Client", "Cluster", "Command", "GivenClient", "Node", "Router", "Sentinel", "SocketLink", "Standalone",
-    "Topology", "error_code", "escaped", "hash_tag", "parse_location", "register", "slot_of", "with_source",
+    "Topology", "error_code", "error_for", "escaped", "hash_tag", "parse_location", "register", "slot_of",
+    "with_source",
 ]  # fmt: skip

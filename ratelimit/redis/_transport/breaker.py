@@ -8,7 +8,6 @@ from typing import Final
 
 from ratelimit._base import StoreError
 from ratelimit._runtime import Runtime
-from ratelimit.redis._transport.link import LINK_ERRORS
 
 _POLL_INTERVAL: Final = 0.001
 _PROBE_INTERVAL: Final = 0.1
@@ -38,7 +37,7 @@ class Breaker:
             if now - self._last_probed > self._longest_probe:
                 self._outage = None
             elif now >= self._benefit_of_doubt:
-                return StoreError(*outage.args)
+                return type(outage)(*outage.args)
             else:
                 await runtime.sleep(_POLL_INTERVAL)
                 # Time in which this process was stalled does not count, as the probe was stalled too.
@@ -66,8 +65,6 @@ class Breaker:
                     return await self._probe()
                 except StoreError as error:
                     self._outage = error
-                except LINK_ERRORS:
-                    pass
                 self._benefit_of_doubt = 0.0
                 await self._background.sleep(_PROBE_INTERVAL)
         finally:

@@ -47,7 +47,8 @@ class GivenClient(Standalone):
         super().__init__(link, probe)
         self._client: Any = client
         self.blocking = link.background.blocking
-        self._is_cluster = self.sharded = isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster)
+        self._is_cluster = isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster)
+        self.sharded = self._is_cluster or None
         if resends(client):
             warnings.warn(
                 "ratelimit: this Redis client re-sends a command whose reply was lost, which charges it "

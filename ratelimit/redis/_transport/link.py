@@ -15,6 +15,7 @@ from redis.exceptions import RedisClusterException
 from ratelimit._base import StoreError
 from ratelimit._runtime import BLOCKING, PerLoop, PerProcess, Runtime
 from ratelimit.redis._transport.compat import NO_GREETING, classified, error_code, has_unread
+from ratelimit.redis._transport.errors import error_for
 from ratelimit.redis._transport.patience import Patience, Watch
 from ratelimit.redis._transport.url import Address
 
@@ -61,9 +62,7 @@ class Link(ABC):
 
     def failure(self, cause: Exception) -> StoreError:
         code = f"{word} " if (word := error_code(cause)) else ""
-        error = StoreError(f"Redis at {self.name} failed: {code}{str(cause).removeprefix(code)}")
-        error.__cause__ = cause
-        return error
+        return error_for(f"Redis at {self.name} failed: {code}{str(cause).removeprefix(code)}", cause)
 
     def retire_connections(self) -> None:
         """Use none of the present connections again, on any event loop."""

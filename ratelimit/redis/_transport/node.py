@@ -5,7 +5,6 @@ from typing import Any
 
 from redis.exceptions import AskError
 
-from ratelimit._base import StoreError
 from ratelimit._runtime import PerProcess, Runtime
 from ratelimit.redis._transport.breaker import Breaker
 from ratelimit.redis._transport.link import LINK_ERRORS, Command, Link
@@ -34,7 +33,7 @@ class Node:
                 return await self.link.exchange(runtime, commands)
         except LINK_ERRORS as cause:
             error = self.link.failure(cause)
-            breaker.trip(StoreError(*error.args), grace=self.link.timeout / 5)
+            breaker.trip(type(error)(*error.args), grace=self.link.timeout / 5)
         finally:
             if turns:
                 turns.put(None)
@@ -50,7 +49,10 @@ class Node:
         if self._look_around:
             await self._look_around()
         self.link.retire_connections()  # The other connections are probably dead too.
-        await self.link.exchange(self.link.background, [self._probe_for(self)])
+        try:
+            await self.link.exchange(self.link.background, [self._probe_for(self)])
+        except LINK_ERRORS as cause:  # An outage can turn into a refusal, and back.
+            raise self.link.failure(cause) from cause
 
     async def close(self, runtime: Runtime) -> None:
         if breaker := self.breaker.pop():

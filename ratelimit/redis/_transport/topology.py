@@ -27,13 +27,21 @@ _MIN_REFRESH_INTERVAL: Final = 0.05
 
 
 class Topology(ABC):
-    sharded = False
-    """Whether one command may name only keys of one place. Any Redis can turn out to be so."""
+    sharded: bool | None = False
+    """Whether one command may name only keys of one place. None until that has been found out."""
+
+    hides_shards = False
+    """Whether it is a proxy, which sends a script to the shard of its first key, by a hash of its own."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self.place_of: Callable[[str], Hashable] = slot_of
+
+    def hide_shards(self) -> None:
+        self.hides_shards = self.sharded = True
+
+    def place_of(self, key: str) -> Hashable:
         """Equal for callers' keys that are sure to lie together."""
+        return key if self.hides_shards else slot_of(key)
 
     def _probe_for(self, node: Node) -> Command:
         return self._probe(self._key_on(node))
@@ -68,6 +76,8 @@ class Topology(ABC):
 
 
 class Standalone(Topology):
+    sharded: bool | None = None  # One address can hide a Cluster or a proxy.
+
     def __init__(self, link: Link, probe: Probe) -> None:
         super().__init__(probe)
         self._node = Node(link, self._probe_for)

@@ -4,13 +4,13 @@ from typing import Annotated, overload
 
 import typer
 
-from ratelimit._base import key_from_text
+from ratelimit._engine import typed_key
 
 Limiter = Annotated[str, typer.Argument(metavar="LIMITER", help="The limiter's name on the server.")]
 Key = Annotated[
     str | None,
     typer.Argument(
-        metavar="KEY", parser=key_from_text, help="Whose units; without it, the limiter's shared state."
+        metavar="KEY", parser=typed_key, help="Whose units; without it, the limiter's shared state."
     ),
 ]
 Tier = Annotated[str | None, typer.Option(metavar="NAME", help="Judge by this tier's limit.")]

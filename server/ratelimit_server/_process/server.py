@@ -5,11 +5,11 @@ import logging
 from functools import partial
 from typing import Final
 
-from ratelimit._base import StoreError
+from ratelimit._base import StoreError, StoreRefusedError
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Store, backend_of
 from ratelimit_server._calls import Dispatcher
-from ratelimit_server._config import Settings
+from ratelimit_server._config import Settings, StartError
 from ratelimit_server._listeners import Health, is_local
 from ratelimit_server._process.chores import Chores
 from ratelimit_server._process.listeners import LISTENERS, Listener, Parts
@@ -42,7 +42,8 @@ class Server:
         self._statsd: Statsd | None = None
         self._health = Health()
         self._overrides_are_fresh = True
-        self._store_was_examined = False
+        self._has_reached_store = False
+        self._last_complaint = ""
         self._listeners: list[Listener] = []
         self.chores = Chores(self._dispatcher.metrics.task_crashes)
         self._upkeep = Chores(self._dispatcher.metrics.task_crashes)
@@ -53,6 +54,8 @@ class Server:
         return self.addresses["listen"]
 
     async def start(self) -> None:
+        if isinstance(failure := await self._connect(), StoreRefusedError):
+            raise StartError(f"{failure}; correct the store's URL, or this user's rights")
         await self.chores.start("health", self._check_health)
         await self._upkeep.start("overrides", self._refresh_overrides)
         await self.chores.start("sweep", self._sweep)
@@ -101,9 +104,27 @@ class Server:
         if tracing := self._dispatcher.tracing:
             await asyncio.to_thread(tracing.close)
 
+    async def _connect(self) -> StoreError | None:
+        """Return why the store cannot be used yet, if it cannot."""
+        try:
+            await self._backend.connect(ASYNCIO)
+            await self._backend.overrides.refresh(ASYNCIO)
+        except StoreError as error:
+            return error
+        self._has_reached_store = True
+        if warning := await self._backend.warning(ASYNCIO):
+            _log.warning("%s", warning)
+        return None
+
     async def _check_health(self) -> float:
         """Probes read the last result, so that probing adds no load on the store."""
         settings = self._settings
+        if not self._has_reached_store and (failure := await self._connect()):
+            if str(failure) != self._last_complaint:
+                self._last_complaint = str(failure)
+                _log.warning("not ready until the store has been reached: %s", failure)
+            await self._health.report(serving=False, ready=False)
+            return _HEALTH_INTERVAL
         lacks_domain = settings.health_needs_domain and not (settings.envoy and settings.envoy.domains)
         lacks_store = settings.health_needs_store and not await self._backend.reachable(ASYNCIO)
         await self._health.report(serving=True, ready=not (lacks_domain or lacks_store))
@@ -117,15 +138,11 @@ class Server:
         try:
             await self._backend.overrides.refresh(ASYNCIO)
         except StoreError as error:
-            if self._overrides_are_fresh:
+            if self._overrides_are_fresh and self._has_reached_store:
                 _log.warning("cannot follow changes to overrides, so the known ones stay: %s", error)
             self._overrides_are_fresh = False
         else:
             self._overrides_are_fresh = True
-            if not self._store_was_examined:  # Here, because a server may start before its Redis does.
-                self._store_was_examined = True
-                if warning := await self._backend.warning(ASYNCIO):
-                    _log.warning("%s", warning)
         return _OVERRIDE_INTERVAL
 
     async def _share_history(self) -> float:

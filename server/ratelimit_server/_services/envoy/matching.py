@@ -1,10 +1,9 @@
 """What applies to a descriptor. All that does not depend on its values is worked out once for each rule."""
 
-import copy
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND
@@ -74,9 +73,7 @@ def match_of_override(domain: str, override: RateLimitRequest.Override) -> Match
 @functools.lru_cache(maxsize=16_384)
 def _labelled(counter: Counter, domain: str, *path: str) -> Counter:
     """Plain rules share their limits, but each has top keys of its own."""
-    limit = copy.copy(counter.limit)
-    limit.label = f"@envoy:{'.'.join((domain, *path))}"
-    return counter._replace(limit=limit)
+    return counter._replace(limit=replace(counter.limit, label=f"@envoy:{'.'.join((domain, *path))}"))
 
 
 def _override(override: RateLimitRequest.Override) -> Counter:
@@ -100,7 +97,7 @@ def _shown(count: int, unit: Unit, multiplier: int, name: str) -> bytes:
 def _plain_counter(count: int, unit: Unit, multiplier: int, name: str) -> Counter:
     """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
     seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
-    limit = Limit.reserved("envoy", seconds, assemble("fixed_window", count, count, seconds * SECOND))
+    limit = Limit("@envoy", assemble("fixed_window", count, count, seconds * SECOND), stem=f"@envoy{seconds}")
     return Counter(limit, _shown(count, unit, multiplier, name))
 
 
@@ -110,14 +107,10 @@ def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
     unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
     count = limit.rule.count * period // limit.rule.period if limit.rule.capacity else 0
     shown = _shown(count, unit, seconds // unit.seconds, limit.name)
-    counted = _shadow_of(limit) if shadow_mode else copy.copy(limit)
-    counted.shadow = False  # This service excuses a denial itself, once it has counted it.
-    return Counter(counted, shown)
+    # This service excuses a denial itself, once it has counted it.
+    return Counter(replace(_shadow_of(limit) if shadow_mode else limit, shadow=False), shown)
 
 
 def _shadow_of(limit: Limit) -> Limit:
-    """The same limit with budgets of its own, in a space that no name leads to, as in `Limit.reserved`."""
-    shadow = copy.copy(limit)
-    shadow.key_prefix = f"@shadow:{limit.key_prefix}"
-    shadow.fallback = limit.fallback and _shadow_of(limit.fallback)
-    return shadow
+    """The same limit with budgets of its own."""
+    return replace(limit, stem=f"@shadow:{limit.stem}", former=limit.former and _shadow_of(limit.former))
