@@ -40,7 +40,8 @@ class Search:
 def typed_key(text: str) -> str | None:
     """`key_from_text`, which also takes a credential as its header's line, such as `X-API-Key: VALUE`."""
     header = _HEADER_LINE.fullmatch(text)
-    return _built_from(text)[0] if header and is_credential(header[1]) else key_from_text(text)
+    key = _built_from(text)[0] if header and is_credential(header[1]) else key_from_text(text)
+    return check_key(key) if key and SEPARATOR in key else key  # A command prints it, so it is sealed here.
 
 
 def _built_from(text: str) -> list[str]:

@@ -20,7 +20,7 @@ LIMITERS = {
     "login": {"algorithm": "sliding_window", "limit": "1/15m"},
 }
 RULES = "{domain: shop, descriptors: [{key: user, rate_limit: {unit: hour, requests_per_unit: 1}}]}"
-ACME = build_key("x-api-key", "acme")
+ACME = build_key("x-tenant", "acme")
 ODD_KEYS = [
     ACME,
     "two words",
@@ -55,8 +55,8 @@ def test_top_prints_a_table_or_json(server):
     assert said(server.ask("top")) == (0, "no key was denied in the last 5m; `--by used` shows the busiest")
     throttle(server, ACME)
     assert server.ask("top").stdout.splitlines() == [
-        "LIMITER  KEY                       DENIED  USED  REASONS",
-        "api      escaped:x-api-key%1Facme  2       1     limit 2",
+        "LIMITER  KEY                      DENIED  USED  REASONS",
+        "api      escaped:x-tenant%1Facme  2       1     limit 2",
     ]
     (one,) = json.loads(server.ask("top", "api", "--by", "used", "--since", "1h", "--json").stdout)["keys"]
     assert [one[name] for name in ("limiter", "key", "denied", "used")] == ["api", ACME, 2, 1]
@@ -139,7 +139,7 @@ def test_why_repeats_an_escaped_text_that_it_does_not_find_as_it_was_typed(serve
 def test_a_key_with_no_usage_gets_a_near_match_and_inspect_names_the_tiers(server):
     throttle(server, ACME)
     for words in ("inspect", "api", "acme"), ("override", "set", "api", "acme", "5/hour"):
-        assert "did you mean key 'escaped:x-api-key%1Facme'?" in server.ask(*words).stderr
+        assert "did you mean key 'escaped:x-tenant%1Facme'?" in server.ask(*words).stderr
     inspected = server.ask("inspect", "api", ACME)
     assert inspected.stderr == ""
     assert "tiers   pro (9/hour); --tier NAME judges by one of them" in inspected.stdout
@@ -191,3 +191,31 @@ def test_rates_have_a_number_for_each_step(server, clock):
     assert [(one.limiter, one.allowed, one.denied) for one in reply.rates] == [
         ("api", [0, 1, 0, 0], [0, 2, 0, 3])
     ]
+
+
+@pytest.mark.parametrize("typed", ["X-API-Key: sk-live-1", "escaped:x-api-key%1Fsk-live-1"])
+def test_the_commands_take_the_key_of_a_credential_by_its_value(server, typed):
+    key, client = build_key("x-api-key", "sk-live-1"), server.client
+    printed = []
+
+    def ask(*words):
+        outcome = server.ask(*words)
+        assert outcome.exit_code == 0, outcome.stderr
+        printed.append(outcome.output)
+        return outcome.stdout
+
+    throttle(server, key)
+    assert json.loads(ask("inspect", "api", typed, "--json"))["used"] == 1
+    assert "DENIED NOW" in ask("why", typed)
+    ask("block", "api", typed, "1m")
+    assert client.inspect("api", key).blocked_for == 60
+    ask("reset", "api", typed)
+    assert (client.inspect("api", key).used, client.keyed("api").check(key).allowed) == (0, True)
+    ask("override", "set", "api", typed, "5/hour")
+    assert [one.key for one in client.list_overrides()] == [key]
+    ask("reserve", "api", typed)
+    ask("reserve", "api", typed, "2", "slots", typed, "1")
+    assert client.inspect("api", key).used == 3
+    ask("override", "clear", "api", typed)
+    assert client.list_overrides() == []
+    assert [text for text in printed if "sk-live-1" in text] == []

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ratelimit._base import SHARED_TEXT, key_from_text, key_text
+from ratelimit._base import SHARED_TEXT, key_text
+from ratelimit._engine import typed_key
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, Key, Limiter, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with
@@ -38,7 +39,7 @@ def set_override(
     if len(keys) > 1:
         exit_with(Status.MISTAKE, "give one KEY and one LIMIT; put quotes around a limit that has spaces")
     with remote.connected() as client:
-        key = key_from_text(keys[0]) if keys else None
+        key = typed_key(keys[0]) if keys else None
         made = client.set_override(limiter, key, limit, burst=burst, ttl=seconds(ttl))
         mention_near_keys(client, limiter, key)
     text = f"overrode {limiter}: {whose(made.key)} has {made.rule}, {lasting(made.expires_at)}"

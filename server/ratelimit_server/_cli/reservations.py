@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from ratelimit._base import key_from_text, moment, quoted
+from ratelimit._base import moment, quoted
+from ratelimit._engine import typed_key
 from ratelimit_server._cli.arguments import DURATION_HELP, Json, Priority, RequestId, Tier, seconds
 from ratelimit_server._cli.connection import Remote, with_remote
 from ratelimit_server._cli.exit import Status, exit_with, exiting
@@ -84,10 +85,10 @@ def reserve(
 def _read_charges(words: Sequence[str], n: int | None) -> list[_Charge]:
     """Words are read by their position alone, so a key may contain anything."""
     if len(words) in (1, 2):
-        return [_Charge(words[0], key_from_text(words[1]) if words[1:] else None, 1 if n is None else n)]
+        return [_Charge(words[0], typed_key(words[1]) if words[1:] else None, 1 if n is None else n)]
     if len(words) % 3 or n is not None:
         raise ValueError(f"cannot tell the charges apart; {_CHARGE_FORMS}")
-    return list(map(_Charge, words[::3], map(key_from_text, words[1::3]), map(_cost, words[2::3])))
+    return list(map(_Charge, words[::3], map(typed_key, words[1::3]), map(_cost, words[2::3])))
 
 
 def _cost(text: str) -> int:
