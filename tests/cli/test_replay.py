@@ -93,13 +93,14 @@ def test_it_denies_what_a_limiter_would_have(algorithm, write, small_memory):
         assert one["denied"] == sum(0 <= time - one["start_at"] < report["interval"] for time in times)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
 def test_a_suggestion_is_the_lowest_limit_that_spares_so_many_keys(algorithm, write, small_memory):
     log = write(line(*visit) for visit in traffic(3, size=700, keys=200))
-    report = replayed(log, "--suggest", "--algorithm", algorithm)
+    chosen = ("--algorithm", algorithm) if algorithm else ()
+    report = replayed(log, "--suggest", *chosen)
 
     def keys_denied(limit):
-        return replayed(log, "--limit", limit, "--algorithm", algorithm)["keys_denied"]
+        return replayed(log, "--limit", limit, *chosen)["keys_denied"]
 
     assert (report["denied"], len(report["suggestions"])) == (0, 12)
     assert any(one["keys_denied"] for one in report["suggestions"])
@@ -108,6 +109,34 @@ def test_a_suggestion_is_the_lowest_limit_that_spares_so_many_keys(algorithm, wr
         most = report["keys"] * one["share"]
         assert keys_denied(one["limit"]) == one["keys_denied"] <= most
         assert keys_denied(f"{int(count) - 1}/{period}") > most
+
+
+@pytest.mark.parametrize(
+    ("limit", "algorithm", "denied"),
+    [("2/day", "fixed_window", 1), ("2/month", "fixed_window", 1), ("2/24h", "token_bucket", 0)],
+)
+def test_a_limit_without_an_algorithm_means_what_it_does_to_a_server(write, limit, algorithm, denied):
+    report = replayed(write([line(0), line(0), line(13 * 3600)]), "--limit", limit)
+    assert (report["limiters"][0]["algorithm"], report["denied"]) == (algorithm, denied)
+
+
+@pytest.mark.parametrize(
+    ("limiter", "suggested"),
+    [
+        ("limit: {}", "6/day"),
+        ("limit: {}, timezone: Asia/Tokyo", "3/day"),
+        ("limit: {}, algorithm: token_bucket", "4/day"),
+    ],
+)
+def test_a_daily_suggestion_for_a_site_holds_when_it_is_written_into_the_file(write, limiter, suggested):
+    log = write([line(0)] * 3 + [line(13 * 3600)] * 3)
+
+    def tried(limit):
+        config = f"limiters: {{a: {{{limiter.format(limit)}}}}}\nsites: {{s: {{rules: [{{limiter: a}}]}}}}"
+        return replayed(log, "--config", write(config, "limits.yaml"), "--site", "s", "--suggest")
+
+    assert tried("1/week" if "timezone" in limiter else "1/minute")["suggestions"][-1]["limit"] == suggested
+    assert tried(suggested)["denied"] == 0
 
 
 def test_logs_are_merged_by_time_in_whatever_order_they_are_given(write, small_memory):

@@ -33,7 +33,7 @@ def replay(
         typer.Option("--limit", metavar="LIMIT", help="A limit for each address, such as 100/minute."),
     ] = None,
     algorithm: Annotated[
-        str | None, typer.Option(metavar="NAME", help="That of --limit; by default token_bucket.")
+        str | None, typer.Option(metavar="NAME", help="That of --limit; by default as on a server.")
     ] = None,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A server's file, with `sites`.")

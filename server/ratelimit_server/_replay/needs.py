@@ -131,7 +131,8 @@ class Needs:
 
     def __init__(self, limiter: LimiterConfig, period: str, ledger: Ledger) -> None:
         self.limiter, self._period, self._ledger = limiter.limit.name, period, ledger
-        self._rule, _ = rule_from_text(limiter.limit.rule.name, limiter.zone, f"1/{period}")
+        algorithm = None if limiter.limit.picks_algorithm else limiter.limit.rule.name
+        self._rule, _ = rule_from_text(algorithm, limiter.zone, f"1/{period}")
         self._meters: dict[str, _Meter] = {}
         self._sweep_at = _FEWEST_SWEPT
 

@@ -109,10 +109,10 @@ def _host_name(peer: str) -> str | None:
 
 def trial_of_limit(text: str | None, algorithm: str | None) -> Trial:
     """One limit for each address. Without its text, nothing is denied."""
-    algorithm = Value.from_text("--algorithm", algorithm or "token_bucket").choice(ALGORITHM_NAMES)
+    algorithm = Value.from_text("--algorithm", algorithm).choice(ALGORITHM_NAMES) if algorithm else None
     given = Value.from_text("--limit", "1/second" if text is None else text)
     rule, shown = given.parsed(lambda text: rule_from_text(algorithm, None, text))
-    limiter = LimiterConfig(Limit(_LIMITER, rule), shown)
+    limiter = LimiterConfig(Limit(_LIMITER, rule, picks_algorithm=algorithm is None), shown)
     if text is None:
         limiter = in_place_of(limiter.limit, None, "unlimited", None)
     site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, by_address),), 429, None)
