@@ -7,7 +7,7 @@ store: memory
 remembered_denials: 10_000
 
 limiters:
-  # A token bucket, the default: 100 a minute in the long run, and up to 200 at once.
+  # A token bucket: 100 a minute in the long run, and up to 200 at once.
   api:
     limit: 100/minute
     burst: 200
@@ -22,10 +22,8 @@ limiters:
     limit: 5/15m
     fail: closed
 
-  # Starts again at midnight UTC.
-  exports:
-    algorithm: fixed_window
-    limit: 1_000/day
+  # A limit for one day, week, month or year is a calendar quota. This starts again at midnight UTC.
+  exports: 1_000/day
 
   # Close to a sliding window, in constant space for each key.
   search:
@@ -40,7 +38,6 @@ limiters:
 
   # A call may name a tier, which judges the same counter by another limit. Months begin in Berlin.
   plan:
-    algorithm: fixed_window
     limit: 1_000/month
     timezone: Europe/Berlin
     tiers:

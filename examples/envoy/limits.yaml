@@ -12,4 +12,5 @@ limiters:
     limit: 6/minute
     burst: 2
 
-  tokens: 1_000/day
+  # A bucket, so that a debt is paid off as it refills. `1_000/day` alone starts again at midnight.
+  tokens: {algorithm: token_bucket, limit: 1_000/day}

@@ -22,7 +22,7 @@ from tests.support.network import refusing_address
 from tests.support.rules import START
 from tests.support.server import InProcessServer, settings_of
 from tests.support.sites import django_project
-from tests.support.web import call_asgi, quota
+from tests.support.web import FromNow, call_asgi, quota
 
 CHUNKS = [b"one ", b"two"]
 LIMITERS = {"api": {"algorithm": "fixed_window", "limit": "2/hour", "tiers": {"pro": {"limit": "9/hour"}}}}
@@ -106,12 +106,13 @@ def service(request, loop, server):
 @pytest.mark.parametrize("where", ["local", "remote"])
 def test_an_app_streams_until_its_limit_and_then_answers_429(service, server, where, wait):
     service.protect(service.local() if where == "local" else service.remote(server.address), wait=wait)
+    retry_at = FromNow(3600)
     responses = [service.get(), service.get(), service.get(), service.get("192.0.2.2")]
     end = str(int(START) + 3600)
     assert [(response.status_code, response.text, *quota(response)) for response in responses] == [
         (200, "one two", "2", "1", end, None),
         (200, "one two", "2", "0", end, None),
-        (429, "Too Many Requests\n", "2", "0", end, "3600"),
+        (429, "Too Many Requests\n", "2", "0", retry_at, "3600"),
         (200, "one two", "2", "1", end, None),
     ]
 

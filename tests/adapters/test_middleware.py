@@ -16,7 +16,7 @@ from ratelimit.middleware import ASGIMiddleware, WSGIMiddleware, by_header
 from tests.support.internals import waiting
 from tests.support.polling import eventually
 from tests.support.rules import START
-from tests.support.web import call_asgi, quota
+from tests.support.web import FromNow, call_asgi, quota
 
 HOUR = 3600
 
@@ -82,10 +82,14 @@ def priced(request):
 
 def test_a_window_reports_its_limit_what_is_left_and_its_end(site):
     site.protect(site.limiter(2, 60, "KeyedFixedWindow"))
-    end = str(int(START) // 60 * 60 + 60)
+    end, retry_at = str(int(START) // 60 * 60 + 60), FromNow(60)
     responses = [site.get() for _ in range(3)]
     assert [response.status_code for response in responses] == [200, 200, 429]
-    assert [quota(response)[:3] for response in responses] == [("2", left, end) for left in "100"]
+    assert [quota(response)[:3] for response in responses] == [
+        ("2", "1", end),
+        ("2", "0", end),
+        ("2", "0", retry_at),
+    ]
     assert responses[2].text == "Too Many Requests\n"
     assert site.get(method="HEAD").content == b""
 
@@ -218,8 +222,8 @@ def test_a_request_waits_for_room(site):
 def test_a_wait_that_cannot_end_in_time_is_denied_after_one_question(site):
     registry = CollectorRegistry()
     site.protect(instrument(site.limiter(1), "api", registry), wait=90)
-    _, denied = site.get(), site.get()
-    assert (denied.status_code, quota(denied)) == (429, ("1", "0", str(int(START) + HOUR), "3600"))
+    _, retry_at, denied = site.get(), FromNow(HOUR), site.get()
+    assert (denied.status_code, quota(denied)) == (429, ("1", "0", retry_at, "3600"))
     labels = {"limiter": "api", "method": "take", "result": "denied"}
     assert registry.get_sample_value("ratelimit_limiter_calls_total", labels) == 1
 

@@ -1,18 +1,25 @@
 """What a route's limit means when nothing is chosen: exact in every window, and its app's own."""
 
 import random
+import sys
 import time
 from collections import deque
+from types import ModuleType
 
+import django.http
+import django.test
+import django.urls
 import fastapi
 import flask
 import pytest
 from fastapi.testclient import TestClient
 
 from ratelimit import KeyedFixedWindow, KeyedSlidingWindowCounter, MemoryStore
+from ratelimit.integrations import django as for_django
 from ratelimit.integrations import fastapi as for_fastapi
 from ratelimit.integrations.flask import RouteLimits
 from tests.support.backends import redis_store
+from tests.support.sites import django_project
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -139,3 +146,15 @@ def test_fastapi_apps_count_apart_by_their_package_or_title(clock):
 
     assert [status("shop.main"), status("blog.main"), status("shop.main", title="Admin")] == [200] * 3
     assert status("shop.moved") == 429
+
+
+def test_django_projects_count_apart_by_their_root_urlconf(store, monkeypatch):
+    def status(urlconf, **setting):
+        monkeypatch.setitem(sys.modules, urlconf, urls := ModuleType(urlconf))
+        with django_project(ROOT_URLCONF=urlconf, RATELIMIT={"STORE": store, **setting}):
+            view = for_django.RouteLimits().limit("1/day")(lambda request: django.http.HttpResponse())
+            urls.urlpatterns = [django.urls.path("login", view)]
+            return django.test.Client().get("/login").status_code
+
+    assert [status("shop_urls"), status("blog_urls"), status("shop_urls")] == [200, 200, 429]
+    assert [status("shop_urls", NAME="other"), status("blog_urls", NAME="other")] == [200, 429]

@@ -25,7 +25,7 @@ from tests.support.proxy import Proxy
 from tests.support.rules import START
 from tests.support.server import InProcessServer, settings_of
 from tests.support.sites import OTHER_PEER, PEER, DjangoSite, FastAPISite, FlaskSite, still_store, with_wraps
-from tests.support.web import quota
+from tests.support.web import FromNow, quota
 
 LIMITERS = {
     "api": {"limit": "2/day", "tiers": {"pro": "4/day"}},
@@ -103,11 +103,11 @@ def test_each_route_and_address_counts_apart(site):
     site.route("/", limit)
     site.route("/other", limit)
     site.route("/free")
-    end = str(START + 3600)
+    end, retry_at = str(START + 3600), FromNow(3600)
     assert [(one.status_code, *quota(one)) for one in (site.send(), site.send(), site.send())] == [
         (200, "2", "1", end, None),
         (200, "2", "0", end, None),
-        (429, "2", "0", end, "3600"),
+        (429, "2", "0", retry_at, "3600"),
     ]
     assert (site.admitted(peer=OTHER_PEER), site.admitted("/other"), site.admitted("/free")) == (2, 2, 6)
 

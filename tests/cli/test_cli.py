@@ -15,9 +15,9 @@ from tests.support.server import COMMAND, ServerProcess
 
 CONFIG = """
 limiters:
-  api: 3/day
-  whole: 1/day
-  swept: 1/day
+  api: 3/24h
+  whole: 1/24h
+  swept: 1/24h
   quick: {limit: 20/s, burst: 1}
   daily: {limit: 5/day, algorithm: fixed_window}
   login: {limit: 5/15m, algorithm: sliding_window, fail: closed}

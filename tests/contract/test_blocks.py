@@ -7,7 +7,7 @@ import pytest
 import ratelimit
 from ratelimit import StoreError
 from ratelimit_client import InvalidRequestError
-from tests.support.backends import refusing_scripts, serving, site_fixture
+from tests.support.backends import failing_writes, serving, site_fixture
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, unique_name
 
@@ -93,7 +93,7 @@ def test_a_block_binds_the_library_too_and_one_that_failed_binds_nobody(stores):
         api.block("key", 30)
         local = ratelimit.KeyedTokenBucket(10, 10, per=60, store=stores.open(redis.url), name="api")
         assert local.take("key").retry_after == 30
-        with refusing_scripts(redis):
+        with failing_writes(redis):
             with pytest.raises(StoreError):
                 api.block("other", 30)
             assert api.take("other")

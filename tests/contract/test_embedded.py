@@ -13,10 +13,10 @@ import pytest
 
 from ratelimit import ConfigError, EmbeddedClient, MemoryStore, StoreError, aio
 from ratelimit_client import Client
-from tests.support.backends import refusing_scripts, serving
+from tests.support.backends import serving, shutting_out
 from tests.support.files import ROOT
 from tests.support.internals import SETTING_KEYS, backend_of
-from tests.support.polling import PATIENCE
+from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.server import ServerProcess
 
@@ -138,13 +138,15 @@ def test_in_an_outage_the_limiters_policy_answers_and_a_settlement_can_be_repeat
     with RedisServer() as redis, EmbeddedClient(config, store=redis.url, on_error=errors.append) as client:
         client.set_override("api", "ann", "50/day")
         held = client.reserve([("api", "ann", 9)])
-        with refusing_scripts(redis):
+        with shutting_out(redis):
             skip_ahead(5)
             denial = client.keyed("api").take("ann")
             assert (denial.reason, denial.limit, held.settle({"api": 1})) == ("outage", 50, False)
             with pytest.raises(StoreError):
                 client.keyed("api").block("ann", 5)
-        assert (held.settle({"api": 1}), client.inspect("api", "ann").used, len(errors)) == (True, 1, 4)
+        assert len(errors) == 4
+        eventually(lambda: held.settle({"api": 1}), "Redis to be asked again")
+        assert client.inspect("api", "ann").used == 1
         assert "cannot follow changes to overrides" in str(errors[0])
 
 

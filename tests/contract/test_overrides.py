@@ -7,7 +7,8 @@ import pytest
 import ratelimit
 from ratelimit import StoreError
 from ratelimit_client import Client, InvalidRequestError
-from tests.support.backends import Driver, asleep, refusing_scripts, serving, site_fixture
+from ratelimit_server._config import StartError
+from tests.support.backends import Driver, asleep, failing_writes, serving, site_fixture
 from tests.support.envoy import grpc_caller
 from tests.support.internals import (
     _OVERRIDE_INTERVAL,
@@ -181,7 +182,7 @@ def test_a_decision_never_asks_redis_for_an_override(redis, stores):
         calls = {name[8:]: stats["calls"] for name, stats in redis.client.info("commandstats").items()}
         polls = calls.get("xrevrange", 0)
         assert (calls["evalsha"] - polls, calls.keys() & {"hget", "hscan"}) == (20, set())
-        with refusing_scripts(redis):
+        with failing_writes(redis):
             with pytest.raises(StoreError):
                 client.clear_override("api", "key")
             answer = client.keyed("api").take("key")
@@ -215,7 +216,7 @@ def test_an_envoy_rule_cannot_name_a_concurrency_limiter():
         ("algorithm: sliding_window|limit: 1/s|tiers:|  pro:|    limit: 2/s|    burst: 3", "no burst"),
         ("algorithm: fixed_window|limit: 1/day|timezone: Mars/Olympus", "not a time zone"),
         ("algorithm: fixed_window|limit: 1/hour|timezone: UTC", "applies only to a fixed_window"),
-        ("limit: 1/day|timezone: UTC", "applies only to a fixed_window"),
+        ("limit: 1/24h|timezone: UTC", "applies only to a fixed_window"),
         ("algorithm: fixed_window|limit: 1 per 2 months", "one month only"),
         ("algorithm: concurrency|limit: 8/s", "no period"),
         ("algorithm: concurrency|limit: 0", "0"),
@@ -229,11 +230,13 @@ def test_a_mistake_in_the_last_line_names_that_line(lines, problem):
         settings_of("\n  ".join(["api:", *lines.split("|")]))
 
 
-def test_a_server_that_cannot_follow_overrides_says_so(stores, caplog):
-    with RedisServer() as redis:
+def test_a_server_that_cannot_follow_overrides_says_so_and_no_other_starts(stores, caplog, monkeypatch):
+    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
+    with RedisServer() as redis, InProcessServer(stores.open(redis.url)):
         redis.client.execute_command("ACL", "SETUSER", "default", "-xrevrange")
-        with InProcessServer(stores.open(redis.url)):
-            assert "cannot follow changes to overrides" in caplog.text
+        eventually(lambda: "cannot follow changes to overrides" in caplog.text, "the warning")
+        with pytest.raises(StartError, match="this user's rights"), InProcessServer(stores.open(redis.url)):
+            pass
 
 
 def test_a_shorter_window_is_refused_as_it_would_forget_usage(clock):

@@ -4,7 +4,7 @@ import pytest
 
 import ratelimit
 from ratelimit_client import InvalidRequestError
-from tests.support.backends import in_thread, refusing_scripts, serving, site_fixture
+from tests.support.backends import failing_writes, in_thread, serving, site_fixture
 from tests.support.internals import backend_of
 from tests.support.listeners import TAKE, Visitor
 from tests.support.polling import PATIENCE, eventually
@@ -113,7 +113,7 @@ def test_with_a_primary_away_no_slot_is_stranded_and_a_repeat_is_whole(redis_clu
     keys = redis_cluster.key_on_each_primary()
     charges = [("api", keys[0], 2), ("slots", keys[1]), ("api", keys[2], 2)]
     with serving(stores.open(redis_cluster.url), LIMITERS) as client:
-        with refusing_scripts(redis_cluster.primaries[2]):
+        with failing_writes(redis_cluster.primaries[2]):
             for request_id in "abcd":
                 degraded = client.reserve(charges, request_id=request_id)
                 assert (bool(degraded), degraded.degraded, degraded.id) == (True, True, None)

@@ -10,7 +10,7 @@ from ratelimit import RateLimitExceededError, WaitTimeoutError
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit.v1.reservation_service_pb2_grpc import ReservationServiceStub
 from ratelimit_client import AsyncClient, Client, InvalidRequestError
-from tests.support.backends import asleep, in_thread, refusing_scripts, serving, site_fixture
+from tests.support.backends import asleep, in_thread, serving, shutting_out, site_fixture
 from tests.support.internals import ReservationId, memory_module
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
@@ -233,7 +233,10 @@ def test_a_full_store_evicts_no_reservation_and_refuses_more_than_it_can_hold(cl
             client.keyed("rpm").take(key, request_id=key)
         assert not any(client.reserve([("slots", key)]) for key in "abcd")
         monkeypatch.setattr(memory_module, "MAX_HELD", 8)
-        assert client.reserve([("slots", "e")]).degraded
+        for limiter in "slots", "rpm":
+            refused = client.reserve([(limiter, "new")])
+            assert (bool(refused), refused.degraded, refused.reason) == (False, True, "overload")
+            assert client.inspect(limiter, "new").used == 0
         assert all(reservation.settle() for reservation in held)
         assert client.reserve([("slots", "a")]).id
 
@@ -251,7 +254,7 @@ def test_in_an_outage_nothing_is_refunded_and_a_settle_can_be_repeated_afterward
     limiters, errors = {**LIMITERS, "tpm": {**LIMITERS["tpm"], "fail": "local"}}, []
     with RedisServer() as redis, serving(stores.open(redis.url), limiters, on_error=errors.append) as client:
         held = client.reserve(job("aaa"))
-        with refusing_scripts(redis):
+        with shutting_out(redis):
             degraded = client.reserve(job("aaa", 1000))
             assert (bool(degraded), degraded.degraded, degraded.id) == (True, True, None)
             assert [degraded.cancel(), len(errors)] == [False, 0]

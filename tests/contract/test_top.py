@@ -78,7 +78,7 @@ def test_mistakes_are_named(client):
 
 
 def test_why_finds_a_key_by_a_part_and_names_the_tier_and_the_way_out(site, client):
-    key = build_key("x-api-key", f"acme-{site.key}")
+    key = build_key("x-tenant", f"acme-{site.key}")
     take(client, "api", key, 5, tier="pro")
     take(client, "wide", key, 1)
     site.clock.advance(10)

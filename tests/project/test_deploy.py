@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,8 @@ from tests.support.files import IMAGE_VARIABLES, ROOT, instructions
 from tests.support.internals import STOP_GRACE, ConfigError, app, load_settings
 from tests.support.listeners import listening
 from tests.support.network import free_port
-from tests.support.polling import PATIENCE
+from tests.support.polling import PATIENCE, eventually
+from tests.support.redis import RedisServer
 from tests.support.server import ServerProcess
 from tests.support.tls import PrivateCA
 
@@ -157,18 +159,23 @@ def test_the_kustomization_applies_every_manifest_but_the_secret():
     assert set(read("kubernetes/kustomization.yaml")["resources"]) == others
 
 
-def test_the_probes_pass_without_a_token_or_a_redis(pod):
-    port = free_port()
-    flags = "--store", f"redis://127.0.0.1:{free_port()}", "--http-listen", f"127.0.0.1:{port}"
-    with ServerProcess("--config", str(pod.sources.config), *flags) as server:
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-        for probe in CONTAINER["livenessProbe"]["httpGet"], CONTAINER["readinessProbe"]["httpGet"]:
-            assert probe["port"] == "http"
+def test_the_probes_need_no_token_and_only_readiness_waits_for_redis(pod):
+    port, redis = free_port(), RedisServer()
+
+    def status(name):
+        probe = CONTAINER[name]["httpGet"]
+        assert probe["port"] == "http"
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
             connection.request("GET", probe["path"])
             with connection.getresponse() as response:
-                assert response.status == 200
-                response.read()
-        connection.close()
+                return response.status
+
+    flags = "--store", redis.url, "--http-listen", f"127.0.0.1:{port}"
+    with ServerProcess("--config", str(pod.sources.config), *flags) as server:
+        assert (status("livenessProbe"), status("readinessProbe")) == (200, 503)
+        with redis:
+            eventually(lambda: status("readinessProbe") == 200, "readiness")
+        assert (status("livenessProbe"), status("readinessProbe")) == (200, 200)
         server.process.kill()  # Spares the wait for drain_delay.
 
 

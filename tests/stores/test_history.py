@@ -9,7 +9,7 @@ import pytest
 
 from ratelimit import EmbeddedClient, ManualClock, MemoryStore
 from ratelimit_client import Client
-from tests.support.backends import redis_store, refusing_scripts
+from tests.support.backends import failing_writes, redis_store
 from tests.support.internals import BLOCKING, CAPACITY, backend_of, run_sync, shared_history_module
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
@@ -96,7 +96,7 @@ def test_what_an_outage_held_back_arrives_once_and_rubbish_is_skipped(stores, pr
     with RedisServer() as redis:
         client = EmbeddedClient(CONFIG, store=(store := stores.open(redis.url)))
         client.keyed("api").take("ann", 2)
-        with refusing_scripts(redis):
+        with failing_writes(redis):
             share(store)
         unsent = backend_of(store).history._writer.get().unsent
         lost_reply = unsent[0]

@@ -163,13 +163,25 @@ def serving(store, limiters, **options):
 
 
 @contextmanager
-def refusing_scripts(redis):
+def failing_writes(redis):
     """An outage of one node that keeps its data, and that nobody has to wait for."""
-    redis.client.execute_command("ACL", "SETUSER", "default", "-@scripting")
+    redis.client.config_set("min-replicas-to-write", 99)
     try:
         yield
     finally:
-        redis.client.execute_command("ACL", "SETUSER", "default", "+@all")
+        redis.client.config_set("min-replicas-to-write", 0)
+
+
+@contextmanager
+def shutting_out(redis):
+    """An outage that fails reads too. The store notices its end only at its next probe."""
+    (most,) = redis.client.config_get("maxclients").values()
+    redis.client.config_set("maxclients", 1)
+    redis.client.client_kill_filter(_type="normal", skipme=True)
+    try:
+        yield
+    finally:
+        redis.client.config_set("maxclients", most)
 
 
 class Backend:

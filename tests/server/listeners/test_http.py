@@ -25,12 +25,12 @@ from tests.support.rules import unique_name
 
 LIMITERS = """
 limiters:
-  api: {limit: 1/day, shadow: true, fail: closed}
-  one: 1/day
-  three: 3/day
+  api: {limit: 1/24h, shadow: true, fail: closed}
+  one: 1/24h
+  three: 3/24h
 """
 LIMITERS += "".join(
-    f"  {name}: {{algorithm: {name}, limit: 1/day, shadow: true}}\n" for name in ALGORITHM_NAMES
+    f"  {name}: {{algorithm: {name}, limit: 1/24h, shadow: true}}\n" for name in ALGORITHM_NAMES
 )
 ANN = {"limiter": "one", "key": "ann"}
 
@@ -114,10 +114,10 @@ def test_only_a_post_to_a_known_method_is_answered(server):
     assert (server.http(TAKE)[0], server.http(TAKE + "s", ANN)[0]) == (405, 404)
 
 
-def test_an_outage_fails_a_reset_but_no_probe(in_outage):
+def test_an_outage_from_the_start_fails_a_reset_and_readiness(in_outage):
     status, _, headers = in_outage.http(RESET, ANN)
     assert (status, headers["ratelimit-cause"]) == (503, "store-failed")
-    assert in_outage.http("/healthz")[0] == in_outage.http("/readyz")[0] == 200
+    assert (in_outage.http("/healthz")[0], in_outage.http("/readyz")[0]) == (200, 503)
 
 
 @pytest.mark.parametrize(

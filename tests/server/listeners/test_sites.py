@@ -17,9 +17,9 @@ from tests.support.server import ServerProcess
 
 CONFIG = """
 limiters:
-  api: 3/day
-  login: {limit: 1/day, fail: closed}
-  trial: {limit: 1/day, shadow: true, fail: closed}
+  api: 3/24h
+  login: {limit: 1/24h, fail: closed}
+  trial: {limit: 1/24h, shadow: true, fail: closed}
 sites:
   shop:
     trusted_proxies: [10.0.0.0/8]

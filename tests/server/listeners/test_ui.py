@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
+from ratelimit import build_key
 from ratelimit.redis import RedisStore
 from tests.support.browser import REBOUND, chromium, other_site
 from tests.support.internals import MemoryStore, key_text
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("browser")
 
 LIMITERS = """
 limiters:
-  api: {limit: 2/day, tiers: {pro: 50/day}}
+  api: {algorithm: token_bucket, limit: 2/day, tiers: {pro: 50/day}}
   trial: {limit: 1/day, shadow: true}
 """
 TOKENS = "tokens: [{env: OPS, role: admin}, {env: WEB, role: use}]"
@@ -27,7 +28,7 @@ PHONE = {"width": 320, "height": 640}
 ODD_KEYS = [
     "<img src=x onerror=alert(1)>",
     "</td><script>alert(1)</script>",
-    "x-api-key\x1facme",
+    "x-tenant\x1facme",
     "right\u202eto left",
     "it's  (spaced) ",
     "escaped:%41",
@@ -143,6 +144,17 @@ def test_the_charts_and_the_top_keys_follow_the_traffic(page, serve, clock):
     page.get_by_label("Period").select_option("Last hour")
     expect(page.locator("#keys button")).to_have_text(["ann", "bob"])
     expect(trial.get_by_role("img")).to_have_accessible_name(re.compile("1 hour.*Would deny: 3"))
+
+
+@pytest.mark.parametrize("text", ["sk-live-1", "X-API-Key: sk-live-1"])
+def test_a_search_finds_the_key_of_a_credential_by_its_value(page, serve, text):
+    server, key = serve(), build_key("x-api-key", "sk-live-1")
+    for one in key, build_key("x-api-key", "sk-live-2"):
+        take(server, one, 3)
+    page.goto(url_of(server))
+    search(page, text)
+    expect(page.locator("#explanations .key")).to_have_text([key_text(key)])
+    assert "sk-live" not in page.content() + page.url
 
 
 def test_a_search_explains_and_an_override_lifts_the_denial(page, serve):
@@ -263,7 +275,7 @@ def test_any_key_is_text_and_fits_a_phone(page, serve):
     expect(page.locator("#explanations .key")).to_have_text(sorted(ODD_KEYS[:2]))
     expect(page.locator("main img, main script")).to_have_count(0)
 
-    for key in "x-api-key\x1facme", "w" * 1024:
+    for key in "x-tenant\x1facme", "w" * 1024:
         press(page, f"{key_text(key)} in api")
         press(page, "Reset…")
         assert page.get_by_role("dialog").evaluate("box => box.scrollWidth === box.clientWidth")

@@ -32,7 +32,7 @@ from tests.support.tls import PrivateCA
 
 LIMITERS = """
 limiters:
-  api: 1000/day
+  api: {algorithm: token_bucket, limit: 1000/day}
   login: {algorithm: sliding_window, limit: 1/day, reset_role: use, fail: closed}
   trial: {limit: 1/s, burst: 5, shadow: true}
 """

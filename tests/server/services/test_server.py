@@ -252,7 +252,7 @@ def test_a_port_that_another_program_holds_is_an_error():
 
 
 def test_the_command_says_what_it_serves_keeps_its_port_from_a_second_copy_and_stops_cleanly():
-    with ServerProcess("--limit", "api=10/day") as first, Api(first.address) as api:
+    with ServerProcess("--limit", "api=10/24h") as first, Api(first.address) as api:
         assert_cannot_serve_on(first.address)
         assert verdict(api("KeyedResultLimiter.Take")) == Result(allowed=True, limit=10, remaining=9)
     assert first.process.returncode == 0
@@ -264,6 +264,6 @@ def test_a_server_and_the_library_share_a_limit_through_redis_by_default(redis_s
     store = RedisStore(redis_server.url, timeout=PATIENCE)
     assert DAILY.build(ratelimit, store=store, name=prefix).take("key", 4).remaining == 6
     store.close()
-    arguments = "--limit", f"{prefix}=10/day", "--store", redis_server.url
+    arguments = "--limit", f"{prefix}=10/24h", "--store", redis_server.url
     with ServerProcess(*arguments) as server, Api(server.address) as api:
         assert api("KeyedResultLimiter.Take", limiter=prefix).result.remaining == 5
