@@ -28,7 +28,12 @@ from tests.support.server import COMMAND, ServerProcess, clean_environment
 
 EXAMPLE = ROOT / "examples" / "limits.yaml"
 PROXY_EXAMPLE = ROOT / "examples" / "envoy" / "envoy.yaml"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 CLIENT_PAGES = sorted(ROOT.glob("clients/*/README.md"))
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_REDIS = "redis://localhost:6379/0"
