@@ -192,7 +192,9 @@ class KeyedLimiterServiceBlockRequest(_message.Message):
     """The key to deny."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
-        """From now: at most 366 days. 0 changes nothing."""
+        """From now: at most 366 days. 0 changes nothing. Off loopback with no
+        tokens, it is cut to an hour.
+        """
 
     def __init__(
         self,

@@ -50,7 +50,9 @@ class ReservationServiceReserveRequest(_message.Message):
 
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """How long it stays open: above 0, and at most 24 hours. 60 seconds when unset."""
+        """How long it stays open: above 0, and at most 24 hours. 60 seconds when unset.
+        Off loopback with no tokens, it is cut to an hour if it holds slots.
+        """
 
     @_builtins.property
     def ticket(self) -> _ticket_pb2.Ticket:
@@ -264,7 +266,9 @@ class ReservationServiceRenewRequest(_message.Message):
     """From Reserve."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """From now: above 0, and at most 24 hours. 60 seconds when unset."""
+        """From now: above 0, and at most 24 hours. 60 seconds when unset.
+        Off loopback with no tokens, it is cut to an hour if it holds slots.
+        """
 
     def __init__(
         self,

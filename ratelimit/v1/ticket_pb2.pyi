@@ -36,7 +36,7 @@ class Ticket(_message.Message):
     next asks at once.
 
     A check with the ticket takes it out of line. A call without a ticket is not
-    held back by the line, and an older server ignores tickets.
+    held back by the line.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

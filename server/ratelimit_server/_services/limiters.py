@@ -17,6 +17,7 @@ from ratelimit.v1 import (
     result_limiter_service_pb2,
 )
 from ratelimit_server._calls import DecisionPlan, Handler, Scope, StoreTask, invalid, methods_of, responding
+from ratelimit_server._services.anonymous import block_length
 
 
 def _shared(_: Any) -> str:
@@ -68,7 +69,8 @@ def _blocking(key_of: Callable[[Any], str]) -> Handler:
     def plan(scope: Scope, request: Any) -> DecisionPlan:
         if not request.HasField("duration"):
             raise invalid("a block needs a duration")
-        block = scope.planner.block(request.limiter, key_of(request), read_time(request.duration))
+        length = block_length(scope, read_time(request.duration))
+        block = scope.planner.block(request.limiter, key_of(request), length)
         return responding(block, lambda response, left: write_time(response.remaining, left))
 
     return plan

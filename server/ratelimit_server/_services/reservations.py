@@ -7,6 +7,7 @@ from ratelimit._engine import DEFAULT_TTL, Grant, plan_renew, plan_reserve, plan
 from ratelimit._wire import read_options, read_time, write_time
 from ratelimit.v1 import reservation_service_pb2 as api
 from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, responding
+from ratelimit_server._services.anonymous import bounded
 from ratelimit_server._services.multi import read_costs, write_group
 
 
@@ -21,7 +22,7 @@ def _reserve(scope: Scope, request: api.ReservationServiceReserveRequest) -> Dec
         write_time(response.expires_at, grant.expires)
 
     plan = plan_reserve(scope.planner, read_costs(request), _ttl(request), read_options(request, TAKE))
-    return responding(plan, write)
+    return responding(bounded(scope, plan), write)
 
 
 def _settle(scope: Scope, request: api.ReservationServiceSettleRequest) -> DecisionPlan:
@@ -30,12 +31,12 @@ def _settle(scope: Scope, request: api.ReservationServiceSettleRequest) -> Decis
         if cost.index in costs:
             raise invalid(f"charge {cost.index} has two costs; give it one")
         costs[cost.index] = cost.n
-    plan = plan_settle(scope.planner, request.reservation_id, costs)
+    plan = bounded(scope, plan_settle(scope.planner, request.reservation_id, costs))
     return responding(plan, lambda response, ended: setattr(response, "settled", ended))
 
 
 def _cancel(scope: Scope, request: api.ReservationServiceCancelRequest) -> DecisionPlan:
-    plan = plan_settle(scope.planner, request.reservation_id, None)
+    plan = bounded(scope, plan_settle(scope.planner, request.reservation_id, None))
     return responding(plan, lambda response, ended: setattr(response, "cancelled", ended))
 
 
@@ -44,7 +45,8 @@ def _renew(scope: Scope, request: api.ReservationServiceRenewRequest) -> Decisio
         response.renewed = expires > 0
         write_time(response.expires_at, expires)
 
-    return responding(plan_renew(scope.planner, request.reservation_id, _ttl(request)), write)
+    plan = plan_renew(scope.planner, request.reservation_id, _ttl(request))
+    return responding(bounded(scope, plan), write)
 
 
 RPCS: Final = methods_of(

@@ -348,7 +348,8 @@ type KeyedLimiterServiceBlockRequest struct {
 	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
 	// The key to deny.
 	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// From now: at most 366 days. 0 changes nothing.
+	// From now: at most 366 days. 0 changes nothing. Off loopback with no
+	// tokens, it is cut to an hour.
 	Duration      *durationpb.Duration `protobuf:"bytes,3,opt,name=duration,proto3" json:"duration,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

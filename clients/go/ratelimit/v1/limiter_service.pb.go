@@ -243,7 +243,8 @@ type LimiterServiceBlockRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The limiter's name in the server's configuration.
 	Limiter string `protobuf:"bytes,1,opt,name=limiter,proto3" json:"limiter,omitempty"`
-	// From now: at most 366 days. 0 changes nothing.
+	// From now: at most 366 days. 0 changes nothing. Off loopback with no
+	// tokens, it is cut to an hour.
 	Duration      *durationpb.Duration `protobuf:"bytes,2,opt,name=duration,proto3" json:"duration,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

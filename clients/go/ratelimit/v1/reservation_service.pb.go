@@ -37,6 +37,7 @@ type ReservationServiceReserveRequest struct {
 	// is INVALID_ARGUMENT.
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// How long it stays open: above 0, and at most 24 hours. 60 seconds when unset.
+	// Off loopback with no tokens, it is cut to an hour if it holds slots.
 	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// For a caller that waits in line.
 	Ticket        *Ticket `protobuf:"bytes,5,opt,name=ticket,proto3" json:"ticket,omitempty"`
@@ -466,6 +467,7 @@ type ReservationServiceRenewRequest struct {
 	// From Reserve.
 	ReservationId string `protobuf:"bytes,1,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	// From now: above 0, and at most 24 hours. 60 seconds when unset.
+	// Off loopback with no tokens, it is cut to an hour if it holds slots.
 	Ttl           *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

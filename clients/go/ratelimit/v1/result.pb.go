@@ -157,8 +157,8 @@ func (Reason) EnumDescriptor() ([]byte, []int) {
 // One decision, with what a caller needs to set rate-limit headers or to try again.
 //
 // A cost that can never be admitted (n <= 0, or n above the limit) is a denied
-// Result in which only `limit`, `reason` and `denied_by` are set, whatever
-// the failure policy.
+// Result in which only `limit`, `reason`, `denied_by` and `terms` are set,
+// whatever the failure policy.
 type Result struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Whether the units were admitted or, for a check, would have been.

@@ -37,7 +37,7 @@ const (
 // next asks at once.
 //
 // A check with the ticket takes it out of line. A call without a ticket is not
-// held back by the line, and an older server ignores tickets.
+// held back by the line.
 type Ticket struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// 1 to 64 bytes, random, and the same for all the calls of one wait.
