@@ -9,15 +9,21 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from ratelimit._base import SECOND, StoreError
 from ratelimit._core import (
+    ALGORITHM_NAMES,
+    MAX_LIMIT,
+    MAX_RECOVERY,
     TAKE,
     BareVerdict,
     Failure,
     Limit,
     Mode,
+    Policy,
     Reason,
     Run,
     Ticket,
     Verdict,
+    assemble,
+    concurrency_rule,
     likely_reason,
 )
 from ratelimit._engine import NO_OPTIONS, CallOptions
@@ -32,6 +38,10 @@ _REASON_NUMBERS: Final = {
     reason: result_pb2.Reason.Value(f"REASON_{reason.upper()}") for reason in get_args(Reason)
 }
 _REASONS: Final[dict[int, Reason]] = {number: reason for reason, number in _REASON_NUMBERS.items()}
+_POLICY_NUMBERS: Final = {
+    fail: result_pb2.FailPolicy.Value(f"FAIL_POLICY_{fail.upper()}") for fail in get_args(Policy)
+}
+_POLICIES: Final[dict[int, Policy]] = {number: fail for fail, number in _POLICY_NUMBERS.items()}
 
 
 def write_time(message: Duration | Timestamp, microseconds: int) -> None:
@@ -50,7 +60,7 @@ def _terms_of(limit: Limit) -> bytes:
     fail = "open" if limit.shadow else limit.fail  # A shadow limiter denies nothing.
     terms = result_pb2.Terms(
         algorithm=limit.rule.name,
-        fail=f"FAIL_POLICY_{fail.upper()}",
+        fail=_POLICY_NUMBERS[fail],
         local_share=limit.local_share if fail == "local" else 0,
     )
     write_time(terms.refill_time, limit.rule.refill_time)
@@ -90,6 +100,22 @@ def read_result(message: result_pb2.Result) -> BareVerdict:
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
     return allowed, message.limit, message.remaining, wait, reset, reason, failure
+
+
+def read_limit(name: str, message: result_pb2.Result) -> Limit | None:
+    """The limit that a result's terms describe, or None if it has none that this package knows."""
+    terms, size = message.terms, max(message.limit, 1)
+    if terms.algorithm == "concurrency":
+        rule = concurrency_rule(min(size, MAX_LIMIT))
+    elif terms.algorithm in ALGORITHM_NAMES:
+        # A limit of 0 never refills.
+        refill_time = max(read_time(terms.refill_time), 1) if message.limit else MAX_RECOVERY
+        rule = assemble(terms.algorithm, size, size, refill_time)
+    else:
+        return None
+    # A server that counts locally reports its share as the limit.
+    share = 1 if message.degraded else terms.local_share or 1
+    return Limit(name, rule, _POLICIES.get(terms.fail, "open"), share)
 
 
 def read_options(request: Any, mode: Mode) -> CallOptions:

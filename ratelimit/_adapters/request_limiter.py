@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ratelimit._adapters.headers import Quota
@@ -27,8 +28,8 @@ from ratelimit._base import (
     microseconds,
 )
 from ratelimit._core import LOOK, TAKE, Mode, Result, Ticket, build_key, check_n, verdict_of
-from ratelimit._engine import wait
-from ratelimit._limiters import policies_of
+from ratelimit._engine import Receipt, wait
+from ratelimit._limiters import call_on, policies_of
 from ratelimit._runtime import Runtime
 
 R = TypeVar("R", bound=Request)
@@ -54,7 +55,7 @@ class _LimiterCaller:
         self._runtime = runtime
         self._limiter = limiter
         self.has_tiers = takes_tiers(limiter)
-        own = own_limiter(limiter)
+        self._own = own = own_limiter(limiter)
         policies = policies_of(own) if own else []
         self.policy = policies[0] if len(policies) == 1 else ("", 0)
 
@@ -73,17 +74,26 @@ class _LimiterCaller:
 
         if n < 0 or (patience := deadline - time.monotonic()) <= 0:
             return await ask(TAKE)
-        try:
-            return await wait(self._runtime, (self, key, tier), ask, [n], patience)
-        except (ExceedsLimitError, StoreError):
-            if denial is None:
-                raise
-            return denial
-        except WaitTimeoutError:
-            if denial is not None and asked_at + denial.retry_after > deadline:
+        call = call_on(self._own, key, n, tier) if self._own else None
+
+        def unit_times() -> list[float]:
+            """A limiter of the user's own does not say how fast it refills, but its denial gives a hint."""
+            return [max(call.unit_times()) if call else 0.0 if denial is None else denial.retry_after]
+
+        with Receipt() if call and call.interruptible else nullcontext():
+            try:
+                return await wait(self._runtime, [((self, key, tier), n)], ask, unit_times, patience)
+            except (ExceedsLimitError, StoreError):
+                if denial is None:
+                    raise
                 return denial
-            # Its time ran out behind other waiters, so it has no answer of its own, or only a stale one.
-            return await ask(TAKE)
+            except WaitTimeoutError:
+                if denial is not None and asked_at + denial.retry_after > deadline:
+                    return denial
+                # Its time ran out behind other waiters, so it has no answer of its own, or only a stale one.
+                if (answer := await ask(TAKE)) and answer.degraded:  # This would outrun the line's pace.
+                    return Result(False, answer.limit, retry_after=1, degraded=True, reason="outage")
+                return answer
 
 
 class RequestLimiter(Generic[R]):

@@ -30,7 +30,7 @@ from ratelimit._engine.calls import (
     key_in,
 )
 from ratelimit._engine.engine import Admin, Engine
-from ratelimit._engine.group_call import GroupCall
+from ratelimit._engine.group_call import GroupCall, Receipt
 from ratelimit._engine.limiter_config import LimiterConfig, in_place_of, rule_from_text, with_former
 from ratelimit._engine.observers import Observers
 from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
@@ -55,7 +55,7 @@ __all__ = [
     "DEFAULT_SINCE", "DEFAULT_SIZE", "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "Admin", "BatchItem",
     "CallOptions", "Check", "Cost", "Engine", "Explanation", "Grant", "GroupCall", "Inspection",
     "LimiterConfig", "LimiterInfo", "Observers", "Order", "Override", "OverrideReport", "Plan", "Planner",
-    "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine", "Take", "TopKey", "TopQuery",
+    "Receipt", "ReservationId", "SpanningEngine", "StoreAdmin", "StoreEngine", "Take", "TopKey", "TopQuery",
     "UsageReport", "charge_fields", "check_client_policy", "check_line", "check_priority", "check_query",
     "clear_override", "cost_in", "explain", "in_place_of", "key_in", "list_overrides", "plan_batch",
     "plan_inspect", "plan_renew", "plan_reserve", "plan_settle", "rates_of", "read_traffic", "rule_from_text",

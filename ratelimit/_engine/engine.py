@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 
 from ratelimit._base import RateLimitError
-from ratelimit._core import Mode, Result, Verdict
+from ratelimit._core import Limit, Mode, Result, Verdict
 from ratelimit._engine.calls import (
     BatchItem,
     CallOptions,
@@ -28,6 +28,9 @@ class Engine(ABC):
     failure policy, a change to a reservation returns None, and any other method raises StoreError.
     Times are microseconds.
     """
+
+    suspends: bool
+    """Whether a task can be cancelled while its call is under way."""
 
     @abstractmethod
     async def decide(
@@ -72,8 +75,12 @@ class Engine(ABC):
         """Forget one key, or all of them for None."""
 
     @abstractmethod
-    def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
-        """Equal for all calls in this process that would charge the same counters under the same rules."""
+    def counter(self, name: str, key: str, tier: str) -> Hashable:
+        """Equal for all charges in this process on the same counter under the same rule."""
+
+    @abstractmethod
+    def limit_of(self, name: str, key: str, tier: str) -> Limit | None:
+        """The limit that judges such a charge of a group, as far as this process knows without asking."""
 
     def serves(self, runtime: Runtime) -> bool:
         """Whether it can be called on this runtime."""

@@ -1,16 +1,50 @@
 """One call on several limiters: what `take_all` and its kin, `reserve` and every wait act on."""
 
+import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import NamedTuple
+from typing import ClassVar, Final, NamedTuple, Self
 
-from ratelimit._base import Duration, WaitTimeoutError
-from ratelimit._core import Mode, MultiResult, Ticket
-from ratelimit._engine.calls import CallOptions, Cost
+from ratelimit._base import SECOND, Duration, WaitTimeoutError
+from ratelimit._core import TAKE, Limit, Mode, MultiResult, Ticket, Verdict
+from ratelimit._engine.calls import CallOptions, Cost, Grant
 from ratelimit._engine.engine import Engine
-from ratelimit._engine.waiting import Ask, R, ask_once, wait
+from ratelimit._engine.waiting import Ask, R, ask_once, see_off, wait
 from ratelimit._runtime import Runtime
+
+_BRIEF: Final = 10 * SECOND
+"""The ttl of a reservation that need only last until its answer has been received."""
+_SLOT_TIME: Final = 60 * SECOND
+"""Stands for the refill time of a limit on concurrency."""
+
+
+class Receipt:
+    """Inside its `with` block, a take is a reservation that is never settled, and so can be given back.
+
+    It is found through the context, so that the take can pass through wrappers such as `instrument`.
+    """
+
+    current: ClassVar[ContextVar["Receipt | None"]] = ContextVar("receipt", default=None)
+
+    def __init__(self, ttl: int = _BRIEF) -> None:
+        self.ttl = ttl
+        self.taken: tuple[GroupCall, Grant] | None = None
+
+    def __enter__(self) -> Self:
+        self._token = self.current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ValueError):  # An abandoned task is collected in another context.
+            self.current.reset(self._token)
+
+    async def give_back(self) -> None:
+        if self.taken:
+            call, grant = self.taken
+            await call.give_back(grant)
 
 
 class GroupCall(NamedTuple):
@@ -21,13 +55,64 @@ class GroupCall(NamedTuple):
     labels: Sequence[str]
     """What a result calls each cost's limiter."""
 
-    def holding(self, ticket: Ticket | None) -> CallOptions:
+    @property
+    def interruptible(self) -> bool:
+        """Whether its caller can leave while it is in flight, and must then get its units back.
+
+        With a request id they stay charged, because a repeat gets the same answer.
+        """
+        return not self.runtime.blocking and self.engine.suspends and not self.options.request_id
+
+    def _holding(self, ticket: Ticket | None) -> CallOptions:
         return replace(self.options, ticket=ticket) if ticket else self.options
 
+    def _limits(self) -> list[Limit | None]:
+        return [self.engine.limit_of(name, key, self.options.tier) for name, key, _ in self.costs]
+
+    def _needs_slots(self) -> bool:
+        return any(limit and limit.is_concurrency for limit in self._limits())
+
+    def unit_times(self) -> list[float]:
+        """For each cost, the seconds in which its limit gains one unit, or 0 if nothing is known."""
+        return [
+            (_SLOT_TIME if limit.is_concurrency else limit.rule.refill_time)
+            / (max(limit.rule.capacity, 1) * SECOND)
+            if limit and not limit.shadow
+            else 0.0
+            for limit in self._limits()
+        ]
+
     async def decide(self, mode: Mode, ticket: Ticket | None = None) -> MultiResult:
-        return MultiResult(
-            self.labels, await self.engine.decide_all(self.runtime, self.costs, mode, self.holding(ticket))
-        )
+        return MultiResult(self.labels, await self.verdicts(mode, ticket))
+
+    async def verdicts(self, mode: Mode, ticket: Ticket | None = None) -> Sequence[Verdict]:
+        receipt = Receipt.current.get() or (Receipt() if ticket and self.interruptible else None)
+        if mode is TAKE and receipt and not self._needs_slots():
+            grant = await self.reserve(receipt.ttl, ticket)
+            if not self._needs_slots():
+                receipt.taken = self, grant
+                return grant.verdicts
+            await self.give_back(grant)  # Only this reply has told us. The take below is refused for it.
+        return await self.engine.decide_all(self.runtime, self.costs, mode, self._holding(ticket))
+
+    async def reserve(self, ttl: int, ticket: Ticket | None) -> Grant:
+        """It is cancelled if nobody is left to receive it."""
+        reserving = self.engine.reserve(self.runtime, self.costs, ttl, self._holding(ticket))
+        if not self.interruptible:
+            return await reserving
+        task = asyncio.create_task(reserving)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await see_off(self.runtime, self._abandon(task))
+            raise
+
+    async def _abandon(self, reserving: Awaitable[Grant]) -> None:
+        await self.give_back(await reserving)
+
+    async def give_back(self, grant: Grant) -> None:
+        if grant.id:
+            await self.engine.settle(self.runtime, grant.id, None)
 
     async def wait(
         self, timeout: Duration | None, priority: int, cancel: threading.Event | None = None
@@ -37,11 +122,11 @@ class GroupCall(NamedTuple):
     async def wait_for(
         self, ask: Ask[R], timeout: Duration | None, priority: int, cancel: threading.Event | None
     ) -> R:
-        place, sizes = self.engine.place(self.costs, self.options), [n for _, _, n in self.costs]
+        costs = [(self.engine.counter(name, key, self.options.tier), n) for name, key, n in self.costs]
         try:
-            return await wait(self.runtime, place, ask, sizes, timeout, priority, cancel)
+            return await wait(self.runtime, costs, ask, self.unit_times, timeout, priority, cancel)
         except WaitTimeoutError:
             # A repeat needs no room, but may have timed out in the line without having asked.
-            if self.options.request_id and (answer := await ask_once(ask, priority)):
+            if self.options.request_id and (answer := await ask_once(ask, priority)) and not answer.degraded:
                 return answer
             raise

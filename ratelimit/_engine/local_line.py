@@ -14,7 +14,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from ratelimit._base import ON_ADVANCE, SECOND
 from ratelimit._core import MAX_RUNS, Run
@@ -22,14 +22,18 @@ from ratelimit._runtime import PerProcess, Signal
 
 MAX_RELEASED: Final = 64
 
+Costs: TypeAlias = Sequence[tuple[Hashable, int]]
+"""Each counter that a waiter charges, and its n."""
+
 _STANDING: Final = attrgetter("standing")
 _URGENCY: Final = attrgetter("urgency")
 _arrivals: Final = itertools.count()
 
 
 class Waiter:
-    def __init__(self, costs: Sequence[int], priority: int, deadline: float, signal: Signal) -> None:
-        self.smallest_cost, self.cost, self.deadline, self.signal = min(costs), max(costs), deadline, signal
+    def __init__(self, costs: Costs, priority: int, deadline: float, signal: Signal) -> None:
+        self.costs, self.deadline, self.signal = costs, deadline, signal
+        self.smallest_cost, self.cost = min(sizes := [n for _, n in costs]), max(sizes)
         self.priority, self.began, arrival = priority, time.monotonic(), next(_arrivals)
         # The greatest comes first, and lies at the end of its list, where a removal moves no other.
         self.standing, self.urgency = (priority, -arrival), (-deadline, -arrival)
@@ -61,6 +65,11 @@ class LocalLine:
         """Whether the store may still hold places for followers."""
         self._grew = False
         self._listener: Waiter | None = None
+        self.cut_off = False
+        """Whether the latest answer was degraded."""
+        self._unit_times: dict[Hashable, float] = {}
+        """For each counter, as of the store's latest denial."""
+        self._retry_at = self._departed_at = -math.inf
 
     def add(self, waiter: Waiter) -> None:
         insort(self.by_loop.setdefault(waiter.signal.loop, []), waiter, key=_STANDING)
@@ -119,6 +128,33 @@ class LocalLine:
             self.was_denied, self._closed_until, self._closed_to = True, until, denied.cost
             while self._by_deadline and self._by_deadline[-1].deadline < until:
                 self._by_deadline.pop().signal.set()
+
+    @property
+    def is_paced(self) -> bool:
+        return bool(self._unit_times)
+
+    def note_denial(self, waiter: Waiter, retry_after: float, unit_times: Sequence[float]) -> None:
+        """The store itself has denied it."""
+        with self._lock:
+            self._unit_times = dict(zip((counter for counter, _ in waiter.costs), unit_times, strict=True))
+            self._retry_at, self._departed_at = time.monotonic() + retry_after, -math.inf
+
+    def note_departure(self) -> None:
+        with self._lock:
+            self._retry_at, self._departed_at = -math.inf, time.monotonic()
+
+    def pace(self, waiter: Waiter) -> float:
+        """The seconds in which the slowest of its limits gains its cost. 0 until the store has denied."""
+        return max(n * self._unit_times.get(counter, 0.0) for counter, n in waiter.costs)
+
+    def depart_when_due(self, waiter: Waiter) -> float:
+        """By how long it is too early to go in an outage. If it is not, it counts as gone."""
+        with self._lock:
+            if not self.is_first(waiter):
+                return math.inf
+            if (early := max(self._retry_at, self._departed_at + self.pace(waiter)) - time.monotonic()) <= 0:
+                self.note_departure()
+            return early
 
     def reopen(self) -> None:
         """There is room sooner than the first was told."""

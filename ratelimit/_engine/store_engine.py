@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Final, TypeVar, cast
 
 from ratelimit._base import BadValueError, RateLimitError, StoreError
-from ratelimit._core import Group, Limit, Mode, Outcome, Result, Verdict, result_of
+from ratelimit._core import LOOK, Group, Limit, Mode, Outcome, Result, Verdict, result_of
 from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant
 from ratelimit._engine.engine import Engine
 from ratelimit._engine.limiter_config import LimiterConfig
@@ -37,6 +38,7 @@ class StoreEngine(Engine):
         """The library's own limiters have their rule in code, and so go without overrides."""
         self._store, self._with_overrides = store, with_overrides
         self.backend = backend_of(store)
+        self.suspends = self.backend.queue is not None
         self.planner = Planner(limiters, self.backend.overrides if with_overrides else _NO_OVERRIDES)
         self.history = self.backend.history if top_keys else None
         self.observers = Observers(self.history)
@@ -126,9 +128,12 @@ class StoreEngine(Engine):
         limit = self.planner.limiter(name).limit
         await self._home(limit).reset(runtime, limit, key)
 
-    def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
-        limits = [(self.planner.limiter(name).limit, key) for name, key, _ in costs]
-        return options.tier, frozenset((self._home(limit), limit.key_prefix, key) for limit, key in limits)
+    def counter(self, name: str, key: str, tier: str) -> Hashable:
+        limit = self.planner.limiter(name).limit
+        return self._home(limit), limit.key_prefix, key, tier
+
+    def limit_of(self, name: str, key: str, tier: str) -> Limit:
+        return self.planner.in_force(name, key, tier if self.planner.limiter(name).tiers else "").limit
 
     def shortcut(self, name: str) -> Shortcut | None:
         if self._with_overrides:
@@ -149,8 +154,25 @@ class SpanningEngine(StoreEngine):
 
     async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         (group,) = groups
-        if group.record:
+        charges, record = group.charges, group.record
+        homes = [self._home(charge.limit) for charge in charges]
+        if record is None:
+            return [decide_across(homes, charges)]
+        if record.memory:
             raise BadValueError(
                 "a request_id needs all limiters of the group in one store; give them one store="
             )
-        return [decide_across([self._home(charge.limit) for charge in group.charges], group.charges)]
+        # Each charge is a reservation in its own store. While all are locked, what fits goes on fitting.
+        with ExitStack() as locks:
+            for home in sorted(set(homes), key=lambda home: id(home.lock)):
+                locks.enter_context(home.lock)
+            if not record.amends:
+                looked = decide_across(homes, [replace(charge, mode=LOOK) for charge in charges])
+                if not looked.admitted:
+                    return [looked]
+            parts = [
+                home.decide_now([Group([charge], replace(record, name=f"{record.name}/{index}"))])[0]
+                for index, (home, charge) in enumerate(zip(homes, charges, strict=True))
+            ]
+        worst = min(parts, key=lambda part: (part.admitted, part.error is None))
+        return [replace(worst, verdicts=[part.verdicts[0] for part in parts])]

@@ -3,6 +3,9 @@
 Waiters go by priority and then by arrival. They stand in two lines. In `local_line.py` stand those of this
 process, and only the first of them asks. Its calls carry a ticket, which holds its place and those of its
 followers among other processes, in the store's own line.
+
+A line that the store has denied knows that room is short. In an outage it goes on at its limit's pace: a
+waiter holds what the failure policy admitted until its time has come.
 """
 
 import asyncio
@@ -10,7 +13,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Final, Generic, TypeAlias, TypeVar
 
@@ -25,17 +28,19 @@ from ratelimit._base import (
     microseconds,
 )
 from ratelimit._core import LONGEST_SLEEP, LOOK, TAKE, Mode, Result, Ticket, check_n, verdict_of
-from ratelimit._engine.local_line import LINES, MAX_RELEASED, LocalLine, Waiter
-from ratelimit._runtime import Runtime, Signal
+from ratelimit._engine.local_line import LINES, MAX_RELEASED, Costs, LocalLine, Waiter
+from ratelimit._runtime import Runtime
 
 R = TypeVar("R", bound=Result)
 
 Ask: TypeAlias = Callable[[Mode, Ticket | None], Awaitable[R]]
+UnitTimes: TypeAlias = Callable[[], Sequence[float]]
+"""For each cost, the seconds in which its limit gains one unit. It is called just after a denial."""
 
 _CANCEL_POLL: Final = 0.02  # A thread cannot sleep on two events at once.
 _WATCH_INTERVAL: Final = 0.1
 _NEWS_INTERVAL: Final = 0.05  # The store is told of new followers no more often.
-_HAND_IN_PATIENCE: Final = 0.1
+_PARTING_PATIENCE: Final = 0.1
 _MAX_PRIORITY: Final = 2**31 - 1
 
 
@@ -54,12 +59,38 @@ def _earliest_room(denial: Result) -> float:
     return time.monotonic() + denial.retry_after if denial.reason in ("limit", "blocked") else 0.0
 
 
+async def _quietly(work: Awaitable[object]) -> None:
+    with suppress(Exception):  # Nobody is left to tell, and the client may have been closed.
+        await work
+
+
+async def see_off(runtime: Runtime, work: Awaitable[object]) -> None:
+    """Tidy up for a waiter that has given up. It stays only for a store that answers promptly."""
+    done = runtime.signal()
+
+    async def run() -> None:
+        await _quietly(work)
+        done.set()
+
+    runtime.spawn(run())
+    await done.wait(_PARTING_PATIENCE)
+
+
 class _Wait(Generic[R]):
     def __init__(
-        self, runtime: Runtime, ask: Ask[R], waiter: Waiter, line: LocalLine, cancel: threading.Event | None
+        self,
+        runtime: Runtime,
+        ask: Ask[R],
+        unit_times: UnitTimes,
+        waiter: Waiter,
+        line: LocalLine,
+        cancel: threading.Event | None,
     ) -> None:
-        self._runtime, self._ask, self._waiter, self._line, self._cancel = runtime, ask, waiter, line, cancel
+        self._runtime, self._ask, self._unit_times = runtime, ask, unit_times
+        self._waiter, self._line, self._cancel = waiter, line, cancel
         self._ticket, self._holds_ticket = Ticket(secrets.token_hex(8), waiter.priority), False
+        self._call_time = 0.0
+        """How long its last take lasted, which for a silent server is the whole timeout."""
 
     def _check_cancel(self) -> None:
         if self._cancel is not None and self._cancel.is_set():
@@ -94,7 +125,43 @@ class _Wait(Generic[R]):
             if followers:  # This call may have reached the store after a later one.
                 line.has_runs = True
         self._holds_ticket = not answer and not answer.degraded and answer.retry_after > 0
+        self._call_time, line.cut_off = time.monotonic() - now, answer.degraded
+        if self._holds_ticket:
+            line.note_denial(waiter, answer.retry_after, self._unit_times())
+        elif answer and not answer.degraded:
+            line.note_departure()
         return answer
+
+    async def _sleep_behind(self) -> None:
+        await self._sleep(_WATCH_INTERVAL if self._line.keeps_watch(self._waiter) else math.inf)
+
+    async def _keep_pace(self) -> bool:
+        """Hold a degraded admission until its time. Returns False if the store came back first."""
+        waiter, line = self._waiter, self._line
+        while line.is_paced:
+            waiter.signal.clear()
+            self._check_cancel()
+            if not line.cut_off:
+                return False
+            if (early := line.depart_when_due(waiter)) <= 0:
+                break
+            self._check_deadline(0.0)
+            if early == math.inf:
+                await self._sleep_behind()
+            elif early > LONGEST_SLEEP / SECOND + self._call_time:
+                await self._sleep(LONGEST_SLEEP / SECOND)
+                line.cut_off = (await self._ask(LOOK, None)).degraded
+            else:  # A look would not be over in time. The next waiter's take asks instead.
+                await self._sleep(early)
+        return True
+
+    def room_after(self, answer: R) -> int:
+        """For how many units the waiters behind may ask at once."""
+        if not answer.degraded:
+            return answer.remaining
+        # Where calls are slower than the pace, several must be under way for the line to keep it.
+        pace = self._line.pace(self._waiter)
+        return (int(2 * self._call_time / pace) if pace else MAX_RELEASED) * self._waiter.cost
 
     async def run(self) -> R:
         waiter, line, now = self._waiter, self._line, self._waiter.began
@@ -108,7 +175,10 @@ class _Wait(Generic[R]):
             last_chance = time.monotonic() >= waiter.deadline and not line.was_denied
             if first or waiter.released or last_chance:
                 if answer := await self._take(now):
-                    return answer
+                    if not answer.degraded or await self._keep_pace():
+                        return answer
+                    now = time.monotonic()
+                    continue
                 self._check_deadline(earliest_room := _earliest_room(answer))
                 if first:
                     line.close(waiter, earliest_room)
@@ -121,50 +191,42 @@ class _Wait(Generic[R]):
                     await self._look()
                     line.reopen()
                 self._check_deadline(0.0)
-                await self._sleep(_WATCH_INTERVAL if line.keeps_watch(waiter) else math.inf)
+                await self._sleep_behind()
             now = time.monotonic()
 
-    def _hand_in(self, ticket: Ticket) -> Signal:
+    async def _hand_in(self, ticket: Ticket) -> None:
         """The store would drop it soon anyway. This lets those behind go on at once."""
-        done = self._runtime.signal()
-
-        async def send() -> None:
-            with suppress(Exception):  # Nobody is left to tell, and the client may have been closed.
-                await self._ask(LOOK, ticket)
-            done.set()
-
-        self._runtime.spawn(send())
-        return done
+        await self._ask(LOOK, ticket)
 
     async def hand_in_ticket(self) -> None:
-        """Stay for a store that answers promptly, so that the next call does not find this ticket ahead."""
+        """So that the caller's next call does not find this ticket ahead."""
         if self._holds_ticket:
-            await self._hand_in(self._ticket).wait(_HAND_IN_PATIENCE)
+            await see_off(self._runtime, self._hand_in(self._ticket))
 
     def hand_in_runs(self) -> None:
         if self._line.has_runs:
-            self._hand_in(self._ticket._replace(local_line=self._line.name))
+            self._runtime.spawn(_quietly(self._hand_in(self._ticket._replace(local_line=self._line.name))))
 
 
 async def wait(
     runtime: Runtime,
-    place: Hashable,
+    costs: Costs,
     ask: Ask[R],
-    costs: Sequence[int],
+    unit_times: UnitTimes,
     timeout: Duration | None,
     priority: int = 0,
     cancel: threading.Event | None = None,
 ) -> R:
-    """Return the first allowed answer of `ask`. Waiters with an equal `place` share this process's line."""
-    if (least := min(map(check_n, costs))) <= 0:
+    """Return the first allowed answer of `ask`. Waiters on the same counters share this process's line."""
+    if (least := min(check_n(n) for _, n in costs)) <= 0:
         raise InvalidNError(f"n must be positive, not {least}")
     patience = math.inf if timeout in (None, math.inf) else microseconds(timeout, "timeout") / SECOND
     waiter = Waiter(costs, check_priority(priority), time.monotonic() + patience, runtime.signal())
-    line = (lines := LINES.get()).join(place, waiter)
-    waiting, room, can_call = _Wait(runtime, ask, waiter, line, cancel), 0, False
+    line = (lines := LINES.get()).join(place := frozenset(counter for counter, _ in costs), waiter)
+    waiting, room, can_call = _Wait(runtime, ask, unit_times, waiter, line, cancel), 0, False
     try:
         answer = await waiting.run()
-        room, can_call = MAX_RELEASED * waiter.cost if answer.degraded else answer.remaining, True
+        room, can_call = waiting.room_after(answer), True
         return answer
     except (WaitTimeoutError, WaitCancelledError, asyncio.CancelledError):
         await waiting.hand_in_ticket()

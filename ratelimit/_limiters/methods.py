@@ -5,8 +5,7 @@ makes it safe to repeat.
 """
 
 import threading
-from collections.abc import Coroutine, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ratelimit._base import BadValueError, Duration, microseconds, positive_microseconds
@@ -15,15 +14,14 @@ from ratelimit._core import (
     SHARED_KEY,
     TAKE,
     Mode,
+    MultiResult,
     Result,
-    Ticket,
     check_key,
     check_n,
-    refusers,
     result_of,
-    tightest,
+    verdict_of,
 )
-from ratelimit._engine import NO_OPTIONS, CallOptions, Engine, GroupCall
+from ratelimit._engine import NO_OPTIONS, CallOptions, Engine, GroupCall, Receipt
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 
@@ -61,20 +59,12 @@ class LimiterMethods:
         return GroupCall(self._runtime, self._engine, costs, options, [one.label for one in self._members])
 
     def _ask(
-        self,
-        key: str,
-        n: int,
-        mode: Mode,
-        tier: str | None,
-        request_id: str | None = None,
-        ticket: Ticket | None = None,
+        self, key: str, n: int, mode: Mode, tier: str | None, request_id: str | None = None
     ) -> Coroutine[Any, Any, Result]:
         options = self._options if tier is request_id is None else self._options.changed(tier, request_id)
-        if ticket:
-            options = replace(options, ticket=ticket)
-        if self._lone_name is not None:
+        if self._lone_name is not None and Receipt.current.get() is None:
             return self._engine.decide(self._runtime, self._lone_name, key, n, mode, options)
-        return _as_one(self._call(key, n, options), mode)
+        return _as_one(self._call(key, n, options).decide(mode))
 
     async def _wait(
         self,
@@ -87,9 +77,7 @@ class LimiterMethods:
         request_id: str | None,
     ) -> Result:
         call = self._call(key, n, self._options.changed(tier, request_id))
-        return await call.wait_for(
-            lambda mode, ticket: self._ask(key, n, mode, tier, request_id, ticket), timeout, priority, cancel
-        )
+        return await _as_one(call.wait(timeout, priority, cancel))
 
     async def _lower_remaining(self, key: str, remaining: int, tier: str | None) -> int:
         if len(self._members) > 1:
@@ -120,9 +108,9 @@ class LimiterMethods:
         await self._engine.reset(self._runtime, member.name, key)
 
 
-async def _as_one(call: GroupCall, mode: Mode) -> Result:
-    verdicts = await call.engine.decide_all(call.runtime, call.costs, mode, call.options)
-    return result_of(tightest(verdicts), refusers(call.labels, verdicts))
+async def _as_one(deciding: Awaitable[MultiResult]) -> Result:
+    answer = await deciding
+    return result_of(verdict_of(answer), answer.denied_by)
 
 
 class Single(LimiterMethods):

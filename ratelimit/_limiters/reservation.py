@@ -1,14 +1,12 @@
 """Reservations: a group's answer that can be corrected afterwards."""
 
-import asyncio
 import threading
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 
-from ratelimit._base import SECOND, BadValueError, Duration, RateLimitError, positive_microseconds
+from ratelimit._base import SECOND, BadValueError, Duration, positive_microseconds
 from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Ticket, Verdict, check_n, exceeded
-from ratelimit._engine import DEFAULT_TTL, CallOptions, Engine, Grant, GroupCall, ReservationId
+from ratelimit._engine import DEFAULT_TTL, Engine, Grant, GroupCall, ReservationId
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 Costs = Mapping[str, int] | Mapping[int, int] | Mapping[str | int, int]
@@ -34,26 +32,12 @@ class _Reservation(MultiResult):
         priority: int,
         cancel: threading.Event | None = None,
     ) -> Self:
-        runtime, engine, costs, _, labels = call
         length = positive_microseconds(ttl, "ttl")
 
-        async def reserve(options: CallOptions) -> Self:
-            return cls(engine, labels, length, await engine.reserve(runtime, costs, length, options))
-
         async def ask(mode: Mode, ticket: Ticket | None) -> Self:
-            options = call.holding(ticket)
             if mode is LOOK:
-                return cls(
-                    engine, labels, length, Grant(await engine.decide_all(runtime, costs, LOOK, options))
-                )
-            if runtime.blocking or options.request_id:  # A repeat would get the cancelled reservation.
-                return await reserve(options)
-            reserving: asyncio.Task[Self] = asyncio.create_task(reserve(options))
-            try:
-                return await asyncio.shield(reserving)
-            except asyncio.CancelledError:
-                ASYNCIO.spawn(_give_back(reserving))
-                raise
+                return cls(call.engine, call.labels, length, Grant(await call.verdicts(LOOK, ticket)))
+            return cls(call.engine, call.labels, length, await call.reserve(length, ticket))
 
         return await (ask(TAKE, None) if patience is None else call.wait_for(ask, patience, priority, cancel))
 
@@ -103,12 +87,6 @@ class _Reservation(MultiResult):
         expires = await self._engine.renew(self._runtime, self._id, length) if self._ending else None
         self._expires = expires or self._expires
         return bool(expires)
-
-
-async def _give_back(reserving: Awaitable[_Reservation]) -> None:
-    """Nobody will learn this reservation's id, so its slots would be held for the whole ttl."""
-    with suppress(RateLimitError):
-        await (await reserving)._end(None)
 
 
 def _indexed(names: Sequence[str], costs: Costs) -> dict[int, int]:

@@ -18,7 +18,7 @@ from ratelimit._base import (
     positive_microseconds,
 )
 from ratelimit._core import check_key, check_n
-from ratelimit._engine import check_priority
+from ratelimit._engine import Receipt, check_priority
 from ratelimit._limiters import AsyncReservation, LocalLimiter, Reservation, members_of, reserve_members
 from ratelimit._runtime import Runtime, Signal
 from ratelimit.integrations._httpx_headers import count_in, retry_after
@@ -38,6 +38,8 @@ class Admission(NamedTuple):
     key: str
     tier: str | None
     reservation: Reservation | AsyncReservation | None = None
+    receipt: Receipt | None = None
+    """In place of a reservation, where there is nothing to renew or settle."""
 
 
 def _for_request(option: object, request: Any) -> Any:
@@ -143,9 +145,10 @@ class Budget:
         if not self._reserves:
             try:
                 (n,) = set(costs.values())
-                waiting = self._limiter.wait(key, n, timeout=self._wait, priority=priority, tier=tier)
-                await outcome(self.runtime, waiting)
-                return Admission(key, tier)
+                with Receipt(round(self.ttl * SECOND)) as receipt:
+                    waiting = self._limiter.wait(key, n, timeout=self._wait, priority=priority, tier=tier)
+                    await outcome(self.runtime, waiting)
+                return Admission(key, tier, receipt=receipt)
             except InvalidRequestError:
                 # Only this refusal tells a client that a limit counts calls in flight. If it had
                 # another cause, the reservation is refused for it too.

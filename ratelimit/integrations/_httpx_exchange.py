@@ -16,6 +16,7 @@ from ratelimit._adapters import outcome
 from ratelimit._runtime import run_sync
 from ratelimit.integrations._httpx_budget import Admission, Budget
 from ratelimit.integrations._httpx_lease import Lease
+from ratelimit.integrations._httpx_progress import Tracer
 
 _MAX_KEPT_BYTES: Final = 32 * 2**20
 _HEADERS_STAY_FRESH: Final = 1.0
@@ -27,20 +28,23 @@ def package_of(request: Any) -> ModuleType:
     return sys.modules[request_class.__module__.partition(".")[0]]
 
 
-async def exchange(budget: Budget, request: Any, send: Callable[[Any], Any]) -> Any:
+async def exchange(budget: Budget, request: Any, send: Callable[[Any], Any], tracer: Tracer) -> Any:
     runtime, package = budget.runtime, package_of(request)
     if isinstance(request.stream, package.ByteStream):
         request.read()  # After a redirect, `request.content` would raise in a user's function.
-    admission = await budget.admit(request)
-    lease = Lease(budget, admission.reservation) if admission.reservation else None
-    try:
-        response = await outcome(runtime, send(request))
-    except BaseException as error:
-        if lease:
-            unsent = isinstance(error, _errors_before_sending(package))
-            end = lease.reservation.cancel if unsent else lease.reservation.settle
-            await lease.end(lambda: _call(budget, end))
-        raise
+    with tracer.following(request) as progress:
+        admission = await budget.admit(request)
+        lease = Lease(budget, admission.reservation) if admission.reservation else None
+        try:
+            with tracer.sending(progress, package):
+                response = await outcome(runtime, send(request))
+        except BaseException:
+            if lease:
+                end = lease.reservation.settle if progress.sent else lease.reservation.cancel
+                await lease.end(lambda: _call(budget, end))
+            elif admission.receipt and not progress.sent:
+                await budget.shielded("give back what an unsent request took", admission.receipt.give_back)
+            raise
 
     body = _Body(budget, admission, lease, request, response) if lease else None
     if body and not response.is_closed:
@@ -55,16 +59,6 @@ async def exchange(budget: Budget, request: Any, send: Callable[[Any], Any]) -> 
         if body and response.is_closed:  # A mock or a cache may hand over a response that it has read.
             await body.settle(lambda: response)
     return response
-
-
-def _errors_before_sending(package: ModuleType) -> tuple[type[Exception], ...]:
-    return (
-        package.ConnectError,
-        package.ConnectTimeout,
-        package.PoolTimeout,
-        package.ProxyError,
-        package.UnsupportedProtocol,
-    )
 
 
 async def _call(budget: Budget, method: Callable[[], Any]) -> None:

@@ -11,6 +11,7 @@ from ratelimit._limiters import KeyedLimiter, KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 from ratelimit.integrations._httpx_budget import Budget, Costs, PerRequest
 from ratelimit.integrations._httpx_exchange import exchange, package_of
+from ratelimit.integrations._httpx_progress import Tracer
 
 if TYPE_CHECKING:
     from ratelimit import aio
@@ -75,6 +76,8 @@ class _Transport(_EitherPackage):  # type: ignore[misc]
                 f"{name} needs a transport with `{self._sending_method}`, not {type(transport).__name__}"
             )
         self._given = transport
+        standard = transport is None or type(transport).__name__ == self._default_class
+        self._tracer = Tracer(self._runtime, hears_events=standard)
         self._defaults: dict[ModuleType, Any] = {}
         self._lock = threading.Lock()
 
@@ -97,7 +100,7 @@ class RateLimitTransport(_Transport):
     _runtime, _sending_method, _default_class = BLOCKING, "handle_request", "HTTPTransport"
 
     def handle_request(self, request: Any) -> Any:
-        return run_sync(exchange(self._budget, request, self._wrapped(request).handle_request))
+        return run_sync(exchange(self._budget, request, self._wrapped(request).handle_request, self._tracer))
 
     def close(self) -> None:
         for transport in self._all_wrapped():
@@ -119,7 +122,9 @@ class AsyncRateLimitTransport(_Transport):
     _runtime, _sending_method, _default_class = ASYNCIO, "handle_async_request", "AsyncHTTPTransport"
 
     async def handle_async_request(self, request: Any) -> Any:
-        return await exchange(self._budget, request, self._wrapped(request).handle_async_request)
+        return await exchange(
+            self._budget, request, self._wrapped(request).handle_async_request, self._tracer
+        )
 
     async def aclose(self) -> None:
         for transport in self._all_wrapped():

@@ -397,6 +397,95 @@ def test_a_request_that_could_not_connect_is_given_back(caller):
     assert caller.used() == (0, 0, 0)
 
 
+def test_a_plain_take_is_given_back_too_and_a_users_trace_still_hears(caller):
+    events = []
+
+    async def trace_async(event, details):
+        events.append(event)
+
+    trace = trace_async if caller.is_async else lambda event, details: events.append(event)
+    caller.connect("rpm")
+    with pytest.raises(httpx.ConnectError):
+        caller.run(caller.http.get, f"http://{HOST}:{free_port()}", extensions={"trace": trace})
+    assert caller.used() == (0, 0, 0)
+    assert events == ["connection.connect_tcp.started", "connection.connect_tcp.failed"]
+
+
+class Wrapper(httpx.AsyncBaseTransport):
+    def __init__(self, inner):
+        self.handle_async_request, self.aclose = inner.handle_async_request, inner.aclose
+
+
+@only_async
+@pytest.mark.parametrize("wrap", [lambda inner: inner, Wrapper], ids=["standard", "wrapped"])
+@pytest.mark.parametrize("names", [("tpm",), ("rpm", "tpm")])
+def test_of_cancelled_requests_only_those_that_were_sent_stay_charged(remote, provider, loop, names, wrap):
+    pool = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=2))
+    remote.connect(*names, cost={"tpm": 5}, wait=PATIENCE, transport=wrap(pool))
+
+    async def cancel_in_the_pool():
+        tasks = [asyncio.create_task(remote.http.get("/silent")) for _ in range(8)]
+        await asyncio.to_thread(eventually, lambda: len(provider.seen) == 2 and remote.used()[1] == 40)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    loop.call(cancel_in_the_pool)
+    eventually(lambda: remote.used()[1] == 10)
+    assert len(provider.seen) == 2
+
+
+@only_async
+def test_a_request_that_is_cancelled_while_it_connects_is_given_back(caller, loop):
+    async def trace(event, details):
+        if event == "connection.connect_tcp.started":
+            asyncio.current_task().cancel()
+
+    async def cancelled():
+        await asyncio.wait([task := asyncio.create_task(caller.http.get("/", extensions={"trace": trace}))])
+        return task.cancelled()
+
+    caller.connect("rpm")
+    assert loop.call(cancelled)
+    assert caller.used() == (0, 0, 0)
+
+
+def test_a_request_that_fails_in_a_transport_that_tells_nothing_stays_charged(caller):
+    caller.connect("rpm", transport=httpx.MockTransport(lambda request: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        caller.get()
+    assert caller.used() == (1, 0, 0)
+
+
+@pytest.mark.parametrize("outer", ["named", "reserved", "in code", "in two stores"])
+def test_stacked_transports_give_the_outer_limit_back_when_the_inner_refuses(caller, provider, outer):
+    library = aio if caller.is_async else ratelimit
+    bucket, window = library.KeyedTokenBucket(1, 10, per=3600), library.KeyedSlidingWindow(10, 3600)
+    limiter = {
+        "named": caller.limits.keyed("rpm"),
+        "reserved": caller.limits.keyed("rpm", "tpm"),
+        "in code": bucket,
+        "in two stores": library.KeyedMulti(bucket, window),
+    }[outer]
+    cover = AsyncRateLimitTransport if caller.is_async else RateLimitTransport
+    caller.connect(limiter=limiter, transport=cover(library.KeyedTokenBucket(1, 1, per=3600), wait=0))
+    caller.get()
+    for _ in range(3):
+        with pytest.raises(WaitTimeoutError):
+            caller.get()
+    assert (caller.run(limiter.check, HOST).remaining, provider.seen) == (9, ["/"])
+
+
+def test_a_group_in_two_stores_is_charged_all_or_nothing(caller):
+    library = aio if caller.is_async else ratelimit
+    wide, narrow = (library.KeyedTokenBucket(1, burst, per=3600) for burst in (10, 1))
+    caller.connect(limiter=library.KeyedMulti(wide, narrow))
+    caller.get()
+    with pytest.raises(WaitTimeoutError):
+        caller.get()
+    assert caller.run(wide.check, HOST).remaining == 9
+
+
 def test_a_request_whose_tunnel_was_refused_is_given_back(caller, provider):
     wrapped = (httpx.AsyncHTTPTransport if caller.is_async else httpx.HTTPTransport)(proxy=provider.url)
     caller.connect(*BUDGET, cost={"tpm": 300}, transport=wrapped)

@@ -11,6 +11,7 @@ import pytest
 
 import ratelimit
 from ratelimit import WaitCancelledError, WaitTimeoutError
+from ratelimit._engine import GroupCall
 from tests.support.backends import MODES, ROUTES, asleep
 from tests.support.internals import waiting
 from tests.support.polling import PATIENCE
@@ -49,8 +50,8 @@ def queue_up(limiter, *costs):
 def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(bucket, backend, monkeypatch):
     limiter = bucket()
     limiter.reset("key")
-    asked = mock.Mock(wraps=limiter.limiter._ask)
-    monkeypatch.setattr(limiter.limiter, "_ask", asked)
+    asked = mock.create_autospec(GroupCall.verdicts, side_effect=GroupCall.verdicts)
+    monkeypatch.setattr(GroupCall, "verdicts", asked)
     assert limiter.wait("key")
     waiters = queue_up(limiter, *[1] * 19)
     while waiters:

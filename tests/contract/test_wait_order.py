@@ -127,7 +127,7 @@ async def test_a_cancelled_wait_does_not_stay_for_a_store_that_hangs():
         asked.set()
         return ratelimit.Result(False, 1, retry_after=60)
 
-    waiter = asyncio.create_task(wait(ASYNCIO, object(), ask, [1], None))
+    waiter = asyncio.create_task(wait(ASYNCIO, [(object(), 1)], ask, lambda: [1.0], None))
     await asked.wait()
     waiter.cancel()
     await asyncio.wait([waiter], timeout=PATIENCE)
@@ -136,13 +136,14 @@ async def test_a_cancelled_wait_does_not_stay_for_a_store_that_hangs():
 
 
 async def test_the_first_lists_its_followers_in_runs_that_double_and_end_with_their_priority():
-    listed, place = asyncio.Queue(), object()
+    listed, counter = asyncio.Queue(), object()
 
     async def ask(mode, ticket):
         listed.put_nowait([(run.size, run.priority) for run in ticket.followers])
         return ratelimit.Result(False, 1, retry_after=60)
 
-    waiters = [asyncio.create_task(wait(ASYNCIO, place, ask, [1], None, p)) for p in [5] * 6 + [0] * 100]
+    waits = (wait(ASYNCIO, [(counter, 1)], ask, lambda: [1.0], None, p) for p in [5] * 6 + [0] * 100)
+    waiters = list(map(asyncio.create_task, waits))
     assert await listed.get() == []
     assert await listed.get() == [(1, 5), (2, 5), (2, 5), (8, 0), (16, 0), (76, 0)]
     for waiter in waiters:

@@ -12,9 +12,9 @@ import pytest
 from ratelimit import MemoryStore, Result
 from ratelimit_client import AsyncClient, Client, InvalidRequestError, UnknownLimiterError, UnreachableError
 from tests.support.backends import in_thread
-from tests.support.internals import BadValueError, backend_of
+from tests.support.internals import BadValueError
 from tests.support.loop import LoopThread
-from tests.support.network import refusing_address, silent_address
+from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import Rule
 from tests.support.server import InProcessServer
@@ -25,31 +25,30 @@ FIRST = Result(True, LIMIT, LIMIT - 1)
 LANES = 2
 
 
-class HeldStore(MemoryStore):
+class HeldServer(InProcessServer):
     """Notes the keys that reach it, and decides them only while `flowing`."""
 
-    def __init__(self, clock):
-        super().__init__(clock=clock)
-        self.keys = []
-        self.flowing = asyncio.Event()
+    def start(self):
+        self.keys, self.flowing = [], asyncio.Event()
         self.flowing.set()
-        self._decide_now, backend_of(self).decide = backend_of(self).decide, self._decide
+        decide = super().start().dispatcher.decide
 
-    async def _decide(self, runtime, groups):
-        self.keys += [group.charges[0].key for group in groups]
-        await self.flowing.wait()
-        return await self._decide_now(runtime, groups)
+        async def held(groups, deadline):
+            self.keys += [group.charges[0].key for group in groups]
+            await self.flowing.wait()
+            return await decide(groups, deadline)
 
+        self.dispatcher.decide = held
+        return self
 
-class HeldServer(InProcessServer):
     def hold(self):
-        self.loop.call(self.store.flowing.clear)
+        self.loop.call(self.flowing.clear)
 
     def release(self):
-        self.loop.call(self.store.flowing.set)
+        self.loop.call(self.flowing.set)
 
     def await_keys(self, count):
-        eventually(lambda: len(self.store.keys) == count, f"{count} keys")
+        eventually(lambda: len(self.keys) == count, f"{count} keys")
 
     def calls(self):
         """How often each method was called, by the server's metrics."""
@@ -59,7 +58,7 @@ class HeldServer(InProcessServer):
 
 @pytest.fixture
 def server(clock):
-    with HeldServer(HeldStore(clock)) as server:
+    with HeldServer(MemoryStore(clock=clock)) as server:
         server.define("api", Rule("token_bucket", LIMIT, 86_400))
         yield server
         server.release()
@@ -195,7 +194,7 @@ async def test_a_task_cancelled_before_sending_is_not_charged_and_touches_no_oth
         calls.pop(key).cancel()
     assert await asyncio.gather(*calls.values()) == [FIRST] * len(calls)
     assert await tasks.keyed("api").take("later") == FIRST
-    assert server.store.keys == [*calls, "later"]
+    assert server.keys == [*calls, "later"]
 
 
 @pytest.mark.parametrize("leaving", [0, 1], ids=["leader", "follower"])
@@ -218,7 +217,7 @@ async def test_a_dropped_coroutine_is_not_charged_and_holds_nobody_up(server, ta
     await asyncio.sleep(0)
     dropped.close()
     assert await asyncio.wait_for(asyncio.gather(*calls), PATIENCE) == [FIRST] * 2
-    assert server.store.keys == ["a", "b"]
+    assert server.keys == ["a", "b"]
 
 
 async def test_callers_get_the_policy_if_the_task_that_was_to_send_for_them_is_cancelled(tasks):
@@ -239,7 +238,7 @@ def test_a_keyboard_interrupt_touches_no_other_thread(server):
         return "next_event" in traceback.extract_stack(sys._current_frames()[main], limit=1)[0].line
 
     def interrupt_once_sent():
-        eventually(lambda: "main" in server.store.keys and awaits_its_reply(), "the main thread's call")
+        eventually(lambda: "main" in server.keys and awaits_its_reply(), "the main thread's call")
         signal.pthread_kill(main, signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -256,23 +255,13 @@ def test_a_keyboard_interrupt_touches_no_other_thread(server):
         signal.signal(signal.SIGUSR1, before)
 
 
-def test_no_thread_waits_past_its_timeout_for_a_silent_server_or_for_another_thread(monkeypatch, errors):
-    timeout, deadlines, proceed = 0.1, [], threading.Event()
-    with silent_address() as address, Client(address, timeout=timeout, on_error=errors.append) as client:
-        send = client._connection.send
-
-        def stall(runtime, rpc, request, left):
-            deadlines.append(left)
-            proceed.wait(2 * PATIENCE)
-            return send(runtime, rpc, request, left)
-
-        monkeypatch.setattr(client._connection, "send", stall)
-        calls = [in_thread(client.keyed("api").take, "ann") for _ in range(64)]
-        eventually(lambda: len(errors) + len(deadlines) == 64, "all but the senders to give up")
-        proceed.set()
-        assert results_of(calls) == [Result(True, 0, degraded=True)] * 64
-    assert deadlines[:LANES] == [None] * LANES
-    assert max(deadlines[LANES:]) < timeout
+def test_threads_do_not_wait_for_calls_that_hang_ahead_of_theirs(server):
+    server.hold()
+    with Client(server.address, timeout=PATIENCE / 2) as client:
+        calls = [in_thread(client.keyed("api").take, f"user {n}") for n in range(64)]
+        server.await_keys(64)
+        server.release()
+        assert results_of(calls) == [FIRST] * 64
 
 
 @pytest.mark.parametrize("keys", ["a", "abc"])

@@ -46,15 +46,16 @@ class _Remote(ClientMethods):
         target: str = DEFAULT_ADDRESS,
         *,
         timeout: Duration = 1.0,
-        fail: ClientPolicy = "open",
+        fail: ClientPolicy | None = None,
         on_error: ErrorHandler | None = None,
         token: str | None = None,
         tls: bool | TLS = False,
     ) -> None:
-        """Nothing connects until the first call, and each call ends within `timeout`.
+        """Nothing connects until the first call, and each call ends within `timeout` of being sent.
 
-        When the server cannot be asked, `on_error` gets the error and `fail` answers. A mistake, such
-        as an unknown limiter, is raised instead.
+        When the server cannot be asked, `on_error` gets the error and `fail` answers. Without `fail`, each
+        limiter's own policy does, as last heard, or else "open". A mistake, such as an unknown limiter, is
+        raised instead.
         """
         self._connection = Connection(
             _checked_target(target),
@@ -62,7 +63,8 @@ class _Remote(ClientMethods):
             None if token is None else _checked_token(token),
             checked_tls(tls),
         )
-        self._engine = RemoteEngine(self._connection, check_client_policy(fail), Reporter(on_error))
+        chosen = "" if fail is None else check_client_policy(fail)
+        self._engine = RemoteEngine(self._connection, chosen, Reporter(on_error))
         self._admin = RemoteAdmin(self._connection)
 
     async def _close(self) -> None:

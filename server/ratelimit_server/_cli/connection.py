@@ -55,7 +55,7 @@ class Remote:
             RateLimitError: Status.MISTAKE,
             ValueError: Status.MISTAKE,
         }
-        failures: list[Exception] = []
+        failures: list[StoreError] = []
         try:
             tls = TLS(ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key)
             with Client(
@@ -70,7 +70,8 @@ class Remote:
         except (RateLimitError, ValueError) as error:
             status = next(status_of[kind] for kind in type(error).__mro__ if kind in status_of)
             exit_with(status, self._with_hint(error))
-        if failures:
+        # A wait outlasts overload, and a reservation that does not wait is denied by it.
+        if failures := [failure for failure in failures if failure.is_outage or not waiting]:
             exit_with(Status.UNREACHABLE, self._with_hint(failures[-1]))
 
     def _with_hint(self, error: Exception) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ratelimit import Result
 
 DEGRADED = "degraded, the server could not ask its store"
+_OVERLOADED = "the server is overloaded"
 
 _WHY: dict[str | None, str] = {
     "blocked": "blocked, ",
@@ -64,10 +65,11 @@ def explained(result: "Result", n: int) -> str:
     """What follows "allowed" or "denied", for a cost of `n`."""
     if n <= 0:
         return "the cost must be at least 1"
-    if n > result.limit and not result.allowed:
+    if result.reason == "never":
         return f"a cost of {n} can never fit the limit of {result.limit}"
     left = "unlimited" if result.limit == UNLIMITED else f"{result.remaining} of {result.limit} left"
-    parts = [DEGRADED if result.degraded else _WHY.get(result.reason, "") + left]
+    degraded = _OVERLOADED if result.reason == "overload" else DEGRADED
+    parts = [degraded if result.degraded else _WHY.get(result.reason, "") + left]
     if result.retry_after:
         parts.append(f"retry in {span(result.retry_after)}")
     if result.reset_at is not None:

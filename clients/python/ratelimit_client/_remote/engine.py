@@ -1,6 +1,6 @@
 """The engine whose limiters are a server's."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,24 +10,27 @@ from ratelimit._core import (
     MAX_USED,
     SHARED_KEY,
     TAKE,
+    BareVerdict,
+    Limit,
     Mode,
     Result,
     Verdict,
     named,
-    never,
     result_of,
     verdict_of,
 )
 from ratelimit._engine import NO_OPTIONS, BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
 from ratelimit._runtime import Runtime
-from ratelimit._stores import Reporter, blind_verdict
+from ratelimit._stores import Reporter
 from ratelimit._wire import read_result, read_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
     limiter_service_pb2,
     multi_service_pb2,
     reservation_service_pb2,
+    result_pb2,
 )
+from ratelimit_client._remote.policies import Policies
 from ratelimit_client._transport import Answer, Coalescer, Connection, Item, Rpc, send
 
 _CHECK, _TAKE = Rpc.all_of(multi_service_pb2, "Check", "Take")
@@ -74,9 +77,12 @@ def _item(name: str, key: str, n: int, mode: Mode, options: CallOptions) -> Item
 
 
 class RemoteEngine(Engine):
+    suspends = True
+
     def __init__(self, connection: Connection, fail: str, report: Reporter) -> None:
-        self._connection, self._fail, self._report = connection, fail, report
-        self._coalescer = Coalescer(connection)
+        """`fail` is the client's own policy, or empty."""
+        self._connection, self._report = connection, report
+        self._coalescer, self._policies = Coalescer(connection), Policies(fail, report)
 
     async def decide(
         self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
@@ -85,41 +91,42 @@ class RemoteEngine(Engine):
         answer = (
             coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
         )
-        if type(answer) is tuple:
-            return result_of(answer, (name,))
-        if isinstance(result := self._result_of(answer, name, n, options), RateLimitError):
+        if isinstance(result := self._result_of(answer, name, key, n, mode, options), RateLimitError):
             raise result
         return result
 
     async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
-        answers = await send(self._connection, runtime, [_item(*item) for item in items])
-        return [
-            self._result_of(answer, name, n, options)
-            for answer, (name, _, n, _, options) in zip(answers, items, strict=True)
-        ]
+        written = [_item(*item) for item in items]
+        answers = await send(self._connection, runtime, lambda: written)
+        return [self._result_of(answer, *item) for answer, item in zip(answers, items, strict=True)]
 
-    def _result_of(self, answer: Answer, name: str, n: int, options: CallOptions) -> Result | RateLimitError:
-        """A failure gets the client's policy, and a mistake stays one."""
+    def _result_of(
+        self, answer: Answer, name: str, key: str, n: int, mode: Mode, options: CallOptions
+    ) -> Result | RateLimitError:
+        """A failure gets the policy's answer, and a mistake stays one."""
+        if not isinstance(answer, RateLimitError):
+            return result_of(self._read(answer, name, options), (name,))
         if isinstance(answer, StoreError):
-            (answer,) = self._fall_back([n], options, answer)
-        return result_of(answer, (name,)) if isinstance(answer, tuple) else answer
+            return result_of(self._policies.answer([(name, key, n)], mode, options, answer)[0], (name,))
+        return answer
 
-    def _fall_back(self, sizes: Iterable[int], options: CallOptions, error: StoreError) -> list[Verdict]:
-        self._report(error)
-        return [blind_verdict(options.fail or self._fail, 0, error) if n > 0 else never(0) for n in sizes]
+    def _read(self, result: result_pb2.Result, name: str, options: CallOptions) -> BareVerdict:
+        self._policies.hear(name, options.tier, result)
+        return read_result(result)
 
     async def _ask(
         self, runtime: Runtime, rpc: Rpc, costs: Sequence[Cost], options: CallOptions, **fields: object
     ) -> tuple[list[Verdict], Any]:
-        """Send a group. The reply is None if the client's policy answered."""
-        fields = _with_options(fields, LOOK if rpc is _CHECK else TAKE, options)
+        """Send a group. The reply is None if the policies answered."""
+        fields = _with_options(fields, mode := LOOK if rpc is _CHECK else TAKE, options)
         try:
             reply = await self._connection.call(
                 runtime, rpc, charges=[charge_fields(*cost) for cost in costs], **fields
             )
         except StoreError as error:
-            return self._fall_back((n for _, _, n in costs), options, error), None
-        return [named(read_result(result)) for result in reply.results], reply
+            return self._policies.answer(costs, mode, options, error), None
+        results = zip(reply.results, costs, strict=True)
+        return [named(self._read(result, name, options)) for result, (name, _, _) in results], reply
 
     async def decide_all(
         self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
@@ -171,5 +178,8 @@ class RemoteEngine(Engine):
         rpc = _RESET_ALL if key is None else _KEYED_RESET if key else _RESET
         await self._connection.call(runtime, rpc, **charge_fields(name, key or SHARED_KEY, 1))
 
-    def place(self, costs: Sequence[Cost], options: CallOptions) -> Hashable:
-        return self._connection.target, options.tier, frozenset((name, key) for name, key, _ in costs)
+    def counter(self, name: str, key: str, tier: str) -> Hashable:
+        return self._connection.target, name, key, tier
+
+    def limit_of(self, name: str, key: str, tier: str) -> Limit | None:
+        return self._policies.last_heard(name, tier)

@@ -1,21 +1,24 @@
 """Independent checks and takes in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, TypeAlias
 
 from grpc import StatusCode
 
 from ratelimit import RateLimitError
-from ratelimit._core import BareVerdict
 from ratelimit._runtime import Runtime
-from ratelimit._wire import read_result
-from ratelimit.v1 import batch_service_pb2, keyed_result_limiter_service_pb2, result_limiter_service_pb2
+from ratelimit.v1 import (
+    batch_service_pb2,
+    keyed_result_limiter_service_pb2,
+    result_limiter_service_pb2,
+    result_pb2,
+)
 from ratelimit_client._transport.connection import Connection, Rpc
 from ratelimit_client._transport.errors import error_for
 
 Item: TypeAlias = dict[str, object]
 """The fields of a BatchItem, already checked."""
-Answer: TypeAlias = BareVerdict | RateLimitError
+Answer: TypeAlias = result_pb2.Result | RateLimitError
 
 (_BATCH,) = Rpc.all_of(batch_service_pb2, "Batch")
 _SINGLE: Final = Rpc.all_of(result_limiter_service_pb2, "Take", "Check")
@@ -24,20 +27,34 @@ _CODES: Final = {code.value[0]: code for code in StatusCode}
 
 
 async def send(
-    connection: Connection, runtime: Runtime, items: Sequence[Item], timeout: float | None = None
+    connection: Connection, runtime: Runtime, wanted: Callable[[], Sequence[Item]]
 ) -> list[Answer]:
-    """If the whole call fails, every item gets its error. A single item is sent as a plain call."""
+    """Answer the items that `wanted` gave last. It is asked again when the call's turn has come.
+
+    If the whole call fails, every item gets its error.
+    """
+    items = wanted()
+
+    async def call() -> list[Answer]:
+        nonlocal items
+        return await _exchange(connection, runtime, items) if (items := wanted()) else []
+
     try:
-        if len(items) == 1:
-            fields = dict(items[0])
-            rpc = (_KEYED if "key" in fields else _SINGLE)[bool(fields.pop("check", False))]
-            return [read_result((await connection.send(runtime, rpc, rpc.request(**fields), timeout)).result)]
-        reply = await connection.send(runtime, _BATCH, _BATCH.request(items=items), timeout)
+        return await connection.in_turn(runtime, len(items), call)
     except RateLimitError as error:
         return [type(error)(*error.args) for _ in items]  # Each caller adds its own traceback.
+
+
+async def _exchange(connection: Connection, runtime: Runtime, items: Sequence[Item]) -> list[Answer]:
+    """A single item is sent as a plain call."""
+    if len(items) == 1:
+        fields = dict(items[0])
+        rpc = (_KEYED if "key" in fields else _SINGLE)[bool(fields.pop("check", False))]
+        return [(await connection.send(runtime, rpc, rpc.request(**fields))).result]
+    reply = await connection.send(runtime, _BATCH, _BATCH.request(items=items))
     return [
-        verdict
-        if (verdict := read_result(answer.result))[0] or answer.HasField("result")  # If allowed, it has one.
+        answer.result
+        if answer.HasField("result")
         else error_for(
             connection.target, _CODES.get(answer.error.code, StatusCode.UNKNOWN), answer.error.message, None
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
@@ -24,7 +23,7 @@ _Call: TypeAlias = tuple[Item, asyncio.Future[Answer]]
 
 
 class TaskCoalescer:
-    """The calls of one turn of the event loop leave together, and so share their deadline."""
+    """The calls of one turn of the event loop leave together."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -49,7 +48,7 @@ class TaskCoalescer:
             # Batches are sent from their own tasks, so that cancelling one caller does not affect the rest.
             for start in range(0, len(calls), _MOST_TOGETHER) if len(calls) > 1 else ():
                 self._dispatch(calls[start : start + _MOST_TOGETHER])
-        return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, [item]))[0]
+        return await answer if len(calls) > 1 else (await send(self._connection, ASYNCIO, lambda: [item]))[0]
 
     def _dispatch(self, calls: list[_Call]) -> None:
         sender = self._loop.create_task(self._send(calls))
@@ -57,11 +56,14 @@ class TaskCoalescer:
         sender.add_done_callback(self._release)
 
     async def _send(self, calls: list[_Call]) -> None:
-        if wanted := [call for call in calls if not call[1].done()]:
-            answers = await send(self._connection, ASYNCIO, [item for item, _ in wanted])
-            for (_, future), answer in zip(wanted, answers, strict=True):
-                if not future.done():
-                    future.set_result(answer)
+        def wanted() -> list[Item]:
+            calls[:] = [call for call in calls if not call[1].done()]
+            return [item for item, _ in calls]
+
+        answers = await send(self._connection, ASYNCIO, wanted)
+        for (_, future), answer in zip(calls, answers, strict=True):
+            if not future.done():
+                future.set_result(answer)
         calls.clear()
 
     def _release(self, sender: asyncio.Task[None]) -> None:
@@ -74,7 +76,6 @@ class TaskCoalescer:
 @dataclass(eq=False, slots=True)
 class _Ticket:
     item: Item
-    deadline: float
     woken: threading.Event = field(default_factory=threading.Event)
     answer: Answer | None = None
     company: "list[_Ticket] | None" = None
@@ -101,7 +102,7 @@ class ThreadCoalescer:
             if alone := self._in_flight < _THREAD_LANES:
                 self._in_flight += 1
             else:
-                self._queue.append(ticket := _Ticket(item, time.monotonic() + timeout))
+                self._queue.append(ticket := _Ticket(item))
         if alone:
             try:
                 return self._ask_alone(item)
@@ -113,20 +114,19 @@ class ThreadCoalescer:
             self._leave(ticket)
 
     def _ask_alone(self, item: Item) -> Answer:
-        return run_sync(send(self._connection, BLOCKING, [item]))[0]
+        return run_sync(send(self._connection, BLOCKING, lambda: [item]))[0]
 
     def _await_answer(self, ticket: _Ticket, timeout: float) -> Answer:
         if not ticket.woken.wait(timeout * _SHARE_FOR_QUEUE):
             with self._lock:
                 while ticket in self._queue:
                     self._begin_call()
-            ticket.woken.wait(max(ticket.deadline - time.monotonic(), 0))
+            ticket.woken.wait()
         if company := ticket.company:
-            left = ticket.deadline - time.monotonic()
-            answers = run_sync(send(self._connection, BLOCKING, [one.item for one in company], left))
+            answers = run_sync(send(self._connection, BLOCKING, lambda: [one.item for one in company]))
             for one, answer in zip(company, answers, strict=True):
                 one.answer = answer
-        return ticket.answer or _lost(self._connection)
+        return _lost(self._connection) if ticket.answer is None else ticket.answer
 
     def _leave(self, ticket: _Ticket) -> None:
         with self._lock:
@@ -139,7 +139,6 @@ class ThreadCoalescer:
                 one.woken.set()
 
     def _begin_call(self) -> None:
-        """The latest thread makes the call, because the others can stop waiting before it does."""
         company, self._queue = self._queue[:_MOST_TOGETHER], self._queue[_MOST_TOGETHER:]
         self._in_flight += 1
         company[-1].company = company

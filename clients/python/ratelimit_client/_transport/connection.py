@@ -5,19 +5,26 @@ import functools
 import json
 import math
 import os
+import threading
+import time
+from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 from types import ModuleType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from ratelimit import RateLimitError
 from ratelimit._adapters import host_of
 from ratelimit._runtime import ASYNCIO, PerLoop, PerProcess, Runtime
 from ratelimit._wire import CAUSE_TRAILER
-from ratelimit_client._transport.errors import error_for
+from ratelimit_client._transport.errors import UnreachableError, error_for
 from ratelimit_client._transport.tls import TLS, credentials_of
+from ratelimit_client._transport.window import Window
+
+T = TypeVar("T")
 
 # A stopping server answers CANCELLED to the calls that gRPC had read but not handed over (grpc/grpc#41785).
 # Those calls were surely not charged. No other failure guarantees that.
@@ -137,16 +144,51 @@ class Connection:
 
         self._blocking = PerProcess(lambda: open_channel(grpc))
         self._async = PerLoop(lambda: open_channel(grpc.aio))
+        self._thread_window, self._task_window = PerProcess(Window), PerLoop(Window)
+        self._answered_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, self._arguments
 
     async def call(self, runtime: Runtime, rpc: Rpc, **fields: object) -> Any:
         """Raises a StoreError for a failure, and another RateLimitError for a mistake."""
-        return await self.send(runtime, rpc, rpc.request(**fields))
+        return await self.in_turn(runtime, 1, lambda: self.send(runtime, rpc, rpc.request(**fields)))
 
-    async def send(self, runtime: Runtime, rpc: Rpc, request: Message, timeout: float | None = None) -> Any:
-        options = {"timeout": self.timeout if timeout is None else timeout, "metadata": self._metadata}
+    def _window(self, runtime: Runtime) -> Window:
+        return self._thread_window.get() if runtime.blocking else self._task_window.get()
+
+    def in_turn(self, runtime: Runtime, items: int, call: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Run `call` once there is room in flight for a request of that many items."""
+        if runtime.blocking and threading.current_thread() is threading.main_thread():
+            return call()  # It makes one call at a time, and a signal handler could interrupt the window.
+        return self._window(runtime).run(runtime, items, call)
+
+    async def send(self, runtime: Runtime, rpc: Rpc, request: Message) -> Any:
+        """For a caller whose turn has come. The deadline starts now."""
+        halfway = time.monotonic() + self.timeout / 2
+        try:
+            reply = await self._send(runtime, rpc, request)
+        except grpc.RpcError as error:
+            raise self._meaning_of(error, runtime, halfway) from None
+        self._answered_at = time.monotonic()
+        return reply
+
+    def _meaning_of(self, failure: grpc.RpcError, runtime: Runtime, halfway: float) -> RateLimitError:
+        code, now = failure.code(), time.monotonic()
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED and self._answered_at >= halfway:
+            problem = "it answered other calls, but not this one in time"
+            return error_for(self.target, grpc.StatusCode.RESOURCE_EXHAUSTED, problem, None)
+        trailers: Any = failure.trailing_metadata() or ()
+        cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
+        error = error_for(self.target, code, failure.details() or "", cause)
+        if not isinstance(error, UnreachableError):
+            self._answered_at = now
+        elif now - self._answered_at > self.timeout / 2:  # One lost connection is not yet an outage.
+            self._window(runtime).fail_queued(error)
+        return error
+
+    async def _send(self, runtime: Runtime, rpc: Rpc, request: Message) -> Any:
+        options = {"timeout": self.timeout, "metadata": self._metadata}
         on_aio = not runtime.blocking and _home_of_aio() == os.getpid()
         channel = self._async.get() if on_aio else self._blocking.get()
         try:
@@ -160,10 +202,6 @@ class Connection:
             if not channel.closed or (not runtime.blocking and _is_cancelled()):
                 raise
             raise error_for(self.target, grpc.StatusCode.CANCELLED, "the client was closed", None) from None
-        except grpc.RpcError as error:
-            trailers: Any = error.trailing_metadata() or ()
-            cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
-            raise error_for(self.target, error.code(), error.details() or "", cause) from None
 
     async def close(self, runtime: Runtime) -> None:
         if opened := self._blocking.pop():

@@ -5,7 +5,7 @@ from typing import Final
 from grpc import StatusCode
 
 from ratelimit import RateLimitError, ResetAllUnsupportedError, StoreError
-from ratelimit._base import AccessDeniedError, InvalidRequestError, UnknownLimiterError
+from ratelimit._base import AccessDeniedError, InvalidRequestError, OverloadedError, UnknownLimiterError
 from ratelimit._wire import SCAN_UNSUPPORTED
 
 
@@ -27,6 +27,8 @@ def error_for(target: str, code: StatusCode, details: str, cause: str | bytes | 
         return mistake(details)
     if code is StatusCode.UNIMPLEMENTED:
         return RateLimitError(f"{target} is not a rate-limit server, or too old for this call: {details}")
+    if code is StatusCode.RESOURCE_EXHAUSTED:
+        return OverloadedError(f"the rate-limit server at {target} is overloaded: {details}")
     if cause is not None:
         return (ResetAllUnsupportedError if cause == SCAN_UNSUPPORTED else StoreError)(details)
     return UnreachableError(f"cannot reach the rate-limit server at {target}: {code.name}: {details}")
