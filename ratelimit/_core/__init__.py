@@ -72,10 +72,8 @@ from ratelimit._core.tally import Tallies
 from ratelimit._core.tickets import (
     GRACE,
     LONGEST_SLEEP,
-    MAX_RUNS,
     MAX_TICKET_ID_BYTES,
     MAX_TICKETS,
-    Run,
     Ticket,
 )
 from ratelimit._core.traffic import (
@@ -105,11 +103,11 @@ from ratelimit._core.verdicts import (
 __all__ = [
     "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BLOCK_TAG", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE",
     "INSPECT", "LATEST", "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT",
-    "MAX_RECOVERY", "MAX_RUNS", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED",
+    "MAX_RECOVERY", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED",
     "RESET_TAGS", "SEPARATOR", "SHADOW", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK",
     "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Counts", "Decided", "Denial",
     "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp",
-    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "Run", "State", "Summary", "Tallies",
+    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary", "Tallies",
     "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key", "build_rule",
     "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
     "credential_digest", "exceeded", "is_credential", "likely_reason", "named", "never", "pack_summary",

@@ -13,15 +13,6 @@ GRACE: Final = 600_000
 MAX_TICKETS: Final = 256
 """In one line. Those that would stand further back are not kept, and join once there is room."""
 MAX_TICKET_ID_BYTES: Final = 64
-MAX_RUNS: Final = 6
-
-
-class Run(NamedTuple):
-    """Waiters in a row behind a ticket's owner, in its process. They stand where the last of them does."""
-
-    size: int
-    priority: int
-    waited: int
 
 
 class Ticket(NamedTuple):
@@ -32,14 +23,6 @@ class Ticket(NamedTuple):
     """Microseconds since the wait began. A length and not a time, so that no two clocks are compared."""
     leaves: bool = False
     """Whether its owner has given up."""
-    local_line: str = ""
-    """Random, and the same for all who stand in one local line. Each call replaces that line's runs."""
-    followers: tuple[Run, ...] = ()
 
-    def digests(self) -> tuple[bytes, bytes]:
-        """Of the id, and of the local line."""
-        return _digest(self.id), _digest(self.local_line)
-
-
-def _digest(name: str) -> bytes:
-    return hashlib.blake2s(name.encode(), digest_size=8).digest()
+    def digest(self) -> bytes:
+        return hashlib.blake2s(self.id.encode(), digest_size=8).digest()

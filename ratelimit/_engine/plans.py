@@ -171,15 +171,7 @@ def checked_ticket(ticket: Ticket | None, *, leaves: bool = False) -> Ticket | N
         return None
     if not 0 < len(ticket.id.encode()) <= MAX_TICKET_ID_BYTES:
         raise InvalidRequestError(f"a ticket's id must be 1 to {MAX_TICKET_ID_BYTES} bytes of UTF-8")
-    if not bool(ticket.followers) <= len(ticket.local_line.encode()) <= MAX_TICKET_ID_BYTES:
-        raise InvalidRequestError(
-            f"a ticket's `local_line` must be 1 to {MAX_TICKET_ID_BYTES} bytes of UTF-8"
-        )
-    if len(ticket.followers) > MAX_RUNS:
-        raise InvalidRequestError(f"a ticket's `followers` must be at most {MAX_RUNS} runs")
-    if not all(
-        0 <= waited <= MAX_RECOVERY for waited in (ticket.waited, *(run.waited for run in ticket.followers))
-    ):
+    if not 0 <= ticket.waited <= MAX_RECOVERY:
         raise InvalidRequestError("a ticket's `waited` must be from 0 to 100 years")
     return ticket._replace(leaves=leaves)
 

@@ -99,11 +99,9 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     if len(parts) == 1 or (request and request.amends):
         return _joined(group, None, parts, (yield _groups(parts, request, group.ticket)))
 
-    # One slot cannot tell that the group is stuck on another, so nothing is set aside for followers.
-    ticket = group.ticket and group.ticket._replace(followers=())
     harmless = {i: replace(one, mode=LOOK) if one.mode is TAKE else one for i, one in charges.items()}
     looks = _parts(harmless, place_of)
-    looked = _joined(group, None, looks, (yield _groups(looks, request, ticket, RecordOp.PEEK)))
+    looked = _joined(group, None, looks, (yield _groups(looks, request, group.ticket, RecordOp.PEEK)))
     if request and looked.record and looked.record.status is RecordStatus.REPLAYED:
         # An earlier attempt may have reached only some slots, and one secret must settle them all.
         request = replace(request, secret=looked.record.secret)
@@ -118,7 +116,7 @@ def _in_parts(group: Group, place_of: _PlaceOf) -> _Rounds:
     if not (parts := _parts(takes, place_of)):
         return looked
 
-    outcomes = yield _groups(parts, request, ticket)
+    outcomes = yield _groups(parts, request, group.ticket)
     taken = _joined(group, looked, parts, outcomes)
     undos = [
         {

@@ -41,7 +41,7 @@ class Keyspace:
         return f"{self._root}{prefix}{{{key if plain else hash_tag(key)}}}".encode()
 
     def line(self, limit: Limit, key: str) -> bytes:
-        return f"{self._root}@line:{limit.key_prefix}{{{hash_tag(key)}}}".encode()
+        return f"{self._root}@tickets:{limit.key_prefix}{{{hash_tag(key)}}}".encode()
 
     def record(self, request: RecordRequest) -> bytes:
         place = (

@@ -38,10 +38,7 @@ _RULE: Final = Struct(
 _ANNEX: Final = Struct("<HH")  # which key is its counter, and the rule of a former counter or 0 for a block
 _BOUNDARIES: Final = Struct("<4q")
 _RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, memory
-_TICKET: Final = Struct(
-    "<B8s8sqq?B"
-)  # 254, id, local line, priority, waited, whether it leaves, how many runs
-_RUN: Final = Struct("<3q")  # size, priority, waited
+_TICKET: Final = Struct("<B8sqq?")  # 254, id, priority, waited, whether it leaves
 _RECORD_REPLY: Final = Struct("<B16sq")
 _CHARGE: Final = Struct("<HBB?qq")  # rule, mode, vote, count_if_denied, n, at; before a group's, their number
 _TIME: Final = Struct("<q")
@@ -86,10 +83,7 @@ def call(
 
     for group in groups:
         if ticket := group.ticket:
-            body += _TICKET.pack(
-                254, *ticket.digests(), ticket.priority, ticket.waited, ticket.leaves, len(ticket.followers)
-            )
-            body += b"".join(_RUN.pack(*run) for run in ticket.followers)
+            body += _TICKET.pack(254, ticket.digest(), ticket.priority, ticket.waited, ticket.leaves)
         if request := group.record:
             body += _RECORD_REQUEST.pack(
                 255, request.op, request.proof, request.secret, request.ttl, request.memory

@@ -25,14 +25,8 @@ local packed, errors, replies = { pack('<i8', now) }, {}, {}
 for index = 1, group_count do
   local size, request, ticket = input:byte(offset), nil, nil
   if size == HAS_TICKET then
-    ticket = { followers = {} }
-    ticket.id, ticket.local_line, ticket.priority, ticket.waited, ticket.leaves, size, offset =
-      unpack_state('<c8c8i8i8BB', input, offset + 1)
-    for place = 1, size do
-      local run = {}
-      run.size, run.priority, run.waited, offset = unpack_state('<i8i8i8', input, offset)
-      ticket.followers[place] = run
-    end
+    ticket = {}
+    ticket.id, ticket.priority, ticket.waited, ticket.leaves, offset = unpack_state('<c8i8i8B', input, offset + 1)
     size, ticket.leaves = input:byte(offset), ticket.leaves == 1
   end
   if size == HAS_RECORD then

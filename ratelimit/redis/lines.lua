@@ -1,59 +1,71 @@
 -- The lines of waiters. The twin of _stores/memory/lines.py, which explains them.
--- A line is its expiry and when it last moved. Then each entry has an id, rank, arrival, expiry, capacity,
--- units, and whether it is a run.
+-- A line is its expiry and when it last moved. Then each entry has an id, rank, arrival, expiry, capacity and units.
+
 local function take_turn(ticket, charges, first_key)
   local LONGEST_SLEEP, SHORTEST_SLEEP, SLEEP_PER_ROUND, ASK_AGAIN, GRACE = 900000, 1000, 10000, 50000, 600000
-  local HEAD, HEAD_SIZE, ENTRY, ENTRY_SIZE, MAX_TICKETS, MAX_USED = '>i8i8', 16, '>c8i8i8i8i8i8B', 49, 256, 1e15
+  local HEAD, HEAD_SIZE, ENTRY, SIZE, MAX_TICKETS, SAMPLE, MAX_USED = '>i8i8', 16, '>c8i8i8i8i8i8', 48, 256, 16, 1e15
   local rank, arrival, sleep, stays, lines = -ticket.priority, now - ticket.waited, 0, not ticket.leaves, {}
 
+  -- Offsets count from the first entry. Lua copies each new string, so a line is cut only once:
+  -- until the end, `gone` notes the entries that have left it.
   local function read(key, rule)
-    local line, state = { key = key, rule = rule, others = {}, n = 0, delay = 0 }, states[key] or pack(HEAD, 0, 0)
-    local expires, moved = unpack_state(HEAD, state)
-    line.moved = expires > now and moved or now
-    for from = HEAD_SIZE + 1, #state, ENTRY_SIZE do
-      local entry = { packed = state:sub(from, from + ENTRY_SIZE - 1) }
-      entry.id, entry.rank, entry.arrival, entry.expires, entry.capacity, entry.n, entry.is_run =
-        unpack_state(ENTRY, state, from)
-      entry.is_run = entry.is_run == 1
-      if entry.expires > now and entry.id ~= (entry.is_run and ticket.local_line or ticket.id) then
-        line.others[#line.others + 1] = entry
-      elseif entry.expires > now and entry.rank == rank and not entry.is_run then
-        line.place, arrival = #line.others, entry.arrival
-      end
+    local line = { key = key, rule = rule, state = states[key], gone = {}, expires = 0, moved = now, n = 0, delay = 0 }
+    if not line.state or unpack_state('>i8', line.state) <= now then
+      line.state = pack(HEAD, 0, 0)
+      return line
+    end
+    line.expires, line.moved = unpack_state(HEAD, line.state)
+    local own = (line.state:find(ticket.id, HEAD_SIZE + 1, true) or 0) - HEAD_SIZE - 1
+    if own >= 0 and own % SIZE == 0 then
+      local _, its_rank, its_arrival, expires = unpack_state(ENTRY, line.state, HEAD_SIZE + own + 1)
+      line.own, line.gone[1] = own, own
+      if expires > now and its_rank == rank then line.place, arrival = own, its_arrival end
     end
     return line
   end
 
-  local function count_ahead(line, its_rank, its_arrival)
-    for index, other in ipairs(line.others) do
-      if other.rank > its_rank or other.rank == its_rank and other.arrival > its_arrival then return index - 1 end
-    end
-    return #line.others
-  end
-
   local function place_in(line)
-    line.place = line.place or count_ahead(line, rank, arrival)
+    if not line.place then
+      local low, high = 0, (#line.state - HEAD_SIZE) / SIZE
+      while low < high do
+        local middle = math.floor((low + high) / 2)
+        local its_rank, its_arrival = unpack_state('>i8i8', line.state, HEAD_SIZE + middle * SIZE + 9)
+        if its_rank > rank or its_rank == rank and its_arrival > arrival then high = middle else low = middle + 1 end
+      end
+      line.place = low * SIZE
+    end
     return line.place
   end
 
-  -- Also returns the units wanted, and how soon the first of those ahead expires.
-  local function until_room(line, key, at, with_runs)
-    local rule, wanted, first_expiry = line.rule, line.n, LATEST
-    for index = 1, place_in(line) do
-      local other = line.others[index]
-      if other.n > 0 and other.capacity == rule.capacity and (with_runs or not other.is_run) then
-        wanted, first_expiry = min(wanted + other.n, line.n + MAX_USED), min(first_expiry, other.expires - now)
+  local function ahead_of(line, room)
+    local units, first_expiry, seen, place = 0, LATEST, 0, place_in(line)
+    line.gone = { line.own }
+    for at = 0, place - SIZE, SIZE do
+      if at ~= line.own then
+        if seen >= SAMPLE and units > max(room, 0) then
+          local unseen = (place - at) / SIZE - (line.own and at < line.own and line.own < place and 1 or 0)
+          units = min(muldiv(units, seen + unseen, seen), MAX_USED)
+          break
+        end
+        local expires, capacity, n = unpack_state('>i8i8i8', line.state, HEAD_SIZE + at + 25)
+        if expires <= now then
+          line.gone[#line.gone + 1] = at
+        else
+          seen = seen + 1
+          if n > 0 and capacity == line.rule.capacity then
+            units, first_expiry = min(units + n, MAX_USED), min(first_expiry, expires)
+          end
+        end
       end
     end
-    local wait = line.delay
-    if wanted > line.n then
-      local _, verdict = apply(rule, key, min(wanted, rule.capacity), LOOK, at)
-      wait = select(4, unpack_state(VERDICT, verdict))
-    end
-    if wanted > rule.capacity then
-      wait = max(wait, math.abs(first_expiry - GRACE), 1) + muldiv(wanted - rule.capacity, rule.period, rule.count)
-    end
-    return wait, wanted, first_expiry
+    return units, first_expiry - now
+  end
+
+  local function until_room(rule, key, at, wanted, first_expiry)
+    local _, verdict = apply(rule, key, min(wanted, rule.capacity), LOOK, at)
+    local wait = select(4, unpack_state(VERDICT, verdict))
+    if wanted <= rule.capacity then return wait end
+    return max(wait, math.abs(first_expiry - GRACE), 1) + muldiv(wanted - rule.capacity, rule.period, rule.count)
   end
 
   local function until_slot(line, wanted)
@@ -68,16 +80,16 @@ local function take_turn(ticket, charges, first_key)
     if code == NEVER then
       stays = false
     else
-      local delay, wanted, first_expiry = until_room(line, key, at, true)
-      local for_slot, turn = rule.is_concurrency and code ~= BLOCKED, nil
-      if delay > 0 and for_slot then
-        line.delay, turn = until_slot(line, wanted)
-      elseif delay > 0 and wanted > n then
-        line.delay, turn = delay, min(delay, until_room(line, key, at, false) + ASK_AGAIN, first_expiry, LONGEST_SLEEP)
+      local ahead, first_expiry = ahead_of(line, left - n)
+      local delay, turn = (ahead > 0 or code == CONCURRENCY) and until_room(rule, key, at, n + ahead, first_expiry) or 0, nil
+      if delay > 0 and rule.is_concurrency and code ~= BLOCKED then
+        line.delay, turn = until_slot(line, n + ahead)
+      elseif delay > 0 then
+        line.delay, turn = delay, min(delay, first_expiry, LONGEST_SLEEP)
       end
       if turn and wait <= LONGEST_SLEEP then
         allowed, wait = false, max(turn, SHORTEST_SLEEP)
-        verdict = pack(VERDICT, wanted > n and QUEUE or code, capacity, left, wait, reset)
+        verdict = pack(VERDICT, ahead > 0 and QUEUE or code, capacity, left, wait, reset)
       end
     end
     sleep = max(sleep, wait)
@@ -93,6 +105,16 @@ local function take_turn(ticket, charges, first_key)
     return elsewhere <= max(refill, LONGEST_SLEEP) and line.n or 0
   end
 
+  -- Appends to `parts` the entries between two offsets, but for those that have gone.
+  local function append(parts, line, from, to)
+    for _, at in ipairs(line.gone) do
+      if from <= at and at < to then
+        parts[#parts + 1], from = line.state:sub(HEAD_SIZE + from + 1, HEAD_SIZE + at), at + SIZE
+      end
+    end
+    parts[#parts + 1] = line.state:sub(HEAD_SIZE + from + 1, HEAD_SIZE + to)
+  end
+
   for index, charge in ipairs(charges) do
     if charge.vote == REQUIRED then
       lines[charge.key], charge.look = lines[charge.key] or read(KEYS[first_key + index - 1], charge.rule), look
@@ -102,22 +124,20 @@ local function take_turn(ticket, charges, first_key)
   return function()
     local expires = now + min(sleep, LONGEST_SLEEP) + GRACE
     for _, line in pairs(lines) do
-      local capacity, n = line.rule.capacity, held(line)
-      local function insert(place, id, its_rank, its_arrival, units, is_run)
-        local packed = pack(ENTRY, id, its_rank, its_arrival, expires, capacity, units, is_run)
-        table.insert(line.others, place + 1, { packed = packed, rank = its_rank, arrival = its_arrival, expires = expires })
+      local parts, place = { '' }, place_in(line)
+      table.sort(line.gone)
+      append(parts, line, 0, place)
+      if stays and sleep > 0 then
+        parts[#parts + 1] = pack(ENTRY, ticket.id, rank, arrival, expires, line.rule.capacity, held(line))
+        line.expires = max(line.expires, expires)
+      else
+        line.moved = now
       end
-      if stays and sleep > 0 then insert(place_in(line), ticket.id, rank, arrival, n, 0) else line.moved = now end
-      for _, run in ipairs(stays and n > 0 and ticket.followers or {}) do
-        local its_rank, its_arrival = -run.priority, arrival + ticket.waited - run.waited
-        if its_rank < rank or its_rank == rank and its_arrival < arrival then its_rank, its_arrival = rank, arrival end
-        insert(count_ahead(line, its_rank, its_arrival), ticket.local_line, its_rank, its_arrival, min(run.size * n, capacity), 1)
-      end
-      local packed, last = {}, 0
-      for index = 1, min(#line.others, MAX_TICKETS) do
-        packed[index], last = line.others[index].packed, max(last, line.others[index].expires)
-      end
-      if last > 0 or states[line.key] then keep(line.key, pack(HEAD, last, line.moved) .. table.concat(packed), last) end
+      append(parts, line, place, #line.state - HEAD_SIZE)
+      parts[1] = pack(HEAD, line.expires, line.moved)
+      local state = table.concat(parts)
+      if #state > HEAD_SIZE + MAX_TICKETS * SIZE then state = state:sub(1, HEAD_SIZE + MAX_TICKETS * SIZE) end
+      if #state > HEAD_SIZE or states[line.key] then keep(line.key, state, #state > HEAD_SIZE and line.expires or 0) end
     end
   end
 end

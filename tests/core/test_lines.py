@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -22,7 +23,6 @@ from tests.support.internals import (
     Limit,
     RecordOp,
     RecordRequest,
-    Run,
     Ticket,
     backend_of,
     build_rule,
@@ -183,8 +183,8 @@ def test_a_full_line_keeps_its_best_tickets_and_then_expires(twins, redis_server
         assert not twins.ask([(limit, "key", 1)], Ticket(str(name))).admitted
     assert reasons(twins.ask([(limit, "key", 1)], Ticket("late"))) == ["queue"]
     assert reasons(twins.ask([(limit, "key", 1)], Ticket("urgent", priority=1))) == ["limit"]
-    (line,) = redis_server.client.keys(f"*@line:{limit.name}:*")
-    assert redis_server.client.strlen(line) == 16 + 49 * MAX_TICKETS
+    (line,) = redis_server.client.keys(f"*@tickets:{limit.name}:*")
+    assert redis_server.client.strlen(line) == 16 + 48 * MAX_TICKETS
     assert redis_server.client.pttl(line) > 0
     twins.move_to(SECOND // 100)
     assert [
@@ -195,43 +195,36 @@ def test_a_full_line_keeps_its_best_tickets_and_then_expires(twins, redis_server
     assert not redis_server.client.exists(line)
 
 
-def leading(name, priority=0, waited=0, *followers):
-    """A ticket of the process whose name is the first letter."""
-    return Ticket(name, priority, waited, local_line=name[0], followers=followers)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_line_keeps_its_order_while_tickets_die_or_change_their_priority(twins, seed):
+    dice, limit = random.Random(seed), limit_of(count=40)
+    twins.ask([(limit, "key", 40)])
+    waiters = crowd(dice, 120, lambda: [(limit, "key", dice.choice([1, 1, 2, 5]))])
+    for doomed in dice.sample(waiters, 20):
+        doomed.dies_after = 2
+    admitted = 0
+    for waiter, in_line in play(twins, waiters):
+        admitted += waiter.dies_after > 2
+        needed = sum(other.costs[0][2] for other in in_line if other.rank() < waiter.rank())
+        assert twins.ask([(limit, "key", needed)], mode=LOOK).admitted
+        if in_line:
+            (other := dice.choice(in_line)).priority = dice.choice([0, 5, -1])
+            twins.ask(other.costs, Ticket(str(other.name), other.priority, twins.now - other.arrival), LOOK)
+    assert admitted == 100
 
 
-@pytest.mark.parametrize("kind", ALGORITHMS)
-@pytest.mark.parametrize(("priority", "waited"), [(9, 0), (0, 1000)], ids=["priority", "arrival"])
-def test_room_that_comes_in_a_lump_is_set_aside_for_followers(twins, kind, priority, waited):
-    one = [(limit := limit_of(kind, 4, 1000), "key", 1)]
-    at = twins.ask([(limit, "key", 4)]).at
-    assert not twins.ask(one, leading("b")).admitted
-    assert not twins.ask(one, leading("a0", priority, waited, Run(2, priority, waited))).admitted
-    for store in twins.stores:
-        run_sync(backend_of(store).decide(BLOCKING, [Group([Charge(limit, "key", 3, REFUND, at=at)])]))
-    for index in range(3):
-        assert reasons(twins.ask(one, leading("b"))) == ["queue"]
-        followers = [Run(2 - index, priority, waited)] * (index < 2)
-        assert twins.ask(one, leading(f"a{index}", priority, waited, *followers)).admitted
-    assert reasons(twins.ask(one, leading("b"))) == ["limit"]
+def test_a_call_reads_no_more_of_a_long_line_than_of_a_short_one(clock):
+    def lines_run(length):
+        store, one = Stores(clock, MemoryStore(clock=clock)), [(limit_of(count=1, period=60), "key", 1)]
+        for name in range(length + 1):
+            store.ask(one, Ticket(str(name)))
+        events = []
+        sys.settrace(trace := lambda *event: events.append(event) or trace)
+        store.ask(one, Ticket(str(length)))
+        sys.settrace(None)
+        return len(events)
 
-
-def test_followers_hold_up_only_those_behind_them_and_not_for_long(twins):
-    one = [(limit_of(period=1000), "key", 1)]
-    assert twins.ask(one, leading("a", 0, 500, Run(2**32 - 1, 0, 300))).admitted
-    assert twins.ask(one, leading("b", 0, 400)).admitted
-    assert reasons(twins.ask(one, leading("c", 0, 200))) == ["queue"]
-    twins.move_to(600_000)
-    assert twins.ask(one, leading("c", 0, 200)).admitted
-
-
-def test_followers_never_stand_ahead_of_their_ticket(twins):
-    one = [(limit := limit_of(count=1), "key", 1)]
-    twins.ask([(limit, "key", 1)])
-    tickets = [leading("a", 0, 2, Run(1, 5, 0), Run(1, 0, 9)), leading("b", 0, 1, Run(1, 5, 0), Run(1, 0, 9))]
-    assert not any(twins.ask(one, ticket).admitted for ticket in tickets)
-    twins.move_to(SECOND)
-    assert twins.ask(one, tickets[0]).admitted
+    assert lines_run(250) == lines_run(25)
 
 
 def test_a_group_that_is_far_back_in_another_line_holds_up_nobody_here(twins):

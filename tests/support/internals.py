@@ -30,7 +30,7 @@ from ratelimit._core.limit_text import parse_limit
 from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
 from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
 from ratelimit._core.sketch import CAPACITY, Sketch
-from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Run, Ticket
+from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Ticket
 from ratelimit._core.verdicts import named
 from ratelimit._engine import plans as plans_module
 from ratelimit._engine.calls import MAX_BATCH_ITEMS

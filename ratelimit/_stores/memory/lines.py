@@ -2,15 +2,16 @@
 
 A waiter's charge must fit with the costs of the tickets ahead of it set aside. All lines order any two
 tickets alike, by priority and then by arrival, so groups that overlap cannot wait for each other in a circle.
-The runs of a ticket's followers stand in line too, never ahead of it, so the foremost entry is one that asks.
+
+Every ticket of a line asks in turn, so a call must not unpack the line. It stays packed: a call finds its own
+entry by a search of the bytes, and reads only as many of those ahead as can change its answer.
 """
 
-from bisect import bisect_right, insort
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from struct import Struct
-from typing import Final, NamedTuple
+from typing import Final
 
 from ratelimit._core import (
     ASK_AGAIN,
@@ -30,50 +31,35 @@ from ratelimit._core import (
 from ratelimit._stores.memory.groups import Step
 from ratelimit._stores.memory.table import Table
 
-_HEAD: Final = Struct(">2q")  # the expiry, and when the line last moved
-_ENTRY: Final = Struct(">8s5q?")
-_ORDER: Final = attrgetter("rank", "arrival")
+_HEAD: Final = Struct(">2q")  # the expiry, and when a ticket was last granted or handed in
+_ENTRY: Final = Struct(">8s5q")
+"""The id, the priority negated, the arrival, the expiry, the capacity of its limit, and the units set aside."""
+_SIZE: Final = _ENTRY.size
 _SHORTEST_SLEEP: Final = 1000
 _SLEEP_PER_ROUND: Final = 10_000
-
-
-class _Entry(NamedTuple):
-    id: bytes
-    """Of the ticket, or of a run's local line."""
-    rank: int
-    """The priority, negated."""
-    arrival: int
-    expires: int
-    capacity: int
-    """Waiters under another tier's limit are not held up by this one."""
-    n: int
-    is_run: bool
+_SAMPLE: Final = 16
+"""Once so many ahead want more than there is, the others ahead are taken to be like them."""
 
 
 @dataclass(slots=True)
 class _Line:
     rule: Rule
-    others: list[_Entry]
+    others: bytearray
+    expires: int
     moved: int
-    """When a ticket was last granted or handed in."""
     place: int | None = None
-    """How many of the others stand ahead."""
+    """Where the others that stand ahead end."""
     n: int = 0
     delay: int = 0
     """A guess at how long this charge must wait here."""
-
-
-def _wanted(n: int, ahead: list[_Entry]) -> int:
-    return n + min(sum(one.n for one in ahead), MAX_USED)
 
 
 class Turn:
     """One call of a waiter. Its `step` stands in for the store's, and `finish` updates the lines."""
 
     def __init__(self, table: Table, ticket: Ticket, charges: Sequence[Charge], step: Step, now: int) -> None:
-        self._table, self._ticket, self._step, self._now = table, ticket, step, now
-        self._id, self._local_line = ticket.digests()
-        self._rank, self._arrival = -ticket.priority, now - ticket.waited
+        self._table, self._step, self._now = table, step, now
+        self._id, self._rank, self._arrival = ticket.digest(), -ticket.priority, now - ticket.waited
         self._lines: dict[str, _Line] = {}
         self._sleep, self._stays = 0, not ticket.leaves
         for charge in charges:
@@ -83,55 +69,71 @@ class Turn:
     def _read(self, slot: str, rule: Rule) -> _Line:
         state = self._table.get(slot) or bytes(_HEAD.size)
         expires, moved = _HEAD.unpack_from(state)
-        line = _Line(rule, [], moved if expires > self._now else self._now)
-        for entry in map(_Entry._make, _ENTRY.iter_unpack(state[_HEAD.size :])):
-            if entry.expires > self._now and entry.id != (self._local_line if entry.is_run else self._id):
-                line.others.append(entry)
-            elif entry.expires > self._now and entry.rank == self._rank and not entry.is_run:
-                # The first reckoning stands, since each call's delay would shift it a little.
-                line.place, self._arrival = len(line.others), entry.arrival
+        if expires <= self._now:
+            return _Line(rule, bytearray(), 0, self._now)
+        line = _Line(rule, bytearray(state[_HEAD.size :]), expires, moved)
+        if (own := line.others.find(self._id)) % _SIZE == 0:
+            _, rank, arrival, expires, _, _ = _ENTRY.unpack_from(line.others, own)
+            del line.others[own : own + _SIZE]
+            # The first reckoning stands, since each call's delay would shift it a little.
+            if expires > self._now and rank == self._rank:
+                line.place, self._arrival = own, arrival
         return line
 
     def _place_in(self, line: _Line) -> int:
         if line.place is None:
-            line.place = bisect_right(line.others, (self._rank, self._arrival), key=_ORDER)
+            starts, order = range(0, len(line.others), _SIZE), (self._rank, self._arrival)
+            line.place = _SIZE * bisect_right(starts, order, key=lambda at: _ENTRY.unpack_from(line.others, at)[1:3])
         return line.place
+
+    def _ahead(self, line: _Line, room: int) -> tuple[int, int]:
+        """The units that those ahead want, and the first of their expiries. Those that have expired go."""
+        units, first_expiry, at, end = 0, LATEST, 0, self._place_in(line)
+        while at < end:
+            if at >= _SAMPLE * _SIZE and units > max(room, 0):
+                units = min(units * end // at, MAX_USED)
+                break
+            _, _, _, expires, capacity, n = _ENTRY.unpack_from(line.others, at)
+            if expires <= self._now:
+                del line.others[at : at + _SIZE]
+                end -= _SIZE
+                continue
+            if n and capacity == line.rule.capacity:  # Waiters under another tier's limit hold up nobody here.
+                units, first_expiry = min(units + n, MAX_USED), min(first_expiry, expires)
+            at += _SIZE
+        line.place = end
+        return units, first_expiry - self._now
 
     def step(self, charge: Charge, n: int, mode: Mode) -> Verdict:
         verdict = self._step(charge, n, mode)
         if mode is not LOOK or charge.vote is not REQUIRED:
             return verdict
         line = self._lines[charge.limit.key_prefix + charge.key]
-        rule = line.rule
-        ahead = [
-            one for one in line.others[: self._place_in(line)] if one.n and one.capacity == rule.capacity
-        ]
         line.n, line.delay = n, verdict.wait
         if verdict.reason == "never":
             self._stays = False
-        elif (ahead or verdict.reason == "concurrency") and (delay := self._until_room(charge, n, ahead)):
-            if charge.limit.is_concurrency and verdict.reason != "blocked":
-                line.delay, sleep = self._until_slot(line, _wanted(n, ahead))
-            else:
-                # A run's cost is a guess, so it lengthens a sleep by little.
-                sure = self._until_room(charge, n, [one for one in ahead if not one.is_run])
-                first_expiry = min(one.expires for one in ahead) - self._now
-                line.delay, sleep = delay, min(delay, sure + ASK_AGAIN, first_expiry, LONGEST_SLEEP)
-            if verdict.wait <= LONGEST_SLEEP:
-                reason = "queue" if ahead else verdict.reason
-                verdict = verdict._replace(allowed=False, wait=max(sleep, _SHORTEST_SLEEP), reason=reason)
+        else:
+            ahead, first_expiry = self._ahead(line, verdict.left - n)
+            if (ahead or verdict.reason == "concurrency") and (delay := self._until_room(charge, n + ahead, first_expiry)):
+                if charge.limit.is_concurrency and verdict.reason != "blocked":
+                    line.delay, sleep = self._until_slot(line, n + ahead)
+                else:
+                    line.delay, sleep = delay, min(delay, first_expiry, LONGEST_SLEEP)
+                if verdict.wait <= LONGEST_SLEEP:
+                    reason = "queue" if ahead else verdict.reason
+                    verdict = verdict._replace(allowed=False, wait=max(sleep, _SHORTEST_SLEEP), reason=reason)
         self._sleep = max(self._sleep, verdict.wait)
         return verdict
 
-    def _until_room(self, charge: Charge, n: int, ahead: list[_Entry]) -> int:
-        """How long until there is room for those ahead and for n, or 0 if there is."""
-        rule, wanted = charge.limit.rule, _wanted(n, ahead)
+    def _until_room(self, charge: Charge, wanted: int, first_expiry: int) -> int:
+        """How long until there is room for so many units, or 0 if there is."""
+        rule = charge.limit.rule
         wait = self._step(charge, min(wanted, rule.capacity), LOOK).wait
         if wanted <= rule.capacity:
             return wait
-        # Somebody ahead must take first. Sleep until one is due, or for as long as it is overdue.
-        due = min(one.expires for one in ahead) - GRACE - self._now
-        return max(wait, abs(due), 1) + (wanted - rule.capacity) * rule.period // rule.count
+        # The tickets ahead want more than the whole capacity. Sleep until the earliest of them asks again.
+        # If it is late, sleep for as long as it is late.
+        return max(wait, abs(first_expiry - GRACE), 1) + (wanted - rule.capacity) * rule.period // rule.count
 
     def _until_slot(self, line: _Line, wanted: int) -> tuple[int, int]:
         """The delay, and when to ask again. The longer a line has stood still, the longer it is likely to."""
@@ -141,19 +143,16 @@ class Turn:
 
     def finish(self) -> None:
         expires = self._now + min(self._sleep, LONGEST_SLEEP) + GRACE
-        stays = self._stays and self._sleep
         for slot, line in self._lines.items():
-            entries, capacity, n = line.others, line.rule.capacity, self._held(line)
-            own = _Entry(self._id, self._rank, self._arrival, expires, capacity, n, False)
-            if stays:
-                entries.insert(self._place_in(line), own)
-            for size, priority, waited in self._ticket.followers if self._stays and n else ():
-                order = max((-priority, own.arrival + self._ticket.waited - waited), _ORDER(own))
-                run = _Entry(self._local_line, *order, expires, capacity, min(size * n, capacity), True)
-                insort(entries, run, key=_ORDER)
-            if entries := entries[:MAX_TICKETS]:
-                head = _HEAD.pack(max(entry.expires for entry in entries), line.moved if stays else self._now)
-                self._table.put(slot, head + b"".join(_ENTRY.pack(*entry) for entry in entries), self._now)
+            if self._stays and self._sleep:
+                place, line.expires = self._place_in(line), max(line.expires, expires)
+                own = self._id, self._rank, self._arrival, expires, line.rule.capacity, self._held(line)
+                line.others[place:place] = _ENTRY.pack(*own)
+            else:
+                line.moved = self._now
+            if line.others:
+                state = _HEAD.pack(line.expires, line.moved) + line.others[: MAX_TICKETS * _SIZE]
+                self._table.put(slot, state, self._now)
             else:
                 self._table.pop(slot)
 
