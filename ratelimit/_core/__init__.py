@@ -99,8 +99,16 @@ from ratelimit._core.verdicts import (
     tightest,
     unpack_verdicts,
 )
+from ratelimit._core.deciding.decide import decide
+from ratelimit._core.deciding.counters import Counters
+from ratelimit._core.deciding.groups import is_open
+from ratelimit._core.deciding.transaction import Kind, expired_below
 
 __all__ = [
+    "Kind", "expired_below", 
+    "is_open", 
+    "Counters", 
+    "decide", 
     "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BLOCK_TAG", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE",
     "INSPECT", "LATEST", "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT",
     "MAX_RECOVERY", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Limit, Mode, Outcome, Result
@@ -14,8 +14,9 @@ from ratelimit._stores.queue import Queue
 
 
 class Backend(ABC):
-    """What stands behind a store."""
+    """What stands behind a store. One that lies outside this process is a `SharedBackend`."""
 
+    kind: ClassVar[str]
     overrides: Overrides
     history: History
     denials: DenialCache | None = None
@@ -25,14 +26,8 @@ class Backend(ABC):
     """Where async callers wait for the store. A store whose decisions never suspend has none."""
 
     @abstractmethod
-    def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
+    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
-
-    def remember_denials(self, most_charges: int) -> None:  # noqa: B027
-        """For a server, which must then call `send_denied_hits` often. A store in memory has no need."""
-
-    async def send_denied_hits(self, runtime: Runtime) -> None:  # noqa: B027
-        """Count those hits that were denied from memory."""
 
     @abstractmethod
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
@@ -49,21 +44,17 @@ class Backend(ABC):
         """What an operator should change in how the store is set up."""
         return None
 
-    @abstractmethod
     def occupancy(self) -> tuple[int, int]:
         """How many keys this process holds, and how many it has evicted."""
+        return 0, 0
 
-    @abstractmethod
     def sweep(self) -> bool:
         """Drop some of the keys in this process that have expired. Returns whether more is due."""
+        return False
 
     def breakers(self) -> dict[str, bool]:
         """For each part of the store, whether it is taken to be down."""
         return {}
-
-    @abstractmethod
-    def fall_back(self, group: Group, error: StoreError) -> Outcome:
-        """Answer by the limits' failure policies, without asking the store."""
 
     def serves(self, runtime: Runtime) -> bool:
         """A store that was given a redis-py client serves only that client's kind of caller."""

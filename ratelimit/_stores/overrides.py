@@ -37,10 +37,6 @@ class Overrides:
         override = StoredOverride(limiter, key, *entry)
         return None if 0 < override.expires <= self.now() else override
 
-    def has_expiry(self, limiter: str, key: str) -> bool:
-        """Whether the table holds an override for this key that ends, or has ended, by itself."""
-        return (entry := self.by_limiter.get(limiter, {}).get(key)) is not None and entry[2] > 0
-
     def listed(self, limiter: str, after: str | None, most: int) -> list[StoredOverride]:
         """In the order of their keys."""
         with self._lock:
@@ -61,6 +57,10 @@ class Overrides:
         self.note(override)
         if override.expires:
             heapq.heappush(self._expiries, (override.expires, override.limiter, override.key))
+        # A renewal leaves the earlier expiry in the heap.
+        if len(self._expiries) > 2 * sum(map(len, self.by_limiter.values())):
+            live = ((entry[2], name, key) for name, own in self.by_limiter.items() for key, entry in own.items())
+            self._expiries = sorted(one for one in live if one[0])
 
     def copied(self) -> dict[str, dict[str, tuple[str, int | None, int]]]:
         """`by_limiter` as it is now."""

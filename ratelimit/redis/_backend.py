@@ -21,7 +21,7 @@ from ratelimit._base import (
 )
 from ratelimit._core import BLOCK, BUCKET, RESET_TAGS, UNBLOCK, Charge, Group, Limit, Outcome
 from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, Runtime
-from ratelimit._stores import MAX_BATCH, Backend, DenialCache, ErrorHandler, MemoryBackend, Queue, Reporter
+from ratelimit._stores import MAX_BATCH, SharedBackend, DenialCache, ErrorHandler, MemoryBackend, Queue, Reporter
 from ratelimit.redis import _script as script
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
@@ -47,7 +47,9 @@ from ratelimit.redis._transport import (
 _CONNECT_INTERVAL: Final = 5.0
 
 
-class RedisBackend(Backend):
+class RedisBackend(SharedBackend):
+    kind, title = "redis", "Redis"
+
     def __init__(
         self,
         redis: str | Client,
@@ -56,6 +58,7 @@ class RedisBackend(Backend):
         on_error: ErrorHandler | None,
         max_keys: int,
     ) -> None:
+        super().__init__(on_error, max_keys)
         self._keyspace = Keyspace(prefix)
         seconds = positive_microseconds(timeout, "timeout") / SECOND
         self._topology = _topology_of(redis, self._keyspace, seconds)
@@ -63,17 +66,9 @@ class RedisBackend(Backend):
         self._keys = Keys(self._topology, self._router, self._keyspace)
         self._connected, self._connect_due = False, 0.0
         self._connecting = PerProcess(threading.Lock)
-        self.batches_in_flight = 1
-        self._report = Reporter(on_error)
-        self.fallback = MemoryBackend(max_keys)
-        self.queue: PerLoop[Queue] = PerLoop(lambda: Queue(self))
-        self.clock: ManualClock | None = None  # Only tests take the time away from Redis.
         self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
         background = BLOCKING if self.serves(BLOCKING) else ASYNCIO
         self.history = SharedHistory(self.overrides.now, self._router, self._keyspace, background)
-
-    def _test_time(self) -> int:
-        return nanoseconds_of(self.clock)() // 1000 if self.clock else 0
 
     async def close(self, runtime: Runtime) -> None:
         await self._topology.close(runtime)
@@ -99,15 +94,6 @@ class RedisBackend(Backend):
     async def warning(self, runtime: Runtime) -> str | None:
         return await eviction_warning(runtime, self._topology)
 
-    def report(self, error: StoreError) -> None:
-        self._report(error)
-
-    def occupancy(self) -> tuple[int, int]:
-        return self.fallback.occupancy()
-
-    def sweep(self) -> bool:
-        return self.fallback.sweep()
-
     def breakers(self) -> dict[str, bool]:
         return {node.link.name: node.breaker.get().is_open for node in self._topology.nodes()}
 
@@ -115,30 +101,12 @@ class RedisBackend(Backend):
         return not isinstance(self._topology, GivenClient) or self._topology.blocking == runtime.blocking
 
     def check(self, limit: Limit, runtime: Runtime) -> None:
-        if not limit.name:
-            raise BadValueError("a limiter on Redis needs a name=, under which processes share it")
-        if limit.rule.algorithm is not BUCKET and 0 < limit.rule.period < SECOND // 1000:
-            raise BadValueError("a window on Redis must be at least 1 ms long")
+        super().check(limit, runtime)
         if not self.serves(runtime):
             kind = "async" if runtime.blocking else "sync"
             raise BadValueError(f"a store whose client is {kind} serves only {kind} limiters")
 
-    def decide(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        return self.decide_together(runtime, groups) if runtime.blocking else self.queue.get().decide(groups)
-
-    def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> Awaitable[list[Outcome]]:
-        if self.denials and not runtime.blocking:
-            return self.denials.decide(groups, partial(self._ask_redis, runtime))
-        return self._ask_redis(runtime, groups)
-
-    def remember_denials(self, most_charges: int) -> None:
-        self.denials = DenialCache(most_charges, lambda: self._test_time() or time.monotonic_ns() // 1000)
-
-    async def send_denied_hits(self, runtime: Runtime) -> None:
-        if self.denials:
-            await self.denials.catch_up(partial(self._ask_redis, runtime))
-
-    async def _ask_redis(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    async def _ask(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         if not self._connected and (self._topology.sharded is None or time.monotonic() >= self._connect_due):
             try:
                 await self.connect(runtime)
@@ -178,9 +146,6 @@ class RedisBackend(Backend):
         annexed: bool = True,
     ) -> list[Outcome]:
         """One script call for each (slot, groups)."""
-        # Once Redis is back, no call reaches the keys that an outage has left.
-        if self.fallback.counters.size:
-            self.sweep()
         test_time, routed = self._test_time(), self._topology.hides_shards
         calls = [
             (slot, script.call(groups, self._keyspace, test_time, routed=routed, annexed=annexed))
@@ -204,33 +169,20 @@ class RedisBackend(Backend):
         annexed = any(one != [None] for one in found) or any(one.mode is BLOCK for one in group.charges)
         return (await self._run_scripts(runtime, [(slot, [group])], patient=True, annexed=annexed))[0]
 
-    def fall_back(self, group: Group, error: StoreError) -> Outcome:
-        self._report(error)
-        return self.fallback.fall_back(group, error)
+    async def _forget(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
+        await self.connect(runtime)
+        if key is None:
+            return await self._forget_all(runtime, limit)
+        prefixes = {limit.key_prefix, *(f"{limit.stem}:{tag}:" for tag in RESET_TAGS)}
+        return await self._delete(runtime, limit, [self._keyspace.name(prefix, key) for prefix in prefixes])
 
-    async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
-        await self.fallback.reset(runtime, limit, key)
-        try:
-            await self.connect(runtime)
-            if key is None:
-                await self._forget_all(runtime, limit)
-            else:
-                prefixes = {limit.key_prefix, *(f"{limit.stem}:{tag}:" for tag in RESET_TAGS)}
-                await self._forget(runtime, limit, [self._keyspace.name(prefix, key) for prefix in prefixes])
-        except StoreError as error:
-            self._report(error)
-            raise
-        finally:
-            if self.denials:
-                self.denials.note_reset(limit, key)
-
-    async def _forget(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
+    async def _delete(self, runtime: Runtime, limit: Limit, names: Sequence[bytes]) -> None:
         """What reservations hold stays theirs, but format 1 may have put a block in front of it."""
         held = {name for name in names if name.partition(b"{")[0].endswith(b":cc:")}
         await self._keys.unlink(runtime, set(names) - held)
         if held and limit.is_concurrency:
             groups = [Group([Charge(limit, key_of_stored(name), 0, UNBLOCK)]) for name in held]
-            for outcome in await self._ask_redis(runtime, groups):
+            for outcome in await self._ask(runtime, groups):
                 if outcome.error:
                     raise outcome.error
 
@@ -239,7 +191,7 @@ class RedisBackend(Backend):
         for node in await self._topology.primaries(runtime):
             try:
                 async for names in self._keys.scan(runtime, node, self._keyspace.pattern(f"{limit.stem}:")):
-                    await self._forget(runtime, limit, names)
+                    await self._delete(runtime, limit, names)
             except StoreError as error:  # One dead primary is no reason to spare the others.
                 errors.append(error)
         if errors:

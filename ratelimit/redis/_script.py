@@ -25,10 +25,7 @@ from ratelimit.redis._transport import Command, error_for, register, with_source
 _ALGORITHMS: Final = ("step", "bucket", "fixed_window", "sliding_log", "sliding_counter", "concurrency")
 _DIGEST: Final = register(
     *(f"_core/algorithms/{name}" for name in _ALGORITHMS),
-    "redis/counters",
-    "redis/groups",
-    "redis/lines",
-    "redis/decide",
+    *(f"_core/deciding/{name}" for name in ("counters", "groups", "lines", "decide")),
 )
 
 _HEADER: Final = Struct("<qHHHB")  # a test's time or 0, how many rules, groups and annexes, the first key

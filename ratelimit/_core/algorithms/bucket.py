@@ -7,7 +7,7 @@ nothing is ever rounded away.
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule, expiry_of
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule, ceil_div, expiry_of
 from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, whole units used, and a fraction of one as numerator and denominator.
@@ -24,7 +24,7 @@ def step(
     if state is not None and now < (stored := _unpack(state))[0]:
         expires, then, since, used, part, scale = stored
         if scale != period:
-            part = -(-part * period // scale)
+            part = ceil_div(part * period, scale)
         if then > now:
             stamp = then
         else:
@@ -49,11 +49,11 @@ def step(
 
     state = None
     if changed:
-        expires = stamp - (used * -period - part) // count
+        expires = stamp + ceil_div(used * period + part, count)
         state = _pack(expires, stamp, since, used, part, period)
     if n <= left:
         return (True, capacity, left, 0, 0, None, None), state
-    fits = stamp - ((capacity - n - used) * period - part) // count
+    fits = stamp + ceil_div((used + n - capacity) * period + part, count)
     return (False, capacity, left, min(fits, expires) - now, 0, "limit", None), state
 
 

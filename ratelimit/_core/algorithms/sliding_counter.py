@@ -3,7 +3,7 @@
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule
+from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, Algorithm, Mode, Rule, ceil_div
 from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, units used in the window of the last change and in the one before.
@@ -17,9 +17,7 @@ def step(
     capacity, period = rule.capacity, rule.period
     expires, then, since, current, previous = (0, 0, 0, 0, 0) if state is None else _unpack(state)
     stamp = then if now < then else now
-    start, end = rule.last_window
-    if not start <= stamp < end:
-        start, end = rule.window_at(stamp)
+    start, end = rule.window_at(stamp)
     if now >= expires or then < start - period:
         since, current, previous = now, 0, 0
     elif then < start:
@@ -34,7 +32,7 @@ def step(
         elif at >= max(since, start - period):
             previous = max(previous - n, 0)
         n, changed = 0, True
-    left = capacity - current + previous * (stamp - end) // period
+    left = capacity - current - ceil_div(previous * (end - stamp), period)
     if mode is TAKE and n <= left:
         current, left, n, changed = current + n, left - n, 0, True
 

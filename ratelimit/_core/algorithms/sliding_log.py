@@ -83,7 +83,8 @@ def _keep_oldest(log: bytearray, units: int) -> None:
     """Drop all but the oldest `units`."""
     cut = index = _first_reaching(log, 0, units)
     _, _, dropped, last_lifted = _head(log)
-    # The lifts that cover the new last entry go. The entries that they did not cover must sink as far.
+    # The newest entry must have no lift. Say that entry 4 of [1, 2, 3, 4] lifts all four by 5, and the cut is
+    # at 3. Dropping entry 4 lowers 1 to 3 by 5, so the total before entry 1 must be lowered by 5 as well.
     while cut and dropped + index <= last_lifted:
         span = _span(dropped + index)
         _lift(log, index - span, -_read(log, _offset(index))[2])

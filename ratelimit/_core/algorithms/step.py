@@ -1,7 +1,7 @@
 """What every algorithm is given, and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
@@ -83,8 +83,6 @@ class Rule:
     """For a fixed window that follows one. The period is then only its usual length."""
     grain: int = 0
     """A sliding log keeps one entry for each span of this length, if it is not 0. That bounds its size."""
-    last_window: list[int] = field(default_factory=lambda: [0, 0], init=False, compare=False, repr=False)
-    """What `window_at` last returned. A step looks here first, as division is a tenth of its time."""
 
     @property
     def refill_time(self) -> int:
@@ -94,11 +92,9 @@ class Rule:
     def window_at(self, time: int) -> tuple[int, int]:
         """The start and the end of the window that holds this time."""
         if self.calendar:
-            _, start, end, _ = self.calendar.boundaries(time)
-        else:
-            end = (start := time - time % self.period) + self.period
-        self.last_window[:] = start, end
-        return start, end
+            return self.calendar.boundaries(time)[1:3]
+        start = time - time % self.period
+        return start, start + self.period
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +118,10 @@ class Algorithm:
 
 
 _BY_TAG: Final[dict[str, Algorithm]] = {}
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def expiry_of(state: State) -> bytes:

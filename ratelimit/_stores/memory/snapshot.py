@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Final
 
 from ratelimit._base import StoreError
+from ratelimit._core import Kind, expired_below
 from ratelimit._runtime import Runtime
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter
-from ratelimit._stores.memory.backend import MemoryBackend
+from ratelimit._stores.memory.backend import LOCK, MemoryBackend
 from ratelimit._stores.memory.snapshot_file import SnapshotFile
 from ratelimit._stores.memory.snapshot_format import (
     TABLES,
@@ -25,7 +26,7 @@ from ratelimit._stores.memory.snapshot_format import (
     parse,
     states_section,
 )
-from ratelimit._stores.memory.table import Table, expired_below
+from ratelimit._stores.memory.table import Table
 from ratelimit._stores.memory.table_copy import Piece, TableCopy
 from ratelimit._stores.overrides import StoredOverride
 
@@ -45,10 +46,8 @@ class SnapshotBackend(MemoryBackend):
         """Raises StoreError, and leaves the file as it is, unless all of it can be used."""
         super().__init__(max_keys, nanoseconds)
         self._path, self._on_error, self._report = path, on_error, Reporter(on_error)
-        ledger = self._ledger
-        self._kept = dict(
-            zip(TABLES, (self.counters, ledger.blocks, ledger.answers, ledger.held), strict=True)
-        )
+        kinds: tuple[Kind, ...] = "counter", "block", "record", "held"
+        self._kept = {name: self.tables.by_kind[kind] for name, kind in zip(TABLES, kinds, strict=True)}
         self._open_file()
         self._copies = [TableCopy(table) for table in self._kept.values()]
         self._abandon_copies()  # The file has all of this. They are there to notice the first change.
@@ -76,11 +75,11 @@ class SnapshotBackend(MemoryBackend):
             ) from None
 
     def _restore(self, contents: Contents) -> None:
-        now = self.nanoseconds() // 1000
+        now = self._nanoseconds() // 1000
         for name, pieces in contents.tables.items():
             _fill(self._kept[name], pieces, now)
         ends = (end for piece in contents.tables["blocks"] for end in piece.states)
-        self._blocked_until = int.from_bytes(max(ends, default=b""))
+        self.tables.blocked_until = int.from_bytes(max(ends, default=b""))
         self.overrides.restore(contents.overrides)
 
     def _keep_saving(self) -> None:
@@ -110,12 +109,12 @@ class SnapshotBackend(MemoryBackend):
             self._saved_overrides = version
 
     def _sections(self) -> Iterator[bytes]:
-        with self.lock:
-            now = self.nanoseconds() // 1000
+        with LOCK:
+            now = self._nanoseconds() // 1000
             self._copies = [TableCopy(table) for table in self._kept.values()]
         overrides = self.overrides.copied()
         for name, copy in zip(self._kept, self._copies, strict=True):
-            for piece in copy.pieces(self.lock, now):
+            for piece in copy.pieces(LOCK, now):
                 yield states_section(name, piece)
         for limiter, entries in overrides.items():
             rows = (StoredOverride(limiter, key, *entry) for key, entry in entries.items())

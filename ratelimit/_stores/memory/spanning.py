@@ -1,27 +1,41 @@
 """Lets limiters that each have a memory store of their own be one group."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from ratelimit._core import Charge, Mode, Outcome, Verdict
-from ratelimit._stores.memory.backend import MemoryBackend
-from ratelimit._stores.memory.groups import decide_group
+from ratelimit._core import Charge, Counters, Group, Limit, Mode, Outcome, Verdict, decide
+from ratelimit._runtime import Runtime
+from ratelimit._stores.backend import Backend
+from ratelimit._stores.memory.backend import LOCK, MemoryBackend
 
 
-def decide_across(homes: Sequence[MemoryBackend], charges: Sequence[Charge]) -> Outcome:
-    """Decide a group whose charges each have their own store."""
-    home_of = {id(charge): home for charge, home in zip(charges, homes, strict=True)}
+class SpanningBackend(Backend):
+    """Each counter stays in its limit's own store. Records and lines are kept in the first."""
 
-    def step(charge: Charge, n: int, mode: Mode) -> Verdict:
-        home = home_of[id(charge)]
-        return home.step(times[home], charge, n, mode)
+    kind = "memory"
 
-    with ExitStack() as locks:
-        times = {}
-        # One order for everyone, so nobody deadlocks.
-        for home in sorted(set(homes), key=lambda home: id(home.lock)):
-            locks.enter_context(home.lock)
-            times[home] = home.nanoseconds() // 1000
-        return decide_group(
-            charges, step, times[homes[0]], lambda one: (home_of[id(one)], one.limit.key_prefix, one.key)
-        )
+    def __init__(self, homes: Mapping[Limit, MemoryBackend]) -> None:
+        self._homes, self._first = homes, next(iter(homes.values()))
+        self.overrides, self.history = self._first.overrides, self._first.history
+        # Limits of one name in two stores are two counters, so within a group they need two names.
+        self._aliases = {
+            limit: limit if home is self._first else replace(limit, stem=f"{id(home)}/{limit.stem}")
+            for limit, home in homes.items()
+        }
+        self._limits = {alias: limit for limit, alias in self._aliases.items()}
+
+    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+        def step(charge: Charge, n: int, mode: Mode) -> Verdict:
+            limit = self._limits[charge.limit]
+            return counters[self._homes[limit]].step(replace(charge, limit=limit), n, mode)
+
+        aliased = [
+            replace(group, charges=[replace(one, limit=self._aliases[one.limit]) for one in group.charges])
+            for group in groups
+        ]
+        with LOCK:
+            counters = {home: Counters(home.tables, home.begin()) for home in set(self._homes.values())}
+            return decide(self._first.tables, aliased, self._first.tables.now, step)
+
+    async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
+        await self._homes[limit].reset(runtime, limit, key)

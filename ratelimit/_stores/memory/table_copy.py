@@ -10,8 +10,8 @@ from collections.abc import ItemsView, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any, Final, NamedTuple
 
-from ratelimit._core import State
-from ratelimit._stores.memory.table import Shard, Table, expired_below
+from ratelimit._core import State, expired_below
+from ratelimit._stores.memory.table import Shard, Table
 
 # A piece takes about half a millisecond to copy and encode, whether it has many states or long logs.
 _PIECE_KEYS: Final = 400

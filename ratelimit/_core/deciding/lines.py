@@ -1,4 +1,4 @@
-"""The lines in which waiters of all processes stand, one for each counter. The twin of `lines.lua`.
+"""The lines in which waiters of all processes stand, one for each counter.
 
 A waiter's charge must fit with the costs of the tickets ahead of it set aside. All lines order any two
 tickets alike, by priority and then by arrival, so groups that overlap cannot wait for each other in a circle.
@@ -13,23 +13,13 @@ from dataclasses import dataclass
 from struct import Struct
 from typing import Final
 
-from ratelimit._core import (
-    ASK_AGAIN,
-    GRACE,
-    LATEST,
-    LONGEST_SLEEP,
-    LOOK,
-    MAX_TICKETS,
-    MAX_USED,
-    REQUIRED,
-    Charge,
-    Mode,
-    Rule,
-    Ticket,
-    Verdict,
-)
-from ratelimit._stores.memory.groups import Step
-from ratelimit._stores.memory.table import Table
+from ratelimit._core.algorithms.concurrency import ASK_AGAIN
+from ratelimit._core.algorithms.step import LATEST, LOOK, MAX_USED, Mode, Rule
+from ratelimit._core.charges import REQUIRED, Charge
+from ratelimit._core.deciding.groups import Step
+from ratelimit._core.deciding.transaction import Transaction
+from ratelimit._core.tickets import GRACE, LONGEST_SLEEP, MAX_TICKETS, Ticket
+from ratelimit._core.verdicts import Verdict
 
 _HEAD: Final = Struct(">2q")  # the expiry, and when a ticket was last granted or handed in
 _ENTRY: Final = Struct(">8s5q")
@@ -54,20 +44,24 @@ class _Line:
     """A guess at how long this charge must wait here."""
 
 
+def line_of(charge: Charge) -> str:
+    return f"@tickets:{charge.limit.key_prefix}{charge.key}"
+
+
 class Turn:
     """One call of a waiter. Its `step` stands in for the store's, and `finish` updates the lines."""
 
-    def __init__(self, table: Table, ticket: Ticket, charges: Sequence[Charge], step: Step, now: int) -> None:
-        self._table, self._step, self._now = table, step, now
+    def __init__(self, transaction: Transaction, ticket: Ticket, charges: Sequence[Charge], step: Step, now: int) -> None:
+        self._transaction, self._step, self._now = transaction, step, now
         self._id, self._rank, self._arrival = ticket.digest(), -ticket.priority, now - ticket.waited
         self._lines: dict[str, _Line] = {}
         self._sleep, self._stays = 0, not ticket.leaves
         for charge in charges:
-            if charge.vote is REQUIRED and (slot := charge.limit.key_prefix + charge.key) not in self._lines:
-                self._lines[slot] = self._read(slot, charge.limit.rule)
+            if charge.vote is REQUIRED and (name := line_of(charge)) not in self._lines:
+                self._lines[name] = self._read(name, charge.limit.rule)
 
-    def _read(self, slot: str, rule: Rule) -> _Line:
-        state = self._table.get(slot) or bytes(_HEAD.size)
+    def _read(self, name: str, rule: Rule) -> _Line:
+        state = self._transaction.get("line", name) or bytes(_HEAD.size)
         expires, moved = _HEAD.unpack_from(state)
         if expires <= self._now:
             return _Line(rule, bytearray(), 0, self._now)
@@ -108,7 +102,7 @@ class Turn:
         verdict = self._step(charge, n, mode)
         if mode is not LOOK or charge.vote is not REQUIRED:
             return verdict
-        line = self._lines[charge.limit.key_prefix + charge.key]
+        line = self._lines[line_of(charge)]
         line.n, line.delay = n, verdict.wait
         if verdict.reason == "never":
             self._stays = False
@@ -143,7 +137,7 @@ class Turn:
 
     def finish(self) -> None:
         expires = self._now + min(self._sleep, LONGEST_SLEEP) + GRACE
-        for slot, line in self._lines.items():
+        for name, line in self._lines.items():
             if self._stays and self._sleep:
                 place, line.expires = self._place_in(line), max(line.expires, expires)
                 own = self._id, self._rank, self._arrival, expires, line.rule.capacity, self._held(line)
@@ -152,9 +146,9 @@ class Turn:
                 line.moved = self._now
             if line.others:
                 state = _HEAD.pack(line.expires, line.moved) + line.others[: MAX_TICKETS * _SIZE]
-                self._table.put(slot, state, self._now)
+                self._transaction.put("line", name, state)
             else:
-                self._table.pop(slot)
+                self._transaction.delete("line", name)
 
     def _held(self, line: _Line) -> int:
         """A group holds nothing here while it must wait elsewhere for longer than a refill takes."""

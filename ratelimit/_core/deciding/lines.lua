@@ -1,4 +1,4 @@
--- The lines of waiters. The twin of _stores/memory/lines.py, which explains them.
+-- The lines of waiters. The twin of lines.py, which explains them.
 -- A line is its expiry and when it last moved. Then each entry has an id, rank, arrival, expiry, capacity and units.
 
 local function take_turn(ticket, charges, first_key)

@@ -1,4 +1,4 @@
--- Reads the head of the request, and applies single charges. The twin of `step` in _stores/memory/backend.py.
+-- Reads the head of the request, and applies single charges. The twin of counters.py.
 local input = ARGV[1]
 local given_time, rule_count, group_count, annex_count, first_key, offset = unpack_state('<i8HHHB', input)
 local time = redis.call('TIME')

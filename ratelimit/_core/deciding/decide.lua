@@ -1,4 +1,4 @@
--- Decides a batch of groups. _script.py puts the other files in front of this one, packs ARGV[1] and unpacks
+-- The twin of decide.py. redis/_script.py puts the other files in front of this one, packs ARGV[1] and unpacks
 -- the reply. From `first_key` on, KEYS has, for each group, its record if it has one and then a counter for each charge.
 -- A group with a ticket also has, after those, a line for each charge.
 local CHARGE, CHARGE_SIZE = '<HBBBi8i8', 21

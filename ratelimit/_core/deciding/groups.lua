@@ -1,4 +1,4 @@
--- Decides a group and keeps its record. The twin of _stores/memory/groups.py.
+-- Decides a group and keeps its record. The twin of groups.py.
 local REQUIRED, QUOTA = 0, 2
 local PEEK, ISSUE, RENEW, REVOKE = 0, 1, 3, 4
 local DONE, REPLAYED, CONFLICT, VOID = 0, 1, 2, 3

@@ -1,29 +1,15 @@
-"""How the memory store decides a group and keeps its record. The twin of `groups.lua`."""
+"""Decides a group, all or nothing, and keeps its record."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from struct import Struct
 from typing import Final, NamedTuple, TypeAlias
 
-from ratelimit._core import (
-    FORCE,
-    LOOK,
-    REFUND,
-    TAKE,
-    Charge,
-    Mode,
-    Outcome,
-    RecordOp,
-    RecordReply,
-    RecordRequest,
-    RecordStatus,
-    Verdict,
-    admits,
-    named,
-    never,
-    pack_verdicts,
-    unpack_verdicts,
-)
+from ratelimit._core.algorithms.step import FORCE, LOOK, REFUND, TAKE, Mode, State
+from ratelimit._core.charges import Charge, Outcome, admits
+from ratelimit._core.deciding.transaction import Transaction
+from ratelimit._core.records import RecordOp, RecordReply, RecordRequest, RecordStatus
+from ratelimit._core.verdicts import Verdict, named, never, pack_verdicts, unpack_verdicts
 
 Step: TypeAlias = Callable[[Charge, int, Mode], Verdict]
 """Applies a charge with that n and mode."""
@@ -31,23 +17,17 @@ Step: TypeAlias = Callable[[Charge, int, Mode], Verdict]
 _HEAD: Final = Struct(">4q16s16s")
 
 
-def _slot(charge: Charge) -> Hashable:
-    return charge.limit.key_prefix, charge.key
-
-
-def decide_group(
-    charges: Sequence[Charge], step: Step, now: int, slot_of: Callable[[Charge], Hashable] = _slot
-) -> Outcome:
+def decide_group(charges: Sequence[Charge], step: Step, now: int) -> Outcome:
     landed = {
         i: step(charge, charge.n, charge.mode) for i, charge in enumerate(charges) if not charge.mode.asks
     }
-    claimed: dict[Hashable, int] = {}
+    claimed: dict[str, int] = {}
     verdicts = []
     for index, charge in enumerate(charges):
         if (verdict := landed.get(index)) is None:
-            slot = slot_of(charge)
-            claimed[slot] = claimed.get(slot, 0) + charge.n
-            verdict = step(charge, claimed[slot], LOOK)
+            name = charge.limit.key_prefix + charge.key
+            claimed[name] = claimed.get(name, 0) + charge.n
+            verdict = step(charge, claimed[name], LOOK)
         verdicts.append(verdict)
     admitted = admits(charges, verdicts)
     for index, charge in enumerate(charges):
@@ -71,7 +51,7 @@ class Record(NamedTuple):
     verdicts: Sequence[Verdict]
 
     @classmethod
-    def read(cls, state: bytes | bytearray | None, now: int) -> "Record | None":
+    def read(cls, state: State | None, now: int) -> "Record | None":
         if state is None or now >= (head := _HEAD.unpack_from(state))[0]:
             return None
         return cls._make((*head[1:], unpack_verdicts(state[_HEAD.size :])))
@@ -81,10 +61,28 @@ class Record(NamedTuple):
         return head + pack_verdicts(self.verdicts)
 
 
+def is_open(record: State, now: int) -> bool:
+    """Whether a stored record is that of a reservation which can still be settled."""
+    return bool(now < _HEAD.unpack_from(record)[2])
+
+
 def decide_with_record(
+    transaction: Transaction, charges: Sequence[Charge], request: RecordRequest, step: Step, now: int
+) -> Outcome:
+    before = Record.read(transaction.get("record", request.name), now)
+    outcome, after = _decide_on(charges, request, before, step, now)
+    if after is not before:
+        if after and max(after.open_until, after.remembered_until) > now:
+            transaction.put("record", request.name, after.packed())
+        else:
+            transaction.delete("record", request.name)
+    return outcome
+
+
+def _decide_on(
     charges: Sequence[Charge], request: RecordRequest, record: Record | None, step: Step, now: int
 ) -> tuple[Outcome, Record | None]:
-    """Returns the record as it should be kept."""
+    """Also return the record as it should be kept."""
     if not request.amends:
         if record is None:
             return _decide_first(charges, request, step, now)

@@ -1,0 +1,52 @@
+"""The memory store's transaction: a table for each kind of state."""
+
+from typing import Final
+
+from ratelimit._core import Kind, Rule, State, is_open
+from ratelimit._stores.memory.table import Table
+
+MAX_HELD: Final = 1_000_000
+"""Open reservations and the keys on which they hold units. These are never evicted, so more are refused."""
+
+
+class _ByKind(dict[Kind, Table]):
+    """Makes each table on first use."""
+
+    def __init__(self, max_keys: int) -> None:
+        self._max_keys = max_keys
+
+    def __missing__(self, kind: Kind) -> Table:
+        return self.setdefault(kind, Table(2 * MAX_HELD if kind == "held" else self._max_keys))
+
+
+class Tables:
+    """The record of a reservation lies with what is held for as long as it is open. Not thread-safe."""
+
+    def __init__(self, max_keys: int) -> None:
+        self.by_kind = _ByKind(max_keys)
+        self.now = 0
+        """The time of the transaction."""
+        self.blocked_until = 0
+        """From then on no key is blocked, so no call need look."""
+
+    def get(self, kind: Kind, name: str) -> State | None:
+        if kind == "block" and self.now >= self.blocked_until:
+            return None
+        if self.now >= (table := self.by_kind[kind]).sweep_due:
+            self.sweep()
+        return table.get(name) or (self.by_kind["held"].get(name) if kind == "record" else None)
+
+    def put(self, kind: Kind, name: str, state: State, rule: Rule | None = None) -> None:
+        if kind == "block":
+            self.blocked_until = max(self.blocked_until, int.from_bytes(state))
+        elif kind == "record":
+            self.delete(kind, name)
+            kind = "held" if is_open(state, self.now) else kind
+        self.by_kind[kind].put(name, state, self.now, rule)
+
+    def delete(self, kind: Kind, name: str) -> None:
+        if self.by_kind[kind].pop(name) is None and kind == "record":
+            self.by_kind["held"].pop(name)
+
+    def sweep(self) -> bool:
+        return any([table.sweep(self.now) for table in self.by_kind.values()])  # noqa: C419 - each must be swept.
