@@ -8,14 +8,13 @@ from ratelimit._base import (
     InvalidRequestError,
     ManualClock,
     RateLimitError,
-    RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
     UnknownLimiterError,
     WaitCancelledError,
     WaitTimeoutError,
 )
-from ratelimit._core import MultiResult, Result, build_key
+from ratelimit._core import MultiResult, RateLimitExceededError, Result, build_key
 from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Override, Take, TopKey
 from ratelimit._limiters import (
     EmbeddedClient,

@@ -13,18 +13,15 @@ from ratelimit._core import (
     MAX_LIMIT,
     MAX_RECOVERY,
     TAKE,
-    BareVerdict,
     Failure,
     Limit,
     Mode,
     Policy,
     Reason,
-    Run,
     Ticket,
     Verdict,
     assemble,
     concurrency_rule,
-    likely_reason,
 )
 from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
@@ -38,7 +35,7 @@ _REASON_NUMBERS: Final = {
     reason: result_pb2.Reason.Value(f"REASON_{reason.upper()}") for reason in get_args(Reason)
 }
 _REASONS: Final[dict[int, Reason]] = {number: reason for reason, number in _REASON_NUMBERS.items()}
-_POLICY_NUMBERS: Final = {
+_POLICY_NUMBERS: Final[dict[Any, Any]] = {
     fail: result_pb2.FailPolicy.Value(f"FAIL_POLICY_{fail.upper()}") for fail in get_args(Policy)
 }
 _POLICIES: Final[dict[int, Policy]] = {number: fail for fail, number in _POLICY_NUMBERS.items()}
@@ -89,17 +86,17 @@ def write_denial(message: Any, reason: Reason, limiters: Iterable[str]) -> None:
     message.denied_by.extend(limiters)
 
 
-def read_result(message: result_pb2.Result) -> BareVerdict:
+def read_result(message: result_pb2.Result) -> Verdict:
     wait = reset = 0
     reason = failure = None
     if not (allowed := message.allowed):
         wait = read_time(message.retry_after)
-        reason = _REASONS.get(message.reason) or likely_reason(wait, failed_closed=message.failed_closed)
+        reason = _REASONS.get(message.reason, "limit")
     if message.HasField("reset_at"):
         reset = read_time(message.reset_at)
     if message.degraded:
         failure = Failure(StoreError("the server could not ask its store"), message.failed_closed)
-    return allowed, message.limit, message.remaining, wait, reset, reason, failure
+    return Verdict(allowed, message.limit, message.remaining, wait, reset, reason, failure)
 
 
 def read_limit(name: str, message: result_pb2.Result) -> Limit | None:
@@ -123,7 +120,5 @@ def read_options(request: Any, mode: Mode) -> CallOptions:
     tier, request_id = request.tier, request.request_id if mode is TAKE else ""
     if request.HasField("ticket"):
         sent = request.ticket
-        runs = tuple(Run(run.size, run.priority, read_time(run.waited)) for run in sent.followers)
-        ticket = Ticket(sent.id, sent.priority, read_time(sent.waited), False, sent.local_line, runs)
-        return CallOptions(tier, request_id, ticket=ticket)
+        return CallOptions(tier, request_id, ticket=Ticket(sent.id, sent.priority, read_time(sent.waited)))
     return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS

@@ -16,7 +16,7 @@ from ratelimit._adapters.request_limiter import outcome
 from ratelimit._adapters.user_input import is_async
 from ratelimit._base import SECOND, BadValueError, InvalidRequestError
 from ratelimit._core import TAKE, UNLIMITED, MultiResult, Verdict, verdict_of
-from ratelimit._engine import CallOptions, Cost, Engine
+from ratelimit._engine import CallOptions, Cost, Engine, ReservationId
 from ratelimit._runtime import BLOCKING, Runtime, run_sync
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Admission:
         self._groups: dict[tuple[Engine, CallOptions], list[Claim]] = {}
         self._foreign: list[tuple[Any, dict[str, str], Claim]] = []
         self._claims: list[Claim] = []
-        self._held: list[tuple[Engine, str, list[Claim]]] = []
+        self._held: list[tuple[Engine, ReservationId | str, list[Claim]]] = []
         self.allowed = True
 
     def add(self, engine: Engine, options: CallOptions, claim: Claim) -> None:
@@ -92,9 +92,7 @@ class Admission:
         runtime, costs = self._runtime, [claim.cost for claim in claims]
         if not holds:
             try:
-                if len(costs) == 1:
-                    return [verdict_of(await _run(runtime, engine, engine.decide, *costs[0], TAKE, options))]
-                return await _run(runtime, engine, engine.decide_all, costs, TAKE, options)
+                return await _run(runtime, engine, engine.decide, costs, TAKE, options)
             except InvalidRequestError:
                 # A limit on concurrency asks for a reservation. Any other mistake is raised again there.
                 pass

@@ -32,11 +32,11 @@ from ratelimit._adapters.route_rules import (
     read_methods,
     reservable,
 )
-from ratelimit._adapters.text_limits import IN_FLIGHT, Counter, TextLimits, limiter_name, read_limits
+from ratelimit._adapters.text_limits import Counter, TextLimits, in_flight_limit, read_limits, text_limit
 from ratelimit._adapters.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
 from ratelimit._base import BadValueError
 from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
-from ratelimit._engine import NO_OPTIONS, Engine, check_line
+from ratelimit._engine import NO_OPTIONS, Cost, Engine, Subject, check_line
 from ratelimit._limiters import call_on, is_keyed, policies_of
 from ratelimit._runtime import BLOCKING, Runtime, run_sync
 from ratelimit._stores import MemoryStore, Store
@@ -87,7 +87,7 @@ class BaseRouteLimits(ABC):
         self._texts = TextLimits(open_route_store(options.get("store")), options.get("fail", "open"))
         self._key, self._algorithm = options.get("key", by_address), options.get("algorithm")
         self._name = check_line(options["name"], "name") if "name" in options else None
-        self._limiters: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
+        self._limiters: WeakKeyDictionary[Engine, set[Subject]] = WeakKeyDictionary()
         """The names of those that `reset` must reach."""
         self._warned: set[object] = set()
         default = options.get("default")
@@ -257,13 +257,11 @@ class BaseRouteLimits(ABC):
     ) -> None:
         texts, count_if, in_flight = self._texts.engine, rule.count_if, None
         if count_if:
-            in_flight = Claim(
-                (limiter_name(IN_FLIGHT, "", counter), key, min(max(n, 1), MAX_LIMIT)), shown=False
-            )
+            in_flight = Claim((in_flight_limit(counter), key, min(max(n, 1), MAX_LIMIT)), shown=False)
             admission.add(texts, NO_OPTIONS, in_flight)
         if isinstance(limit, str):
             for text, period in read_limits(limit, rule.algorithm):
-                cost = limiter_name(rule.algorithm, text, counter), key, n
+                cost: Cost = text_limit(rule.algorithm, text, counter, self._texts.fail), key, n
                 admission.add(
                     texts,
                     NO_OPTIONS,

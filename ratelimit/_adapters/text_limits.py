@@ -1,7 +1,6 @@
 """The engine behind limits that are written as text on a route."""
 
 import functools
-import json
 from dataclasses import replace
 from decimal import Decimal
 from typing import Final, NamedTuple
@@ -19,12 +18,9 @@ from ratelimit._core import (
     stem_of,
     with_no_capacity,
 )
-from ratelimit._engine import LimiterConfig, StoreEngine, rule_from_text
+from ratelimit._engine import StoreEngine, rule_from_text
 from ratelimit._runtime import Runtime
-from ratelimit._stores import Store, backend_of
-
-IN_FLIGHT: Final = "in flight"
-"""In place of an algorithm, for the counter of attempts whose `count_if` is still to be asked."""
+from ratelimit._stores import Store
 
 _SPACE: Final = "@route"
 _LARGEST_EXACT: Final = 10_000
@@ -62,43 +58,35 @@ def _rule(algorithm: str | None, rate: Rate) -> Rule:
     return rule if rate.amount else with_no_capacity(rule)
 
 
-@functools.lru_cache(maxsize=16_384)
-def limiter_name(algorithm: str | None, limit: str, counter: Counter) -> str:
-    return json.dumps([algorithm, limit, *counter])
-
-
 def _limit(name: str, rule: Rule, fail: str = "open", former: Limit | None = None) -> Limit:
     return Limit(name, rule, fail, stem=stem_of(name, f"{_SPACE}:"), former=former)
 
 
-class _Limiters(dict[str, LimiterConfig]):
-    """Makes a limiter from its name, since a function of the request can give any number of limits."""
+def _named(counter: Counter, place: str) -> str:
+    return f"{counter.app} {place}" if counter.app else place
 
-    def __init__(self, fail: str) -> None:
-        self._fail = fail
-        self.get = functools.lru_cache(maxsize=16_384)(self._build)  # type: ignore[method-assign]
 
-    def _build(self, name: str) -> LimiterConfig:
-        algorithm, text, place, app = json.loads(name)
-        in_app = f"{app} " if app else ""
-        if algorithm == IN_FLIGHT:
-            return LimiterConfig(_limit(in_app + place, concurrency_rule(MAX_LIMIT)))
-        # The counter is named by the period and not by the count, so a change of plan keeps the usage.
-        rate = parse_limit(text, or_zero=True)
-        place = f"{place} {rate.period.seconds:.3f}"
-        # Format 1 named no app, and had another default.
-        former = _limit(place, _rule(algorithm or "sliding_window_counter", rate))
-        has_moved = app or algorithm is None
-        return LimiterConfig(
-            _limit(in_app + place, _rule(algorithm, rate), self._fail, former if has_moved else None)
-        )
+@functools.lru_cache(maxsize=16_384)
+def in_flight_limit(counter: Counter) -> Limit:
+    """Counts the attempts whose `count_if` is still to be asked."""
+    return _limit(_named(counter, counter.place), concurrency_rule(MAX_LIMIT))
+
+
+@functools.lru_cache(maxsize=16_384)
+def text_limit(algorithm: str | None, text: str, counter: Counter, fail: str) -> Limit:
+    # The counter is named by the period and not by the count, so a change of plan keeps the usage.
+    rate = parse_limit(text, or_zero=True)
+    place = f"{counter.place} {rate.period.seconds:.3f}"
+    # Format 1 named no app, and had another default.
+    former = _limit(place, _rule(algorithm or "sliding_window_counter", rate))
+    has_moved = counter.app or algorithm is None
+    return _limit(_named(counter, place), _rule(algorithm, rate), fail, former if has_moved else None)
 
 
 class TextLimits:
     def __init__(self, store: Store, fail: str) -> None:
-        self._backend = backend_of(store)
         self._all = Limit("all", build_rule("fixed_window", 1, 1), fail, stem=_SPACE)
-        self.engine = StoreEngine(store, _Limiters(fail), with_overrides=False)
+        self.engine, self.fail = StoreEngine(store), fail
 
     async def reset(self, runtime: Runtime) -> None:
-        await self._backend.reset(runtime, self._all, None)
+        await self.engine.reset(runtime, self._all, None)

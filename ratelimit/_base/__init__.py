@@ -12,7 +12,6 @@ from ratelimit._base.errors import (
     NeedsReservationError,
     OverloadedError,
     RateLimitError,
-    RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
     StoreRefusedError,
@@ -27,8 +26,8 @@ from ratelimit._base.time import SECOND, Duration, microseconds, moment, positiv
 __all__ = [
     "DEFAULT_ADDRESS", "ON_ADVANCE", "SECOND", "SHARED_TEXT", "AccessDeniedError", "BadValueError",
     "ConfigError", "Duration", "ExceedsLimitError", "InvalidNError", "InvalidRequestError", "ManualClock",
-    "NeedsReservationError", "OverloadedError", "RateLimitError", "RateLimitExceededError",
-    "ResetAllUnsupportedError", "StoreError", "StoreRefusedError", "UnknownLimiterError",
-    "WaitCancelledError", "WaitTimeoutError", "key_from_text", "key_text", "microseconds", "moment",
-    "nanoseconds_of", "parse_address", "positive_microseconds", "problem_of", "quoted",
+    "NeedsReservationError", "OverloadedError", "RateLimitError", "ResetAllUnsupportedError", "StoreError",
+    "StoreRefusedError", "UnknownLimiterError", "WaitCancelledError", "WaitTimeoutError", "key_from_text",
+    "key_text", "microseconds", "moment", "nanoseconds_of", "parse_address", "positive_microseconds",
+    "problem_of", "quoted",
 ]  # fmt: skip

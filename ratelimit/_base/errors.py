@@ -1,9 +1,6 @@
 """Errors are for misuse and failure. A denial is never one."""
 
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from ratelimit._core import Result
+from typing import ClassVar
 
 
 class BadValueError(ValueError):
@@ -27,13 +24,6 @@ class InvalidNError(RateLimitError):
 
 class ExceedsLimitError(RateLimitError):
     """A wait was asked for more units than the limit can ever hold."""
-
-
-class RateLimitExceededError(RateLimitError):
-    """A denial, for code that asks for one as an error. No limiter raises it."""
-
-    result: "Result | None" = None
-    """The denial, where this package raised the error."""
 
 
 class WaitTimeoutError(RateLimitError, TimeoutError):

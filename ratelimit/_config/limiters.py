@@ -10,7 +10,7 @@ from typing import Final, TypeVar
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config.values import Reader, Value, one_of, parsed_by, read_fields, read_switch
 from ratelimit._core import ALGORITHM_NAMES, Limit, parse_number, parse_whole_number, zone_named
-from ratelimit._engine import LimiterConfig, in_place_of, rule_from_text, with_former
+from ratelimit._engine import in_place_of, rule_from_text, with_former
 
 _T = TypeVar("_T")
 
@@ -44,7 +44,7 @@ def _check_name(name: str, value: Value) -> None:
         raise value.error("names that start with @ are the server's own; choose another")
 
 
-def read_limiter(name: str, value: Value) -> LimiterConfig:
+def read_limiter(name: str, value: Value) -> Limit:
     _check_name(name, value)
     fields = _limit_fields(value, _LIMITER_KEYS)
     options = read_fields(fields, _LIMITER_KEYS)
@@ -57,11 +57,13 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
     rule, text = _read_limit(fields, functools.partial(rule_from_text, algorithm, zone))
     with value.blamed():
         given = {key: options[key] for key in _LIMIT_OPTIONS if key in options}
-        limit = with_former(Limit(name, rule, **given, picks_algorithm=algorithm is None))
+        limit = with_former(
+            Limit(name, rule, **given, text=text, zone=zone, picks_algorithm=algorithm is None)
+        )
     tiers = {}
     if own_tier := options.get("default_tier"):
         _check_name(own_tier, fields["default_tier"])
-        tiers[own_tier] = LimiterConfig(limit, text)
+        tiers[own_tier] = limit
     for tier, tier_value in options.get("tiers", {}).items():
         _check_name(tier, tier_value)
         if tier == own_tier:
@@ -70,13 +72,13 @@ def read_limiter(name: str, value: Value) -> LimiterConfig:
             )
         tiers[tier] = _read_limit(
             _limit_fields(tier_value, _RULE_KEYS),
-            functools.partial(in_place_of, replace(limit, tier=tier), zone),
+            functools.partial(in_place_of, replace(limit, tier=tier)),
         )
-    if zone and not (rule.calendar or any(tier.limit.rule.calendar for tier in tiers.values())):
+    if zone and not (rule.calendar or any(tier.rule.calendar for tier in tiers.values())):
         raise fields["timezone"].error(
             "applies only to a fixed_window of a day, week, month or year; remove it"
         )
-    return LimiterConfig(limit, text, options.get("reset_role", "admin"), zone, tiers)
+    return replace(limit, tiers=tiers)
 
 
 def _parse_share(text: str) -> float:
@@ -87,7 +89,7 @@ def _parse_share(text: str) -> float:
 
 
 _RULE_KEYS: Final[dict[str, Reader]] = {"limit": Value.text, "burst": parsed_by(parse_whole_number)}
-_LIMIT_OPTIONS: Final = ("fail", "local_share", "shadow")
+_LIMIT_OPTIONS: Final = ("fail", "local_share", "shadow", "reset_role")
 _LIMITER_KEYS: Final[dict[str, Reader]] = {
     **_RULE_KEYS,
     "algorithm": one_of(*ALGORITHM_NAMES, "concurrency"),

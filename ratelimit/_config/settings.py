@@ -10,8 +10,7 @@ from typing import Any, Final, Literal
 from ratelimit._base import BadValueError, ManualClock, quoted
 from ratelimit._config.limiters import read_limiter
 from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_switch, read_yaml
-from ratelimit._core import SHORTEST_TIME, parse_duration, parse_whole_number, whole
-from ratelimit._engine import LimiterConfig
+from ratelimit._core import SHORTEST_TIME, Limit, parse_duration, parse_whole_number, whole
 from ratelimit._stores import ErrorHandler, MemoryStore, SnapshotStore, Store
 
 _MAX_STORE_TIMEOUT: Final = 60
@@ -25,7 +24,7 @@ _OTHER_NAMES: Final = {
 
 @dataclass(frozen=True)
 class EngineSettings:
-    limiters: Mapping[str, LimiterConfig]
+    limiters: Mapping[str, Limit]
     store: str = field(default="memory", repr=False)  # A URL can hold a password.
     store_timeout: float = 0.25
     store_prefix: str = "ratelimit"

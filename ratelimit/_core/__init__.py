@@ -26,6 +26,7 @@ from ratelimit._core.charges import (
     MAX_CHARGES,
     REQUIRED,
     Charge,
+    Decision,
     Group,
     Outcome,
     Vote,
@@ -33,7 +34,10 @@ from ratelimit._core.charges import (
     check_group_size,
 )
 from ratelimit._core.credentials import SEPARATOR, credential_digest, is_credential
-from ratelimit._core.decided import Decided
+from ratelimit._core.deciding.counters import Counters
+from ratelimit._core.deciding.decide import decide
+from ratelimit._core.deciding.groups import is_open
+from ratelimit._core.deciding.transaction import Kind, expired_below
 from ratelimit._core.keys import (
     MAX_KEY_BYTES,
     SHARED_KEY,
@@ -54,7 +58,15 @@ from ratelimit._core.limit_text import (
     parse_whole_number,
 )
 from ratelimit._core.records import RecordOp, RecordReply, RecordRequest, RecordStatus
-from ratelimit._core.result import MultiResult, Result, exceeded, refusers, result_of, verdict_of
+from ratelimit._core.result import (
+    MultiResult,
+    RateLimitExceededError,
+    Result,
+    exceeded,
+    refusers,
+    result_of,
+    verdict_of,
+)
 from ratelimit._core.rules import (
     ALGORITHM_NAMES,
     MAX_LIMIT,
@@ -69,13 +81,7 @@ from ratelimit._core.rules import (
     with_no_limit,
 )
 from ratelimit._core.tally import Tallies
-from ratelimit._core.tickets import (
-    GRACE,
-    LONGEST_SLEEP,
-    MAX_TICKET_ID_BYTES,
-    MAX_TICKETS,
-    Ticket,
-)
+from ratelimit._core.tickets import GRACE, LONGEST_SLEEP, MAX_TICKET_ID_BYTES, MAX_TICKETS, Ticket
 from ratelimit._core.traffic import (
     SHADOW,
     TICK,
@@ -88,38 +94,28 @@ from ratelimit._core.traffic import (
     unpack_summary,
 )
 from ratelimit._core.verdicts import (
-    BareVerdict,
     Failure,
     Reason,
     Verdict,
-    likely_reason,
     named,
     never,
     pack_verdicts,
     tightest,
     unpack_verdicts,
 )
-from ratelimit._core.deciding.decide import decide
-from ratelimit._core.deciding.counters import Counters
-from ratelimit._core.deciding.groups import is_open
-from ratelimit._core.deciding.transaction import Kind, expired_below
 
 __all__ = [
-    "Kind", "expired_below", 
-    "is_open", 
-    "Counters", 
-    "decide", 
     "ALGORITHM_NAMES", "ASK_AGAIN", "BLOCK", "BLOCK_TAG", "BUCKET", "FIXED_WINDOW", "FORCE", "GRACE",
     "INSPECT", "LATEST", "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT",
-    "MAX_RECOVERY", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED",
-    "RESET_TAGS", "SEPARATOR", "SHADOW", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK",
-    "UNBLOCK", "UNDO", "UNLIMITED", "USUAL_DAYS", "BareVerdict", "Charge", "Counts", "Decided", "Denial",
-    "Failure", "Group", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "Reason", "RecordOp",
-    "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary", "Tallies",
-    "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key", "build_rule",
-    "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
-    "credential_digest", "exceeded", "is_credential", "likely_reason", "named", "never", "pack_summary",
-    "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number", "parse_whole_number",
-    "read_charge", "refusers", "result_of", "stem_of", "tightest", "unpack_summary", "unpack_verdicts",
-    "verdict_of", "weight_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
+    "MAX_RECOVERY", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "RESET_TAGS",
+    "SEPARATOR", "SHADOW", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO",
+    "UNLIMITED", "USUAL_DAYS", "Charge", "Counters", "Counts", "Decision", "Denial", "Failure", "Group",
+    "Kind", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "RateLimitExceededError", "Reason",
+    "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary",
+    "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
+    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
+    "credential_digest", "decide", "exceeded", "expired_below", "is_credential", "is_open", "named", "never",
+    "pack_summary", "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number",
+    "parse_whole_number", "read_charge", "refusers", "result_of", "stem_of", "tightest", "unpack_summary",
+    "unpack_verdicts", "verdict_of", "weight_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
 ]  # fmt: skip

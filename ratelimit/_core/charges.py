@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Final
+from typing import Final, TypeAlias
 
 from ratelimit._base import BadValueError, StoreError
 from ratelimit._core.algorithms.step import LATEST, Mode
@@ -70,6 +70,10 @@ class Outcome:
     """Set when failure policies answered."""
     record: RecordReply | None = None
     """What became of the group's record."""
+
+
+Decision: TypeAlias = tuple[Charge, Verdict, Outcome]
+"""A charge by which a caller was allowed or denied."""
 
 
 def admits(charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> bool:

@@ -1,7 +1,9 @@
 """A limit: a rule, under a name, with a failure policy."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from datetime import tzinfo
 from typing import Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
@@ -37,6 +39,12 @@ class Limit:
     local_share: float = 1.0
     shadow: bool = False
     _: KW_ONLY
+    text: str = ""
+    """For people to read, such as `100/minute, burst 200`."""
+    tiers: Mapping[str, "Limit"] = field(default_factory=dict)
+    zone: tzinfo | None = None
+    """That of its tiers and overrides too."""
+    reset_role: str = "admin"
     stem: str = ""
     """By default it follows from the name. One that starts with "@" is in a namespace of our own."""
     variant: str = ""

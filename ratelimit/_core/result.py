@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from ratelimit._base import SECOND, RateLimitExceededError, StoreError
-from ratelimit._core.verdicts import BareVerdict, Failure, Reason, Verdict, likely_reason, named, tightest
+from ratelimit._base import SECOND, RateLimitError, StoreError
+from ratelimit._core.verdicts import BareVerdict, Failure, Reason, Verdict, named, tightest
 
 # A result reads its verdict by position, because the memory store's shortcut hands it a bare one.
 _ALLOWED: Final = 0
@@ -39,7 +39,7 @@ class Result:
     ) -> None:
         failure = Failure(StoreError("the store could not be asked"), closed=False) if degraded else None
         wait, reset = round(retry_after * SECOND), round((reset_at or 0) * SECOND)
-        reason = None if allowed else reason or likely_reason(wait, failed_closed=False)
+        reason = None if allowed else reason or ("limit" if wait else "never")
         self._verdict = allowed, limit, remaining, wait, reset, reason, failure
         self._names = tuple(denied_by)
 
@@ -116,6 +116,13 @@ def verdict_of(result: Result) -> Verdict:
 def refusers(names: Sequence[str], verdicts: Sequence[Verdict]) -> tuple[str, ...]:
     pairs = zip(names, verdicts, strict=True)
     return tuple(dict.fromkeys(name for name, verdict in pairs if not verdict.allowed))
+
+
+class RateLimitExceededError(RateLimitError):
+    """A denial, for code that asks for one as an error. No limiter raises it."""
+
+    result: Result | None = None
+    """The denial, where this package raised the error."""
 
 
 def exceeded(denial: Result) -> RateLimitExceededError:

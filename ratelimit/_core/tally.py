@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ratelimit._core.algorithms.step import FORCE, TAKE
-from ratelimit._core.charges import Charge, Outcome, Vote
-from ratelimit._core.decided import Decided
+from ratelimit._core.charges import Charge, Decision, Outcome, Vote
 from ratelimit._core.sketch import Sketch
 from ratelimit._core.traffic import SHADOW, Counts, Denial, Summary, Traffic
 from ratelimit._core.verdicts import Verdict
@@ -14,19 +13,10 @@ from ratelimit._core.verdicts import Verdict
 
 @dataclass(slots=True)
 class _Tally:
-    """Of one limiter."""
-
     allowed: int = 0
     used: dict[str, int] = field(default_factory=dict)
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     latest: dict[str, tuple[str, int, int, Charge]] = field(default_factory=dict)
-
-    def use(self, charges: Sequence[Charge]) -> int:
-        """Returns how many of the keys are new."""
-        known = len(used := self.used)
-        for charge in charges:
-            used[charge.key] = used.get(charge.key, 0) + charge.n
-        return len(used) - known
 
     def deny(self, charge: Charge, verdict: Verdict, outcome: Outcome) -> None:
         if charge.vote is Vote.ADVISORY:
@@ -56,26 +46,23 @@ class _Tally:
 class Tallies:
     def __init__(self, tick: int) -> None:
         self.tick = tick
-        self.size = 0
-        """At least the number of keys."""
         self._by_label: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self.size = 0
+        """How many keys it holds."""
 
-    def count(self, decisions: Decided) -> None:
-        for limit, charges in decisions.granted.items():
-            tally = self._by_label[limit.label]
-            tally.allowed += len(charges)
-            self.size += tally.use(charges)
-        self.size += len(decisions.others)
-        for charge, verdict, outcome in decisions.others:
+    def count(self, decisions: Sequence[Decision]) -> None:
+        for charge, verdict, outcome in decisions:
             if outcome.record and outcome.record.status:
                 continue  # Its request id has been decided before.
-            tally = self._by_label[charge.limit.label]
+            tally, key = self._by_label[charge.limit.label], charge.key
             if verdict.allowed:
                 tally.allowed += 1
             else:
+                self.size += key not in tally.reasons
                 tally.deny(charge, verdict, outcome)
             if charge.mode is FORCE or (charge.mode is TAKE and outcome.admitted and verdict.allowed):
-                tally.use((charge,))
+                self.size += not (used := tally.used.get(key, 0))
+                tally.used[key] = used + charge.n
 
     def summary(self) -> Summary:
         return {label: tally.traffic(self.tick) for label, tally in self._by_label.items()}

@@ -58,11 +58,6 @@ def never(limit: int) -> Verdict:
     return Verdict(False, limit, reason="never")
 
 
-def likely_reason(wait: int, *, failed_closed: bool) -> Reason:
-    """For a denial that came without one, as from an older server."""
-    return "outage" if failed_closed else "limit" if wait else "never"
-
-
 def tightest(verdicts: Sequence[Verdict]) -> Verdict:
     """One verdict for limits that must all agree: the last to open, or else the nearest to closing."""
     if len(verdicts) == 1:

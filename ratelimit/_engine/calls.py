@@ -1,24 +1,32 @@
 """What a caller asks of an engine, and what it gets back, in plain values."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ratelimit._base import BadValueError
-from ratelimit._core import MAX_KEY_BYTES, MAX_USED, SHARED_KEY, Mode, Ticket, Verdict, check_key, check_n
+from ratelimit._core import MAX_KEY_BYTES, MAX_USED, SHARED_KEY, Limit, Mode, Ticket, check_key, check_n
 
 MAX_BATCH_ITEMS: Final = 1000
 MAX_REQUEST_ID_BYTES: Final = 256
 
-Cost: TypeAlias = tuple[str, str, int]
-"""A limiter's name, a key or SHARED_KEY, and a caller's n."""
+Subject: TypeAlias = str | Limit
+"""The name of a configured limiter, or a limit that was built in code and so has no overrides."""
+Cost: TypeAlias = tuple[Subject, str, int]
+"""A limiter, a key or SHARED_KEY, and a caller's n."""
 
 
-def charge_fields(name: str, key: str, n: int) -> dict[str, Any]:
+NamedCost: TypeAlias = tuple[str, str, int]
+
+
+def name_of(limiter: Subject) -> str:
+    return limiter if isinstance(limiter, str) else limiter.name
+
+
+def charge_fields(limiter: Subject, key: str, n: int) -> dict[str, Any]:
     """A cost as the fields of a protobuf message."""
-    fields: dict[str, Any] = (
-        {"limiter": name} if check_key(key) is SHARED_KEY else {"limiter": name, "key": key}
-    )
+    fields: dict[str, Any] = {"limiter": name_of(limiter)}
+    if (key := check_key(key)) is not SHARED_KEY:
+        fields["key"] = key
     if type(n) is not int or n != 1:
         fields["n"] = max(0, min(check_n(n), MAX_USED))
     return fields
@@ -29,7 +37,7 @@ def key_in(message: Any) -> str:
     return key if (key := message.key) or message.HasField("key") else SHARED_KEY
 
 
-def cost_in(message: Any) -> Cost:
+def cost_in(message: Any) -> NamedCost:
     return message.limiter, key_in(message), message.n if message.HasField("n") else 1
 
 
@@ -73,15 +81,6 @@ NO_OPTIONS: Final = CallOptions()
 
 BatchItem: TypeAlias = tuple[str, str, int, Mode, CallOptions]
 """A cost, followed by what to do with it."""
-
-
-class Grant(NamedTuple):
-    """The answer to a request for a reservation."""
-
-    verdicts: Sequence[Verdict]
-    id: str = ""
-    """Empty if it was denied or degraded."""
-    expires: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,13 @@ from ratelimit._engine.calls import (
     CallOptions,
     Cost,
     Explanation,
-    Grant,
     Inspection,
     LimiterInfo,
     Override,
+    Subject,
     TopKey,
 )
+from ratelimit._engine.reservation_id import Grant, ReservationId
 from ratelimit._engine.top import TopQuery
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Shortcut
@@ -34,15 +35,9 @@ class Engine(ABC):
 
     @abstractmethod
     async def decide(
-        self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
-    ) -> Result:
-        """Look at or take from one limiter, with a caller's unchecked key and n."""
-
-    @abstractmethod
-    async def decide_all(
         self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
     ) -> list[Verdict]:
-        """`decide` for several limiters, all or nothing."""
+        """Look at or take all of these or none. Their keys and costs are a caller's, and unchecked."""
 
     @abstractmethod
     async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
@@ -55,44 +50,44 @@ class Engine(ABC):
 
     @abstractmethod
     async def settle(
-        self, runtime: Runtime, reservation: str, costs: Mapping[int, int] | None
+        self, runtime: Runtime, reservation: ReservationId | str, costs: Mapping[int, int] | None
     ) -> bool | None:
         """End it at these costs, by the charge's index, or at no cost for None. False if it had ended."""
 
     @abstractmethod
-    async def renew(self, runtime: Runtime, reservation: str, ttl: int) -> int | None:
+    async def renew(self, runtime: Runtime, reservation: ReservationId | str, ttl: int) -> int | None:
         """Returns its new expiry, or 0 if it had ended."""
 
     @abstractmethod
-    async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None: ...
+    async def block(self, runtime: Runtime, name: Subject, key: str, length: int) -> None: ...
 
     @abstractmethod
-    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
+    async def lower_remaining(
+        self, runtime: Runtime, name: Subject, key: str, remaining: int, tier: str
+    ) -> int:
         """Returns how many units are left afterwards."""
 
     @abstractmethod
-    async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
+    async def reset(self, runtime: Runtime, name: Subject, key: str | None) -> None:
         """Forget one key, or all of them for None."""
 
     @abstractmethod
-    def counter(self, name: str, key: str, tier: str) -> Hashable:
+    def counter(self, name: Subject, key: str, tier: str) -> Hashable:
         """Equal for all charges in this process on the same counter under the same rule."""
 
     @abstractmethod
-    def limit_of(self, name: str, key: str, tier: str) -> Limit | None:
+    def limit_of(self, name: Subject, key: str, tier: str) -> Limit | None:
         """The limit that judges such a charge of a group, as far as this process knows without asking."""
 
     def serves(self, runtime: Runtime) -> bool:
         """Whether it can be called on this runtime."""
         return True
 
-    def shortcut(self, name: str) -> Shortcut | None:
+    def shortcut(self, name: Subject) -> Shortcut | None:
         """A quicker `decide` for calls without options, if this limiter has one."""
         return None
 
-
-class Admin(ABC):
-    """What an operator asks, beside an engine's decisions."""
+    # What an operator asks.
 
     @abstractmethod
     async def list_limiters(self, runtime: Runtime) -> list[LimiterInfo]: ...

@@ -10,8 +10,9 @@ from typing import ClassVar, Final, NamedTuple, Self
 
 from ratelimit._base import SECOND, Duration, WaitTimeoutError
 from ratelimit._core import TAKE, Limit, Mode, MultiResult, Ticket, Verdict
-from ratelimit._engine.calls import CallOptions, Cost, Grant
+from ratelimit._engine.calls import CallOptions, Cost, name_of
 from ratelimit._engine.engine import Engine
+from ratelimit._engine.reservation_id import Grant
 from ratelimit._engine.waiting import Ask, R, ask_once, see_off, wait
 from ratelimit._runtime import Runtime
 
@@ -52,8 +53,10 @@ class GroupCall(NamedTuple):
     engine: Engine
     costs: Sequence[Cost]
     options: CallOptions
-    labels: Sequence[str]
-    """What a result calls each cost's limiter."""
+
+    @property
+    def labels(self) -> list[str]:
+        return [name_of(limiter) for limiter, _, _ in self.costs]
 
     @property
     def interruptible(self) -> bool:
@@ -93,7 +96,7 @@ class GroupCall(NamedTuple):
                 receipt.taken = self, grant
                 return grant.verdicts
             await self.give_back(grant)  # Only this reply has told us. The take below is refused for it.
-        return await self.engine.decide_all(self.runtime, self.costs, mode, self._holding(ticket))
+        return await self.engine.decide(self.runtime, self.costs, mode, self._holding(ticket))
 
     async def reserve(self, ttl: int, ticket: Ticket | None) -> Grant:
         """It is cancelled if nobody is left to receive it."""

@@ -6,7 +6,6 @@ while its loop runs, and the foremost waiter of each other loop, and of the thre
 
 import itertools
 import math
-import secrets
 import threading
 import time
 from asyncio import AbstractEventLoop
@@ -17,7 +16,6 @@ from operator import attrgetter
 from typing import Any, Final, TypeAlias
 
 from ratelimit._base import ON_ADVANCE, SECOND
-from ratelimit._core import MAX_RUNS, Run
 from ratelimit._runtime import PerProcess, Signal
 
 MAX_RELEASED: Final = 64
@@ -60,11 +58,6 @@ class LocalLine:
         self._by_deadline: list[Waiter] = []
         self._closed_until, self._closed_to = 0.0, 0
         self.was_denied = False
-        self.name = secrets.token_hex(8)
-        self.has_runs = False
-        """Whether the store may still hold places for followers."""
-        self._grew = False
-        self._listener: Waiter | None = None
         self.cut_off = False
         """Whether the latest answer was degraded."""
         self._unit_times: dict[Hashable, float] = {}
@@ -75,31 +68,6 @@ class LocalLine:
         insort(self.by_loop.setdefault(waiter.signal.loop, []), waiter, key=_STANDING)
         if waiter.deadline < math.inf:
             insort(self._by_deadline, waiter, key=_URGENCY)
-        self._grew = True
-        if self._listener:
-            self._listener.signal.set()
-
-    def followers(self, waiter: Waiter, now: float) -> tuple[Run, ...]:
-        """Those behind it on its own loop, in runs that double in size. None until room has run short."""
-        runs: list[Run] = []
-        with self._lock:
-            if self.was_denied:
-                self._grew, self._listener, peers = False, None, self.by_loop[waiter.signal.loop]
-                end = bisect_left(peers, waiter.standing, key=_STANDING)
-                while end and len(runs) < MAX_RUNS:
-                    start = 0 if len(runs) == MAX_RUNS - 1 else max(end - 2 ** len(runs), 0)
-                    if peers[start].priority != (priority := peers[end - 1].priority):
-                        start = bisect_left(peers, (priority,), start, end, key=_STANDING)
-                    runs.append(Run(end - start, priority, peers[start].waited(now)))
-                    end = start
-        return tuple(runs)
-
-    def listen(self, first: Waiter) -> None:
-        """Wake it once there are followers that the store has not been told of."""
-        with self._lock:
-            self._listener = first
-            if self._grew and len(self.by_loop[first.signal.loop]) > 1:
-                first.signal.set()
 
     def _front(self, most: int) -> list[Waiter]:
         """The foremost waiters that can run now, in order."""
@@ -195,13 +163,11 @@ class _Lines:
             line.add(waiter)
             return line
 
-    def leave(self, place: Hashable, line: LocalLine, waiter: Waiter, room: int) -> bool:
-        """Returns whether it was the last."""
+    def leave(self, place: Hashable, line: LocalLine, waiter: Waiter, room: int) -> None:
         with self._lock:
             line.remove(waiter, room)
             if not line.by_loop and self._lines.get(place) is line:
                 del self._lines[place]
-            return not line.by_loop
 
     def everyone(self) -> list[Waiter]:
         with self._lock:

@@ -24,13 +24,13 @@ from ratelimit._core import (
     BLOCK,
     LOWER,
     MAX_RECOVERY,
-    MAX_RUNS,
     MAX_TICKET_ID_BYTES,
     MAX_USED,
     REQUIRED,
     TAKE,
     Charge,
     Group,
+    Limit,
     Mode,
     Outcome,
     RecordOp,
@@ -44,11 +44,12 @@ from ratelimit._core import (
     check_key,
     cost_of,
 )
-from ratelimit._engine.calls import MAX_REQUEST_ID_BYTES, NO_OPTIONS, BatchItem, CallOptions, Cost
-from ratelimit._engine.limiter_config import LimiterConfig
+from ratelimit._engine.calls import MAX_REQUEST_ID_BYTES, NO_OPTIONS, BatchItem, CallOptions, Cost, Subject
+from ratelimit._engine.limits import overridden
 from ratelimit._stores import Overrides
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _DAY: Final = 86_400 * SECOND
 _REPEAT_MEMORY: Final = 600 * SECOND
@@ -56,15 +57,32 @@ _REPEAT_MEMORY: Final = 600 * SECOND
 
 @dataclass(slots=True)
 class Plan(Generic[T]):
-    group: Group
-    answer: Callable[[Outcome], T]
+    """Groups for the store to decide, and how to read their outcomes."""
+
+    groups: Sequence[Group]
+    read: Callable[..., T]
+    """A plain function of the groups, their outcomes and the context."""
+    context: tuple[object, ...] = ()
+
+    def answer(self, outcomes: Sequence[Outcome]) -> T:
+        return self.read(self.groups, outcomes, *self.context)
+
+    def then(self, use: Callable[..., U], *context: object) -> "Plan[U]":
+        """The plan whose answer is `use` of this one's answer and the context."""
+        return Plan(self.groups, _used, (self, use, context))
+
+
+def _used(
+    _: object, outcomes: Sequence[Outcome], plan: Plan[T], use: Callable[..., U], context: tuple[object, ...]
+) -> U:
+    return use(plan.answer(outcomes), *context)
 
 
 @dataclass(frozen=True, slots=True)
 class Planner:
     """The limiters as one caller sees them."""
 
-    limiters: Mapping[str, LimiterConfig]
+    limiters: Mapping[str, Limit]
     overrides: Overrides
     caller: str = ""
     """Keeps one caller's request ids apart from another's."""
@@ -74,40 +92,39 @@ class Planner:
     def reaches(self, name: str) -> bool:
         return self.reach is None or name in self.reach
 
-    def limiter(self, name: str) -> LimiterConfig:
+    def limiter(self, name: Subject) -> Limit:
+        if not isinstance(name, str):
+            return name
         # Refused first, so that a caller cannot find out which other limiters exist.
-        if not self.reaches(name):
+        if self.reach is not None and name not in self.reach:
             raise AccessDeniedError(f"this token is not for the limiter {quoted(name)}")
-        if (limiter := self.limiters.get(name)) is None:
+        if (limit := self.limiters.get(name)) is None:
             raise UnknownLimiterError(f"no limiter is named {quoted(name)}")
-        return limiter
+        return limit
 
-    def in_force(self, name: str, key: str, tier: str = "") -> LimiterConfig:
+    def in_force(self, name: Subject, key: str, tier: str = "") -> Limit:
         """The key's override, or else the tier, or else the limiter itself."""
-        if (limiter := self.limiters.get(name)) is None or self.reach is not None:
-            limiter = self.limiter(name)
-        if (chosen := limiter.tiers.get(tier) if tier else limiter) is None:
-            known = f"use one of: {', '.join(limiter.tiers)}" if limiter.tiers else "it has none"
-            raise InvalidRequestError(
-                f"the limiter {quoted(limiter.limit.name)} has no tier {quoted(tier)}; {known}"
-            )
-        return (name in self.overrides.by_limiter and self.override_on(name, key)) or chosen
+        own = self.limiter(name)
+        if (chosen := own.tiers.get(tier) if tier else own) is None:
+            known = f"use one of: {', '.join(own.tiers)}" if own.tiers else "it has none"
+            raise InvalidRequestError(f"the limiter {quoted(own.name)} has no tier {quoted(tier)}; {known}")
+        return (name in self.overrides.by_limiter and self.override_on(own.name, key)) or chosen
 
-    def override_on(self, name: str, key: str) -> LimiterConfig | None:
+    def override_on(self, name: str, key: str) -> Limit | None:
         """It does not ask whether the caller may use that limiter."""
         override = self.overrides.get(name, key)
-        return override and self.limiters[name].overridden(override)
+        return override and overridden(self.limiters[name], override.limit_text, override.burst)
 
-    def charge(self, name: str, key: str, n: int, mode: Mode, tier: str, reserves: bool = False) -> Charge:
-        limit = self.in_force(name, key := check_key(key), tier).limit
+    def charge(
+        self, name: Subject, key: str, n: int, mode: Mode, tier: str, reserves: bool = False
+    ) -> Charge:
+        limit = self.in_force(name, key := check_key(key), tier)
         if limit.is_concurrency and mode is TAKE and not reserves:
             raise NeedsReservationError(
                 f"{quoted(limit.name)} limits concurrency, and a take would never give its units "
                 "back; use `reserve`"
             )
-        # Every decision passes here, so the usual cost is spared a call.
-        cost = n if type(n) is int and 0 < n < MAX_USED else cost_of(n)
-        return Charge(limit, key, cost, mode, Vote.ADVISORY if limit.shadow else REQUIRED)
+        return Charge(limit, key, cost_of(n), mode, Vote.ADVISORY if limit.shadow else REQUIRED)
 
     def charges(
         self, costs: Sequence[Cost], mode: Mode, tier: str, *, reserves: bool = False
@@ -120,8 +137,22 @@ class Planner:
             for name, key, n in costs
         ]
 
-    def decision(self, charges: Sequence[Charge], options: CallOptions) -> Group:
-        """A check or a take. `verdicts_of` reads its outcome."""
+    def decision(self, costs: Sequence[Cost], mode: Mode, options: CallOptions) -> Plan[list[Verdict]]:
+        """A check or a take of all of them or none."""
+        return Plan((self.group(self.charges(costs, mode, options.tier), options),), verdicts_of)
+
+    def batch(self, items: Iterable[BatchItem]) -> Plan[list[tuple[Verdict, Limit] | Exception]]:
+        """Checks and takes that are independent. A mistake spoils only its own item."""
+        groups: list[Group] = []
+        mistakes: list[tuple[int, Exception]] = []
+        for name, key, n, mode, options in items:
+            try:
+                groups.append(self.group((self.charge(name, key, n, mode, options.tier),), options))
+            except (RateLimitError, BadValueError) as mistake:
+                mistakes.append((len(groups) + len(mistakes), mistake.with_traceback(None)))
+        return Plan(groups, _batch_answers, (mistakes,))
+
+    def group(self, charges: Sequence[Charge], options: CallOptions) -> Group:
         if options is NO_OPTIONS:
             return Group(charges)
         takes = charges[0].mode is TAKE
@@ -145,24 +176,29 @@ class Planner:
             RecordOp.ISSUE, _digest(self.caller, request_id).hex(), proof, secret, ttl, _REPEAT_MEMORY
         )
 
-    def block(self, name: str, key: str, length: int) -> Plan[int]:
-        """Answers for how long the key is now blocked. A length of 0 changes nothing."""
-        length = length and check_length(length, "a block", 366)
-        key = check_key(key)
-        charge = Charge(self.in_force(name, key).limit, key, 0, BLOCK, block_for=length)
-        return Plan(Group([charge]), lambda outcome: carried_out(outcome).verdicts[0].wait)
+    def block(self, name: Subject, key: str, length: int) -> Plan[Verdict]:
+        """The verdict's wait is what is left of the block. A length of 0 changes nothing."""
+        length, key = length and check_length(length, "a block", 366), check_key(key)
+        return plan_one(Charge(self.in_force(name, key), key, 0, BLOCK, block_for=length))
 
-    def lower_remaining(self, name: str, key: str, remaining: int, tier: str) -> Plan[int]:
-        """Answers how many units are now left."""
-        limit = self.in_force(name, key := check_key(key), tier).limit
+    def lower_remaining(self, name: Subject, key: str, remaining: int, tier: str) -> Plan[Verdict]:
+        limit = self.in_force(name, key := check_key(key), tier)
         if limit.is_concurrency:
             raise InvalidRequestError(
                 f"{quoted(limit.name)} limits concurrency, and only reservations hold its units"
             )
         if remaining < 0:
             raise InvalidRequestError(f"remaining must be 0 or more, not {remaining}")
-        group = Group([Charge(limit, key, min(remaining, MAX_USED), LOWER)])
-        return Plan(group, lambda outcome: max(carried_out(outcome).verdicts[0].left, 0))
+        return plan_one(Charge(limit, key, min(remaining, MAX_USED), LOWER))
+
+
+def plan_one(charge: Charge) -> Plan[Verdict]:
+    """For a charge to which a failure policy's answer would be untrue."""
+    return Plan((Group((charge,)),), _true_verdict)
+
+
+def _true_verdict(_: object, outcomes: Sequence[Outcome]) -> Verdict:
+    return carried_out(outcomes[0]).verdicts[0]
 
 
 def checked_ticket(ticket: Ticket | None, *, leaves: bool = False) -> Ticket | None:
@@ -198,9 +234,9 @@ def _conflict_in(reply: RecordReply) -> InvalidRequestError | None:
     return None
 
 
-def verdicts_of(outcome: Outcome) -> list[Verdict]:
+def verdicts_of(_: object, outcomes: Sequence[Outcome]) -> list[Verdict]:
     """Raises if the request id was another call's."""
-    if outcome.record and (conflict := _conflict_in(outcome.record)):
+    if (outcome := outcomes[0]).record and (conflict := _conflict_in(outcome.record)):
         raise conflict
     return outcome.verdicts
 
@@ -212,25 +248,13 @@ def carried_out(outcome: Outcome) -> Outcome:
     return outcome
 
 
-def plan_batch(
-    planner: Planner, items: Iterable[BatchItem]
-) -> tuple[list[Group], Callable[[Iterable[Outcome]], list[Verdict | Exception]]]:
-    """A group for each check or take, and what reads their outcomes. A mistake spoils only its own item."""
-    groups: list[Group] = []
-    mistakes: list[tuple[int, Exception]] = []
-    charge, decision = planner.charge, planner.decision
-    for name, key, n, mode, options in items:
-        try:
-            groups.append(decision((charge(name, key, n, mode, options.tier),), options))
-        except (RateLimitError, BadValueError) as mistake:
-            mistakes.append((len(groups) + len(mistakes), mistake.with_traceback(None)))
-
-    def answers(outcomes: Iterable[Outcome]) -> list[Verdict | Exception]:
-        read: list[Verdict | Exception] = [
-            (outcome.record and _conflict_in(outcome.record)) or outcome.verdicts[0] for outcome in outcomes
-        ]
-        for index, mistake in mistakes:
-            read.insert(index, mistake)
-        return read
-
-    return groups, answers
+def _batch_answers(
+    groups: Sequence[Group], outcomes: Sequence[Outcome], mistakes: Sequence[tuple[int, Exception]]
+) -> list[tuple[Verdict, Limit] | Exception]:
+    answers: list[tuple[Verdict, Limit] | Exception] = [
+        (outcome.record and _conflict_in(outcome.record)) or (outcome.verdicts[0], group.charges[0].limit)
+        for group, outcome in zip(groups, outcomes, strict=True)
+    ]
+    for index, mistake in mistakes:
+        answers.insert(index, mistake)
+    return answers

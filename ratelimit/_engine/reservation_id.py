@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 from ratelimit._base import InvalidRequestError
+from ratelimit._core import Verdict
 from ratelimit._engine.calls import Cost, charge_fields, cost_in
 
 _FORMAT: Final = "r"
@@ -46,3 +47,12 @@ class ReservationId(NamedTuple):
             if written.charges and text == _text_of(data):  # Decoding skips stray characters.
                 return cls(data[:16].hex(), data[16:32], list(map(cost_in, written.charges)), written.tier)
         raise InvalidRequestError("not a reservation's id; send it just as `reserve` gave it")
+
+
+class Grant(NamedTuple):
+    """The answer to a request for a reservation."""
+
+    verdicts: Sequence[Verdict]
+    id: ReservationId | str = ""
+    """Empty if it was denied or degraded. Only that of configured limiters can be put into text and back."""
+    expires: int = 0

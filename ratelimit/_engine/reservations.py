@@ -19,7 +19,7 @@ from ratelimit._core import (
     RecordRequest,
     RecordStatus,
 )
-from ratelimit._engine.calls import CallOptions, Cost, Grant
+from ratelimit._engine.calls import CallOptions, Cost
 from ratelimit._engine.plans import (
     Plan,
     Planner,
@@ -29,7 +29,7 @@ from ratelimit._engine.plans import (
     proof_of,
     verdicts_of,
 )
-from ratelimit._engine.reservation_id import ReservationId
+from ratelimit._engine.reservation_id import Grant, ReservationId
 
 DEFAULT_TTL: Final = 60 * SECOND
 
@@ -38,19 +38,24 @@ def plan_reserve(planner: Planner, costs: Sequence[Cost], ttl: int, options: Cal
     charges = planner.charges(costs, TAKE, options.tier, reserves=True)
     request = planner.new_record(charges, options.tier, options.request_id, check_length(ttl, "a ttl", 1))
 
-    def answer(outcome: Outcome) -> Grant:
-        verdicts = verdicts_of(outcome)
-        if not (outcome.admitted and outcome.record) or outcome.error:
-            return Grant(verdicts)
-        sealed = [(name, charge.key, n) for (name, _, n), charge in zip(costs, charges, strict=True)]
-        reservation = ReservationId(request.name, outcome.record.secret, sealed, options.tier)
-        # A repeat may find that the reservation has ended.
-        return Grant(verdicts, str(reservation), outcome.record.open_until or outcome.at)
-
-    return Plan(Group(charges, request, checked_ticket(options.ticket)), answer)
+    sealed = [(name, charge.key, n) for (name, _, n), charge in zip(costs, charges, strict=True)]
+    draft = ReservationId(request.name, request.secret, sealed, options.tier)
+    return Plan((Group(charges, request, checked_ticket(options.ticket)),), _grant, (draft,))
 
 
-def plan_settle(planner: Planner, reservation: str, costs: Mapping[int, int] | None) -> Plan[bool]:
+def _grant(groups: Sequence[Group], outcomes: Sequence[Outcome], draft: ReservationId) -> Grant:
+    (outcome,), verdicts = outcomes, verdicts_of(groups, outcomes)
+    if not (outcome.admitted and outcome.record) or outcome.error:
+        return Grant(verdicts)
+    # A repeat gets the first request's secret, and may find that the reservation has ended.
+    return Grant(
+        verdicts, draft._replace(secret=outcome.record.secret), outcome.record.open_until or outcome.at
+    )
+
+
+def plan_settle(
+    planner: Planner, reservation: ReservationId | str, costs: Mapping[int, int] | None
+) -> Plan[bool]:
     """As `Engine.settle`."""
     group = _reserved(planner, reservation, RecordOp.REDEEM)
     size = len(group.charges)
@@ -63,17 +68,19 @@ def plan_settle(planner: Planner, reservation: str, costs: Mapping[int, int] | N
         _correction(charge, 0 if costs is None else costs.get(index, charge.n))
         for index, charge in enumerate(group.charges)
     ]
-    return Plan(group, lambda outcome: _if_done(outcome) is not None)
+    return Plan((group,), _if_done).then(bool)
 
 
-def plan_renew(planner: Planner, reservation: str, ttl: int) -> Plan[int]:
+def plan_renew(planner: Planner, reservation: ReservationId | str, ttl: int) -> Plan[int]:
     """As `Engine.renew`."""
     group = _reserved(planner, reservation, RecordOp.RENEW, check_length(ttl, "a ttl", 1))
-    return Plan(group, lambda outcome: reply.open_until if (reply := _if_done(outcome)) else 0)
+    return Plan((group,), _if_done).then(_open_until)
 
 
-def _reserved(planner: Planner, reservation: str, op: RecordOp, ttl: int = 0) -> Group:
-    name, secret, costs, tier = ReservationId.parse(reservation)
+def _reserved(planner: Planner, reservation: ReservationId | str, op: RecordOp, ttl: int = 0) -> Group:
+    name, secret, costs, tier = (
+        ReservationId.parse(reservation) if isinstance(reservation, str) else reservation
+    )
     charges = planner.charges(costs, LOOK, tier)
     # The proof covers the keys as the id has them, and an id of format 1 has them unsealed.
     proven = [replace(charge, key=key) for charge, (_, key, _) in zip(charges, costs, strict=True)]
@@ -85,6 +92,10 @@ def _correction(charge: Charge, cost: int) -> Charge:
     return replace(charge, n=abs(excess), mode=FORCE if excess > 0 else REFUND if excess else LOOK)
 
 
-def _if_done(outcome: Outcome) -> RecordReply | None:
-    reply = carried_out(outcome).record
+def _open_until(reply: RecordReply | None) -> int:
+    return reply.open_until if reply else 0
+
+
+def _if_done(_: object, outcomes: Sequence[Outcome]) -> RecordReply | None:
+    reply = carried_out(outcomes[0]).record
     return reply if reply and reply.status is RecordStatus.DONE else None

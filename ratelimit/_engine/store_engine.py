@@ -1,178 +1,210 @@
-"""The engine over a store."""
+"""The engine over a store: that of library limiters, of routes, of an embedded client and of a server."""
 
+import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Final, TypeVar, cast
+from typing import Any, Final, Self, TypeAlias, TypeVar, cast
 
-from ratelimit._base import BadValueError, RateLimitError, StoreError
-from ratelimit._core import LOOK, Group, Limit, Mode, Outcome, Result, Verdict, result_of
-from ratelimit._engine.calls import BatchItem, CallOptions, Cost, Grant
+from ratelimit._base import RateLimitError, StoreError
+from ratelimit._core import Charge, Decision, Group, Limit, Mode, Outcome, Result, Verdict, result_of
+from ratelimit._engine import admin
+from ratelimit._engine.calls import (
+    BatchItem,
+    CallOptions,
+    Cost,
+    Explanation,
+    Inspection,
+    LimiterInfo,
+    Override,
+    Subject,
+    TopKey,
+)
 from ratelimit._engine.engine import Engine
-from ratelimit._engine.limiter_config import LimiterConfig
-from ratelimit._engine.observers import Observers
-from ratelimit._engine.plans import Plan, Planner, plan_batch, verdicts_of
+from ratelimit._engine.plans import Plan, Planner
+from ratelimit._engine.reservation_id import Grant, ReservationId
 from ratelimit._engine.reservations import plan_renew, plan_reserve, plan_settle
-from ratelimit._runtime import Runtime
-from ratelimit._stores import Backend, MemoryBackend, Overrides, Shortcut, Store, backend_of, decide_across
+from ratelimit._engine.top import TopQuery, read_traffic, top_keys
+from ratelimit._engine.why import explain
+from ratelimit._runtime import ASYNCIO, Runtime, run_sync
+from ratelimit._stores import Entry, Shortcut, Store, backend_of, shared_out
 
 T = TypeVar("T")
 
+Observer: TypeAlias = Callable[[Sequence[Decision], Sequence[Outcome]], None]
+"""Sees every decision and every outcome, before the denials of shadow limiters are excused."""
+
 _OVERRIDE_AGE: Final = 0.5
 """Seconds after which a call first asks the store what has become of the overrides."""
-
-_NO_OVERRIDES: Final = Overrides(time.time_ns)
 
 
 class StoreEngine(Engine):
     def __init__(
         self,
         store: Store,
-        limiters: Mapping[str, LimiterConfig],
+        limiters: Mapping[str, Limit] | None = None,
         *,
-        with_overrides: bool,
         top_keys: bool = False,
+        observer: Observer | None = None,
     ) -> None:
-        """The library's own limiters have their rule in code, and so go without overrides."""
-        self._store, self._with_overrides = store, with_overrides
-        self.backend = backend_of(store)
+        """An owner that observes it has tasks of its own, to `follow_overrides` and to share the history."""
+        self.store, self.backend = store, backend_of(store)
         self.suspends = self.backend.queue is not None
-        self.planner = Planner(limiters, self.backend.overrides if with_overrides else _NO_OVERRIDES)
-        self.history = self.backend.history if top_keys else None
-        self.observers = Observers(self.history)
-        self.observers.expect(limiters)
-        self._overrides_due = 0.0
+        self.planner = Planner(limiters or {}, self.backend.overrides)
+        self.history, self._observer = self.backend.history if top_keys else None, observer
+        self._overrides_due = 0.0 if limiters and not observer else math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        build = partial(StoreEngine, with_overrides=self._with_overrides, top_keys=self.history is not None)
-        return build, (self._store, self.planner.limiters)
+        return partial(StoreEngine, top_keys=self.history is not None), (self.store, self.planner.limiters)
 
-    async def catch_up(self, runtime: Runtime) -> None:
-        """Keep the overrides fresh with no background task. While the store is away, the known ones stay."""
-        if self._with_overrides and (now := time.monotonic()) >= self._overrides_due:
-            try:
-                await self.planner.overrides.refresh(runtime, _OVERRIDE_AGE / 2)
-            except StoreError as error:
-                self.backend.report(StoreError(f"cannot follow changes to overrides: {error}"))
+    def seen_by(self, limiters: Mapping[str, Limit], caller: str, reach: Collection[str] | None) -> Self:
+        """The same engine, as one of a server's callers may use it."""
+        engine = object.__new__(type(self))
+        vars(engine).update(vars(self), planner=Planner(limiters, self.backend.overrides, caller, reach))
+        return engine
+
+    async def run(self, runtime: Runtime, plan: Plan[T], deadline: float = math.inf) -> T:
+        """The deadline is by `time.monotonic`."""
+        outcomes = await self.backend.decide(runtime, plan.groups, deadline) if plan.groups else []
+        self.conclude(plan.groups, outcomes)
+        return plan.answer(outcomes)
+
+    def submit(self, entries: Sequence[Entry]) -> None:
+        """`run`, for calls on the event loop that have no task. Their one callback must `conclude` them."""
+        if self.backend.queue:
+            return self.backend.queue.get().submit(entries)
+        try:
+            outcomes = run_sync(
+                self.backend.decide(ASYNCIO, [one for entry in entries for one in entry.groups])
+            )
+        except Exception as error:
+            return entries[0].on_answers([(entry, error) for entry in entries])
+        return entries[0].on_answers(shared_out(entries, outcomes))
+
+    def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
+        """Tell the history and the observer, and then excuse what shadow limiters denied."""
+        decisions: list[Decision] = []
+        for group, outcome in zip(groups, outcomes, strict=True):
+            decides = not (group.record and group.record.amends)
+            for index, (charge, verdict) in enumerate(zip(group.charges, outcome.verdicts, strict=True)):
+                if decides and charge.mode.is_decision:
+                    decisions.append((charge, verdict, outcome))
+                if charge.limit.shadow:
+                    outcome.verdicts[index] = _excused(charge, verdict)
+        if self.history:
+            self.history.observe(decisions)
+        if self._observer:
+            self._observer(decisions, outcomes)
+        elif self.history:
+            self.history.share_soon()
+
+    async def follow_overrides(self, runtime: Runtime, max_age: float = 0) -> None:
+        try:
+            await self.planner.overrides.refresh(runtime, max_age)
+        except StoreError as error:
+            self.backend.report(
+                StoreError(f"cannot follow changes to overrides, so the known ones stay: {error}")
+            )
+
+    async def _planner(self, runtime: Runtime) -> Planner:
+        """With overrides that are fresh enough. This needs no background task."""
+        if (now := time.monotonic()) >= self._overrides_due:
+            await self.follow_overrides(runtime, _OVERRIDE_AGE / 2)
             self._overrides_due = now + _OVERRIDE_AGE
+        return self.planner
+
+    async def decide(
+        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
+    ) -> list[Verdict]:
+        return await self.run(runtime, (await self._planner(runtime)).decision(costs, mode, options))
+
+    async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
+        return [
+            result_of(answer[0], (answer[1].name,))
+            if isinstance(answer, tuple)
+            else cast("RateLimitError", answer)
+            for answer in await self.run(runtime, (await self._planner(runtime)).batch(items))
+        ]
+
+    async def reserve(self, runtime: Runtime, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Grant:
+        return await self.run(runtime, plan_reserve(await self._planner(runtime), costs, ttl, options))
+
+    async def settle(
+        self, runtime: Runtime, reservation: ReservationId | str, costs: Mapping[int, int] | None
+    ) -> bool | None:
+        with suppress(StoreError):
+            return await self.run(runtime, plan_settle(await self._planner(runtime), reservation, costs))
+        return None
+
+    async def renew(self, runtime: Runtime, reservation: ReservationId | str, ttl: int) -> int | None:
+        with suppress(StoreError):
+            return await self.run(runtime, plan_renew(await self._planner(runtime), reservation, ttl))
+        return None
+
+    async def block(self, runtime: Runtime, name: Subject, key: str, length: int) -> None:
+        await self.run(runtime, (await self._planner(runtime)).block(name, key, length))
+
+    async def lower_remaining(
+        self, runtime: Runtime, name: Subject, key: str, remaining: int, tier: str
+    ) -> int:
+        plan = (await self._planner(runtime)).lower_remaining(name, key, remaining, tier)
+        return max((await self.run(runtime, plan)).left, 0)
+
+    async def reset(self, runtime: Runtime, name: Subject, key: str | None) -> None:
+        await self.backend.reset(runtime, self.planner.limiter(name), key)
 
     def serves(self, runtime: Runtime) -> bool:
         return self.backend.serves(runtime)
 
-    def _home(self, limit: Limit) -> Backend:
-        return self.backend
+    def counter(self, name: Subject, key: str, tier: str) -> Hashable:
+        limit = self.planner.limiter(name)
+        return self.backend.home_of(limit), limit.key_prefix, key, tier
 
-    async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
-        self.observers.conclude(groups, outcomes := await self.backend.decide(runtime, groups))
-        if self.history:
-            self.history.share_soon()
-        return outcomes
+    def limit_of(self, name: Subject, key: str, tier: str) -> Limit:
+        return self.planner.in_force(name, key, tier if self.planner.limiter(name).tiers else "")
 
-    async def carry_out(self, runtime: Runtime, make: Callable[..., Plan[T]], *arguments: object) -> T:
-        """Run the plan that `make` gives for this engine's planner and those arguments."""
-        await self.catch_up(runtime)
-        plan = make(self.planner, *arguments)
-        return plan.answer((await self._run(runtime, (plan.group,)))[0])
+    def shortcut(self, name: Subject) -> Shortcut | None:
+        return self.backend.shortcut(name) if isinstance(name, Limit) else None
 
-    async def decide(
-        self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
-    ) -> Result:
-        if self._with_overrides:
-            await self.catch_up(runtime)
-        charge = self.planner.charge(name, key, n, mode, options.tier)
-        (outcome,) = await self._run(runtime, (self.planner.decision((charge,), options),))
-        return result_of(verdicts_of(outcome)[0], (charge.limit.name,))
-
-    async def decide_all(
-        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
-    ) -> list[Verdict]:
-        await self.catch_up(runtime)
-        charges = self.planner.charges(costs, mode, options.tier)
-        group = self.planner.decision(charges, options)
-        return verdicts_of((await self._run(runtime, (group,)))[0])
-
-    async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
-        await self.catch_up(runtime)
-        groups, answers = plan_batch(self.planner, items)
+    async def list_limiters(self, runtime: Runtime) -> list[LimiterInfo]:
         return [
-            result_of(answer, (name,)) if isinstance(answer, Verdict) else cast("RateLimitError", answer)
-            for answer, (name, *_) in zip(
-                answers(await self._run(runtime, groups) if groups else ()), items, strict=True
+            LimiterInfo(
+                name=name,
+                algorithm=limit.rule.name,
+                limit=limit.text,
+                fail=limit.fail,
+                shadow=limit.shadow,
+                tiers={tier: limit.tiers[tier].text for tier in sorted(limit.tiers)},
             )
+            for name, limit in self.planner.limiters.items()
         ]
 
-    async def reserve(self, runtime: Runtime, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Grant:
-        return await self.carry_out(runtime, plan_reserve, costs, ttl, options)
+    async def inspect(self, runtime: Runtime, name: str, key: str, tier: str) -> Inspection:
+        return (
+            await self.run(runtime, admin.plan_inspect(await self._planner(runtime), name, key, tier))
+        ).inspection()
 
-    async def settle(
-        self, runtime: Runtime, reservation: str, costs: Mapping[int, int] | None
-    ) -> bool | None:
-        with suppress(StoreError):
-            return await self.carry_out(runtime, plan_settle, reservation, costs)
-        return None
+    async def set_override(
+        self, runtime: Runtime, name: str, key: str, limit: str, burst: int | None, ttl: int | None
+    ) -> Override:
+        return (await admin.set_override(self.planner, runtime, name, key, limit, burst, ttl)).override
 
-    async def renew(self, runtime: Runtime, reservation: str, ttl: int) -> int | None:
-        with suppress(StoreError):
-            return await self.carry_out(runtime, plan_renew, reservation, ttl)
-        return None
+    async def clear_override(self, runtime: Runtime, name: str, key: str) -> bool:
+        return await admin.clear_override(await self._planner(runtime), runtime, name, key)
 
-    async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None:
-        await self.carry_out(runtime, Planner.block, name, key, length)
+    async def list_overrides(self, runtime: Runtime, name: str | None) -> list[Override]:
+        return [report.override for report in await admin.list_overrides(self.planner, runtime, name)]
 
-    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
-        return await self.carry_out(runtime, Planner.lower_remaining, name, key, remaining, tier)
+    async def top(self, runtime: Runtime, query: TopQuery) -> list[TopKey]:
+        return top_keys(await read_traffic(self.planner, self.history, runtime, query), query)
 
-    async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
-        limit = self.planner.limiter(name).limit
-        await self._home(limit).reset(runtime, limit, key)
-
-    def counter(self, name: str, key: str, tier: str) -> Hashable:
-        limit = self.planner.limiter(name).limit
-        return self._home(limit), limit.key_prefix, key, tier
-
-    def limit_of(self, name: str, key: str, tier: str) -> Limit:
-        return self.planner.in_force(name, key, tier if self.planner.limiter(name).tiers else "").limit
-
-    def shortcut(self, name: str) -> Shortcut | None:
-        if self._with_overrides:
-            return None
-        limit = self.planner.limiter(name).limit
-        return self._home(limit).shortcut(limit)
+    async def why(self, runtime: Runtime, text: str) -> list[Explanation]:
+        return await explain(await self._planner(runtime), self.backend, self.history, runtime, text)
 
 
-class SpanningEngine(StoreEngine):
-    """Over limiters that each have a memory store of their own."""
-
-    def __init__(self, stores: Mapping[Limit, Store], limiters: Mapping[str, LimiterConfig]) -> None:
-        super().__init__(next(iter(stores.values())), limiters, with_overrides=False)
-        self._stores = stores
-
-    def _home(self, limit: Limit) -> MemoryBackend:
-        return cast("MemoryBackend", backend_of(self._stores[limit]))
-
-    async def _run(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
-        (group,) = groups
-        charges, record = group.charges, group.record
-        homes = [self._home(charge.limit) for charge in charges]
-        if record is None:
-            return [decide_across(homes, charges)]
-        if record.memory:
-            raise BadValueError(
-                "a request_id needs all limiters of the group in one store; give them one store="
-            )
-        # Each charge is a reservation in its own store. While all are locked, what fits goes on fitting.
-        with ExitStack() as locks:
-            for home in sorted(set(homes), key=lambda home: id(home.lock)):
-                locks.enter_context(home.lock)
-            if not record.amends:
-                looked = decide_across(homes, [replace(charge, mode=LOOK) for charge in charges])
-                if not looked.admitted:
-                    return [looked]
-            parts = [
-                home.decide_now([Group([charge], replace(record, name=f"{record.name}/{index}"))])[0]
-                for index, (home, charge) in enumerate(zip(homes, charges, strict=True))
-            ]
-        worst = min(parts, key=lambda part: (part.admitted, part.error is None))
-        return [replace(worst, verdicts=[part.verdicts[0] for part in parts])]
+def _excused(charge: Charge, verdict: Verdict) -> Verdict:
+    if verdict.allowed or charge.mode.is_about_block:
+        return verdict
+    failure = verdict.failure and verdict.failure._replace(closed=False)
+    return verdict._replace(allowed=True, wait=0, reason=None, failure=failure)

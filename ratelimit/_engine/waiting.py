@@ -1,8 +1,8 @@
 """Wait, for every limiter: ask, sleep for `retry_after`, and ask again.
 
 Waiters go by priority and then by arrival. They stand in two lines. In `local_line.py` stand those of this
-process, and only the first of them asks. Its calls carry a ticket, which holds its place and those of its
-followers among other processes, in the store's own line.
+process, and only the first of them asks. Its calls carry a ticket, which holds its place among other
+processes, in the store's own line.
 
 A line that the store has denied knows that room is short. In an outage it goes on at its limit's pace: a
 waiter holds what the failure policy admitted until its time has come.
@@ -39,7 +39,6 @@ UnitTimes: TypeAlias = Callable[[], Sequence[float]]
 
 _CANCEL_POLL: Final = 0.02  # A thread cannot sleep on two events at once.
 _WATCH_INTERVAL: Final = 0.1
-_NEWS_INTERVAL: Final = 0.05  # The store is told of new followers no more often.
 _PARTING_PATIENCE: Final = 0.1
 _MAX_PRIORITY: Final = 2**31 - 1
 
@@ -59,17 +58,13 @@ def _earliest_room(denial: Result) -> float:
     return time.monotonic() + denial.retry_after if denial.reason in ("limit", "blocked") else 0.0
 
 
-async def _quietly(work: Awaitable[object]) -> None:
-    with suppress(Exception):  # Nobody is left to tell, and the client may have been closed.
-        await work
-
-
 async def see_off(runtime: Runtime, work: Awaitable[object]) -> None:
     """Tidy up for a waiter that has given up. It stays only for a store that answers promptly."""
     done = runtime.signal()
 
     async def run() -> None:
-        await _quietly(work)
+        with suppress(Exception):  # Nobody is left to tell, and the client may have been closed.
+            await work
         done.set()
 
     runtime.spawn(run())
@@ -117,13 +112,7 @@ class _Wait(Generic[R]):
     async def _take(self, now: float) -> R:
         waiter, line = self._waiter, self._line
         waiter.released, self._holds_ticket = False, True
-        followers, line.has_runs = line.followers(waiter, now), False
-        ticket = self._ticket._replace(waited=waiter.waited(now), local_line=line.name, followers=followers)
-        try:
-            answer = await self._ask(TAKE, ticket)
-        finally:
-            if followers:  # This call may have reached the store after a later one.
-                line.has_runs = True
+        answer = await self._ask(TAKE, self._ticket._replace(waited=waiter.waited(now)))
         self._holds_ticket = not answer and not answer.degraded and answer.retry_after > 0
         self._call_time, line.cut_off = time.monotonic() - now, answer.degraded
         if self._holds_ticket:
@@ -182,10 +171,7 @@ class _Wait(Generic[R]):
                 self._check_deadline(earliest_room := _earliest_room(answer))
                 if first:
                     line.close(waiter, earliest_room)
-                    await self._sleep(min(answer.retry_after, _NEWS_INTERVAL))
-                    if (rest := min(answer.retry_after, LONGEST_SLEEP / SECOND) - _NEWS_INTERVAL) > 0:
-                        line.listen(waiter)
-                        await self._sleep(rest)
+                    await self._sleep(min(answer.retry_after, LONGEST_SLEEP / SECOND))
             else:
                 if line.closed_until(waiter) > waiter.deadline:
                     await self._look()
@@ -194,18 +180,10 @@ class _Wait(Generic[R]):
                 await self._sleep_behind()
             now = time.monotonic()
 
-    async def _hand_in(self, ticket: Ticket) -> None:
-        """The store would drop it soon anyway. This lets those behind go on at once."""
-        await self._ask(LOOK, ticket)
-
     async def hand_in_ticket(self) -> None:
-        """So that the caller's next call does not find this ticket ahead."""
+        """The store would drop it soon anyway. This lets those behind go on at once."""
         if self._holds_ticket:
-            await see_off(self._runtime, self._hand_in(self._ticket))
-
-    def hand_in_runs(self) -> None:
-        if self._line.has_runs:
-            self._runtime.spawn(_quietly(self._hand_in(self._ticket._replace(local_line=self._line.name))))
+            await see_off(self._runtime, self._ask(LOOK, self._ticket))
 
 
 async def wait(
@@ -223,18 +201,16 @@ async def wait(
     patience = math.inf if timeout in (None, math.inf) else microseconds(timeout, "timeout") / SECOND
     waiter = Waiter(costs, check_priority(priority), time.monotonic() + patience, runtime.signal())
     line = (lines := LINES.get()).join(place := frozenset(counter for counter, _ in costs), waiter)
-    waiting, room, can_call = _Wait(runtime, ask, unit_times, waiter, line, cancel), 0, False
+    waiting, room = _Wait(runtime, ask, unit_times, waiter, line, cancel), 0
     try:
         answer = await waiting.run()
-        room, can_call = waiting.room_after(answer), True
+        room = waiting.room_after(answer)
         return answer
     except (WaitTimeoutError, WaitCancelledError, asyncio.CancelledError):
         await waiting.hand_in_ticket()
-        can_call = True
         raise
     finally:
-        if lines.leave(place, line, waiter, room) and can_call:
-            waiting.hand_in_runs()
+        lines.leave(place, line, waiter, room)
 
 
 async def ask_once(ask: Ask[R], priority: int) -> R:

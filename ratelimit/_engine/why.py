@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND, key_from_text, key_text, moment
-from ratelimit._core import INSPECT, LOOK, MAX_LIMIT, SHADOW, Charge, Denial, Group, Verdict, check_key
+from ratelimit._core import INSPECT, LOOK, MAX_LIMIT, SHADOW, Charge, Denial, Group, Limit, Verdict, check_key
 from ratelimit._engine.calls import Explanation
-from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._engine.plans import Planner, carried_out
 from ratelimit._engine.search import Search
 from ratelimit._engine.top import DEFAULT_SIZE, TopQuery, read_traffic, top_keys
@@ -33,7 +32,7 @@ _BECAUSE: Final = {
 
 
 class _State(NamedTuple):
-    in_force: LimiterConfig
+    in_force: Limit
     usage: Verdict
     next_call: Verdict
 
@@ -82,14 +81,14 @@ async def _state(
 ) -> _State:
     """A tier is named by each call, so that of the last denial is the best guess."""
     tier = last.tier if last and last.tier in planner.limiters[name].tiers else ""
-    limit = (in_force := planner.in_force(name, key, tier)).limit
+    limit = planner.in_force(name, key, tier)
     groups = [Group([Charge(limit, key, 0, INSPECT)]), Group([Charge(limit, key, 1, LOOK)])]
-    return _State(in_force, *(carried_out(one).verdicts[0] for one in await backend.decide(runtime, groups)))
+    return _State(limit, *(carried_out(one).verdicts[0] for one in await backend.decide(runtime, groups)))
 
 
 def _is_denied(state: _State | None, last: Denial | None, now: int) -> bool:
     if state:
-        return not (state.next_call.allowed or state.in_force.limit.shadow)
+        return not (state.next_call.allowed or state.in_force.shadow)
     return last is not None and last.reason != SHADOW and now < last.at + last.wait
 
 
@@ -118,11 +117,11 @@ def _present(planner: Planner, name: str, key: str, state: _State, last: Denial 
     if planner.override_on(name, key) and (override := planner.overrides.get(name, key)):
         end = moment(override.expires / SECOND) if override.expires else "cleared"
         source = f"an override that lasts until {end}"
-    elif in_force.limit.tier:
-        source = f"the tier {in_force.limit.tier}, which its last denied call named"
+    elif in_force.tier:
+        source = f"the tier {in_force.tier}, which its last denied call named"
     else:
         source = "the limiter itself" + (", unless a call names a tier" if in_force.tiers else "")
-    yield f"Its limit is {in_force.text} ({in_force.limit.rule.name}), from {source}."
+    yield f"Its limit is {in_force.text} ({in_force.rule.name}), from {source}."
     used = f"It has used {usage.limit - usage.left:,}"
     if usage.wait:
         yield f"It is blocked, and its next call fits in {_span(next_call.wait or usage.wait)}."
@@ -137,7 +136,7 @@ def _present(planner: Planner, name: str, key: str, state: _State, last: Denial 
     # A denial's cost is not on record, so the override that is offered may still be too low for it.
     if last and last.reason == "never" and 0 < usage.limit <= last.capacity:
         yield f"A call that costs more than {usage.limit:,} never fits, so an override must cover its cost."
-    if in_force.limit.shadow:
+    if in_force.shadow:
         yield "The limiter is in shadow, so it denies nothing."
 
 
@@ -158,7 +157,7 @@ def _remedies(name: str, key: str, state: _State, last: Denial | None) -> Iterat
     if next_call.allowed and last is None:
         return
     subject = shlex.join(["--"] * name.startswith("-") + [name] + [key_text(key)] * bool(key))
-    if usage.wait or not (next_call.allowed or in_force.limit.is_concurrency or next_call.reason == "never"):
+    if usage.wait or not (next_call.allowed or in_force.is_concurrency or next_call.reason == "never"):
         yield f"ratelimit reset {subject}"
     if not usage.limit:
         yield f"ratelimit override set --ttl 1h {subject} unlimited"

@@ -8,18 +8,11 @@ from ratelimit._limiters.access import (
     policies_of,
     reserve_members,
 )
-from ratelimit._limiters.client import AsyncClientMethods, ClientMethods, ClientPolicy, SyncClientMethods
+from ratelimit._limiters.client import AsyncRateLimitClient, ClientMethods, ClientPolicy, RateLimitClient
 from ratelimit._limiters.constructors import LocalLimiter
 from ratelimit._limiters.embedded import EmbeddedClient
-from ratelimit._limiters.groups import check_all, take_all, wait_all
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle, Keyed, LimiterMethods, Single
-from ratelimit._limiters.protocols import (
-    KeyedLimiter,
-    KeyedResultLimiter,
-    Limiter,
-    RateLimitClient,
-    ResultLimiter,
-)
+from ratelimit._limiters.protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit._limiters.reservation import AsyncReservation, Reservation
 from ratelimit._limiters.sync import (
     FixedWindow,
@@ -34,14 +27,17 @@ from ratelimit._limiters.sync import (
     SlidingWindow,
     SlidingWindowCounter,
     TokenBucket,
+    check_all,
+    take_all,
+    wait_all,
 )
 
 __all__ = [
-    "AsyncClientMethods", "AsyncKeyed", "AsyncReservation", "AsyncSingle", "ClientMethods", "ClientPolicy",
+    "AsyncKeyed", "AsyncRateLimitClient", "AsyncReservation", "AsyncSingle", "ClientMethods", "ClientPolicy",
     "EmbeddedClient", "FixedWindow", "Keyed", "KeyedFixedWindow", "KeyedLeakyBucket", "KeyedLimiter",
     "KeyedMulti", "KeyedResultLimiter", "KeyedSlidingWindow", "KeyedSlidingWindowCounter", "KeyedTokenBucket",
     "LeakyBucket", "Limiter", "LimiterMethods", "LocalLimiter", "Multi", "RateLimitClient", "Reservation",
-    "ResultLimiter", "Single", "SlidingWindow", "SlidingWindowCounter", "SyncClientMethods", "TokenBucket",
-    "call_on", "can_reserve", "check_all", "is_keyed", "members_of", "policies_of", "reserve_members",
-    "take_all", "wait_all",
+    "ResultLimiter", "Single", "SlidingWindow", "SlidingWindowCounter", "TokenBucket", "call_on",
+    "can_reserve", "check_all", "is_keyed", "members_of", "policies_of", "reserve_members", "take_all",
+    "wait_all",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ratelimit._base import Duration
 from ratelimit._core import SHARED_KEY
-from ratelimit._engine import GroupCall, SpanningEngine
+from ratelimit._engine import GroupCall, name_of
 from ratelimit._limiters.constructors import LocalLimiter
 from ratelimit._limiters.methods import AsyncKeyed, Keyed, LimiterMethods
 from ratelimit._limiters.reservation import AsyncReservation, Reservation
@@ -15,7 +15,7 @@ def is_keyed(limiter: LimiterMethods) -> bool:
 
 
 def can_reserve(limiter: LimiterMethods) -> bool:
-    return not isinstance(limiter._engine, SpanningEngine)
+    return True
 
 
 def call_on(limiter: LimiterMethods, key: str, n: int, tier: str | None) -> GroupCall:
@@ -28,9 +28,9 @@ def call_on(limiter: LimiterMethods, key: str, n: int, tier: str | None) -> Grou
 
 def policies_of(limiter: LimiterMethods) -> list[tuple[str, int]]:
     """The name of each of its limits, and its refill time, which only a limiter built in code knows."""
-    if isinstance(limiter, LocalLimiter):
-        return [(part.limit.name, part.limit.rule.refill_time) for part in limiter._parts]
-    return [(member.label, 0) for member in limiter._members]
+    return [
+        (name_of(one), 0 if isinstance(one, str) else one.rule.refill_time) for _, one, _ in limiter._members
+    ]
 
 
 def members_of(limiter: LimiterMethods) -> list[tuple[str, Keyed | AsyncKeyed]]:
@@ -39,7 +39,7 @@ def members_of(limiter: LimiterMethods) -> list[tuple[str, Keyed | AsyncKeyed]]:
     for member in limiter._members:
         alone = Keyed() if limiter._runtime.blocking else AsyncKeyed()
         alone._attach(limiter._engine, [member], limiter._options)
-        members.append((member.label, alone))
+        members.append((name_of(member.limiter), alone))
     return members
 
 
@@ -55,6 +55,6 @@ async def reserve_members(
 ) -> Reservation | AsyncReservation:
     """`reserve` on the client that made `limiter`, with the limiter's own failure policy."""
     charges, options = [(name, key, n) for name, n in costs.items()], limiter._options.changed(tier)
-    call = GroupCall(limiter._runtime, limiter._engine, charges, options, list(costs))
+    call = GroupCall(limiter._runtime, limiter._engine, charges, options)
     kind = Reservation if call.runtime.blocking else AsyncReservation
     return await kind._make(call, ttl, wait, priority)

@@ -1,9 +1,13 @@
 """The limiters for asyncio: each is a constructor and a set of methods."""
 
+from ratelimit._base import Duration
+from ratelimit._core import LOOK, TAKE, MultiResult
 from ratelimit._limiters import constructors as build
-from ratelimit._limiters.client import AsyncClientMethods
+from ratelimit._limiters.client import AsyncRateLimitClient
+from ratelimit._limiters.constructors import Charges, group_call
 from ratelimit._limiters.embedded import Embedded
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
+from ratelimit._runtime import ASYNCIO
 
 
 class TokenBucket(build.TokenBucketInit, AsyncSingle):
@@ -54,5 +58,20 @@ class KeyedMulti(build.MultiInit, AsyncKeyed):
     """`ratelimit.KeyedMulti` with coroutines."""
 
 
-class EmbeddedClient(Embedded, AsyncClientMethods):
+class EmbeddedClient(Embedded, AsyncRateLimitClient):
     """`ratelimit.EmbeddedClient` with coroutines."""
+
+
+async def take_all(charges: Charges) -> MultiResult:
+    """`ratelimit.take_all` as a coroutine."""
+    return await group_call(ASYNCIO, charges).decide(TAKE)
+
+
+async def check_all(charges: Charges) -> MultiResult:
+    """`ratelimit.check_all` as a coroutine."""
+    return await group_call(ASYNCIO, charges).decide(LOOK)
+
+
+async def wait_all(charges: Charges, *, timeout: Duration | None = None, priority: int = 0) -> MultiResult:
+    """`ratelimit.wait_all` as a coroutine."""
+    return await group_call(ASYNCIO, charges).wait(timeout, priority)

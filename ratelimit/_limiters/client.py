@@ -21,7 +21,6 @@ from ratelimit._core import (
 from ratelimit._engine import (
     MAX_BATCH_ITEMS,
     NO_OPTIONS,
-    Admin,
     BatchItem,
     Check,
     Engine,
@@ -71,13 +70,12 @@ def _checked_names(names: Sequence[str]) -> list[str]:
 class ClientMethods(ABC):
     _runtime: ClassVar[Runtime]
     _engine: Engine
-    _admin: Admin
 
     @abstractmethod
     async def _close(self) -> None: ...
 
     def _handle(self, limiter: S, names: Sequence[str], fail: ClientPolicy | None) -> S:
-        members = [Member(name, name) for name in _checked_names(names)]
+        members = [Member(self._engine, name) for name in _checked_names(names)]
         limiter._attach(self._engine, members, NO_OPTIONS if fail is None else NO_OPTIONS.changed(fail=fail))
         return limiter
 
@@ -85,8 +83,8 @@ class ClientMethods(ABC):
         if unknown := options.keys() - GroupOptions.__optional_keys__:
             raise TypeError(f"ratelimit: unexpected keyword argument {min(unknown)!r}")
         costs = list(map(read_charge, charges))
-        names = _checked_names([name for name, _, _ in costs])
-        return GroupCall(self._runtime, self._engine, costs, NO_OPTIONS.changed(**options), names)
+        _checked_names([name for name, _, _ in costs])
+        return GroupCall(self._runtime, self._engine, costs, NO_OPTIONS.changed(**options))
 
     async def _batch(
         self, calls: Iterable[Check | Take], fail: ClientPolicy | None, return_errors: bool
@@ -112,7 +110,7 @@ class ClientMethods(ABC):
         if burst is not None and not 0 < check_n(burst) <= MAX_LIMIT:
             raise BadValueError(f"burst must be positive and at most 10^12, not {burst}")
         length = None if ttl is None else positive_microseconds(ttl, "ttl")
-        return await self._admin.set_override(
+        return await self._engine.set_override(
             self._runtime, *_subject(limiter, key), str(limit), burst, length
         )
 
@@ -126,10 +124,12 @@ class ClientMethods(ABC):
             check_n(size),
             containing and check_key(containing),
         )
-        return await self._admin.top(self._runtime, check_query(query))
+        return await self._engine.top(self._runtime, check_query(query))
 
 
-class SyncClientMethods(ClientMethods):
+class RateLimitClient(ClientMethods):
+    """Limiters by name: a `ratelimit_client.Client` or an `EmbeddedClient`."""
+
     _runtime = BLOCKING
 
     def limiter(self, name: str, *, fail: ClientPolicy | None = None) -> Single:
@@ -201,7 +201,7 @@ class SyncClientMethods(ClientMethods):
 
     def list_limiters(self) -> list[LimiterInfo]:
         """The limiters of the configuration, in its order. A server needs `admin` for this."""
-        return run_sync(self._admin.list_limiters(BLOCKING))
+        return run_sync(self._engine.list_limiters(BLOCKING))
 
     def set_override(
         self,
@@ -217,16 +217,16 @@ class SyncClientMethods(ClientMethods):
 
     def clear_override(self, limiter: str, key: str | None) -> bool:
         """End an override, and say whether there was one."""
-        return run_sync(self._admin.clear_override(self._runtime, *_subject(limiter, key)))
+        return run_sync(self._engine.clear_override(self._runtime, *_subject(limiter, key)))
 
     def list_overrides(self, limiter: str | None = None) -> list[Override]:
         """The overrides in force, on one limiter or on all."""
-        return run_sync(self._admin.list_overrides(self._runtime, _name(limiter) if limiter else None))
+        return run_sync(self._engine.list_overrides(self._runtime, _name(limiter) if limiter else None))
 
     def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
         """The rule in force for a key, where it comes from, and what is used and left."""
         return run_sync(
-            self._admin.inspect(self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier)
+            self._engine.inspect(self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier)
         )
 
     def top(
@@ -243,7 +243,7 @@ class SyncClientMethods(ClientMethods):
 
     def why(self, text: str) -> list[Explanation]:
         """How each recent key that contains the text stands, and what would lift its denial."""
-        return run_sync(self._admin.why(self._runtime, check_key(text)))
+        return run_sync(self._engine.why(self._runtime, check_key(text)))
 
     def close(self) -> None:
         run_sync(self._close())
@@ -255,7 +255,9 @@ class SyncClientMethods(ClientMethods):
         self.close()
 
 
-class AsyncClientMethods(ClientMethods):
+class AsyncRateLimitClient(ClientMethods):
+    """Limiters by name: a `ratelimit_client.AsyncClient` or an async `EmbeddedClient`."""
+
     _runtime = ASYNCIO
 
     def limiter(self, name: str, *, fail: ClientPolicy | None = None) -> AsyncSingle:
@@ -314,7 +316,7 @@ class AsyncClientMethods(ClientMethods):
         return AsyncReservation._with_id(self._engine, reservation_id)
 
     async def list_limiters(self) -> list[LimiterInfo]:
-        return await self._admin.list_limiters(ASYNCIO)
+        return await self._engine.list_limiters(ASYNCIO)
 
     async def set_override(
         self,
@@ -328,13 +330,13 @@ class AsyncClientMethods(ClientMethods):
         return await self._set_override(limiter, key, limit, burst, ttl)
 
     async def clear_override(self, limiter: str, key: str | None) -> bool:
-        return await self._admin.clear_override(self._runtime, *_subject(limiter, key))
+        return await self._engine.clear_override(self._runtime, *_subject(limiter, key))
 
     async def list_overrides(self, limiter: str | None = None) -> list[Override]:
-        return await self._admin.list_overrides(self._runtime, _name(limiter) if limiter else None)
+        return await self._engine.list_overrides(self._runtime, _name(limiter) if limiter else None)
 
     async def inspect(self, limiter: str, key: str | None = None, *, tier: str | None = None) -> Inspection:
-        return await self._admin.inspect(
+        return await self._engine.inspect(
             self._runtime, *_subject(limiter, key), NO_OPTIONS.changed(tier).tier
         )
 
@@ -350,7 +352,7 @@ class AsyncClientMethods(ClientMethods):
         return await self._top(limiter, by, since, size, containing)
 
     async def why(self, text: str) -> list[Explanation]:
-        return await self._admin.why(self._runtime, check_key(text))
+        return await self._engine.why(self._runtime, check_key(text))
 
     async def close(self) -> None:
         await self._close()

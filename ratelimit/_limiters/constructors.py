@@ -1,9 +1,9 @@
 """The constructors of the local limiters. Each builds a rule; `methods.py` has what they can do."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import UTC
 from fractions import Fraction
-from typing import ClassVar, Literal, NamedTuple, TypedDict, Unpack
+from typing import ClassVar, Literal, TypeAlias, TypedDict, Unpack, cast
 
 from ratelimit._base import BadValueError, Duration, ResetAllUnsupportedError, StoreError, quoted
 from ratelimit._core import (
@@ -14,13 +14,14 @@ from ratelimit._core import (
     build_rule,
     calendar_rule,
     check_group_size,
+    read_charge,
     whole,
     zone_named,
 )
-from ratelimit._engine import Engine, LimiterConfig, SpanningEngine, StoreEngine
+from ratelimit._engine import NO_OPTIONS, Engine, GroupCall, StoreEngine
 from ratelimit._limiters.methods import LimiterMethods, Member
 from ratelimit._runtime import Runtime
-from ratelimit._stores import MemoryStore, Store, backend_of
+from ratelimit._stores import Backend, MemoryBackend, MemoryStore, SpanningBackend, Store, backend_of
 
 
 class Options(TypedDict, total=False):
@@ -34,25 +35,13 @@ class Options(TypedDict, total=False):
     """With fail="local", the part of the limit that this process enforces alone. By default all."""
 
 
-class Part(NamedTuple):
-    """One of the limits behind a local limiter."""
-
-    store: Store
-    limit: Limit
-    keyed: bool
-
-
 class LocalLimiter(LimiterMethods):
     """A limiter whose rule is given in code."""
 
     @property
     def limit(self) -> int:
         """The most units that one call can take."""
-        return min(part.limit.rule.capacity for part in self._parts)
-
-    def _assemble(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
-        self._attach(*engine_over(parts, ["any key"] * len(parts)))
+        return min(limit_of(member).rule.capacity for member in self._members)
 
     async def _reset_member(self, member: Member, key: str | None) -> None:
         try:
@@ -75,7 +64,7 @@ class LocalLimiter(LimiterMethods):
             raise BadValueError(f"a name must be non-empty text, not {name!r}")
         limit = Limit(name or "", rule, options.get("fail", "open"), options.get("local_share", 1))
         backend_of(store).check(limit, self._runtime)
-        self._assemble([Part(store, limit, self._keyed)])
+        self._attach(engine := StoreEngine(store), [Member(engine, limit, self._keyed)])
 
 
 class TokenBucketInit(LocalLimiter):
@@ -128,39 +117,65 @@ class SlidingWindowCounterInit(_WindowInit):
 
 class MultiInit(LocalLimiter):
     def __init__(self, *limiters: LocalLimiter) -> None:
-        parts = [part for limiter in limiters for part in parts_of(limiter, self._runtime)]
-        if not self._keyed and any(part.keyed for part in parts):
+        members = [member for limiter in limiters for member in _members_of(limiter, self._runtime)]
+        if not self._keyed and any(member.keyed for member in members):
             raise BadValueError("Multi has no key to give a keyed limiter; use KeyedMulti")
-        self._assemble(parts)
+        self._attach(_engine_for(members, ["any key"] * len(members)), members)
 
 
-def parts_of(limiter: LocalLimiter, runtime: Runtime) -> Sequence[Part]:
+Charges: TypeAlias = Iterable[tuple[LocalLimiter, str | None] | tuple[LocalLimiter, str | None, int]]
+
+
+def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
+    """For `take_all` and its kin, which have a key and a cost for each limiter."""
+    wanted = [
+        (one, key, n)
+        for limiter, key, n in map(read_charge, charges)
+        for one in _members_of(limiter, runtime)
+    ]
+    if any(member.keyed and not key for member, key, _ in wanted):
+        raise BadValueError("a keyed limiter needs a key; only a single one takes None")
+    engine = _engine_for([member for member, _, _ in wanted], [key for _, key, _ in wanted])
+    costs = [(member.limiter, key if member.keyed else SHARED_KEY, n) for member, key, n in wanted]
+    return GroupCall(runtime, engine, costs, NO_OPTIONS)
+
+
+def limit_of(member: Member) -> Limit:
+    return cast("Limit", member.limiter)
+
+
+def _home_of(member: Member) -> Backend:
+    return cast("StoreEngine", member.engine).backend
+
+
+def _members_of(limiter: LocalLimiter, runtime: Runtime) -> Sequence[Member]:
     if not isinstance(limiter, LocalLimiter):
         raise BadValueError(f"only this library's own limiters can be grouped, not {limiter!r}")
-    for part in limiter._parts:
-        backend_of(part.store).check(part.limit, runtime)
-    return limiter._parts
+    for member in limiter._members:
+        _home_of(member).check(limit_of(member), runtime)
+    return limiter._members
 
 
-def engine_over(parts: Sequence[Part], keys: Sequence[str]) -> tuple[Engine, list[Member]]:
-    """An engine that charges these parts as one group, and what it calls each."""
-    check_group_size(len(parts))
-    _check_counters(parts, keys)
-    # By position, because a limiter in memory needs no name, and two can have the same.
-    members = [Member(str(index), part.limit.name, part.keyed) for index, part in enumerate(parts)]
-    limiters = {member.name: LimiterConfig(part.limit) for member, part in zip(members, parts, strict=True)}
-    if all(part.store is parts[0].store for part in parts):
-        return StoreEngine(parts[0].store, limiters, with_overrides=False), members
-    if all(isinstance(part.store, MemoryStore) for part in parts):
-        return SpanningEngine({part.limit: part.store for part in parts}, limiters), members
-    raise BadValueError("limiters in a group must all be in memory, or share one RedisStore")
+def _engine_for(members: Sequence[Member], keys: Sequence[str]) -> Engine:
+    check_group_size(len(members))
+    _check_counters(members, keys)
+    homes = {limit_of(member): _home_of(member) for member in members}
+    if len(set(homes.values())) == 1:
+        return members[0].engine
+    in_memory = {limit: home for limit, home in homes.items() if isinstance(home, MemoryBackend)}
+    if len(in_memory) < len(homes):
+        raise BadValueError("limiters in a group must all be in memory, or share one RedisStore")
+    return StoreEngine(Store(SpanningBackend(in_memory)))
 
 
-def _check_counters(parts: Sequence[Part], keys: Sequence[str]) -> None:
+def _check_counters(members: Sequence[Member], keys: Sequence[str]) -> None:
     """Refuse two rules on one counter, where each would expire or spend what the other had counted."""
     rules: dict[Hashable, Rule] = {}
-    for (store, limit, keyed), key in zip(parts, keys, strict=True):
-        other = rules.setdefault((store, limit.key_prefix, key if keyed else SHARED_KEY), limit.rule)
+    for member, key in zip(members, keys, strict=True):
+        limit = limit_of(member)
+        other = rules.setdefault(
+            (_home_of(member), limit.key_prefix, key if member.keyed else SHARED_KEY), limit.rule
+        )
         if other is not limit.rule and _essence(other) != _essence(limit.rule):
             raise BadValueError(
                 f"two different limits in this group are named {quoted(limit.name)} in one store, "

@@ -5,8 +5,8 @@ from os import PathLike
 from typing import Any, Literal
 
 from ratelimit._base import BadValueError, ManualClock
-from ratelimit._engine import StoreAdmin, StoreEngine
-from ratelimit._limiters.client import ClientMethods, SyncClientMethods
+from ratelimit._engine import StoreEngine
+from ratelimit._limiters.client import ClientMethods, RateLimitClient
 from ratelimit._stores import ErrorHandler, Store, backend_of
 
 
@@ -48,12 +48,9 @@ class Embedded(ClientMethods):
             raise BadValueError("a store that you made has no snapshot; drop `store`, or pass snapshot=False")
         self._owns_store = not isinstance(store, Store)
         self._store = store if isinstance(store, Store) else settings.open_store(clock, on_error)
-        for limiter in settings.limiters.values():
-            backend_of(self._store).check(limiter.limit, self._runtime)
-        self._engine = engine = StoreEngine(
-            self._store, settings.limiters, with_overrides=True, top_keys=settings.top_keys
-        )
-        self._admin = StoreAdmin(engine)
+        for limit in settings.limiters.values():
+            backend_of(self._store).check(limit, self._runtime)
+        self._engine = StoreEngine(self._store, settings.limiters, top_keys=settings.top_keys)
 
     async def _close(self) -> None:
         if self._engine.history:
@@ -62,7 +59,7 @@ class Embedded(ClientMethods):
             await backend_of(self._store).close(self._runtime)
 
 
-class EmbeddedClient(Embedded, SyncClientMethods):
+class EmbeddedClient(Embedded, RateLimitClient):
     """`ratelimit_client.Client` with no server. Safe to share between threads and across a fork.
 
     On Redis it shares counts, overrides, blocks and reservations with servers and other processes.

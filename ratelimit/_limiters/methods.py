@@ -5,7 +5,7 @@ makes it safe to repeat.
 """
 
 import threading
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ratelimit._base import BadValueError, Duration, microseconds, positive_microseconds
@@ -14,24 +14,24 @@ from ratelimit._core import (
     SHARED_KEY,
     TAKE,
     Mode,
-    MultiResult,
     Result,
+    Verdict,
     check_key,
     check_n,
+    refusers,
     result_of,
+    tightest,
     verdict_of,
 )
-from ratelimit._engine import NO_OPTIONS, CallOptions, Engine, GroupCall, Receipt
+from ratelimit._engine import NO_OPTIONS, CallOptions, Engine, GroupCall, Subject
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 
 class Member(NamedTuple):
     """One of the limits behind a limiter."""
 
-    name: str
-    """In the engine."""
-    label: str
-    """In results."""
+    engine: Engine
+    limiter: Subject
     keyed: bool = True
     """Otherwise all keys share it."""
 
@@ -41,10 +41,10 @@ class LimiterMethods:
     _keyed: ClassVar[bool]
 
     def _attach(self, engine: Engine, members: Sequence[Member], options: CallOptions = NO_OPTIONS) -> None:
+        """`engine` charges all the members as one group."""
         self._engine, self._members, self._options = engine, members, options
         lone = len(members) == 1 and (members[0].keyed or not self._keyed)
-        self._lone_name = members[0].name if lone else None
-        self._shortcut = engine.shortcut(members[0].name) if lone else None
+        self._shortcut = engine.shortcut(members[0].limiter) if lone else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_shortcut"}
@@ -55,16 +55,15 @@ class LimiterMethods:
 
     def _call(self, key: str, n: int, options: CallOptions) -> GroupCall:
         key, n = check_key(key), check_n(n)
-        costs = [(name, key if keyed else SHARED_KEY, n) for name, _, keyed in self._members]
-        return GroupCall(self._runtime, self._engine, costs, options, [one.label for one in self._members])
+        costs = [(limiter, key if keyed else SHARED_KEY, n) for _, limiter, keyed in self._members]
+        return GroupCall(self._runtime, self._engine, costs, options)
 
-    def _ask(
+    async def _ask(
         self, key: str, n: int, mode: Mode, tier: str | None, request_id: str | None = None
-    ) -> Coroutine[Any, Any, Result]:
+    ) -> Result:
         options = self._options if tier is request_id is None else self._options.changed(tier, request_id)
-        if self._lone_name is not None and Receipt.current.get() is None:
-            return self._engine.decide(self._runtime, self._lone_name, key, n, mode, options)
-        return _as_one(self._call(key, n, options).decide(mode))
+        call = self._call(key, n, options)
+        return _as_one(call, await call.verdicts(mode))
 
     async def _wait(
         self,
@@ -77,7 +76,8 @@ class LimiterMethods:
         request_id: str | None,
     ) -> Result:
         call = self._call(key, n, self._options.changed(tier, request_id))
-        return await _as_one(call.wait(timeout, priority, cancel))
+        answer = await call.wait(timeout, priority, cancel)
+        return result_of(verdict_of(answer), answer.denied_by)
 
     async def _lower_remaining(self, key: str, remaining: int, tier: str | None) -> int:
         if len(self._members) > 1:
@@ -97,7 +97,7 @@ class LimiterMethods:
         if microseconds(seconds, "a block") != 0:  # It is 0 after `Retry-After: 0`.
             for member in members:
                 await self._engine.block(
-                    self._runtime, member.name, key, positive_microseconds(seconds, "a block")
+                    self._runtime, member.limiter, key, positive_microseconds(seconds, "a block")
                 )
 
     async def _reset(self, key: str | None) -> None:
@@ -105,12 +105,12 @@ class LimiterMethods:
             await self._reset_member(member, key)
 
     async def _reset_member(self, member: Member, key: str | None) -> None:
-        await self._engine.reset(self._runtime, member.name, key)
+        await self._engine.reset(self._runtime, member.limiter, key)
 
 
-async def _as_one(deciding: Awaitable[MultiResult]) -> Result:
-    answer = await deciding
-    return result_of(verdict_of(answer), answer.denied_by)
+def _as_one(call: GroupCall, verdicts: Sequence[Verdict]) -> Result:
+    verdict = tightest(verdicts)
+    return result_of(verdict, () if verdict.allowed else refusers(call.labels, verdicts))
 
 
 class Single(LimiterMethods):
@@ -119,7 +119,7 @@ class Single(LimiterMethods):
     def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
         if tier is None and request_id is None and (shortcut := self._shortcut):
             return shortcut(SHARED_KEY, n, TAKE).allowed
-        return (run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id))).allowed
+        return run_sync(self._ask(SHARED_KEY, n, TAKE, tier, request_id)).allowed
 
     def check(self, n: int = 1, *, tier: str | None = None) -> Result:
         if tier is None and (shortcut := self._shortcut):
@@ -161,7 +161,7 @@ class Keyed(LimiterMethods):
     def allow(self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
         if tier is None and request_id is None and (shortcut := self._shortcut):
             return shortcut(key, n, TAKE).allowed
-        return (run_sync(self._ask(key, n, TAKE, tier, request_id))).allowed
+        return run_sync(self._ask(key, n, TAKE, tier, request_id)).allowed
 
     def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
         if tier is None and (shortcut := self._shortcut):
@@ -205,8 +205,6 @@ class AsyncSingle(LimiterMethods):
     _runtime, _keyed = ASYNCIO, False
 
     async def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
-        if tier is None and request_id is None:  # A subclass may have a `take` without these.
-            return (await self.take(n)).allowed
         return (await self.take(n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
@@ -248,8 +246,6 @@ class AsyncKeyed(LimiterMethods):
     async def allow(
         self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
     ) -> bool:
-        if tier is None and request_id is None:  # A subclass may have a `take` without these.
-            return (await self.take(key, n)).allowed
         return (await self.take(key, n, tier=tier, request_id=request_id)).allowed
 
     async def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from ratelimit._base import SECOND, BadValueError, Duration, positive_microseconds
 from ratelimit._core import LOOK, MAX_USED, TAKE, Mode, MultiResult, Ticket, Verdict, check_n, exceeded
-from ratelimit._engine import DEFAULT_TTL, Engine, Grant, GroupCall, ReservationId
+from ratelimit._engine import DEFAULT_TTL, Engine, Grant, GroupCall, ReservationId, name_of
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 Costs = Mapping[str, int] | Mapping[int, int] | Mapping[str | int, int]
@@ -43,7 +43,7 @@ class _Reservation(MultiResult):
 
     @classmethod
     def _with_id(cls, engine: Engine, reservation: str) -> Self:
-        limiters = [name for name, _, _ in ReservationId.parse(reservation).costs]
+        limiters = [name_of(name) for name, _, _ in ReservationId.parse(reservation).costs]
         return cls(engine, limiters, DEFAULT_TTL, Grant([Verdict(True, 0)] * len(limiters), reservation))
 
     @property
@@ -54,7 +54,7 @@ class _Reservation(MultiResult):
     @property
     def id(self) -> str | None:
         """For `client.reservation`. None if it was denied or degraded, and so has nothing to settle."""
-        return self._id or None
+        return str(self._id) or None
 
     @property
     def expires_at(self) -> float | None:

@@ -1,7 +1,13 @@
 """The limiters for threads: each is a constructor and a set of methods."""
 
+import threading
+
+from ratelimit._base import Duration
+from ratelimit._core import LOOK, TAKE, MultiResult
 from ratelimit._limiters import constructors as build
+from ratelimit._limiters.constructors import Charges, group_call
 from ratelimit._limiters.methods import Keyed, Single
+from ratelimit._runtime import BLOCKING, run_sync
 
 
 class TokenBucket(build.TokenBucketInit, Single):
@@ -50,3 +56,24 @@ class Multi(build.MultiInit, Single):
 
 class KeyedMulti(build.MultiInit, Keyed):
     """A `Multi` of keyed limiters. A single limiter among them is shared by all keys."""
+
+
+def take_all(charges: Charges) -> MultiResult:
+    """Charge every (limiter, key, n) if all fit, and none otherwise. A single limiter's key is None."""
+    return run_sync(group_call(BLOCKING, charges).decide(TAKE))
+
+
+def check_all(charges: Charges) -> MultiResult:
+    """Say whether `take_all` would succeed, and charge nothing."""
+    return run_sync(group_call(BLOCKING, charges).decide(LOOK))
+
+
+def wait_all(
+    charges: Charges,
+    *,
+    timeout: Duration | None = None,
+    priority: int = 0,
+    cancel: threading.Event | None = None,
+) -> MultiResult:
+    """`take_all` as soon as it succeeds, or raise as `wait` does, with nothing charged."""
+    return run_sync(group_call(BLOCKING, charges).wait(timeout, priority, cancel))

@@ -1,21 +1,17 @@
 """Where counts are kept: what every store can do, failure policies, overrides, and the memory store."""
 
 from ratelimit._stores.backend import Backend, Shortcut, Store, backend_of
-from ratelimit._stores.denial_cache import DenialCache
-from ratelimit._stores.fail_policy import ErrorHandler, Reporter, blind_verdict
+from ratelimit._stores.fail_policy import ErrorHandler, Reporter, fall_back
 from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History
 from ratelimit._stores.memory.backend import MemoryBackend
+from ratelimit._stores.memory.spanning import SpanningBackend
 from ratelimit._stores.memory.store import MemoryStore, SnapshotStore
 from ratelimit._stores.overrides import Overrides, StoredOverride
-from ratelimit._stores.queue import MAX_BATCH, Answer, Entry, Queue, overload_answer, shared_out
-from ratelimit._stores.memory.spanning import SpanningBackend
+from ratelimit._stores.queue import MAX_BATCH, Answer, Entry, Queue, shared_out
 from ratelimit._stores.shared import SharedBackend
 
 __all__ = [
-    "SharedBackend", 
-    "SpanningBackend", 
-    "HISTORY_LENGTH", "MAX_BATCH", "MINUTE", "Answer", "Backend", "DenialCache", "Entry", "ErrorHandler",
-    "History", "MemoryBackend", "MemoryStore", "Overrides", "Queue", "Reporter", "Shortcut", "SnapshotStore",
-    "Store", "StoredOverride", "backend_of", "blind_verdict", "overload_answer",
-    "shared_out",
+    "HISTORY_LENGTH", "MAX_BATCH", "MINUTE", "Answer", "Backend", "Entry", "ErrorHandler", "History",
+    "MemoryBackend", "MemoryStore", "Overrides", "Queue", "Reporter", "SharedBackend", "Shortcut",
+    "SnapshotStore", "SpanningBackend", "Store", "StoredOverride", "backend_of", "fall_back", "shared_out",
 ]  # fmt: skip

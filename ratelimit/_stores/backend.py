@@ -1,7 +1,8 @@
 """What the engine asks of a store, and the handle that users hold."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeAlias
 
 from ratelimit._base import StoreError
@@ -26,8 +27,13 @@ class Backend(ABC):
     """Where async callers wait for the store. A store whose decisions never suspend has none."""
 
     @abstractmethod
-    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
-        """Decide each group atomically. Where the store fails, the limits' failure policies answer."""
+    async def decide(
+        self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
+    ) -> list[Outcome]:
+        """Decide each group atomically. Where the store fails, the limits' failure policies answer.
+
+        An async caller gets an answer before its deadline, which is by `time.monotonic`.
+        """
 
     @abstractmethod
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
@@ -66,6 +72,10 @@ class Backend(ABC):
     def report(self, error: StoreError) -> None:  # noqa: B027
         """Hand a failure to the user's `on_error`."""
 
+    def home_of(self, limit: Limit) -> "Backend":
+        """The store that has this limit's counters."""
+        return self
+
     def shortcut(self, limit: Limit) -> "Shortcut | None":
         """A quicker way than `decide` to look at or take from this one limit, if there is any."""
         return None
@@ -78,10 +88,11 @@ Shortcut: TypeAlias = Callable[[str, int, Mode], Result]
 """Takes a caller's unchecked key and n."""
 
 
-class Store(ABC):
+class Store:
     """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
 
-    _backend: Backend
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def close(self) -> None:
         """Close the connections that synchronous limiters opened."""

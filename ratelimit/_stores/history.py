@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ratelimit._base import SECOND
-from ratelimit._core import TICK, Decided, Summary, Tallies, add_to
+from ratelimit._core import TICK, Decision, Summary, Tallies, add_to
 from ratelimit._runtime import PerProcess, Runtime, fork_safe_lock
 
 MINUTE: Final = 60 * SECOND
@@ -31,7 +31,7 @@ class History:
         self._lock = fork_safe_lock()
         self._recent = PerProcess(_Recent)
 
-    def observe(self, decisions: Decided) -> None:
+    def observe(self, decisions: Sequence[Decision]) -> None:
         recent, now = self._recent.get(), self.now()
         with self._lock:
             if not 0 <= now - recent.tallies.tick < TICK or recent.tallies.size >= _MOST_TALLIED:

@@ -59,7 +59,9 @@ class Overrides:
             heapq.heappush(self._expiries, (override.expires, override.limiter, override.key))
         # A renewal leaves the earlier expiry in the heap.
         if len(self._expiries) > 2 * sum(map(len, self.by_limiter.values())):
-            live = ((entry[2], name, key) for name, own in self.by_limiter.items() for key, entry in own.items())
+            live = (
+                (entry[2], name, key) for name, own in self.by_limiter.items() for key, entry in own.items()
+            )
             self._expiries = sorted(one for one in live if one[0])
 
     def copied(self) -> dict[str, dict[str, tuple[str, int | None, int]]]:

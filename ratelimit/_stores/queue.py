@@ -75,13 +75,6 @@ def _resolve(answers: list[tuple[_Awaited, Answer]]) -> None:
             entry.future.cancel()
 
 
-def overload_answer(
-    fall_back: Callable[[Group, StoreError], Outcome], groups: Sequence[Group]
-) -> list[Outcome]:
-    error = OverloadedError("more calls are waiting for the store than it can decide in time")
-    return [fall_back(group, error) for group in groups]
-
-
 def shared_out(entries: Sequence[Entry], outcomes: list[Outcome]) -> list[tuple[Entry, Answer]]:
     """Pair each entry with its own part of the outcomes of all their groups."""
     end = 0
@@ -96,6 +89,8 @@ class Queue:
         self.charges = 0
         """How many charges those entries have."""
         self.unanswered: set[Entry] = set()
+        self.is_full: Callable[[], bool] = bool
+        """A server bounds its queue, to protect its memory. By default a queue is never full."""
         self._senders: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._due: list[tuple[float, int, Entry]] = []
@@ -110,7 +105,11 @@ class Queue:
         self.submit((entry,))
         return entry.future
 
-    def submit(self, entries: Iterable[Entry]) -> None:
+    def submit(self, entries: Sequence[Entry]) -> None:
+        """The entries share one callback."""
+        if self.is_full():
+            entries[0].on_answers([(entry, self._overload_answer(entry)) for entry in entries])
+            return
         now = monotonic()
         for entry in entries:
             charges = 0
@@ -196,9 +195,13 @@ class Queue:
                 if entry.has_left():
                     answers.append((entry, asyncio.CancelledError()))
                 else:
-                    answers.append((entry, overload_answer(self._store.fall_back, entry.groups)))
+                    answers.append((entry, self._overload_answer(entry)))
         self._set_alarm()
         self._answer(answers)
+
+    def _overload_answer(self, entry: Entry) -> list[Outcome]:
+        error = OverloadedError("more calls are waiting for the store than it can decide in time")
+        return [self._store.fall_back(group, error) for group in entry.groups]
 
     def _answer(self, answers: Iterable[tuple[Entry, Answer]]) -> None:
         """Hand over the answers of those entries that have had none."""

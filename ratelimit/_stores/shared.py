@@ -1,5 +1,6 @@
-"""What any store outside this process has in front of it: a queue, remembered denials and failure policies."""
+"""What stands before any store outside this process: a queue, remembered denials and failure policies."""
 
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -44,10 +45,12 @@ class SharedBackend(Backend):
         if limit.rule.algorithm is not BUCKET and 0 < limit.rule.period < SECOND // 1000:
             raise BadValueError(f"a window on {self.title} must be at least 1 ms long")
 
-    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    async def decide(
+        self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
+    ) -> list[Outcome]:
         if runtime.blocking:
             return await self.decide_together(runtime, groups)
-        return await self.queue.get().decide(groups)
+        return await self.queue.get().decide(groups, deadline)
 
     async def decide_together(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
         """Decide at once, without the queue."""

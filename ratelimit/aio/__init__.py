@@ -8,15 +8,15 @@ from ratelimit._base import (
     InvalidRequestError,
     ManualClock,
     RateLimitError,
-    RateLimitExceededError,
     ResetAllUnsupportedError,
     StoreError,
     UnknownLimiterError,
     WaitCancelledError,
     WaitTimeoutError,
 )
-from ratelimit._core import MultiResult, Result, build_key
-from ratelimit._engine import Check, Inspection, LimiterInfo, Override, Take
+from ratelimit._core import MultiResult, RateLimitExceededError, Result, build_key
+from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Override, Take, TopKey
+from ratelimit._limiters import AsyncRateLimitClient as RateLimitClient
 from ratelimit._limiters import AsyncReservation as Reservation
 from ratelimit._limiters.aio import (
     EmbeddedClient,
@@ -32,15 +32,11 @@ from ratelimit._limiters.aio import (
     SlidingWindow,
     SlidingWindowCounter,
     TokenBucket,
+    check_all,
+    take_all,
+    wait_all,
 )
-from ratelimit._limiters.aio_groups import check_all, take_all, wait_all
-from ratelimit._limiters.aio_protocols import (
-    KeyedLimiter,
-    KeyedResultLimiter,
-    Limiter,
-    RateLimitClient,
-    ResultLimiter,
-)
+from ratelimit._limiters.aio_protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit._stores import MemoryStore
 
 __all__ = [
@@ -48,6 +44,7 @@ __all__ = [
     "ConfigError",
     "EmbeddedClient",
     "ExceedsLimitError",
+    "Explanation",
     "FixedWindow",
     "Inspection",
     "InvalidNError",
@@ -80,6 +77,7 @@ __all__ = [
     "StoreError",
     "Take",
     "TokenBucket",
+    "TopKey",
     "UnknownLimiterError",
     "WaitCancelledError",
     "WaitTimeoutError",

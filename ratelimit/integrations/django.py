@@ -41,9 +41,9 @@ from ratelimit._adapters import (
     placed,
     read_methods,
 )
-from ratelimit._base import BadValueError, RateLimitExceededError
-from ratelimit._core import Result, build_key, exceeded
-from ratelimit._engine import Engine
+from ratelimit._base import BadValueError
+from ratelimit._core import RateLimitExceededError, Result, build_key, exceeded
+from ratelimit._engine import Engine, Subject
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 __all__ = ["DefaultLimitMiddleware", "RateLimited", "RouteLimits"]
@@ -94,7 +94,7 @@ class RouteLimits(BaseRouteLimits):
 
     _blocking, _aborts = False, (Http404, PermissionDenied, BadRequest)
     _all_enabled: ClassVar[bool] = True
-    _all_limiters: ClassVar[WeakKeyDictionary[Engine, set[str]]] = WeakKeyDictionary()
+    _all_limiters: ClassVar[WeakKeyDictionary[Engine, set[Subject]]] = WeakKeyDictionary()
 
     def __init__(self, **options: Unpack[RouteOptions]) -> None:
         if "default" in options:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Awaitable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
@@ -10,18 +10,10 @@ from typing import Final
 
 import redis
 
-from ratelimit._base import (
-    SECOND,
-    BadValueError,
-    Duration,
-    ManualClock,
-    StoreError,
-    nanoseconds_of,
-    positive_microseconds,
-)
-from ratelimit._core import BLOCK, BUCKET, RESET_TAGS, UNBLOCK, Charge, Group, Limit, Outcome
-from ratelimit._runtime import ASYNCIO, BLOCKING, PerLoop, PerProcess, Runtime
-from ratelimit._stores import MAX_BATCH, SharedBackend, DenialCache, ErrorHandler, MemoryBackend, Queue, Reporter
+from ratelimit._base import SECOND, BadValueError, Duration, StoreError, positive_microseconds
+from ratelimit._core import BLOCK, RESET_TAGS, UNBLOCK, Charge, Group, Limit, Outcome
+from ratelimit._runtime import ASYNCIO, BLOCKING, PerProcess, Runtime
+from ratelimit._stores import MAX_BATCH, ErrorHandler, SharedBackend
 from ratelimit.redis import _script as script
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning

@@ -64,7 +64,7 @@ def test_a_limiter_on_redis_arrives_with_its_rule_and_its_count(store, loop, mod
     limiter = Rule(algorithm, 10, YEAR).build(MODULES[mode], keyed=bool(key), store=store, name="api")
     arrived, its_store = sent((limiter, store))
     assert type(arrived) is type(limiter)
-    assert arrived._parts[0].limit.rule == limiter._parts[0].limit.rule
+    assert arrived._members[0].limiter.rule == limiter._members[0].limiter.rule
     assert [loop.call(one.take, *key, 3).remaining for one in (limiter, arrived, limiter)] == [7, 4, 1]
     for one in (store, its_store):
         loop.call(one.aclose)

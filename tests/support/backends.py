@@ -23,7 +23,7 @@ from ratelimit_client import (
     AsyncReservation,
     Client,
 )
-from tests.support.internals import Limit, LimiterConfig, backend_of, build_rule, waiting
+from tests.support.internals import Limit, backend_of, build_rule, waiting
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START, unique_name
@@ -256,11 +256,10 @@ class Embedded(Backend):
     def serve(self, limiters, mode="sync"):
         self._limiters.clear()
         self._limiters |= settings_of(limiters).limiters
-        self.clients[mode]._engine.observers.expect(self._limiters)
         return self.clients[mode] if mode == "sync" else Awaited(self.clients[mode], self.loop)
 
     def _build(self, rule, mode, keyed, name, fail):
-        self._limiters[name] = LimiterConfig(Limit(name, build_rule(*rule), fail=fail))
+        self._limiters[name] = Limit(name, build_rule(*rule), fail=fail)
         return self.clients[mode].keyed(name) if keyed else self.clients[mode].limiter(name)
 
 

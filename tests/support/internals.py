@@ -24,6 +24,7 @@ from ratelimit._core.algorithms.step import (
 )
 from ratelimit._core.calendar import zone_named
 from ratelimit._core.charges import MAX_CHARGES, Charge, Group, Vote
+from ratelimit._core.deciding.lines import Turn
 from ratelimit._core.keys import MAX_KEY_BYTES, check_key
 from ratelimit._core.limit import Limit
 from ratelimit._core.limit_text import parse_limit
@@ -34,7 +35,6 @@ from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Ticket
 from ratelimit._core.verdicts import named
 from ratelimit._engine import plans as plans_module
 from ratelimit._engine.calls import MAX_BATCH_ITEMS
-from ratelimit._engine.limiter_config import LimiterConfig
 from ratelimit._engine.local_line import waiting
 from ratelimit._engine.plans import Planner
 from ratelimit._engine.reservation_id import ReservationId
@@ -44,7 +44,6 @@ from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module
 from ratelimit._stores.memory import snapshot as snapshot_module
 from ratelimit._stores.memory.backend import MemoryBackend
-from ratelimit._stores.memory.lines import Turn
 from ratelimit._stores.memory.store import MemoryStore
 from ratelimit._stores.overrides import StoredOverride
 from ratelimit._wire import read_result
@@ -56,7 +55,6 @@ from ratelimit.redis._transport.url import parse_location
 from ratelimit_client._transport.connection import _is_loopback
 from ratelimit_server._calls import dispatcher as dispatcher_module
 from ratelimit_server._calls import method as method_module
-from ratelimit_server._calls import plan_cache as plan_cache_module
 from ratelimit_server._calls.dispatcher import MAX_MESSAGE_BYTES
 from ratelimit_server._calls.method import Scope
 from ratelimit_server._cli.app import app

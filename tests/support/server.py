@@ -10,15 +10,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from tests.support.internals import (
-    Limit,
-    LimiterConfig,
-    Server,
-    Settings,
-    backend_of,
-    build_rule,
-    load_settings,
-)
+from tests.support.internals import Limit, Server, Settings, backend_of, build_rule, load_settings
 from tests.support.loop import LoopThread
 from tests.support.polling import PATIENCE
 
@@ -78,10 +70,6 @@ class InProcessServer:
         """The decisions that wait to leave for the store."""
         return self.dispatcher._queue._waiting
 
-    @property
-    def kept_plans(self):
-        return self.dispatcher.plans._plans
-
     def samples(self):
         """The server's metrics, by name and labels."""
         return self.loop.call(dict, self.dispatcher.metrics.samples(backend_of(self.store)))
@@ -92,7 +80,7 @@ class InProcessServer:
     def define(self, name, rule, fail="open"):
         """Serve `rule` as `name`, in place of any rule of that name."""
         limit = Limit(name, build_rule(*rule), fail=fail)
-        self._limiters[name] = LimiterConfig(limit=limit, text="")
+        self._limiters[name] = limit
         if self._server is not None:
             self.loop.call(self._server.apply, self._current_settings())
 

@@ -11,9 +11,9 @@ from ratelimit._base import (
     positive_microseconds,
 )
 from ratelimit._engine import check_client_policy
-from ratelimit._limiters import AsyncClientMethods, ClientMethods, ClientPolicy, SyncClientMethods
+from ratelimit._limiters import AsyncRateLimitClient, ClientMethods, ClientPolicy, RateLimitClient
 from ratelimit._stores import ErrorHandler, Reporter
-from ratelimit_client._remote import RemoteAdmin, RemoteEngine
+from ratelimit_client._remote import RemoteEngine
 from ratelimit_client._transport import TLS, Connection, checked_tls
 
 _RESOLVERS: Final = "dns:/", "ipv4:", "ipv6:", "xds:/", "unix-abstract:"
@@ -65,15 +65,14 @@ class _Remote(ClientMethods):
         )
         chosen = "" if fail is None else check_client_policy(fail)
         self._engine = RemoteEngine(self._connection, chosen, Reporter(on_error))
-        self._admin = RemoteAdmin(self._connection)
 
     async def _close(self) -> None:
         await self._connection.close(self._runtime)
 
 
-class Client(_Remote, SyncClientMethods):
+class Client(_Remote, RateLimitClient):
     """A connection to a server, safe to share between threads and across a fork."""
 
 
-class AsyncClient(_Remote, AsyncClientMethods):
+class AsyncClient(_Remote, AsyncRateLimitClient):
     """`Client` for asyncio."""

@@ -7,7 +7,17 @@ nothing is ever rounded away.
 from struct import Struct
 from typing import Final
 
-from ratelimit._core.algorithms.step import FORCE, LOOK, TAKE, UNDO, Algorithm, Mode, Rule, ceil_div, expiry_of
+from ratelimit._core.algorithms.step import (
+    FORCE,
+    LOOK,
+    TAKE,
+    UNDO,
+    Algorithm,
+    Mode,
+    Rule,
+    ceil_div,
+    expiry_of,
+)
 from ratelimit._core.verdicts import BareVerdict
 
 # Expiry, last change, first charge, whole units used, and a fraction of one as numerator and denominator.

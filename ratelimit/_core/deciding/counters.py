@@ -5,7 +5,7 @@ from ratelimit._core.algorithms.step import BLOCK, FORCE, LATEST, LOOK, LOWER, T
 from ratelimit._core.charges import Charge
 from ratelimit._core.deciding.transaction import Kind, Transaction, expired_below
 from ratelimit._core.limit import Limit
-from ratelimit._core.verdicts import Verdict, named, never
+from ratelimit._core.verdicts import Reason, Verdict, named, never
 
 
 class Counters:
@@ -23,8 +23,10 @@ class Counters:
             mode = FORCE if n else LOOK
         blocked_for = self._block(charge, mode) if limit.block_prefix else 0
         if mode.is_about_block:
-            reason = "blocked" if blocked_for else None
-            return self._count(limit, key, 0, LOOK, at)._replace(allowed=not reason, wait=blocked_for, reason=reason)
+            reason: Reason | None = "blocked" if blocked_for else None
+            return self._count(limit, key, 0, LOOK, at)._replace(
+                allowed=not reason, wait=blocked_for, reason=reason
+            )
         if not blocked_for or mode.gives_back:
             return self._count(limit, key, n, mode, at)
         verdict = self._count(limit, key, n, LOOK if mode is TAKE else mode, at)

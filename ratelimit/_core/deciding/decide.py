@@ -9,7 +9,9 @@ from ratelimit._core.deciding.lines import Turn
 from ratelimit._core.deciding.transaction import Transaction
 
 
-def decide(transaction: Transaction, groups: Sequence[Group], now: int, step: Step | None = None) -> list[Outcome]:
+def decide(
+    transaction: Transaction, groups: Sequence[Group], now: int, step: Step | None = None
+) -> list[Outcome]:
     """`step` is for groups whose counters are not all in the transaction's store."""
     step, outcomes = step or Counters(transaction, now).step, []
     for group in groups:

@@ -23,7 +23,7 @@ from ratelimit._core.verdicts import Verdict
 
 _HEAD: Final = Struct(">2q")  # the expiry, and when a ticket was last granted or handed in
 _ENTRY: Final = Struct(">8s5q")
-"""The id, the priority negated, the arrival, the expiry, the capacity of its limit, and the units set aside."""
+"""The id, the priority negated, the arrival, the expiry, its limit's capacity, and the units set aside."""
 _SIZE: Final = _ENTRY.size
 _SHORTEST_SLEEP: Final = 1000
 _SLEEP_PER_ROUND: Final = 10_000
@@ -51,7 +51,9 @@ def line_of(charge: Charge) -> str:
 class Turn:
     """One call of a waiter. Its `step` stands in for the store's, and `finish` updates the lines."""
 
-    def __init__(self, transaction: Transaction, ticket: Ticket, charges: Sequence[Charge], step: Step, now: int) -> None:
+    def __init__(
+        self, transaction: Transaction, ticket: Ticket, charges: Sequence[Charge], step: Step, now: int
+    ) -> None:
         self._transaction, self._step, self._now = transaction, step, now
         self._id, self._rank, self._arrival = ticket.digest(), -ticket.priority, now - ticket.waited
         self._lines: dict[str, _Line] = {}
@@ -77,7 +79,9 @@ class Turn:
     def _place_in(self, line: _Line) -> int:
         if line.place is None:
             starts, order = range(0, len(line.others), _SIZE), (self._rank, self._arrival)
-            line.place = _SIZE * bisect_right(starts, order, key=lambda at: _ENTRY.unpack_from(line.others, at)[1:3])
+            line.place = _SIZE * bisect_right(
+                starts, order, key=lambda at: _ENTRY.unpack_from(line.others, at)[1:3]
+            )
         return line.place
 
     def _ahead(self, line: _Line, room: int) -> tuple[int, int]:
@@ -92,7 +96,9 @@ class Turn:
                 del line.others[at : at + _SIZE]
                 end -= _SIZE
                 continue
-            if n and capacity == line.rule.capacity:  # Waiters under another tier's limit hold up nobody here.
+            if (
+                n and capacity == line.rule.capacity
+            ):  # Waiters under another tier's limit hold up nobody here.
                 units, first_expiry = min(units + n, MAX_USED), min(first_expiry, expires)
             at += _SIZE
         line.place = end
@@ -108,7 +114,9 @@ class Turn:
             self._stays = False
         else:
             ahead, first_expiry = self._ahead(line, verdict.left - n)
-            if (ahead or verdict.reason == "concurrency") and (delay := self._until_room(charge, n + ahead, first_expiry)):
+            if (ahead or verdict.reason == "concurrency") and (
+                delay := self._until_room(charge, n + ahead, first_expiry)
+            ):
                 if charge.limit.is_concurrency and verdict.reason != "blocked":
                     line.delay, sleep = self._until_slot(line, n + ahead)
                 else:

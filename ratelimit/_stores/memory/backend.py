@@ -1,5 +1,6 @@
 """Counts in this process's memory."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from itertools import chain, product
@@ -95,12 +96,16 @@ class MemoryBackend(Backend):
             tables.sweep()
             return [
                 refusal(group, OverloadedError("too many reservations are open"))
-                if (record := group.record) and record.ttl and not (record.amends or tables.get("record", record.name))
+                if (record := group.record)
+                and record.ttl
+                and not (record.amends or tables.get("record", record.name))
                 else decide(tables, [group], now)[0]
                 for group in groups
             ]
 
-    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    async def decide(
+        self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
+    ) -> list[Outcome]:
         return self.decide_now(groups)
 
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:

@@ -1,5 +1,6 @@
 """Lets limiters that each have a memory store of their own be one group."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -24,7 +25,9 @@ class SpanningBackend(Backend):
         }
         self._limits = {alias: limit for limit, alias in self._aliases.items()}
 
-    async def decide(self, runtime: Runtime, groups: Sequence[Group]) -> list[Outcome]:
+    async def decide(
+        self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
+    ) -> list[Outcome]:
         def step(charge: Charge, n: int, mode: Mode) -> Verdict:
             limit = self._limits[charge.limit]
             return counters[self._homes[limit]].step(replace(charge, limit=limit), n, mode)
@@ -39,3 +42,6 @@ class SpanningBackend(Backend):
 
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
         await self._homes[limit].reset(runtime, limit, key)
+
+    def home_of(self, limit: Limit) -> Backend:
+        return self._homes[limit]

@@ -9,13 +9,11 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from ratelimit._base import OverloadedError, StoreError
-from ratelimit._core import Group, Outcome
-from ratelimit._engine import Observers, Planner
-from ratelimit._runtime import ASYNCIO, run_sync
-from ratelimit._stores import Backend, Entry, Queue, overload_answer, shared_out
+from ratelimit._engine import Plan, StoreEngine
+from ratelimit._runtime import ASYNCIO
+from ratelimit._stores import Store
 from ratelimit_server._calls.errors import CallError, refusal_of, too_late
-from ratelimit_server._calls.method import CallName, DecisionPlan, Method, Scope, StoreTask
-from ratelimit_server._calls.plan_cache import PlanCache
+from ratelimit_server._calls.method import CallName, Method, Scope, Task, decoded
 from ratelimit_server._config import Caller, Settings, Token, bears_name, find_token
 from ratelimit_server._telemetry import Metrics
 
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from ratelimit_server._telemetry.tracing import Tracing
 
 C = TypeVar("C")
+T = TypeVar("T")
 
 MAX_WAITING: Final = 50_000
 MAX_WAITING_CHARGES: Final = 250_000
@@ -39,17 +38,19 @@ class Upload(Protocol):
     """A request whose body is not read until its caller has been authenticated."""
 
     async def parse(self, kind: type[Message]) -> Message: ...
-    async def while_connected(self, work: Coroutine[Any, Any, Message]) -> Message: ...
+    async def while_connected(self, work: Coroutine[Any, Any, object]) -> None: ...
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, backend: Backend) -> None:
-        self.backend = backend
-        self._queue = backend.queue.get() if backend.queue else None
-        self._tasks, self._task_turns = 0, asyncio.Semaphore(MAX_TASKS)
+    """Authenticates and times each call. The engine decides it."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
         self.metrics = Metrics()
-        self.history = backend.history if settings.top_keys else None
-        self.observers = Observers(self.history, self.metrics.count_decisions)
+        self.engine = StoreEngine(store, top_keys=settings.top_keys, observer=self.metrics.count_decisions)
+        self._queue = queue.get() if (queue := self.engine.backend.queue) else None
+        if own := self._queue:
+            own.is_full = lambda: self.waiting >= MAX_WAITING or own.charges >= MAX_WAITING_CHARGES
+        self._tasks, self._task_turns = 0, asyncio.Semaphore(MAX_TASKS)
         self.tracing: Tracing | None = None
         if settings.tracing:
             from ratelimit_server._telemetry import tracing as _tracing
@@ -63,13 +64,8 @@ class Dispatcher:
         """How many calls wait for the store, or for its answer."""
         return self._tasks + (len(self._queue.unanswered) if self._queue else 0)
 
-    def _is_full(self, queue: Queue) -> bool:
-        return self.waiting >= MAX_WAITING or queue.charges >= MAX_WAITING_CHARGES
-
     def apply(self, settings: Settings) -> None:
         self.settings = settings
-        self.plans = PlanCache(self.backend.overrides)
-        self.observers.expect(settings.limiters)
         self._tokenless = {
             on_loopback: self._scope_of(Token(b"", admin=on_loopback)) for on_loopback in (False, True)
         }
@@ -80,8 +76,12 @@ class Dispatcher:
 
     def _scope_of(self, token: Token) -> Scope:
         reach = (token.limiters or ()) if token.narrowed else None
-        planner = Planner(self.settings.limiters, self.backend.overrides, token.digest.hex(), reach)
-        return Scope(self.settings, token, self.metrics, planner, self.history)
+        return Scope(
+            self.settings,
+            token,
+            self.metrics,
+            self.engine.seen_by(self.settings.limiters, token.digest.hex(), reach),
+        )
 
     def scope(self, caller: Caller) -> Scope:
         """Authenticate a call. This comes before its request is parsed."""
@@ -116,22 +116,18 @@ class Dispatcher:
             if timeout <= 0:
                 raise too_late()
             scope = self.scope(identify(context))
-            if isinstance(body, bytes):
-                reply = await self._carry_out(method, self.plans.plan_for(scope, method, body), deadline)
-            else:
-                plan = method.plan(scope, await body.parse(method.request))
-                reply = await body.while_connected(self._carry_out(method, plan, deadline))
+            request = (
+                decoded(method.request, body) if isinstance(body, bytes) else await body.parse(method.request)
+            )
+            plan = method.plan(scope, request, response := method.response())
+            work = self.decide(plan, deadline) if isinstance(plan, Plan) else self.run(plan)
+            await (work if isinstance(body, bytes) else body.while_connected(work))
+            reply = response
         except Exception as error:
             reply = refusal_of(error)
         finally:
             self.observe(method, reply, started, headers)
         return reply
-
-    async def _carry_out(self, method: Method, plan: DecisionPlan | StoreTask, deadline: float) -> Message:
-        if not isinstance(plan, DecisionPlan):
-            return await self.run(method, plan)
-        plan.respond(response := method.response(), await self.decide(plan.groups, deadline))
-        return response
 
     def observe(
         self, method: Method | CallName, reply: object, started: float, headers: Mapping[str, str]
@@ -150,59 +146,23 @@ class Dispatcher:
         if method:
             self.metrics.call_time[method.label].observe(perf_counter() - started, count)
 
-    async def decide(self, groups: Sequence[Group], deadline: float) -> list[Outcome]:
+    async def decide(self, plan: Plan[T], deadline: float) -> T:
         """The deadline is by `time.monotonic`."""
-        if not groups:
-            return []
         started = perf_counter()
-        if self._queue and not self._is_full(self._queue):
-            outcomes = await self._queue.decide(groups, deadline)
-        else:
-            outcomes = self._decide_now(groups)
-        self.metrics.store_time.observe(perf_counter() - started, len(groups))
-        self.conclude(groups, outcomes)
-        return outcomes
+        answer = await self.engine.run(ASYNCIO, plan, deadline)
+        self.metrics.store_time.observe(perf_counter() - started, len(plan.groups))
+        return answer
 
-    def submit(self, entries: Sequence[Entry]) -> None:
-        """`decide`, for calls without a task. They share one callback, which must `conclude` them."""
-        if self._queue and not self._is_full(self._queue):
-            self._queue.submit(entries)
-            return
-        try:
-            outcomes = self._decide_now([group for entry in entries for group in entry.groups])
-        except Exception as error:
-            entries[0].on_answers([(entry, error) for entry in entries])
-        else:
-            entries[0].on_answers(shared_out(entries, outcomes))
-
-    def _decide_now(self, groups: Sequence[Group]) -> list[Outcome]:
-        """Decide without the queue, because it is full or because the store needs none."""
-        if self._queue:
-            return overload_answer(self.backend.fall_back, groups)
-        return run_sync(self.backend.decide(ASYNCIO, groups))  # type: ignore[arg-type]
-
-    def conclude(self, groups: Sequence[Group], outcomes: Sequence[Outcome]) -> None:
-        for outcome in outcomes:
-            if outcome.error:
-                self._count_failure(outcome.error)
-        self.observers.conclude(groups, outcomes)
-
-    def _count_failure(self, error: StoreError) -> None:
-        if isinstance(error, OverloadedError):
-            self.metrics.shed += 1
-        else:
-            self.metrics.store_errors += 1
-
-    async def run(self, method: Method, task: StoreTask) -> Message:
+    async def run(self, task: Task) -> None:
         self._tasks += 1
         try:
             if self.waiting > MAX_WAITING:
                 raise OverloadedError(f"the server is overloaded: {MAX_WAITING:,} calls wait for its store")
             async with self._task_turns:
-                await task(response := method.response(), self.backend)
-            return response
+                await task
         except StoreError as error:
-            self._count_failure(error)
+            self.metrics.count_failure(error)
             raise
         finally:
             self._tasks -= 1
+            task.close()  # It may never have begun.

@@ -1,6 +1,6 @@
-"""What a service is made of. A service does no I/O: it turns a request into a plan for the store."""
+"""What a service is made of. A service only translates between messages and the engine."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -9,36 +9,12 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from ratelimit._core import Group, Outcome
-from ratelimit._engine import Plan, Planner
-from ratelimit._stores import Backend, History
+from ratelimit._engine import Plan, Planner, StoreEngine
 from ratelimit_server._calls.errors import CallError, invalid
 from ratelimit_server._config import Settings, Token
 from ratelimit_server._telemetry import Metrics
 
-T = TypeVar("T")
 M = TypeVar("M", bound=Message)
-
-
-@dataclass(slots=True)
-class DecisionPlan:
-    """Groups for the store to decide, and what writes their outcomes into an empty response.
-
-    Calls that repeat a request may share one plan, so neither is changed by its use.
-    """
-
-    groups: Sequence[Group]
-    respond: Callable[[Any, Sequence[Outcome]], object]
-    worth_keeping: bool = True
-
-
-StoreTask: TypeAlias = Callable[[Any, Backend], Awaitable[None]]
-"""Any other work for the store, which fills in an empty response. Its StoreError becomes UNAVAILABLE."""
-
-
-def responding(plan: Plan[T], write: Callable[[Any, T], object]) -> DecisionPlan:
-    """Wrap one of the engine's plans. `write` puts the plan's answer into the response."""
-    return DecisionPlan((plan.group,), lambda response, outcomes: write(response, plan.answer(outcomes[0])))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,9 +24,11 @@ class Scope:
     settings: Settings
     token: Token
     metrics: Metrics
-    planner: Planner
-    history: History | None
-    """None if top keys are off."""
+    engine: StoreEngine
+
+    @property
+    def planner(self) -> Planner:
+        return self.engine.planner
 
     def require_admin(self) -> None:
         if self.token.admin:
@@ -64,8 +42,12 @@ class Scope:
         raise CallError(StatusCode.PERMISSION_DENIED, problem)
 
 
-Handler: TypeAlias = Callable[[Scope, Any], DecisionPlan | StoreTask]
-"""(scope, request) -> plan. It has no effect of its own, so it raises before anything is charged."""
+Task: TypeAlias = Coroutine[Any, Any, None]
+Handler: TypeAlias = Callable[[Scope, Any, Any], Plan[Any] | Task]
+"""Gets a request and its empty response, which the plan's answer or the task fills in.
+
+A decision is a plan, so that many can go to the store together. A task's StoreError becomes UNAVAILABLE.
+"""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

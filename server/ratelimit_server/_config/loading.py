@@ -128,7 +128,7 @@ def _preferring_fast(settings: Settings) -> Settings:
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
     switches = inherited.switches() if inherited else EnvoySettings()
     # Envoy never says when a request has ended, so it cannot hold a unit of a concurrency limit.
-    usable = [name for name, limiter in settings.limiters.items() if not limiter.limit.is_concurrency]
+    usable = [name for name, limiter in settings.limiters.items() if not limiter.is_concurrency]
     rules = load_rules(path, usable, **(inherited.rule_options() if inherited else {}))
     warnings = [*(inherited.warnings if inherited else ()), *rules.warnings]
     if not any(level.rules for level in rules.domains.values()):

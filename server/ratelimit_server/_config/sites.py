@@ -18,8 +18,7 @@ from ratelimit._adapters import (
 )
 from ratelimit._base import quoted
 from ratelimit._config import Value, suggestion
-from ratelimit._core import MAX_CHARGES
-from ratelimit._engine import LimiterConfig
+from ratelimit._core import MAX_CHARGES, Limit
 
 TOKEN_HEADER: Final = "X-RateLimit-Token"
 """Holds the gateway's token, because `Authorization` is the visitor's."""
@@ -44,11 +43,11 @@ class Site:
     headers: HeaderStyle
 
 
-def read_sites(listed: Value, limiters: Mapping[str, LimiterConfig]) -> dict[str, Site]:
+def read_sites(listed: Value, limiters: Mapping[str, Limit]) -> dict[str, Site]:
     return {name: _read_site(name, value, limiters) for name, value in listed.entries().items()}
 
 
-def _read_site(name: str, value: Value, limiters: Mapping[str, LimiterConfig]) -> Site:
+def _read_site(name: str, value: Value, limiters: Mapping[str, Limit]) -> Site:
     if not _NAME.fullmatch(name):
         raise value.error("a site's name is part of a URL; use letters, digits, `_`, `-` and `.`")
     fields = value.fields(("rules", "trusted_proxies", "deny_status", "headers"))
@@ -83,14 +82,14 @@ def _read_style(value: Value) -> HeaderStyle:
     return None if style == "none" else cast("HeaderStyle", style)
 
 
-def _read_rule(value: Value, limiters: Mapping[str, LimiterConfig], address: _KeyFunction) -> SiteRule:
+def _read_rule(value: Value, limiters: Mapping[str, Limit], address: _KeyFunction) -> SiteRule:
     fields = value.fields(("limiter", "path", "methods", "key"))
     if "limiter" not in fields:
         raise value.error("the limiter is missing; add `limiter: NAME`")
     if (name := fields["limiter"].text()) not in limiters:
         advice = suggestion(name, limiters) if limiters else "add it under `limiters`"
         raise fields["limiter"].error(f"no limiter is named {quoted(name)}; {advice}")
-    if limiters[name].limit.is_concurrency:
+    if limiters[name].is_concurrency:
         raise fields["limiter"].error(
             f"{quoted(name)} limits concurrency, but a gateway never says when a request has ended"
         )

@@ -17,7 +17,7 @@ def restart_warnings(settings: Settings) -> tuple[str, ...]:
     names = [
         quoted(name)
         for name, limiter in settings.limiters.items()
-        if any(_is_long(one.limit.rule) for one in (limiter, *limiter.tiers.values()))
+        if any(_is_long(one.rule) for one in (limiter, *limiter.tiers.values()))
     ]
     domains = settings.envoy.domains if settings.envoy else {}
     names += [f"Envoy domain {quoted(name)}" for name, level in domains.items() if _has_long_rule(level)]

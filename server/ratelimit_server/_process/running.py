@@ -159,7 +159,7 @@ def _print_banner(settings: Settings) -> None:
         lines.append(f"snapshot: {settings.snapshot}")
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
-    lines += [f"limiter {name}: {one.limit.rule.name}, {one.text}" for name, one in settings.limiters.items()]
+    lines += [f"limiter {name}: {one.rule.name}, {one.text}" for name, one in settings.limiters.items()]
     lines += [f"site {name}: /auth/{name}" for name in settings.sites]
     if settings.xds:
         lines.append(f"xDS: {settings.xds.address}, as node {settings.xds.node_id!r}")

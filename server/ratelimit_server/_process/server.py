@@ -7,7 +7,7 @@ from typing import Final
 
 from ratelimit._base import StoreError, StoreRefusedError
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Store, backend_of
+from ratelimit._stores import SharedBackend, Store
 from ratelimit_server._calls import Dispatcher
 from ratelimit_server._config import Settings, StartError
 from ratelimit_server._listeners import Health, is_local
@@ -32,16 +32,15 @@ class Server:
 
     def __init__(self, settings: Settings, store: Store, worker: int = 0) -> None:
         self._settings = settings
-        self._backend = backend_of(store)
-        if settings.remembered_denials:
-            self._backend.remember_denials(settings.remembered_denials)
-        self._dispatcher = Dispatcher(settings, self._backend)
+        self._dispatcher = Dispatcher(settings, store)
+        self._backend = backend = self._dispatcher.engine.backend
+        if settings.remembered_denials and isinstance(backend, SharedBackend):
+            backend.remember_denials(settings.remembered_denials)
         measure = partial(self._dispatcher.metrics.samples, self._backend)
         self._exposition = Exposition(measure, settings.metrics_dir, worker)
         self._worker = worker
         self._statsd: Statsd | None = None
         self._health = Health()
-        self._overrides_are_fresh = True
         self._has_reached_store = False
         self._last_complaint = ""
         self._listeners: list[Listener] = []
@@ -135,14 +134,8 @@ class Server:
         return _PUBLISH_INTERVAL
 
     async def _refresh_overrides(self) -> float:
-        try:
-            await self._backend.overrides.refresh(ASYNCIO)
-        except StoreError as error:
-            if self._overrides_are_fresh and self._has_reached_store:
-                _log.warning("cannot follow changes to overrides, so the known ones stay: %s", error)
-            self._overrides_are_fresh = False
-        else:
-            self._overrides_are_fresh = True
+        if self._has_reached_store:
+            await self._dispatcher.engine.follow_overrides(ASYNCIO)
         return _OVERRIDE_INTERVAL
 
     async def _share_history(self) -> float:
@@ -150,9 +143,8 @@ class Server:
         return _HISTORY_INTERVAL
 
     async def _send_denied_hits(self) -> float:
-        await asyncio.shield(
-            self._backend.send_denied_hits(ASYNCIO)
-        )  # A stop must not lose those on their way.
+        if isinstance(self._backend, SharedBackend):  # A stop must not lose those on their way.
+            await asyncio.shield(self._backend.send_denied_hits())
         return _DENIED_HITS_INTERVAL
 
     async def _sweep(self) -> float:

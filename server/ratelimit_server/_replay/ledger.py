@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Final
 
 from ratelimit._base import SECOND, key_text
-from ratelimit._engine import Cost
+from ratelimit._engine import NamedCost
 from ratelimit_server._replay.report import DeniedKey
 
 _KEYS_IN_MEMORY: Final = 30_000
@@ -22,13 +22,13 @@ class Ledger:
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE parts (limiter, key, requests, denied, first, last)")
         self._database.execute("CREATE TABLE needs (limiter, period, key, need)")
-        self._requests: Counter[Cost] = Counter()
-        self._denials: dict[Cost, list[int]] = {}
+        self._requests: Counter[NamedCost] = Counter()
+        self._denials: dict[NamedCost, list[int]] = {}
 
     def close(self) -> None:
         self._database.close()
 
-    def add(self, costs: Iterable[Cost], denials: Iterable[tuple[int, Cost]]) -> None:
+    def add(self, costs: Iterable[NamedCost], denials: Iterable[tuple[int, NamedCost]]) -> None:
         """`denials` are those of the `costs` that did not fit, each after its time."""
         self._requests.update(costs)
         for time, cost in denials:

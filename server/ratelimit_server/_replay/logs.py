@@ -12,14 +12,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final, TypeAlias
 
-from ratelimit._engine import Cost
+from ratelimit._engine import NamedCost
 from ratelimit_server._replay.errors import ReplayError, UnreadableError
 from ratelimit_server._replay.formats import Wanted, recognise
 from ratelimit_server._replay.report import SkippedLine
 from ratelimit_server._replay.times import time_reader
 from ratelimit_server._replay.trial import Trial
 
-Entry: TypeAlias = tuple[int, Sequence[Cost]]
+Entry: TypeAlias = tuple[int, Sequence[NamedCost]]
 """A request's time, and what it is charged."""
 
 STANDARD_INPUT: Final = "-"

@@ -8,8 +8,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from ratelimit._core import Rule
-from ratelimit._engine import LimiterConfig, rule_from_text
+from ratelimit._core import Limit, Rule
+from ratelimit._engine import rule_from_text
 from ratelimit_server._replay.ledger import Ledger
 from ratelimit_server._replay.report import Suggestion
 
@@ -129,9 +129,9 @@ _METERS: Final[dict[str, type[_Meter]]] = {
 class Needs:
     """Of the keys of one limiter, for one period."""
 
-    def __init__(self, limiter: LimiterConfig, period: str, ledger: Ledger) -> None:
-        self.limiter, self._period, self._ledger = limiter.limit.name, period, ledger
-        algorithm = None if limiter.limit.picks_algorithm else limiter.limit.rule.name
+    def __init__(self, limiter: Limit, period: str, ledger: Ledger) -> None:
+        self.limiter, self._period, self._ledger = limiter.name, period, ledger
+        algorithm = None if limiter.picks_algorithm else limiter.rule.name
         self._rule, _ = rule_from_text(algorithm, limiter.zone, f"1/{period}")
         self._meters: dict[str, _Meter] = {}
         self._sweep_at = _FEWEST_SWEPT

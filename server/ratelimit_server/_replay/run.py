@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import Final
 
 from ratelimit._base import SECOND
-from ratelimit._core import LOOK, TAKE, Group
-from ratelimit._engine import Cost, Planner
+from ratelimit._core import TAKE, Group
+from ratelimit._engine import NamedCost, Planner
 from ratelimit._stores import MemoryBackend
 from ratelimit_server._replay.errors import ReplayError
 from ratelimit_server._replay.fields import HEADER, read_field_names
@@ -35,11 +35,11 @@ class _Store:
         self._now = 0
         self._backend = backend = MemoryBackend(_MAX_KEYS, lambda: self._now * 1000)
         self._planner = Planner(trial.limiters, backend.overrides)
-        self._takes = {name: backend.shortcut(limiter.limit) for name, limiter in trial.limiters.items()}
+        self._takes = {name: backend.shortcut(limiter) for name, limiter in trial.limiters.items()}
         # A store sweeps every few seconds of its clock, which in a quiet log is after every line.
         backend.counters.sweep_due, self._sweep_at = _NEVER, _FEWEST_SWEPT
 
-    def decide(self, batch: Iterable[Entry]) -> tuple[list[int], list[tuple[int, Cost]]]:
+    def decide(self, batch: Iterable[Entry]) -> tuple[list[int], list[tuple[int, NamedCost]]]:
         """The times of the denied requests, and each cost that did not fit, after its time."""
         times, denials, takes = [], [], self._takes
         for self._now, costs in batch:
@@ -48,7 +48,7 @@ class _Store:
                 if not takes[name](key, n, TAKE):
                     times.append(self._now)
                     denials.append((self._now, cost))
-            elif costs and not self._take_all(costs):
+            elif costs:
                 (outcome,) = self._backend.decide_now([Group(self._planner.charges(costs, TAKE, ""))])
                 verdicts = zip(costs, outcome.verdicts, strict=True)
                 if refused := [(outcome.at, cost) for cost, verdict in verdicts if not verdict.allowed]:
@@ -56,19 +56,6 @@ class _Store:
                     denials += refused
         self._sweep()
         return times, denials
-
-    def _take_all(self, costs: Sequence[Cost]) -> bool:
-        """A quicker way through a group in which everything fits. Any other is left as it was."""
-        takes, (*others, last) = self._takes, costs
-        for name, key, n in others:
-            if not takes[name](key, n, LOOK):
-                return False
-        name, key, n = last
-        if not takes[name](key, n, TAKE):
-            return False
-        for name, key, n in others:
-            takes[name](key, n, TAKE)
-        return True
 
     def _sweep(self) -> None:
         counters = self._backend.counters
@@ -115,7 +102,7 @@ class _Replay:
     def report(self, logs: Logs, size: int) -> Report:
         ledger, timeline, intervals = self._ledger, self._timeline, self._timeline.intervals()
         totals = {
-            name: LimiterTotals(name, one.text, one.limit.rule.name, one.limit.shadow, *ledger.totals(name))
+            name: LimiterTotals(name, one.text, one.rule.name, one.shadow, *ledger.totals(name))
             for name, one in self._trial.limiters.items()
         }
         keys, keys_denied = ledger.keys()

@@ -12,7 +12,7 @@ from ratelimit._adapters import ForwardedRequest, PathTable, Request, by_address
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config import Value, read_engine_settings, read_yaml, suggestion
 from ratelimit._core import ALGORITHM_NAMES, Limit
-from ratelimit._engine import Cost, LimiterConfig, in_place_of, rule_from_text
+from ratelimit._engine import NamedCost, in_place_of, rule_from_text
 from ratelimit_server._config import Site, SiteRule, read_sites
 from ratelimit_server._replay.errors import UnreadableError
 from ratelimit_server._services import costs_of, matching_rules, path_readings
@@ -40,9 +40,7 @@ class _Probe(Request):
 
 
 class Trial:
-    def __init__(
-        self, title: str, limiters: Mapping[str, LimiterConfig], site: Site, *, routes: bool
-    ) -> None:
+    def __init__(self, title: str, limiters: Mapping[str, Limit], site: Site, *, routes: bool) -> None:
         """Without `routes`, the site's one rule charges every request to its address."""
         self.title, self._site = title, site
         self.limiters = {rule.limiter: limiters[rule.limiter] for rule in site.rules}
@@ -59,15 +57,15 @@ class Trial:
         """Those of them that no request has had so far."""
         self._route = lru_cache(_REMEMBERED)(self._match)
         self._keyed = lru_cache(_REMEMBERED)(self._key)
-        self.costs: Callable[[str, str, tuple[str, ...]], Sequence[Cost]] = (
+        self.costs: Callable[[str, str, tuple[str, ...]], Sequence[NamedCost]] = (
             self._routed if routes else lru_cache(_REMEMBERED)(self._unrouted)
         )
         """From a request's address, its request line and its values of `headers`."""
 
-    def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
+    def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
         return ((_LIMITER, address, 1),) if _is_own_key(address) else self._key((0,), "/", address, headers)
 
-    def _routed(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[Cost]:
+    def _routed(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
         rules, path = self._route(request.partition("?")[0])
         return self._keyed(rules, path, address, headers)
 
@@ -79,7 +77,9 @@ class Trial:
         rules = matching_rules(self._site, method.upper(), paths)
         return tuple(map(self._site.rules.index, rules)), paths[0] if self._keys_by_path else "/"
 
-    def _key(self, rules: tuple[int, ...], path: str, chain: str, values: tuple[str, ...]) -> Sequence[Cost]:
+    def _key(
+        self, rules: tuple[int, ...], path: str, chain: str, values: tuple[str, ...]
+    ) -> Sequence[NamedCost]:
         # Servers log "-" for a header that was not sent.
         sent = {name: text for name, text in zip(self.headers, values, strict=True) if text not in ("", "-")}
         self.unseen_headers.difference_update(sent)
@@ -112,9 +112,9 @@ def trial_of_limit(text: str | None, algorithm: str | None) -> Trial:
     algorithm = Value.from_text("--algorithm", algorithm).choice(ALGORITHM_NAMES) if algorithm else None
     given = Value.from_text("--limit", "1/second" if text is None else text)
     rule, shown = given.parsed(lambda text: rule_from_text(algorithm, None, text))
-    limiter = LimiterConfig(Limit(_LIMITER, rule, picks_algorithm=algorithm is None), shown)
+    limiter = Limit(_LIMITER, rule, text=shown, picks_algorithm=algorithm is None)
     if text is None:
-        limiter = in_place_of(limiter.limit, None, "unlimited", None)
+        limiter = in_place_of(limiter, "unlimited", None)
     site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, by_address),), 429, None)
     return Trial(f"{limiter.text} for each address", {_LIMITER: limiter}, site, routes=False)
 

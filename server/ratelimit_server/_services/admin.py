@@ -2,47 +2,41 @@
 
 from typing import Any, Final
 
+from ratelimit._core import Limit
 from ratelimit._engine import (
-    LimiterConfig,
     OverrideReport,
+    Plan,
     UsageReport,
-    clear_override,
     key_in,
     list_overrides,
     plan_inspect,
     set_override,
 )
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Backend, MemoryBackend
 from ratelimit._wire import read_time, write_time
 from ratelimit.v1 import admin_service_pb2 as admin
-from ratelimit_server._calls import DecisionPlan, Scope, StoreTask, methods_of, responding
+from ratelimit_server._calls import Scope, methods_of
 from ratelimit_server._services.top import top, why
 
 _PAGE: Final = 1000
 
 
-def _write_rule(message: admin.Rule, limiter: LimiterConfig) -> None:
-    rule = limiter.limit.rule
-    message.text, message.capacity, message.count = limiter.text, rule.capacity, rule.capacity and rule.count
+def _write_rule(message: admin.Rule, limit: Limit) -> None:
+    rule = limit.rule
+    message.text, message.capacity, message.count = limit.text, rule.capacity, rule.capacity and rule.count
     write_time(message.period, rule.period)
 
 
-def _list_limiters(scope: Scope, _: object) -> DecisionPlan:
+async def _list_limiters(scope: Scope, _: object, response: Any) -> None:
     scope.require_admin()
-
-    def write(response: admin.AdminServiceListLimitersResponse, _: object) -> None:
-        for name, limiter in scope.settings.limiters.items():
-            if scope.planner.reaches(name):
-                limit = limiter.limit
-                info = response.limiters.add(
-                    name=name, algorithm=limit.rule.name, fail=limit.fail, shadow=limit.shadow
-                )
-                _write_rule(info.rule, limiter)
-                for tier, its_limit in limiter.tiers.items():
-                    _write_rule(info.tiers[tier], its_limit)
-
-    return DecisionPlan([], write)
+    for name, limit in scope.settings.limiters.items():
+        if scope.planner.reaches(name):
+            info = response.limiters.add(
+                name=name, algorithm=limit.rule.name, fail=limit.fail, shadow=limit.shadow
+            )
+            _write_rule(info.rule, limit)
+            for tier, its_limit in limit.tiers.items():
+                _write_rule(info.tiers[tier], its_limit)
 
 
 def _write_override(message: admin.Override, report: OverrideReport) -> None:
@@ -54,46 +48,36 @@ def _write_override(message: admin.Override, report: OverrideReport) -> None:
     write_time(message.expires_at, report.expires)
 
 
-def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest) -> StoreTask:
+async def _set_override(scope: Scope, request: admin.AdminServiceSetOverrideRequest, response: Any) -> None:
     scope.require_admin()
     burst = request.burst if request.HasField("burst") else None
     ttl = read_time(request.ttl) if request.HasField("ttl") else None
-
-    async def put(response: Any, _: Backend) -> None:
-        report = await set_override(
-            scope.planner, ASYNCIO, request.limiter, key_in(request), request.limit, burst, ttl
-        )
-        _write_override(response.override, report)
-
-    return put
+    report = await set_override(
+        scope.planner, ASYNCIO, request.limiter, key_in(request), request.limit, burst, ttl
+    )
+    _write_override(response.override, report)
 
 
-def _clear_override(scope: Scope, request: admin.AdminServiceClearOverrideRequest) -> StoreTask:
+async def _clear_override(
+    scope: Scope, request: admin.AdminServiceClearOverrideRequest, response: Any
+) -> None:
     scope.require_admin()
-
-    async def remove(response: Any, _: Backend) -> None:
-        response.cleared = await clear_override(scope.planner, ASYNCIO, request.limiter, key_in(request))
-
-    return remove
+    response.cleared = await scope.engine.clear_override(ASYNCIO, request.limiter, key_in(request))
 
 
-def _list_overrides(scope: Scope, request: admin.AdminServiceListOverridesRequest) -> StoreTask:
+async def _list_overrides(
+    scope: Scope, request: admin.AdminServiceListOverridesRequest, response: Any
+) -> None:
     scope.require_admin()
     last_name, _, last_key = request.page_token.partition("\n")  # No limiter's name holds a line break.
-
-    async def read(response: Any, _: Backend) -> None:
-        reports = await list_overrides(
-            scope.planner, ASYNCIO, request.limiter, (last_name, last_key), _PAGE + 1
-        )
-        for report in reports[:_PAGE]:
-            _write_override(response.overrides.add(), report)
-        if reports[_PAGE:]:
-            response.next_page_token = f"{response.overrides[-1].limiter}\n{response.overrides[-1].key}"
-
-    return read
+    reports = await list_overrides(scope.planner, ASYNCIO, request.limiter, (last_name, last_key), _PAGE + 1)
+    for report in reports[:_PAGE]:
+        _write_override(response.overrides.add(), report)
+    if reports[_PAGE:]:
+        response.next_page_token = f"{response.overrides[-1].limiter}\n{response.overrides[-1].key}"
 
 
-def _write_usage(response: admin.AdminServiceInspectResponse, report: UsageReport) -> None:
+def _write_usage(report: UsageReport, response: admin.AdminServiceInspectResponse) -> None:
     found = report.inspection()
     response.algorithm, response.used, response.remaining = found.algorithm, found.used, found.remaining
     response.source = admin.RuleSource.Value(f"RULE_SOURCE_{found.source.upper()}")
@@ -103,22 +87,18 @@ def _write_usage(response: admin.AdminServiceInspectResponse, report: UsageRepor
     write_time(response.blocked_for, report.usage.wait)
 
 
-def _inspect(scope: Scope, request: admin.AdminServiceInspectRequest) -> DecisionPlan:
+def _inspect(scope: Scope, request: admin.AdminServiceInspectRequest, response: Any) -> Plan[None]:
     scope.require_admin()
-    return responding(
-        plan_inspect(scope.planner, request.limiter, key_in(request), request.tier), _write_usage
+    return plan_inspect(scope.planner, request.limiter, key_in(request), request.tier).then(
+        _write_usage, response
     )
 
 
-def _store_health(scope: Scope, _: object) -> StoreTask:
+async def _store_health(scope: Scope, _: object, response: admin.AdminServiceStoreHealthResponse) -> None:
     scope.require_admin()
-
-    async def probe(response: admin.AdminServiceStoreHealthResponse, backend: Backend) -> None:
-        response.kind = "memory" if isinstance(backend, MemoryBackend) else "redis"
-        response.reachable = await backend.reachable(ASYNCIO)
-        response.down.extend(node for node, is_down in backend.breakers().items() if is_down)
-
-    return probe
+    backend = scope.engine.backend
+    response.kind, response.reachable = backend.kind, await backend.reachable(ASYNCIO)
+    response.down.extend(node for node, is_down in backend.breakers().items() if is_down)
 
 
 RPCS: Final = methods_of(

@@ -25,7 +25,7 @@ def block_length(scope: Scope, asked: int) -> int:
 def bounded(scope: Scope, plan: Plan[T]) -> Plan[T]:
     """Cut how long a reservation holds slots, and how deep its settlement puts a bucket in debt."""
     if _is_anonymous(scope):
-        group = plan.group
+        (group,) = plan.groups
         if group.record and any(charge.limit.is_concurrency for charge in group.charges):
             group.record = replace(group.record, ttl=min(group.record.ttl, _LONGEST))
         for charge in group.charges:

@@ -1,13 +1,13 @@
 """BatchService: independent checks and takes in one call."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
-from ratelimit._core import LOOK, TAKE, Outcome, Verdict
-from ratelimit._engine import MAX_BATCH_ITEMS, BatchItem, cost_in, plan_batch
+from ratelimit._core import LOOK, TAKE, Limit, Verdict
+from ratelimit._engine import MAX_BATCH_ITEMS, BatchItem, Plan, cost_in
 from ratelimit._wire import read_options, write_result
 from ratelimit.v1 import batch_service_pb2 as api
-from ratelimit_server._calls import DecisionPlan, Scope, invalid, methods_of, refusal_of
+from ratelimit_server._calls import Scope, invalid, methods_of, refusal_of
 
 
 def _items(request: api.BatchServiceBatchRequest) -> list[BatchItem]:
@@ -19,23 +19,21 @@ def _items(request: api.BatchServiceBatchRequest) -> list[BatchItem]:
     return items
 
 
-def _batch(scope: Scope, request: api.BatchServiceBatchRequest) -> DecisionPlan:
+def _batch(scope: Scope, request: api.BatchServiceBatchRequest, response: Any) -> Plan[None]:
     if (size := len(request.items)) > MAX_BATCH_ITEMS:
         raise invalid(f"a batch takes at most {MAX_BATCH_ITEMS:,} items, not {size:,}")
-    groups, answers = plan_batch(scope.planner, _items(request))
+    return scope.planner.batch(_items(request)).then(_write, scope, response)
 
-    def respond(response: api.BatchServiceBatchResponse, outcomes: Sequence[Outcome]) -> None:
-        add, decided = response.answers.add, iter(groups)
-        for answer in answers(outcomes):
-            if isinstance(answer, Verdict):
-                write_result(add().result, answer, next(decided).charges[0].limit)
-            else:
-                refusal = refusal_of(answer)
-                scope.metrics.refusals["BatchService/Batch", refusal.code] += 1
-                add(error={"code": refusal.code.value[0], "message": str(refusal)})
 
-    # An item's mistake can take 200 times the bytes of the item, by which kept plans are measured.
-    return DecisionPlan(groups, respond, worth_keeping=len(groups) == size)
+def _write(answers: Sequence[tuple[Verdict, Limit] | Exception], scope: Scope, response: Any) -> None:
+    add = response.answers.add
+    for answer in answers:
+        if isinstance(answer, tuple):
+            write_result(add().result, *answer)
+        else:
+            refusal = refusal_of(answer)
+            scope.metrics.refusals["BatchService/Batch", refusal.code] += 1
+            add(error={"code": refusal.code.value[0], "message": str(refusal)})
 
 
 RPCS: Final = methods_of(api.DESCRIPTOR.services_by_name["BatchService"], Batch=_batch)

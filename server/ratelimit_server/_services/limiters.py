@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from google.protobuf.message import Message
-
-from ratelimit._core import LOOK, SHARED_KEY, TAKE, Limit, Mode, Outcome, Verdict, check_key
-from ratelimit._engine import NO_OPTIONS, CallOptions, verdicts_of
+from ratelimit._core import LOOK, SHARED_KEY, TAKE, Group, Mode, Outcome, Verdict, check_key
+from ratelimit._engine import NO_OPTIONS, CallOptions, Plan, verdicts_of
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Backend
 from ratelimit._wire import read_options, read_time, write_result, write_time
 from ratelimit.v1 import (
     keyed_limiter_service_pb2,
@@ -16,7 +13,7 @@ from ratelimit.v1 import (
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._calls import DecisionPlan, Handler, Scope, StoreTask, invalid, methods_of, responding
+from ratelimit_server._calls import Handler, Scope, Task, invalid, methods_of
 from ratelimit_server._services.anonymous import block_length
 
 
@@ -38,67 +35,66 @@ def _allow_options(request: Any, _: Mode) -> CallOptions:
     return CallOptions(tier, request_id) if tier or request_id else NO_OPTIONS
 
 
-def _write_allowed(response: Any, verdict: Verdict, _: Limit) -> None:
+def _write_allowed(groups: Sequence[Group], outcomes: Sequence[Outcome], response: Any) -> None:
+    (verdict,) = verdicts_of(groups, outcomes)
     response.allowed, response.degraded = verdict.allowed, verdict.failure is not None
 
 
-def _write_result(response: Any, verdict: Verdict, limit: Limit) -> None:
-    write_result(response.result, verdict, limit)
+def _write_result(groups: Sequence[Group], outcomes: Sequence[Outcome], response: Any) -> None:
+    write_result(response.result, verdicts_of(groups, outcomes)[0], groups[0].charges[0].limit)
 
 
 def _deciding(
     mode: Mode,
     key_of: Callable[[Any], str],
-    write: Callable[[Any, Verdict, Limit], None],
+    write: Callable[..., None],
     read: Callable[[Any, Mode], CallOptions] = read_options,
 ) -> Handler:
-    def plan(scope: Scope, request: Any) -> DecisionPlan:
-        def respond(response: Message, outcomes: Sequence[Outcome]) -> None:
-            write(response, verdicts_of(outcomes[0])[0], charge.limit)
-
-        planner, name, options = scope.planner, request.limiter, read(request, mode)
-        charge = planner.charge(
-            name, key_of(request), request.n if request.HasField("n") else 1, mode, options.tier
-        )
-        return DecisionPlan((planner.decision((charge,), options),), respond)
+    def plan(scope: Scope, request: Any, response: Any) -> Plan[None]:
+        planner, options, n = scope.planner, read(request, mode), request.n if request.HasField("n") else 1
+        charge = planner.charge(request.limiter, key_of(request), n, mode, options.tier)
+        return Plan((planner.group((charge,), options),), write, (response,))
 
     return plan
+
+
+def _write_block(verdict: Verdict, response: Any) -> None:
+    write_time(response.remaining, verdict.wait)
 
 
 def _blocking(key_of: Callable[[Any], str]) -> Handler:
-    def plan(scope: Scope, request: Any) -> DecisionPlan:
+    def plan(scope: Scope, request: Any, response: Any) -> Plan[None]:
         if not request.HasField("duration"):
             raise invalid("a block needs a duration")
         length = block_length(scope, read_time(request.duration))
-        block = scope.planner.block(request.limiter, key_of(request), length)
-        return responding(block, lambda response, left: write_time(response.remaining, left))
+        return scope.planner.block(request.limiter, key_of(request), length).then(_write_block, response)
 
     return plan
 
 
+def _write_remaining(verdict: Verdict, response: Any) -> None:
+    response.remaining = max(verdict.left, 0)
+
+
 def _lowering(key_of: Callable[[Any], str]) -> Handler:
-    def plan(scope: Scope, request: Any) -> DecisionPlan:
+    def plan(scope: Scope, request: Any, response: Any) -> Plan[None]:
         if not request.HasField("remaining"):
             raise invalid("give `remaining`, the most units that may be left")
         lower = scope.planner.lower_remaining(
             request.limiter, key_of(request), request.remaining, request.tier
         )
-        return responding(lower, lambda response, left: setattr(response, "remaining", left))
+        return lower.then(_write_remaining, response)
 
     return plan
 
 
 def _resetting(key_of: Callable[[Any], str | None]) -> Handler:
-    def plan(scope: Scope, request: Any) -> StoreTask:
-        limiter = scope.planner.limiter(request.limiter)
+    def plan(scope: Scope, request: Any, _: object) -> Task:
+        limit = scope.planner.limiter(request.limiter)
         key = None if (named := key_of(request)) is None else check_key(named)
-        if not (key and limiter.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
+        if not (key and limit.reset_role == "use"):  # The shared state is everyone's, so it is no one key.
             scope.require_admin()
-
-        async def reset(_: Message, backend: Backend) -> None:
-            await backend.reset(ASYNCIO, limiter.limit, key)
-
-        return reset
+        return scope.engine.reset(ASYNCIO, limit, key)
 
     return plan
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from ratelimit._core import LOOK, TAKE, Charge, Mode, Verdict, check_group_size, refusers, tightest
-from ratelimit._engine import Cost, Plan, cost_in, verdicts_of
+from ratelimit._engine import Cost, Plan, cost_in
 from ratelimit._wire import read_options, write_denial, write_result, write_time
 from ratelimit.v1 import multi_service_pb2
-from ratelimit_server._calls import DecisionPlan, Handler, Scope, methods_of, responding
+from ratelimit_server._calls import Handler, Scope, methods_of
 
 
-def read_costs(request: Any) -> list[Cost]:
+def read_costs(request: Any) -> Sequence[Cost]:
     check_group_size(len(request.charges))
     return list(map(cost_in, request.charges))
 
 
-def write_group(response: Any, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
+def write_group(verdicts: Sequence[Verdict], charges: Sequence[Charge], response: Any) -> None:
     names, whole = [charge.limit.name for charge in charges], tightest(verdicts)
     response.allowed = whole.allowed
     write_time(response.retry_after, whole.wait)
@@ -26,12 +26,9 @@ def write_group(response: Any, charges: Sequence[Charge], verdicts: Sequence[Ver
 
 
 def _deciding(mode: Mode) -> Handler:
-    def plan(scope: Scope, request: Any) -> DecisionPlan:
-        charges = scope.planner.charges(read_costs(request), mode, request.tier)
-        group = scope.planner.decision(charges, read_options(request, mode))
-        return responding(
-            Plan(group, verdicts_of), lambda response, verdicts: write_group(response, charges, verdicts)
-        )
+    def plan(scope: Scope, request: Any, response: Any) -> Plan[None]:
+        decision = scope.planner.decision(read_costs(request), mode, read_options(request, mode))
+        return decision.then(write_group, decision.groups[0].charges, response)
 
     return plan
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 from urllib.parse import unquote_to_bytes
 
 from grpc import StatusCode
@@ -10,7 +10,7 @@ from grpc import StatusCode
 from ratelimit._adapters import ForwardedRequest, Headers, Quota, Request, budget_of, quota_headers, resolved
 from ratelimit._base import quoted
 from ratelimit._core import TAKE, Group, Outcome, build_key
-from ratelimit._engine import Cost
+from ratelimit._engine import NamedCost, Plan
 from ratelimit_server._calls import CallError, Scope, invalid
 from ratelimit_server._config import Site, SiteRule
 
@@ -18,23 +18,17 @@ _FORWARDED: Final = b"x-forwarded-method", b"x-forwarded-uri", b"x-forwarded-for
 _SCHEME_AND_HOST: Final = re.compile(r"\A[a-z][a-z0-9+.-]*://[^/]*", re.IGNORECASE)
 
 
-class SitePlan(NamedTuple):
-    site: Site
-    groups: Sequence[Group]
-    """One, or none if no rule matches."""
-
-    def respond(self, outcomes: Sequence[Outcome]) -> tuple[int, Headers]:
-        if not outcomes:
-            return 200, []
-        status, quotas = 200, []
-        for charge, verdict in zip(self.groups[0].charges, outcomes[0].verdicts, strict=True):
-            quotas.append(Quota(verdict, charge.limit.name, charge.limit.rule.refill_time))
-            if not verdict.allowed:
-                status = self.site.deny_status
-        return status, quota_headers(self.site.headers, quotas, ())
+def _reply(groups: Sequence[Group], outcomes: Sequence[Outcome], site: Site) -> tuple[int, Headers]:
+    """There is one group, or none if no rule matches."""
+    if not outcomes:
+        return 200, []
+    pairs = zip(groups[0].charges, outcomes[0].verdicts, strict=True)
+    quotas = [Quota(verdict, charge.limit.name, charge.limit.rule.refill_time) for charge, verdict in pairs]
+    status = 200 if all(quota.verdict.allowed for quota in quotas) else site.deny_status
+    return status, quota_headers(site.headers, quotas, ())
 
 
-def plan_visit(scope: Scope, name: str, question: Mapping[str, Any]) -> SitePlan:
+def plan_visit(scope: Scope, name: str, question: Mapping[str, Any]) -> Plan[tuple[int, Headers]]:
     """`question` is the ASGI scope of the gateway's request."""
     if (site := scope.settings.sites.get(name)) is None:
         raise CallError(StatusCode.NOT_FOUND, f"no site is named {quoted(name)}")
@@ -43,7 +37,7 @@ def plan_visit(scope: Scope, name: str, question: Mapping[str, Any]) -> SitePlan
             scope.planner.limiter(rule.limiter)
     request, paths = _visit(question)
     costs = costs_of(matching_rules(site, request.method, paths), request)
-    return SitePlan(site, [Group(scope.planner.charges(costs, TAKE, ""))] if costs else [])
+    return Plan([Group(scope.planner.charges(costs, TAKE, ""))] if costs else [], _reply, (site,))
 
 
 def matching_rules(site: Site, method: str, paths: Sequence[str]) -> list[SiteRule]:
@@ -54,9 +48,9 @@ def matching_rules(site: Site, method: str, paths: Sequence[str]) -> list[SiteRu
     ]
 
 
-def costs_of(rules: Iterable[SiteRule], request: Request) -> list[Cost]:
+def costs_of(rules: Iterable[SiteRule], request: Request) -> list[NamedCost]:
     budget = budget_of(request)
-    costs: dict[Cost, None] = {}  # Rules that come to the same counter charge it once.
+    costs: dict[NamedCost, None] = {}  # Rules that come to the same counter charge it once.
     for rule in rules:
         key = rule.key(request)
         costs[rule.limiter, build_key(budget, key) if budget else key, 1] = None

@@ -11,16 +11,14 @@ from ratelimit._engine import (
     Explanation,
     TopKey,
     TopQuery,
-    explain,
     rates_of,
     read_traffic,
     top_keys,
 )
 from ratelimit._runtime import ASYNCIO
-from ratelimit._stores import Backend
 from ratelimit._wire import read_time, write_time
 from ratelimit.v1 import admin_service_pb2 as admin
-from ratelimit_server._calls import Scope, StoreTask
+from ratelimit_server._calls import Scope
 
 _ORDERS: Final = {
     admin.TOP_ORDER_UNSPECIFIED: "denied",
@@ -36,7 +34,7 @@ def _fields(found: TopKey | Explanation) -> dict[str, Any]:
     return fields | {"key_text": key_text(found.key or "")}
 
 
-def top(scope: Scope, request: admin.AdminServiceTopRequest) -> StoreTask:
+async def top(scope: Scope, request: admin.AdminServiceTopRequest, response: Any) -> None:
     scope.require_admin()
     query = TopQuery(
         request.limiter,
@@ -45,21 +43,17 @@ def top(scope: Scope, request: admin.AdminServiceTopRequest) -> StoreTask:
         request.size or DEFAULT_SIZE,
         request.containing,
     )
-
-    async def read(response: admin.AdminServiceTopResponse, backend: Backend) -> None:
-        summary = await read_traffic(scope.planner, scope.history, ASYNCIO, query)
-        for found in top_keys(summary, query):
-            response.keys.add(**_fields(found))
-        if request.with_rates:
-            start, step, series = rates_of(summary, backend.history.now(), query.since)
-            write_time(response.rates_start, start)
-            write_time(response.rates_step, step)
-            for label, steps in series.items():
-                response.rates.add(
-                    limiter=label, **dict(zip(Counts._fields, zip(*steps, strict=True), strict=True))
-                )
-
-    return read
+    summary = await read_traffic(scope.planner, scope.engine.history, ASYNCIO, query)
+    for found in top_keys(summary, query):
+        response.keys.add(**_fields(found))
+    if request.with_rates:
+        start, step, series = rates_of(summary, scope.engine.backend.history.now(), query.since)
+        write_time(response.rates_start, start)
+        write_time(response.rates_step, step)
+        for label, steps in series.items():
+            response.rates.add(
+                limiter=label, **dict(zip(Counts._fields, zip(*steps, strict=True), strict=True))
+            )
 
 
 def _under_global_shadow(found: Explanation) -> Explanation:
@@ -77,15 +71,11 @@ def _under_global_shadow(found: Explanation) -> Explanation:
     )
 
 
-def why(scope: Scope, request: admin.AdminServiceWhyRequest) -> StoreTask:
+async def why(scope: Scope, request: admin.AdminServiceWhyRequest, response: Any) -> None:
     scope.require_admin()
     in_shadow = (envoy := scope.settings.envoy) is not None and envoy.shadow_mode
-
-    async def read(response: admin.AdminServiceWhyResponse, backend: Backend) -> None:
-        found = await explain(scope.planner, backend, scope.history, ASYNCIO, request.text)
-        if in_shadow:
-            found = sorted(map(_under_global_shadow, found), key=lambda one: not one.denied_now)
-        for one in found:
-            response.explanations.add(**_fields(one))
-
-    return read
+    found = await scope.engine.why(ASYNCIO, request.text)
+    if in_shadow:
+        found = sorted(map(_under_global_shadow, found), key=lambda one: not one.denied_now)
+    for one in found:
+        response.explanations.add(**_fields(one))

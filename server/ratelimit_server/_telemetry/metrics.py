@@ -6,13 +6,14 @@ Every label is a name from the configuration or the code, so callers cannot add 
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Final, Self, TypeAlias
 
 from grpc import StatusCode
 
-from ratelimit._core import Decided, Vote
+from ratelimit._base import OverloadedError, StoreError
+from ratelimit._core import Decision, Outcome, Vote
 from ratelimit._stores import Backend
 
 Sample: TypeAlias = tuple[tuple[str, ...], float]
@@ -93,12 +94,18 @@ class Metrics:
         self.task_crashes: Counter[str] = Counter()
         """By the name of the background task."""
 
-    def count_decisions(self, decisions: Decided) -> None:
-        by_limiter = self.decisions
-        for limit, charges in decisions.granted.items():
-            by_limiter[limit.name][ALLOWED] += len(charges)
-        for charge, verdict, _ in decisions.others:
-            counts = by_limiter[charge.limit.name]
+    def count_failure(self, error: StoreError) -> None:
+        if isinstance(error, OverloadedError):
+            self.shed += 1
+        else:
+            self.store_errors += 1
+
+    def count_decisions(self, decisions: Sequence[Decision], outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.error:
+                self.count_failure(outcome.error)
+        for charge, verdict, _ in decisions:
+            counts = self.decisions[charge.limit.name]
             counts[ALLOWED if verdict.allowed else _DENIAL_BY_VOTE[charge.vote]] += 1
             if verdict.failure:
                 counts[DEGRADED] += 1

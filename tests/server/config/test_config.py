@@ -43,9 +43,7 @@ def mistake(load):
 
 
 def summary(settings):
-    return {
-        name: (each.limit.rule.name, each.text, each.limit.fail) for name, each in settings.limiters.items()
-    }
+    return {name: (each.rule.name, each.text, each.fail) for name, each in settings.limiters.items()}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +121,7 @@ def test_an_unclear_limit_is_refused_with_its_fix(text, fix):
 def test_the_example_shows_every_algorithm_from_memory():
     settings = load_settings(EXAMPLE, environ={})
     assert settings.store == "memory"
-    assert {each.limit.rule.name for each in settings.limiters.values()} == {*ALGORITHM_NAMES, "concurrency"}
+    assert {each.rule.name for each in settings.limiters.values()} == {*ALGORITHM_NAMES, "concurrency"}
 
 
 def test_every_key_reaches_the_settings(load):
@@ -134,7 +132,7 @@ def test_every_key_reaches_the_settings(load):
     )
     assert settings == Settings(settings.limiters, "redis://localhost:6379/2", 0.05, "shop", 5000, "[::1]:0")
     assert summary(settings) == {"api": ("leaky_bucket", "100/minute, burst 200", "local")}
-    assert settings.limiters["api"].limit.local_share == 0.25
+    assert settings.limiters["api"].local_share == 0.25
 
 
 def test_the_shorthand_is_a_token_bucket_that_fails_open(load):

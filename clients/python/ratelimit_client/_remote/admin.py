@@ -1,10 +1,11 @@
 """What an operator asks of a server, in Python's own types."""
 
+from datetime import timedelta
 from typing import Any
 
 from ratelimit._base import SECOND
 from ratelimit._engine import (
-    Admin,
+    Engine,
     Explanation,
     Inspection,
     LimiterInfo,
@@ -16,7 +17,6 @@ from ratelimit._engine import (
 from ratelimit._runtime import Runtime
 from ratelimit._wire import read_time
 from ratelimit.v1 import admin_service_pb2
-from ratelimit_client._remote.engine import wire_duration
 from ratelimit_client._transport import Connection, Rpc
 
 _LIMITERS, _SET, _CLEAR, _LIST, _INSPECT, _TOP, _WHY = Rpc.all_of(
@@ -31,6 +31,11 @@ _LIMITERS, _SET, _CLEAR, _LIST, _INSPECT, _TOP, _WHY = Rpc.all_of(
 )
 
 
+def wire_duration(length: int) -> timedelta:
+    """The server refuses what is too long for it. This only keeps it within what the wire can hold."""
+    return timedelta(microseconds=min(length, 2**57))
+
+
 def _seconds(time: Any) -> float:
     return read_time(time) / SECOND
 
@@ -42,9 +47,10 @@ def _override(message: admin_service_pb2.Override) -> Override:
     )
 
 
-class RemoteAdmin(Admin):
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+class RemoteAdmin(Engine):
+    """The part of a server's engine that serves operators."""
+
+    _connection: Connection
 
     async def _about(self, runtime: Runtime, rpc: Rpc, name: str, key: str, **fields: object) -> Any:
         return await self._connection.call(runtime, rpc, **charge_fields(name, key, 1), **fields)

@@ -1,25 +1,21 @@
 """The engine whose limiters are a server's."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 from ratelimit._base import RateLimitError, StoreError
-from ratelimit._core import (
-    LOOK,
-    MAX_USED,
-    SHARED_KEY,
-    TAKE,
-    BareVerdict,
-    Limit,
-    Mode,
-    Result,
-    Verdict,
-    named,
-    result_of,
-    verdict_of,
+from ratelimit._core import LOOK, MAX_USED, SHARED_KEY, TAKE, Limit, Mode, Result, Verdict, result_of
+from ratelimit._engine import (
+    NO_OPTIONS,
+    BatchItem,
+    CallOptions,
+    Cost,
+    Grant,
+    ReservationId,
+    Subject,
+    charge_fields,
+    name_of,
 )
-from ratelimit._engine import NO_OPTIONS, BatchItem, CallOptions, Cost, Engine, Grant, charge_fields
 from ratelimit._runtime import Runtime
 from ratelimit._stores import Reporter
 from ratelimit._wire import read_result, read_time
@@ -30,6 +26,7 @@ from ratelimit.v1 import (
     reservation_service_pb2,
     result_pb2,
 )
+from ratelimit_client._remote.admin import RemoteAdmin, wire_duration
 from ratelimit_client._remote.policies import Policies
 from ratelimit_client._transport import Answer, Coalescer, Connection, Item, Rpc, send
 
@@ -43,11 +40,6 @@ _RESERVE, _SETTLE, _CANCEL, _RENEW = Rpc.all_of(
 )
 
 
-def wire_duration(length: int) -> timedelta:
-    """The server refuses what is too long for it. This only keeps it within what the wire can hold."""
-    return timedelta(microseconds=min(length, 2**57))
-
-
 def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
     if options.tier:
         fields["tier"] = options.tier
@@ -58,16 +50,11 @@ def _with_options(fields: Item, mode: Mode, options: CallOptions) -> Item:
             "id": ticket.id,
             "priority": ticket.priority,
             "waited": wire_duration(ticket.waited),
-            "local_line": ticket.local_line,
-            "followers": [
-                {"size": size, "priority": priority, "waited": wire_duration(waited)}
-                for size, priority, waited in ticket.followers
-            ],
         }
     return fields
 
 
-def _item(name: str, key: str, n: int, mode: Mode, options: CallOptions) -> Item:
+def _item(name: Subject, key: str, n: int, mode: Mode, options: CallOptions) -> Item:
     item = charge_fields(name, key, n)
     if options is not NO_OPTIONS:
         _with_options(item, mode, options)
@@ -76,7 +63,7 @@ def _item(name: str, key: str, n: int, mode: Mode, options: CallOptions) -> Item
     return item
 
 
-class RemoteEngine(Engine):
+class RemoteEngine(RemoteAdmin):
     suspends = True
 
     def __init__(self, connection: Connection, fail: str, report: Reporter) -> None:
@@ -85,32 +72,40 @@ class RemoteEngine(Engine):
         self._coalescer, self._policies = Coalescer(connection), Policies(fail, report)
 
     async def decide(
-        self, runtime: Runtime, name: str, key: str, n: int, mode: Mode, options: CallOptions
-    ) -> Result:
-        item, coalescer = _item(name, key, n, mode, options), self._coalescer
+        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
+    ) -> list[Verdict]:
+        if len(costs) > 1:
+            return (await self._ask(runtime, _CHECK if mode is LOOK else _TAKE, costs, options))[0]
+        (name, key, n), coalescer = costs[0], self._coalescer  # A lone cost can travel with others.
+        item = _item(name, key, n, mode, options)
         answer = (
             coalescer.threads.get().ask(item) if runtime.blocking else await coalescer.tasks.get().ask(item)
         )
-        if isinstance(result := self._result_of(answer, name, key, n, mode, options), RateLimitError):
-            raise result
-        return result
+        if isinstance(
+            verdict := self._verdict_of(answer, name_of(name), key, n, mode, options), RateLimitError
+        ):
+            raise verdict
+        return [verdict]
 
     async def batch(self, runtime: Runtime, items: Sequence[BatchItem]) -> list[Result | RateLimitError]:
         written = [_item(*item) for item in items]
-        answers = await send(self._connection, runtime, lambda: written)
-        return [self._result_of(answer, *item) for answer, item in zip(answers, items, strict=True)]
+        answers = zip(await send(self._connection, runtime, lambda: written), items, strict=True)
+        return [
+            result_of(verdict, item[:1])
+            if isinstance(verdict := self._verdict_of(answer, *item), Verdict)
+            else verdict
+            for answer, item in answers
+        ]
 
-    def _result_of(
+    def _verdict_of(
         self, answer: Answer, name: str, key: str, n: int, mode: Mode, options: CallOptions
-    ) -> Result | RateLimitError:
+    ) -> Verdict | RateLimitError:
         """A failure gets the policy's answer, and a mistake stays one."""
-        if not isinstance(answer, RateLimitError):
-            return result_of(self._read(answer, name, options), (name,))
         if isinstance(answer, StoreError):
-            return result_of(self._policies.answer([(name, key, n)], mode, options, answer)[0], (name,))
-        return answer
+            return self._policies.answer([(name, key, n)], mode, options, answer)[0]
+        return answer if isinstance(answer, RateLimitError) else self._read(answer, name, options)
 
-    def _read(self, result: result_pb2.Result, name: str, options: CallOptions) -> BareVerdict:
+    def _read(self, result: result_pb2.Result, name: str, options: CallOptions) -> Verdict:
         self._policies.hear(name, options.tier, result)
         return read_result(result)
 
@@ -126,14 +121,7 @@ class RemoteEngine(Engine):
         except StoreError as error:
             return self._policies.answer(costs, mode, options, error), None
         results = zip(reply.results, costs, strict=True)
-        return [named(self._read(result, name, options)) for result, (name, _, _) in results], reply
-
-    async def decide_all(
-        self, runtime: Runtime, costs: Sequence[Cost], mode: Mode, options: CallOptions
-    ) -> list[Verdict]:
-        if len(costs) == 1:  # It can travel with others.
-            return [verdict_of(await self.decide(runtime, *costs[0], mode, options))]
-        return (await self._ask(runtime, _CHECK if mode is LOOK else _TAKE, costs, options))[0]
+        return [self._read(result, name_of(name), options) for result, (name, _, _) in results], reply
 
     async def reserve(self, runtime: Runtime, costs: Sequence[Cost], ttl: int, options: CallOptions) -> Grant:
         verdicts, reply = await self._ask(runtime, _RESERVE, costs, options, ttl=wire_duration(ttl))
@@ -141,15 +129,17 @@ class RemoteEngine(Engine):
             Grant(verdicts, reply.reservation_id, read_time(reply.expires_at)) if reply else Grant(verdicts)
         )
 
-    async def _change(self, runtime: Runtime, rpc: Rpc, reservation: str, **fields: object) -> Any:
+    async def _change(
+        self, runtime: Runtime, rpc: Rpc, reservation: ReservationId | str, **fields: object
+    ) -> Any:
         """The reply, or None after a failure, which is only reported."""
         try:
-            return await self._connection.call(runtime, rpc, reservation_id=reservation, **fields)
+            return await self._connection.call(runtime, rpc, reservation_id=str(reservation), **fields)
         except StoreError as error:
             return self._report(error)
 
     async def settle(
-        self, runtime: Runtime, reservation: str, costs: Mapping[int, int] | None
+        self, runtime: Runtime, reservation: ReservationId | str, costs: Mapping[int, int] | None
     ) -> bool | None:
         if costs is None:
             reply = await self._change(runtime, _CANCEL, reservation)
@@ -158,28 +148,30 @@ class RemoteEngine(Engine):
             reply = await self._change(runtime, _SETTLE, reservation, costs=listed)
         return None if reply is None else bool(reply.cancelled if costs is None else reply.settled)
 
-    async def renew(self, runtime: Runtime, reservation: str, ttl: int) -> int | None:
+    async def renew(self, runtime: Runtime, reservation: ReservationId | str, ttl: int) -> int | None:
         reply = await self._change(runtime, _RENEW, reservation, ttl=wire_duration(ttl))
         return None if reply is None else read_time(reply.expires_at)
 
-    async def block(self, runtime: Runtime, name: str, key: str, length: int) -> None:
+    async def block(self, runtime: Runtime, name: Subject, key: str, length: int) -> None:
         rpc = _KEYED_BLOCK if key else _BLOCK
         await self._connection.call(
             runtime, rpc, **charge_fields(name, key, 1), duration=wire_duration(length)
         )
 
-    async def lower_remaining(self, runtime: Runtime, name: str, key: str, remaining: int, tier: str) -> int:
+    async def lower_remaining(
+        self, runtime: Runtime, name: Subject, key: str, remaining: int, tier: str
+    ) -> int:
         fields = charge_fields(name, key, 1) | {"remaining": max(-1, min(remaining, MAX_USED)), "tier": tier}
         return int(
             (await self._connection.call(runtime, _KEYED_LOWER if key else _LOWER, **fields)).remaining
         )
 
-    async def reset(self, runtime: Runtime, name: str, key: str | None) -> None:
+    async def reset(self, runtime: Runtime, name: Subject, key: str | None) -> None:
         rpc = _RESET_ALL if key is None else _KEYED_RESET if key else _RESET
         await self._connection.call(runtime, rpc, **charge_fields(name, key or SHARED_KEY, 1))
 
-    def counter(self, name: str, key: str, tier: str) -> Hashable:
+    def counter(self, name: Subject, key: str, tier: str) -> Hashable:
         return self._connection.target, name, key, tier
 
-    def limit_of(self, name: str, key: str, tier: str) -> Limit | None:
-        return self._policies.last_heard(name, tier)
+    def limit_of(self, name: Subject, key: str, tier: str) -> Limit | None:
+        return self._policies.last_heard(name_of(name), tier)

@@ -17,9 +17,9 @@ from ratelimit._core import (
     cost_of,
     with_no_limit,
 )
-from ratelimit._engine import CallOptions, Cost
+from ratelimit._engine import CallOptions, Cost, name_of
 from ratelimit._runtime import PerProcess
-from ratelimit._stores import MemoryStore, Reporter, backend_of
+from ratelimit._stores import MemoryBackend, Reporter, fall_back
 from ratelimit._wire import read_limit
 from ratelimit.v1 import result_pb2
 
@@ -37,7 +37,7 @@ class Policies:
         self._heard: dict[tuple[str, str], tuple[object, Limit]] = {}
         """By limiter and tier, with what the limit was read from."""
         self._lock = PerProcess(threading.RLock)
-        self._counts = backend_of(MemoryStore(max_keys=_MOST_KEYS))
+        self._counts = MemoryBackend(_MOST_KEYS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policies, (self._chosen, self._report)
@@ -66,10 +66,10 @@ class Policies:
         # Overload is denied under any policy, which is what `closed` does with it.
         chosen = (options.fail or self._chosen) if error.is_outage else "closed"
         charges = [
-            Charge(self._stand_in(name, options.tier, chosen), key, cost_of(n), mode)
+            Charge(self._stand_in(name_of(name), options.tier, chosen), key, cost_of(n), mode)
             for name, key, n in costs
         ]
-        verdicts = self._counts.fall_back(Group(charges), error).verdicts
+        verdicts = fall_back(Group(charges), error, self._counts.decide_now).verdicts
         return [_told(verdict, n, error) for verdict, (_, _, n) in zip(verdicts, costs, strict=True)]
 
     def _stand_in(self, name: str, tier: str, chosen: str) -> Limit:

@@ -11,18 +11,10 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from ratelimit._base import quoted
+from ratelimit._engine import Plan
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Answer
-from ratelimit_server._calls import (
-    CallError,
-    DecisionPlan,
-    Dispatcher,
-    Method,
-    Scope,
-    StoreTask,
-    refusal_of,
-    too_late,
-)
+from ratelimit_server._calls import CallError, Dispatcher, Method, Scope, Task, decoded, refusal_of, too_late
 from ratelimit_server._config import Caller
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._listeners.fast.decisions import Decision
@@ -104,7 +96,7 @@ class Calls:
 
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
         """Answer calls whose requests have ended. `answers` holds those that were already refused."""
-        deciding, now, plan_for = [], time.monotonic(), self._dispatcher.plans.plan_for
+        deciding, now = [], time.monotonic()
         on_decided, finish = self._on_decided, self._finish
         for call in calls:
             try:
@@ -114,24 +106,25 @@ class Calls:
                 if (method := call.method) is None or call.scope is None:
                     answers.append((call, self._health.check(payload)))
                     continue
-                plan = plan_for(call.scope, method, payload)
-                if isinstance(plan, DecisionPlan):
-                    response = method.response()
+                plan = method.plan(
+                    call.scope, decoded(method.request, payload), response := method.response()
+                )
+                if isinstance(plan, Plan):
                     deciding.append(
                         Decision(plan.groups, call.deadline, on_decided, call, plan, response, finish)
                     )
                 else:
-                    ASYNCIO.spawn(self._run(call, method, plan))
+                    ASYNCIO.spawn(self._run(call, plan, response))
             except Exception as error:
                 answers.append((call, refusal_of(error)))
         if answers:
             self._finish(answers)
         if deciding:
-            self._dispatcher.submit(deciding)
+            self._dispatcher.engine.submit(deciding)
 
-    async def _run(self, call: Call, method: Method, task: StoreTask) -> None:
+    async def _run(self, call: Call, task: Task, reply: Message | CallError) -> None:
         try:
-            reply: Message | CallError = await self._dispatcher.run(method, task)
+            await self._dispatcher.run(task)
         except Exception as error:
             reply = refusal_of(error)
         self._finish([(call, reply)])

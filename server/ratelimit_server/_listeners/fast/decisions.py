@@ -7,15 +7,16 @@ from time import perf_counter
 from google.protobuf.message import Message
 
 from ratelimit._core import Group, Outcome
+from ratelimit._engine import Plan
 from ratelimit._stores import Answer, Entry
-from ratelimit_server._calls import CallError, DecisionPlan, Dispatcher, refusal_of, too_late
+from ratelimit_server._calls import CallError, Dispatcher, refusal_of, too_late
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 
 
 @dataclass(slots=True, eq=False)
 class Decision(Entry):
     call: Call
-    plan: DecisionPlan
+    plan: Plan[object]
     response: Message
     """It is empty until the plan fills it in."""
     send: Send
@@ -35,7 +36,7 @@ def answer_decisions(dispatcher: Dispatcher, answers: Sequence[tuple[Decision, A
             outcomes += answer
             observe(now - decision.call.started, len(answer))
     try:
-        dispatcher.conclude(groups, outcomes)
+        dispatcher.engine.conclude(groups, outcomes)
     except Exception as error:
         answers = [(decision, error) for decision, _ in answers]
     by_connection: dict[Send, Answers] = {}
@@ -45,7 +46,7 @@ def answer_decisions(dispatcher: Dispatcher, answers: Sequence[tuple[Decision, A
             reply = refusal_of(answer) if isinstance(answer, Exception) else too_late()
         else:
             try:
-                decision.plan.respond(reply, answer)
+                decision.plan.answer(answer)
             except Exception as error:
                 reply = refusal_of(error)
         by_connection.setdefault(decision.send, []).append((decision.call, reply))

@@ -103,14 +103,14 @@ class _JsonUpload(NamedTuple):
             problem = _NOT_AN_OBJECT.sub("expected a JSON object", str(error)[:300])
             raise invalid(f"not a valid request: {problem!r}") from None
 
-    async def while_connected(self, work: Coroutine[Any, Any, Message]) -> Message:
+    async def while_connected(self, work: Coroutine[Any, Any, object]) -> None:
         """Cancel `work` if the caller hangs up. Once the body has been read, no other message can arrive."""
         hang_up, working = asyncio.ensure_future(self.request.receive()), asyncio.create_task(work)
         try:
             await asyncio.wait([hang_up, working], return_when=asyncio.FIRST_COMPLETED)
-            if working.done():
-                return working.result()
-            raise CallError(StatusCode.DEADLINE_EXCEEDED, "the caller hung up")
+            if not working.done():
+                raise CallError(StatusCode.DEADLINE_EXCEEDED, "the caller hung up")
+            working.result()
         finally:
             hang_up.cancel()
             working.cancel()

@@ -36,7 +36,7 @@ def sites_route(dispatcher: Dispatcher) -> Mount:
             # The visitor's path may follow the site's name.
             plan = plan_visit(dispatcher.scope(caller), scope["path"].split("/", 3)[2], scope)
             deadline = monotonic() + max(GATEWAY_TIMEOUT, 2 * dispatcher.settings.store_timeout)
-            reply, told = plan.respond(await dispatcher.decide(plan.groups, deadline))
+            reply, told = await dispatcher.decide(plan, deadline)
         except Exception as error:
             reply = refusal_of(error)
         finally:

@@ -61,9 +61,7 @@ def read_hits(
 
 
 def _limit_in_force(planner: Planner, name: str, key: str) -> Limit:
-    return (
-        (name in planner.overrides.by_limiter and planner.override_on(name, key)) or planner.limiters[name]
-    ).limit
+    return (name in planner.overrides.by_limiter and planner.override_on(name, key)) or planner.limiters[name]
 
 
 def _check_reach(scope: Scope, domain: str, hits: Sequence[Hit]) -> None:

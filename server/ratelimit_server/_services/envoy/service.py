@@ -1,14 +1,16 @@
 """Envoy's ShouldRateLimit: all descriptors of a request are one group for the store."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 from grpc import StatusCode
 
 from ratelimit._core import MAX_CHARGES, Group, Outcome
-from ratelimit_server._calls import CallError, DecisionPlan, Scope, invalid, methods_of, unavailable
+from ratelimit._engine import Plan
+from ratelimit_server._calls import CallError, Scope, invalid, methods_of, unavailable
+from ratelimit_server._config import EnvoySettings
 from ratelimit_server._services.envoy import rls_pb2
-from ratelimit_server._services.envoy.counting import charge_hits, read_hits
+from ratelimit_server._services.envoy.counting import Hit, charge_hits, read_hits
 from ratelimit_server._services.envoy.descriptors import text
 from ratelimit_server._services.envoy.response import (
     OK,
@@ -24,7 +26,7 @@ _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
 
 
-def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
+def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Plan[None]:
     if (envoy := scope.settings.envoy) is None:
         raise CallError(
             StatusCode.FAILED_PRECONDITION,
@@ -33,47 +35,56 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest) -> DecisionPlan:
     domain, descriptors = text(request.domain), request.descriptors
     if not domain or not (size := len(descriptors)):
         raise invalid("a request needs a domain and at least one descriptor")
-    denial = OK if envoy.shadow_mode else OVER_LIMIT
     # Not an error, which Envoy would by default let through.
     if size > MAX_CHARGES or (hits := read_hits(scope, envoy, domain, descriptors[:])) is None:
-
-        def refuse(response: RateLimitResponse, _: object) -> None:
-            # A repeated field's encoding is that of its items, joined; building each would be slow.
-            response.MergeFromString(_REFUSED * size)
-            response.overall_code = denial
-            scope.metrics.global_shadows += envoy.shadow_mode
-
-        return DecisionPlan([], refuse)
-
+        # A repeated field's encoding is that of its items, joined; building each would be slow.
+        response.MergeFromString(_REFUSED * size)
+        response.overall_code = _denial(scope, envoy)
+        return Plan((), _nothing)
     charges = charge_hits(envoy, hits, request.hits_addend or 1)
+    return Plan([Group(charges)] if charges else (), _respond, (scope, envoy, hits, request, response))
 
-    def respond(response: RateLimitResponse, outcomes: Sequence[Outcome]) -> None:
-        outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
-        if outcome.admitted:
-            response.overall_code = OK
-        else:
-            response.overall_code = denial
-            if denial == OK:
-                scope.metrics.global_shadows += 1
-        verdicts, add = iter(outcome.verdicts), response.statuses.add
-        for hit in hits:
-            if (charge := hit.charge) is None:
-                write_status(add(), hit, None, 0)
-                continue
-            verdict = next(verdicts)
-            # A plain rule has no failure policy of its own: in an outage, Envoy's failure mode decides.
-            failure = verdict.failure
-            if failure and failure.error.is_outage and hit.matched.rule.limiter is None and outcome.admitted:
-                raise unavailable(failure.error)
-            write_status(add(), hit, verdict, outcome.at)
-            if not hit.descriptor.refunds:
-                count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
-        if envoy.headers:
-            write_headers(response, envoy, hits)
-        if envoy.dynamic_metadata:
-            write_metadata(response, request, hits)
 
-    return DecisionPlan([Group(charges)] if charges else [], respond)
+def _nothing(*_: object) -> None:
+    pass
+
+
+def _denial(scope: Scope, envoy: EnvoySettings) -> Any:
+    scope.metrics.global_shadows += envoy.shadow_mode
+    return OK if envoy.shadow_mode else OVER_LIMIT
+
+
+def _respond(
+    _: object,
+    outcomes: Sequence[Outcome],
+    scope: Scope,
+    envoy: EnvoySettings,
+    hits: Sequence[Hit],
+    request: RateLimitRequest,
+    response: RateLimitResponse,
+) -> None:
+    outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
+    if outcome.admitted:
+        response.overall_code = OK
+    else:
+        response.overall_code = _denial(scope, envoy)
+    verdicts, add = iter(outcome.verdicts), response.statuses.add
+    for hit in hits:
+        if (charge := hit.charge) is None:
+            write_status(add(), hit, None, 0)
+            continue
+        verdict = next(verdicts)
+        # A plain rule has no failure policy of its own: in an outage, Envoy's failure mode decides.
+        failure = verdict.failure
+        if failure and failure.error.is_outage and hit.matched.rule.limiter is None and outcome.admitted:
+            raise unavailable(failure.error)
+        write_status(add(), hit, verdict, outcome.at)
+        if not hit.descriptor.refunds:
+            count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
+    if envoy.headers:
+        write_headers(response, envoy, hits)
+    if envoy.dynamic_metadata:
+        write_metadata(response, request, hits)
 
 
 RPCS: Final = methods_of(

@@ -1,11 +1,8 @@
-"""A limiter, and the other limits that can judge its counters: tiers and overrides."""
-
-from __future__ import annotations
+"""Makes limits from text: a limiter's own, and its tiers and overrides, which judge the same counters."""
 
 import functools
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, tzinfo
 from typing import Final
 
@@ -29,30 +26,17 @@ from ratelimit._stores import StoredOverride
 _UNLIMITED: Final = "unlimited"
 
 
-@dataclass(frozen=True)
-class LimiterConfig:
-    limit: Limit
-    text: str = ""
-    """The limit for people to read, such as `100/minute, burst 200`."""
-    reset_role: str = "admin"
-    zone: tzinfo | None = None
-    tiers: Mapping[str, LimiterConfig] = field(default_factory=dict)
-
-    def overridden(self, override: StoredOverride) -> LimiterConfig | None:
-        """None if the override does not suit this limiter, whose algorithm must have changed since."""
-        return _overridden(self.limit, self.zone, override.limit_text, override.burst)
-
-    def new_override(self, key: str, text: str, burst: int | None) -> StoredOverride:
-        """Raises ValueError unless it suits this limiter."""
-        text = _plainly(self.limit, text)
-        in_place_of(self.limit, self.zone, text, burst)
-        return StoredOverride(self.limit.name, key, text, burst)
+def new_override(limit: Limit, key: str, text: str, burst: int | None) -> StoredOverride:
+    """Raises ValueError unless it suits this limiter."""
+    in_place_of(limit, text, burst)
+    return StoredOverride(limit.name, key, _plainly(limit, text), burst)
 
 
 @functools.lru_cache(maxsize=16_384)
-def _overridden(limit: Limit, zone: tzinfo | None, text: str, burst: int | None) -> LimiterConfig | None:
+def overridden(limit: Limit, text: str, burst: int | None) -> Limit | None:
+    """None if the override does not suit this limiter, whose algorithm must have changed since."""
     with suppress(ValueError):
-        return in_place_of(limit, zone, text, burst)
+        return in_place_of(limit, text, burst)
     return None
 
 
@@ -66,16 +50,16 @@ def _plainly(limit: Limit, text: str) -> str:
     return str(rate) if rate.amount else "0"
 
 
-def in_place_of(limit: Limit, zone: tzinfo | None, text: str, burst: int | None) -> LimiterConfig:
+def in_place_of(limit: Limit, text: str, burst: int | None) -> Limit:
     """A tier or an override: another rule for the counters of `limit`."""
-    text = _plainly(limit, text)
+    text, limit = _plainly(limit, text), replace(limit, tiers={})
     if text in (_UNLIMITED, "0") and burst is not None:
         raise ValueError(f"a limit that is {text} has no burst; remove it")
     if text == "0":
-        return LimiterConfig(replace(limit, rule=with_no_capacity(limit.rule)), "0 (denies all)")
+        return replace(limit, rule=with_no_capacity(limit.rule), text="0 (denies all)")
     if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
-        return LimiterConfig(replace(limit, rule=with_no_limit(limit.rule), fail="open"), text)
-    rule, shown = rule_from_text(None if limit.picks_algorithm else limit.rule.name, zone, text, burst)
+        return replace(limit, rule=with_no_limit(limit.rule), text=text, fail="open")
+    rule, shown = rule_from_text(None if limit.picks_algorithm else limit.rule.name, limit.zone, text, burst)
     variant = ""
     if rule.algorithm is limit.rule.algorithm is not BUCKET and rule.period < limit.rule.period:
         if not limit.picks_algorithm:
@@ -84,7 +68,7 @@ def in_place_of(limit: Limit, zone: tzinfo | None, text: str, burst: int | None)
                 "use the same period, or a limiter of its own"
             )
         variant = f"-{parse_limit(text).period.unit}"
-    return LimiterConfig(with_former(replace(limit, rule=rule, variant=variant)), shown)
+    return with_former(replace(limit, rule=rule, text=shown, variant=variant))
 
 
 def with_former(limit: Limit) -> Limit:
