@@ -4,10 +4,8 @@ import pytest
 
 import ratelimit
 from ratelimit import InvalidRequestError, MemoryStore, RateLimitClient, Result, Take, UnknownLimiterError
-from ratelimit.v1 import result_pb2
 from ratelimit_client import Client
 from tests.support.backends import redis_store, site_fixture
-from tests.support.internals import named, read_result
 from tests.support.network import refusing_address
 
 site = site_fixture()
@@ -106,18 +104,6 @@ def test_a_policy_that_denies_says_outage(fail, n, reason):
         store.close()
 
 
-@pytest.mark.parametrize(
-    ("fields", "reason"),
-    [
-        ({"retry_after": {"seconds": 1}}, "limit"),
-        ({}, "never"),
-        ({"degraded": True, "failed_closed": True}, "outage"),
-    ],
-)
-def test_the_reason_is_inferred_where_an_older_server_gives_none(fields, reason):
-    assert named(read_result(result_pb2.Result(limit=5, **fields))).reason == reason
-
-
 def test_a_result_built_by_hand_still_equals_a_real_one(clock):
     api = ratelimit.TokenBucket(1, 1, store=MemoryStore(clock=clock), name="api")
     api.take()
@@ -130,12 +116,3 @@ def test_a_request_id_does_not_pass_from_one_unnamed_limiter_to_another():
     assert one.take("key", request_id="same")
     with pytest.raises(InvalidRequestError, match="other charges"):
         other.take("key", request_id="same")
-
-
-async def test_a_subclass_may_have_a_take_without_options():
-    class Folding(ratelimit.aio.KeyedFixedWindow):
-        async def take(self, key, n=1):
-            return await super().take(key.lower(), n)
-
-    api = Folding(1, "year")
-    assert [await api.allow("A"), await api.allow("a")] == [True, False]

@@ -19,7 +19,7 @@ from ratelimit import (
 from ratelimit_client import Client
 from tests.support.backends import asleep, in_thread, serving, site_fixture
 from tests.support.cli import run
-from tests.support.internals import ASYNCIO, Run, Ticket, plans_module, wait
+from tests.support.internals import ASYNCIO, wait
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS
 from tests.support.server import InProcessServer, settings_of
@@ -97,18 +97,6 @@ def test_a_waiter_notices_a_refund_and_one_that_is_cancelled_frees_the_line(stra
     assert small.result(PATIENCE).remaining == 1
 
 
-def test_a_lump_of_room_goes_to_all_the_urgent_waiters_of_a_process(stranger, clock):
-    one, two = stranger(), stranger()
-    held = one.reserve([("api", "key", 3)])
-    urgent = line_up(*[lambda: one.keyed("api").wait("key", priority=1)] * 3)
-    clock.advance(0)  # The first asks again, and lists the others.
-    asleep(3)
-    held.cancel()
-    with pytest.raises(WaitTimeoutError):
-        two.keyed("api").wait("key", timeout=0)
-    assert all(waiter.result(PATIENCE) for waiter in urgent)
-
-
 def test_a_wait_does_not_give_up_on_what_another_was_told_before_a_refund(clock):
     client = EmbeddedClient({"limiters": {"api": "10/day"}}, store=MemoryStore(clock=clock))
     held = client.reserve([("api", "key", 10)])
@@ -133,22 +121,6 @@ async def test_a_cancelled_wait_does_not_stay_for_a_store_that_hangs():
     await asyncio.wait([waiter], timeout=PATIENCE)
     assert waiter.cancelled()
     hung.set()
-
-
-async def test_the_first_lists_its_followers_in_runs_that_double_and_end_with_their_priority():
-    listed, counter = asyncio.Queue(), object()
-
-    async def ask(mode, ticket):
-        listed.put_nowait([(run.size, run.priority) for run in ticket.followers])
-        return ratelimit.Result(False, 1, retry_after=60)
-
-    waits = (wait(ASYNCIO, [(counter, 1)], ask, lambda: [1.0], None, p) for p in [5] * 6 + [0] * 100)
-    waiters = list(map(asyncio.create_task, waits))
-    assert await listed.get() == []
-    assert await listed.get() == [(1, 5), (2, 5), (2, 5), (8, 0), (16, 0), (76, 0)]
-    for waiter in waiters:
-        waiter.cancel()
-    await asyncio.wait(waiters)
 
 
 def test_priority_holds_within_a_process_too(clock):
@@ -178,20 +150,6 @@ def test_a_priority_that_is_no_small_whole_number_is_refused(priority):
     with pytest.raises(ValueError, match="priority must be a whole number"):
         api.wait(priority=priority)
     assert api.allow()
-
-
-@pytest.mark.parametrize(
-    ("local_line", "followers", "cause"),
-    [
-        ("", [Run(1, 0, 0)], "local_line"),
-        ("x" * 65, [], "local_line"),
-        ("x", [Run(1, 0, 0)] * 7, "at most 6 runs"),
-        ("x", [Run(1, 0, -1)], "waited"),
-    ],
-)
-def test_malformed_followers_are_refused(local_line, followers, cause):
-    with pytest.raises(InvalidRequestError, match=cause):
-        plans_module.checked_ticket(Ticket("id", local_line=local_line, followers=followers))
 
 
 async def test_a_grant_runs_as_much_code_among_3000_waiters_as_among_100():

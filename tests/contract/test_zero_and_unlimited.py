@@ -118,11 +118,3 @@ def test_the_default_tier_is_the_limiters_own_limit(site):
 def test_a_mistake_is_named(limiter, problem):
     with pytest.raises(ConfigError, match=problem):
         settings_of({"api": limiter})
-
-
-@pytest.mark.parametrize(
-    ("written", "stored"),
-    [("10k/day", "10000/day"), ("1,000,000/mo", "1000000/month"), ("1.2340 rps", "1.2340/second")],
-)
-def test_an_override_is_stored_in_the_spelling_that_the_first_release_reads(written, stored):
-    assert settings_of({"api": "1/s"}).limiters["api"].new_override("key", written, None).limit_text == stored

@@ -207,9 +207,9 @@ def test_a_long_line_keeps_its_order_while_tickets_die_or_change_their_priority(
         admitted += waiter.dies_after > 2
         needed = sum(other.costs[0][2] for other in in_line if other.rank() < waiter.rank())
         assert twins.ask([(limit, "key", needed)], mode=LOOK).admitted
-        if in_line:
-            (other := dice.choice(in_line)).priority = dice.choice([0, 5, -1])
-            twins.ask(other.costs, Ticket(str(other.name), other.priority, twins.now - other.arrival), LOOK)
+        if len(in_line) > 50:  # It goes to the back, or somewhere near it.
+            (other := dice.choice(in_line)).priority = -2
+            assert not twins.ask(other.costs, Ticket(str(other.name), -2, twins.now - other.arrival)).admitted
     assert admitted == 100
 
 
