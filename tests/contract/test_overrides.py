@@ -230,11 +230,11 @@ def test_a_mistake_in_the_last_line_names_that_line(lines, problem):
         settings_of("\n  ".join(["api:", *lines.split("|")]))
 
 
-def test_a_server_that_cannot_follow_overrides_says_so_and_no_other_starts(stores, caplog, monkeypatch):
+def test_a_server_that_cannot_follow_overrides_says_so_and_no_other_starts(stores, monkeypatch):
     monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
     with RedisServer() as redis, InProcessServer(stores.open(redis.url)):
         redis.client.execute_command("ACL", "SETUSER", "default", "-xrevrange")
-        eventually(lambda: "cannot follow changes to overrides" in caplog.text, "the warning")
+        eventually(lambda: any("this user's rights" in str(one) for one in stores.errors), "the report")
         with pytest.raises(StartError, match="this user's rights"), InProcessServer(stores.open(redis.url)):
             pass
 
