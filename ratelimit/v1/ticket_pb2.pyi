@@ -29,11 +29,9 @@ class Ticket(_message.Message):
     ticket that is 0.6 seconds late is dropped. When the reason is QUEUE or
     CONCURRENCY, `retry_after` is only a hint, and no cause to give up.
 
-    Each waiter may ask for itself. To save calls, a process's waiters on the same
-    counters may instead form a local line, in the same order. Then only its first
-    asks, and it lists those behind it as `followers`. When another joins, the
-    first asks again within 50 ms. When the first has its answer or gives up, the
-    next asks at once.
+    Each waiter may ask for itself. To save calls, a process may let only the
+    first of its waiters on the same counters ask. When that one has its answer or
+    gives up, the next asks at once.
 
     A check with the ticket takes it out of line. A call without a ticket is not
     held back by the line.
@@ -43,7 +41,7 @@ class Ticket(_message.Message):
 
     @_typing.final
     class Run(_message.Message):
-        """Waiters of one priority in a row. They stand where the last of them does."""
+        """Ignored."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -51,13 +49,9 @@ class Ticket(_message.Message):
         PRIORITY_FIELD_NUMBER: _builtins.int
         WAITED_FIELD_NUMBER: _builtins.int
         size: _builtins.int
-        """How many they are."""
         priority: _builtins.int
-        """The priority of each."""
         @_builtins.property
-        def waited(self) -> _duration_pb2.Duration:
-            """How long the last of them has waited so far."""
-
+        def waited(self) -> _duration_pb2.Duration: ...
         def __init__(
             self,
             *,
@@ -81,23 +75,14 @@ class Ticket(_message.Message):
     priority: _builtins.int
     """Higher goes first."""
     local_line: _builtins.str
-    """Up to 64 bytes, random, and the same for all the waits of one local line.
-    Needed with `followers`. Each call replaces the followers that were last
-    listed under this name, and is not held back by them.
-    """
+    """Ignored."""
     @_builtins.property
     def waited(self) -> _duration_pb2.Duration:
         """How long its owner has waited so far, from which its arrival is reckoned."""
 
     @_builtins.property
     def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ticket.Run]:
-        """Those behind the owner in its local line, in order, as at most 6 runs. Each
-        of them is taken to cost as much as the owner. They keep their places for
-        0.6 seconds after the owner's grant, so that the next has time to ask.
-
-        Short runs keep the order of arrival best. Runs of 1, 2, 4, 8, 16 and then
-        the rest do well, each cut short where the priority changes.
-        """
+        """Ignored."""
 
     def __init__(
         self,

@@ -30,11 +30,9 @@ const (
 // ticket that is 0.6 seconds late is dropped. When the reason is QUEUE or
 // CONCURRENCY, `retry_after` is only a hint, and no cause to give up.
 //
-// Each waiter may ask for itself. To save calls, a process's waiters on the same
-// counters may instead form a local line, in the same order. Then only its first
-// asks, and it lists those behind it as `followers`. When another joins, the
-// first asks again within 50 ms. When the first has its answer or gives up, the
-// next asks at once.
+// Each waiter may ask for itself. To save calls, a process may let only the
+// first of its waiters on the same counters ask. When that one has its answer or
+// gives up, the next asks at once.
 //
 // A check with the ticket takes it out of line. A call without a ticket is not
 // held back by the line.
@@ -46,16 +44,9 @@ type Ticket struct {
 	Priority int32 `protobuf:"zigzag32,2,opt,name=priority,proto3" json:"priority,omitempty"`
 	// How long its owner has waited so far, from which its arrival is reckoned.
 	Waited *durationpb.Duration `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
-	// Up to 64 bytes, random, and the same for all the waits of one local line.
-	// Needed with `followers`. Each call replaces the followers that were last
-	// listed under this name, and is not held back by them.
+	// Ignored.
 	LocalLine string `protobuf:"bytes,4,opt,name=local_line,json=localLine,proto3" json:"local_line,omitempty"`
-	// Those behind the owner in its local line, in order, as at most 6 runs. Each
-	// of them is taken to cost as much as the owner. They keep their places for
-	// 0.6 seconds after the owner's grant, so that the next has time to ask.
-	//
-	// Short runs keep the order of arrival best. Runs of 1, 2, 4, 8, 16 and then
-	// the rest do well, each cut short where the priority changes.
+	// Ignored.
 	Followers     []*Ticket_Run `protobuf:"bytes,5,rep,name=followers,proto3" json:"followers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -126,15 +117,12 @@ func (x *Ticket) GetFollowers() []*Ticket_Run {
 	return nil
 }
 
-// Waiters of one priority in a row. They stand where the last of them does.
+// Ignored.
 type Ticket_Run struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// How many they are.
-	Size uint32 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
-	// The priority of each.
-	Priority int32 `protobuf:"zigzag32,2,opt,name=priority,proto3" json:"priority,omitempty"`
-	// How long the last of them has waited so far.
-	Waited        *durationpb.Duration `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Size          uint32                 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
+	Priority      int32                  `protobuf:"zigzag32,2,opt,name=priority,proto3" json:"priority,omitempty"`
+	Waited        *durationpb.Duration   `protobuf:"bytes,3,opt,name=waited,proto3" json:"waited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
