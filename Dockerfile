@@ -12,8 +12,6 @@ COPY --from=build /opt/ratelimit /opt/ratelimit
 RUN printf '#!/bin/sh\nexec /opt/ratelimit/bin/ratelimit serve --envoy-env "$@"\n' > /bin/ratelimit \
     && chmod 755 /bin/ratelimit
 ENV PATH=/opt/ratelimit/bin:$PATH
-# Not RATELIMIT_TRANSPORT, which would beat a `transport` in the mounted file.
-ENV _RATELIMIT_IMAGE=1
 # Workers share a directory, and this one can be written in under a read-only root.
 ENV TMPDIR=/dev/shm
 # A number, because Kubernetes cannot tell whether a name is root.

@@ -9,7 +9,8 @@ GENERATOR := .venv/generator
 GENERATOR_TOOLS := grpcio-tools==1.66.2
 LOWEST := .venv/lowest
 STUBS_OUT ?= .
-SERVER_PROTOS := $(addprefix server/ratelimit_server/,_services/envoy/rls.proto _config/xds/discovery.proto)
+LIBRARY_PROTOS := ratelimit/_engine/reservation_id.proto
+SERVER_PROTOS := $(addprefix server/ratelimit_server/,_envoy/rls.proto _envoy/config/xds/discovery.proto)
 
 REDIS_TESTS := tests/core tests/stores
 CORE_TESTS := $(REDIS_TESTS) tests/cli tests/sdk/test_sdk.py tests/server/services tests/server/listeners/test_http.py
@@ -19,7 +20,7 @@ has = $(shell command -v $(1))
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench bench-release soak redis-server
+.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
@@ -67,6 +68,8 @@ python-stubs: .venv/.dev $(GENERATOR)/.installed
 		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) \
 		--grpc_python_out=$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
 		proto/ratelimit/v1/*.proto
+	$(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=. --plugin=$(BIN)/protoc-gen-mypy \
+		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) $(LIBRARY_PROTOS)
 	mkdir -p $(STUBS_OUT)/server
 	$(GENERATOR)/bin/python -m grpc_tools.protoc --proto_path=server --plugin=$(BIN)/protoc-gen-mypy \
 		--python_out=$(STUBS_OUT)/server --mypy_out=quiet:$(STUBS_OUT)/server $(SERVER_PROTOS)
@@ -76,14 +79,11 @@ check-stubs: .venv/.dev $(GENERATOR)/.installed
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(MAKE) --silent python-stubs STUBS_OUT="$$fresh" && \
 	diff -ru -x __init__.py -x __pycache__ ratelimit/v1 "$$fresh/ratelimit/v1" && \
-	$(foreach stub,$(SERVER_PROTOS:.proto=_pb2.py) $(SERVER_PROTOS:.proto=_pb2.pyi),diff -u $(stub) "$$fresh/$(stub)" &&) true || \
+	$(foreach stub,$(foreach end,py pyi,$(patsubst %.proto,%_pb2.$(end),$(LIBRARY_PROTOS) $(SERVER_PROTOS))),diff -u $(stub) "$$fresh/$(stub)" &&) true || \
 	{ echo 'The stubs are stale: run `make generate` and commit them.' >&2; exit 1; }
 
 bench: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
-
-bench-release: .venv/.dev redis-server
-	$(BIN)/python -m benchmarks.against_release $(ARGS)
 
 soak: .venv/.dev redis-server
 	$(BIN)/python -m benchmarks.soak $(ARGS)

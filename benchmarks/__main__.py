@@ -9,40 +9,19 @@ from functools import partial
 from typing import Final
 from urllib.parse import urlsplit
 
-from benchmarks import (
-    _cost,
-    _envoy_rules,
-    _footprint,
-    _in_process,
-    _listeners,
-    _on_redis,
-    _peer,
-    _replay,
-    _routes,
-    _scale,
-    _sdk,
-    _sites,
-    _waiting,
-)
+from benchmarks import _footprint, _in_process, _listeners, _on_redis, _peer, _routes, _scale, _sdk, _waiting
 from benchmarks._measure import BenchmarkError, Figure
 from ratelimit_server._listeners.sockets import is_loopback
 
 BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "in-process": _in_process.run,
-    "grpc": _listeners.run_default,
-    "fast": _listeners.run_fast,
     "mixed": _listeners.run_mixed,
-    "top": _listeners.run_top,
-    "cost": _cost.run,
     "sdk": _sdk.run,
     "scale": _scale.run,
     "redis": _on_redis.run,
     "routes": _routes.run,
-    "sites": _sites.run,
     "waiting": _waiting.run,
-    "replay": _replay.run,
     "footprint": _footprint.run,
-    "envoy-rules": _envoy_rules.run,
 }
 
 

@@ -1,9 +1,8 @@
-"""Unary gRPC calls and HTTP requests from h2load, which is fast enough to keep the server the bottleneck."""
+"""Unary gRPC calls from h2load, which is fast enough to keep the server the bottleneck."""
 
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from google.protobuf.message import Message
@@ -38,12 +37,6 @@ def send(core: int, address: str, path: str, request: Message, calls: int) -> Lo
             "--header=grpc-timeout: 5S",
             f"--data={body.name}",
         )
-
-
-def get(core: int, address: str, path: str, headers: Mapping[str, str], calls: int) -> Load:
-    """Repeat one HTTP/1.1 request, 64 in flight."""
-    lines = (f"--header={name}: {value}" for name, value in headers.items())
-    return _load(core, address, path, calls, "--h1", f"--clients={_CONNECTIONS * _STREAMS_EACH}", *lines)
 
 
 def _load(core: int, address: str, path: str, calls: int, *options: str) -> Load:

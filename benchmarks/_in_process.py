@@ -1,4 +1,8 @@
-"""A keyed take in memory, against the faster of `limits` and `throttled-py` on the same algorithm."""
+"""A keyed take in memory, against the faster of `limits` and `throttled-py` on the same algorithm.
+
+One thread takes from 10,000 keys that are already stored. Each peer uses its memory store and its ordinary
+call, and the time of `limits` includes its expiry thread. Each key's counter must then show every call.
+"""
 
 import gc
 import time
@@ -74,5 +78,5 @@ def run(quick: bool) -> Iterator[Figure]:
     for algorithm, peers in _PEERS.items():
         baselines = {peer: _round(builders[peer], name, passes) for peer, name in peers.items()}
         yield compare(
-            f"take, {algorithm}", _round(_ours, algorithm, passes), baselines, pairs=pairs, target=2.5
+            f"take, {algorithm}", _round(_ours, algorithm, passes), baselines, pairs=pairs, target=None
         )

@@ -1,4 +1,8 @@
-"""Envoy checks as a real gateway sends them: many keys, three descriptors, a token and a changing timeout."""
+"""Envoy checks as a real gateway sends them: many keys, three descriptors, a token and a changing timeout.
+
+The descriptors are a user, that user's address, and one of 50 paths. After each round, the paths' counters
+must show every call.
+"""
 
 import itertools
 import os
@@ -50,7 +54,7 @@ def mixed_speed_of(core: int, address: str, calls: int) -> Round:
         requests = list(map(_request, users, chance.choices(_PATHS, k=calls)))
         before = _left_on_paths(address)
         with on_core(core):
-            delays = delays_of(address, ENVOY.path, requests, AT_ONCE, IN_FLIGHT, _TOKEN, _TIMEOUTS)
+            delays = delays_of(address, ENVOY, requests, AT_ONCE, IN_FLIGHT, _TOKEN, _TIMEOUTS)
         expect(f"units charged by {address}", before - _left_on_paths(address) - len(_PATHS), calls)
         return calls / delays[-1]
 

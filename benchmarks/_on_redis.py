@@ -1,4 +1,8 @@
-"""The async library on Redis, against `limits.aio` on the same algorithm and its fastest back end."""
+"""The async library on Redis, against `limits.aio` on the same algorithm and its fastest back end.
+
+Tasks on uvloop take from 1,024 keys. The process has one core and Redis another. Each round starts on an
+empty Redis, and afterwards every key's counter must show every call, for the peer too.
+"""
 
 import asyncio
 import gc

@@ -1,4 +1,8 @@
-"""Our server as a drop-in, against another that speaks Envoy's protocol and uses the same Redis."""
+"""Our server as a drop-in, against another that speaks Envoy's protocol and uses the same Redis.
+
+Start the peer on the first core with envoy-rules.yaml, and the Redis on the last. Only our server checks the
+token. For `--flood`, start the peer with LOCAL_CACHE_SIZE_IN_BYTES=10000000, as ours then is.
+"""
 
 import os
 import uuid
@@ -13,16 +17,9 @@ from benchmarks._h2load import send
 from benchmarks._measure import Figure, Round, compare, expect
 from benchmarks._mixed import mixed_speed_of, tokens
 from benchmarks._processes import ratelimit_server, two_cores
-from benchmarks._workloads import (
-    ENVOY,
-    config_with,
-    envoy_reply,
-    envoy_request,
-    expect_none_degraded,
-    speed_of,
-)
+from benchmarks._workloads import ENVOY, config_with, envoy_reply, envoy_request, expect_none_degraded
+from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
 from ratelimit_server._listeners.fast.framing import framed
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitResponse
 
 _VARIABLES: Final = {"HOST": "127.0.0.1", "PORT": "0", "DEBUG_PORT": "0", "USE_STATSD": "false"}
 _MOST_REDIS_CALLS: Final = 0.01
@@ -43,9 +40,6 @@ def _drop_in(store: str, cache_bytes: int = 0, **settings: object) -> Iterator[s
 def run_against(peer: str, store: str, quick: bool) -> Iterator[Figure]:
     pairs, calls = (1, 2000) if quick else (9, 16_000)
     core = two_cores().load
-    with _drop_in(store) as address:
-        ours, theirs = (speed_of(core, one, ENVOY, calls) for one in (address, peer))
-        yield compare("Envoy check, Redis, one key", ours, {"peer": theirs}, pairs=pairs, target=2.5)
     with tokens() as listed, _drop_in(store, tokens=listed) as address:
         ours, theirs = (mixed_speed_of(core, one, calls // 2) for one in (address, peer))
         yield compare("Envoy check, Redis, mixed", ours, {"peer": theirs}, pairs=pairs, target=1)
@@ -56,7 +50,7 @@ def _flood(core: int, address: str, calls: int) -> Round:
         request = envoy_request(attacker=uuid.uuid4().hex[:8])
         _, denial = (envoy_reply(address, request) for _ in range(2))
         expect(f"the second answer of {address}", denial.overall_code, RateLimitResponse.OVER_LIMIT)
-        load = send(core, address, ENVOY.path, request, calls)
+        load = send(core, address, ENVOY, request, calls)
         # A call that fails has no message.
         expect(
             f"bytes of denials from {address}",

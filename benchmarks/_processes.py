@@ -116,11 +116,3 @@ def empty_server(core: int, path: str) -> Iterator[Running]:
     """The baseline, which answers the method at `path` with an empty message."""
     with _python_server(core, "benchmarks._empty_server", path) as server:
         yield server
-
-
-@contextmanager
-def empty_asgi_server(core: int) -> Iterator[str]:
-    """Yields the address of the baseline for HTTP, which answers every request with an empty 200."""
-    command = pinned(core, sys.executable, "-m", "benchmarks._empty_asgi")
-    with _running(command, r"listening on (\S+) \(HTTP\)") as (match, _, _):
-        yield match[1]

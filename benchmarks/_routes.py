@@ -1,4 +1,8 @@
-"""What a limit on a route costs, against slowapi and Flask-Limiter. Apps are called with no web server."""
+"""What a limit on a route costs, against slowapi and Flask-Limiter. Apps are called with no web server.
+
+The time that a limit adds is that of a request, less that of the same app without a limit. Each package has
+its default algorithm and sends its headers. Each round must end with the limit just used up.
+"""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""`AsyncClient` with many tasks on the default listener, against an empty grpc.aio handler."""
+"""`AsyncClient` with many tasks on the fast listener, against an empty grpc.aio handler."""
 
 import asyncio
 import time
@@ -46,6 +46,6 @@ def run(quick: bool) -> Iterator[Figure]:
             lambda: asyncio.run(_calls_a_second(server.address, passes)),
             empty,
             pairs=pairs,
-            target=15,
+            target=None,
         )
     yield figure

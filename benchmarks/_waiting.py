@@ -1,4 +1,9 @@
-"""Eight processes wait on one key through two replicas, and one process grants among many waiters."""
+"""Eight processes wait on one key through two replicas, and one process grants among many waiters.
+
+The replicas share a Redis. The first second of each run is left out, while the burst is spent. A grant at
+either edge can put the use of the limit a little over 100%. A waiter of high priority was next if nobody
+else was granted during its wait, where a grant in the first 5 ms counts as already on its way.
+"""
 
 import asyncio
 import multiprocessing

@@ -147,7 +147,7 @@ def main() -> None:
     serve = partial(ratelimit_server, cores.server, _CONFIG, "--http-listen", f"127.0.0.1:{port}")
     with (
         redis_server(cores.load) as url,
-        serve("--store", url, "--fast-listen", "127.0.0.1:0") as server,
+        serve("--store", url, "--transport", "grpcio", "--fast-listen", "127.0.0.1:0") as server,
         on_core(cores.load),
     ):
         samples, problems = asyncio.run(_soak(server, port, options.seconds, options.spare_grpcio))

@@ -84,17 +84,12 @@ func resultOf(message *pb.Result) Result {
 	return result
 }
 
-// reasonOf works out what an older server does not say.
 func reasonOf(message *pb.Result) Reason {
-	switch {
-	case message.GetAllowed():
+	if message.GetAllowed() {
 		return ""
-	case message.GetReason() != pb.Reason_REASON_UNSPECIFIED:
-		return Reason(strings.ToLower(strings.TrimPrefix(message.GetReason().String(), "REASON_")))
-	case message.GetFailedClosed():
-		return ReasonOutage
-	case message.GetRetryAfter() == nil:
-		return ReasonNever
+	}
+	if name := pb.Reason_name[int32(message.GetReason())]; name != "" && message.GetReason() != pb.Reason_REASON_UNSPECIFIED {
+		return Reason(strings.ToLower(strings.TrimPrefix(name, "REASON_")))
 	}
 	return ReasonLimit
 }

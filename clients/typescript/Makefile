@@ -1,5 +1,5 @@
 # Directories are listed too, so that deleting a file counts as a change.
-SOURCES := $(shell find ../../proto scripts src conformance examples tests -path src/gen -prune -o -print)
+SOURCES := $(shell find ../../proto src conformance examples tests -path src/gen -prune -o -print)
 INSTALLED := node_modules/.installed
 BUILT := dist/.built
 LINTED := dist/.linted

@@ -11,5 +11,6 @@ plugins:
       - esModuleInterop=true
       - importSuffix=.js
       - outputJsonMethods=false
+      - useOptionals=all
       - useExactTypes=false
       - exportCommonSymbols=false

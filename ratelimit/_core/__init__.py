@@ -19,6 +19,7 @@ from ratelimit._core.algorithms.step import (
     Mode,
     Rule,
     State,
+    ceil_div,
     weight_of,
 )
 from ratelimit._core.calendar import USUAL_DAYS, zone_named
@@ -113,9 +114,10 @@ __all__ = [
     "Kind", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "RateLimitExceededError", "Reason",
     "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary",
     "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
-    "build_rule", "calendar_rule", "check_group_size", "check_key", "check_n", "concurrency_rule", "cost_of",
-    "credential_digest", "decide", "exceeded", "expired_below", "is_credential", "is_open", "named", "never",
-    "pack_summary", "pack_verdicts", "parse_duration", "parse_limit", "parse_limits", "parse_number",
-    "parse_whole_number", "read_charge", "refusers", "result_of", "stem_of", "tightest", "unpack_summary",
-    "unpack_verdicts", "verdict_of", "weight_of", "whole", "with_no_capacity", "with_no_limit", "zone_named",
+    "build_rule", "calendar_rule", "ceil_div", "check_group_size", "check_key", "check_n", "concurrency_rule",
+    "cost_of", "credential_digest", "decide", "exceeded", "expired_below", "is_credential", "is_open",
+    "named", "never", "pack_summary", "pack_verdicts", "parse_duration", "parse_limit", "parse_limits",
+    "parse_number", "parse_whole_number", "read_charge", "refusers", "result_of", "stem_of", "tightest",
+    "unpack_summary", "unpack_verdicts", "verdict_of", "weight_of", "whole", "with_no_capacity",
+    "with_no_limit", "zone_named",
 ]  # fmt: skip

@@ -29,21 +29,21 @@ class ReservationId(NamedTuple):
     tier: str
 
     def __str__(self) -> str:
-        from ratelimit.v1.multi_service_pb2 import MultiServiceCheckRequest
+        from ratelimit._engine.reservation_id_pb2 import ReservedCosts
 
         charges: list[Any] = [charge_fields(*cost) for cost in self.costs]
-        written = MultiServiceCheckRequest(charges=charges, tier=self.tier).SerializeToString()
+        written = ReservedCosts(charges=charges, tier=self.tier).SerializeToString()
         return _text_of(bytes.fromhex(self.name) + self.secret + written)
 
     @classmethod
     def parse(cls, text: str) -> "ReservationId":
         from google.protobuf.message import DecodeError
 
-        from ratelimit.v1.multi_service_pb2 import MultiServiceCheckRequest
+        from ratelimit._engine.reservation_id_pb2 import ReservedCosts
 
         with suppress(TypeError, ValueError, DecodeError):
             data = urlsafe_b64decode(text[1:] + "==")
-            written = MultiServiceCheckRequest.FromString(data[32:])
+            written = ReservedCosts.FromString(data[32:])
             if written.charges and text == _text_of(data):  # Decoding skips stray characters.
                 return cls(data[:16].hex(), data[16:32], list(map(cost_in, written.charges)), written.tier)
         raise InvalidRequestError("not a reservation's id; send it just as `reserve` gave it")

@@ -6,7 +6,7 @@ import selectors
 import pytest
 import redis
 
-from tests.support.internals import Patience, Watch
+from tests.support.internals import Patience
 
 
 class SkippingSelector(selectors.DefaultSelector):
@@ -40,18 +40,15 @@ def test_each_exchange_times_out_as_with_a_timeout_of_its_own(run):
         return "answer", round(asyncio.get_running_loop().time(), 6)
 
     async def both():
-        watch = Watch(1)
-
         async def patiently(work):
-            with Patience(watch):
+            with Patience(1):
                 await work
 
         cases = [(start, length) for start in starts for length in lengths]
         ours = asyncio.gather(*(ending(patiently, *case) for case in cases))
         plain = asyncio.gather(*(ending(lambda work: asyncio.wait_for(work, 1), *case) for case in cases))
-        return await ours, await plain, watch.without_timer
+        return await ours, await plain
 
-    ours, plain, left_over = run(both())
+    ours, plain = run(both())
     assert ours == plain
     assert ("timeout", 1.09) in ours
-    assert not left_over

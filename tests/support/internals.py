@@ -49,7 +49,7 @@ from ratelimit._stores.overrides import StoredOverride
 from ratelimit._wire import read_result
 from ratelimit.redis import _history as shared_history_module
 from ratelimit.redis import _script as script_module
-from ratelimit.redis._transport.patience import Patience, Watch
+from ratelimit.redis._transport.patience import Patience
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
 from ratelimit.redis._transport.url import parse_location
 from ratelimit_client._transport.connection import _is_loopback
@@ -60,16 +60,19 @@ from ratelimit_server._calls.method import Scope
 from ratelimit_server._cli.app import app
 from ratelimit_server._config import extras as extras_module
 from ratelimit_server._config.access import find_token
-from ratelimit_server._config.envoy.rule_files import load_rules
-from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.errors import StartError
 from ratelimit_server._config.loading import _SETTING_KEYS as SETTING_KEYS
 from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.reload import _POLLS_PER_RETRY, FileSource
 from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
-from ratelimit_server._config.xds.discovery_pb2 import RateLimitConfig
-from ratelimit_server._config.xds.resources import TYPE_URL, read_resources
+from ratelimit_server._envoy.config.rule_files import load_rules
+from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.xds.discovery_pb2 import RateLimitConfig
+from ratelimit_server._envoy.config.xds.resources import TYPE_URL, read_resources
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
+from ratelimit_server._envoy.service import counting as counting_module
+from ratelimit_server._envoy.service.counting import MAX_ENTRIES
 from ratelimit_server._listeners.fast import connection, framing
 from ratelimit_server._listeners.http import listener as http_listener_module
 from ratelimit_server._listeners.http.api import MAX_BODY_BYTES
@@ -81,9 +84,6 @@ from ratelimit_server._replay import ledger as replay_ledger
 from ratelimit_server._replay import logs as replay_log_reader
 from ratelimit_server._replay import needs as replay_needs
 from ratelimit_server._replay import run as replay_run
-from ratelimit_server._services.envoy import counting as counting_module
-from ratelimit_server._services.envoy.counting import MAX_ENTRIES
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
 from ratelimit_server._services.table import METHODS
 from ratelimit_server._telemetry.exposition import Exposition
 from ratelimit_server._telemetry.logs import FORMATTERS

@@ -34,7 +34,7 @@ export class Pace {
     for (const [index, { line }] of this.#places.entries()) {
       const verdict = verdicts[index] as Result;
       line.next = performance.now() + milliseconds(verdict.retryAfter);
-      if (!allowed) line.msPerUnit = refillMs(verdict) / Math.max(1, verdict.limit);
+      if (!allowed) line.msPerUnit = refillMs(verdict) / Math.max(1, verdict.limit ?? 0);
     }
     if (allowed) this.claim();
   }

@@ -71,14 +71,14 @@ export class Policy {
     for (const [name, after] of charged) put(this.#counters, name, after);
     return verdicts.map((verdict, index) => {
       const { limiter, key } = charges[index] as Cost;
-      return { ...verdict, remaining: verdict.limit - (charged.get(nameOf(limiter, key))?.used ?? 0) };
+      return { ...verdict, remaining: (verdict.limit ?? 0) - (charged.get(nameOf(limiter, key))?.used ?? 0) };
     });
   }
 
   /** Judges a charge by this client's share, and notes in `charged` what taking it would leave. */
   #count({ limiter, key, n }: Cost, heard: Result, charged: Map<string, Counter>): Result {
     const [name, now] = [nameOf(limiter, key), performance.now()];
-    const limit = Math.max(1, Math.floor(heard.limit * (heard.terms?.localShare ?? 0)));
+    const limit = Math.max(1, Math.floor((heard.limit ?? 0) * (heard.terms?.localShare ?? 0)));
     const kept = this.#counters.get(name);
     const before = kept && now < kept.ends ? kept : { used: 0, ends: now + refillMs(heard) };
     const { used, ends } = charged.get(name) ?? before;

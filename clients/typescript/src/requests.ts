@@ -52,7 +52,7 @@ export interface Charge {
   n?: number | undefined;
 }
 
-export type Cost = wire.Charge & { n: number };
+export type Cost = wire.Charge & { limiter: string; n: number };
 
 export function checkedText(what: string, text: unknown, maxBytes = MAX_TEXT_BYTES): string {
   if (typeof text !== "string") {

@@ -69,7 +69,7 @@ export function reservationOf(
     );
     if (reply instanceof StoreError) return false;
     pending = undefined;
-    return reply.settled;
+    return reply.settled === true;
   }
 
   async function renew(ttlMs = reservedMs): Promise<boolean> {
@@ -78,7 +78,7 @@ export function reservationOf(
     const reply = await gate.ask<wire.ReservationServiceRenewResponse>((done) =>
       gate.reservations.renew({ reservationId, ttl }, done),
     );
-    return !(reply instanceof StoreError) && reply.renewed;
+    return !(reply instanceof StoreError) && reply.renewed === true;
   }
 
   async function close(): Promise<void> {

@@ -29,19 +29,18 @@ export interface MultiResult extends Pick<Result, "allowed" | "retryAfterMs" | "
   readonly deniedBy: readonly string[];
 }
 
-export function milliseconds({ seconds, nanos }: Duration = { seconds: 0, nanos: 0 }): number {
+export function milliseconds({ seconds = 0, nanos = 0 }: Duration = {}): number {
   return seconds * 1e3 + nanos / 1e6;
 }
 
-/** An older server gives no reason, so it is worked out. */
-function reasonOf({ reason, failedClosed, retryAfter }: wire.Result): Reason {
+function reasonOf({ reason }: wire.Result): Reason {
   const name = reason && (wire.Reason[reason] as string | undefined);
   if (name && reason !== wire.Reason.UNRECOGNIZED) return name.replace("REASON_", "").toLowerCase() as Reason;
-  return failedClosed ? "outage" : retryAfter ? "limit" : "never";
+  return "limit";
 }
 
 export function resultOf(verdict: wire.Result): Result {
-  const { allowed, limit, remaining, retryAfter, resetAt, degraded } = verdict;
+  const { allowed = false, limit = 0, remaining = 0, retryAfter, resetAt, degraded = false } = verdict;
   const result = { allowed, limit, remaining, retryAfterMs: milliseconds(retryAfter), resetAt, degraded };
   return allowed ? result : { ...result, reason: reasonOf(verdict) };
 }

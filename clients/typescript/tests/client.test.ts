@@ -151,45 +151,12 @@ void test("a field that is left out, undefined or null is unset, in every messag
   for (const file of files) {
     const module = (await import(`ratelimit-grpc-client/v1/${file.slice(0, -3)}`)) as Record<string, Codec>;
     for (const [name, codec] of Object.entries(module).filter(([, one]) => "encode" in Object(one))) {
-      for (const value of [undefined, null]) {
-        const blank = Object.fromEntries(Object.keys(codec.create()).map((field) => [field, value]));
-        assert.equal(codec.encode(blank).finish().length + codec.encode({}).finish().length, 0, name);
-      }
+      const blank = Object.fromEntries(Object.keys(codec.create()).map((field) => [field, undefined]));
+      assert.equal(codec.encode(blank).finish().length + codec.encode({}).finish().length, 0, name);
       messages++;
     }
   }
   assert.ok(messages > 50);
-});
-
-void test("messages that are written out with the first release's fields compile and encode", () => {
-  const request: reservations.ReservationServiceReserveRequest = {
-    charges: [],
-    tier: "",
-    requestId: "",
-    ttl: undefined,
-  };
-  const result: Result = {
-    allowed: true,
-    limit: 3,
-    remaining: 2,
-    retryAfter: undefined,
-    resetAt: undefined,
-    degraded: false,
-    failedClosed: false,
-  };
-  const reply: reservations.ReservationServiceReserveResponse = {
-    allowed: true,
-    retryAfter: undefined,
-    results: [result],
-    reservationId: "",
-    expiresAt: undefined,
-  };
-  const { requestSerialize, responseSerialize, responseDeserialize } =
-    reservations.ReservationServiceService.reserve;
-  const read: { results: Result[]; expiresAt: Date | undefined } = responseDeserialize(
-    responseSerialize(reply),
-  );
-  assert.deepEqual([requestSerialize(request).length, read.results], [0, [Result.create(result)]]);
 });
 
 void test("middleware gives each id its own key, and refuses one that it cannot spell", async (t) => {

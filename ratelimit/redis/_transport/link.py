@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from queue import SimpleQueue
+from threading import Semaphore
 from typing import Any, Final, TypeAlias
 
 import hiredis
@@ -16,7 +16,7 @@ from ratelimit._base import StoreError
 from ratelimit._runtime import BLOCKING, PerLoop, PerProcess, Runtime
 from ratelimit.redis._transport.compat import NO_GREETING, classified, error_code, has_unread
 from ratelimit.redis._transport.errors import error_for
-from ratelimit.redis._transport.patience import Patience, Watch
+from ratelimit.redis._transport.patience import Patience
 from ratelimit.redis._transport.url import Address
 
 Command: TypeAlias = tuple[bytes | int, ...]
@@ -30,14 +30,6 @@ class NotSentError(redis.ConnectionError):
     """No connection could be opened, so the commands surely did not run."""
 
 
-def _turns(count: int) -> SimpleQueue[None]:
-    """A semaphore. That of `threading` is written in Python, and would add a tenth to a call's cost."""
-    turns = SimpleQueue[None]()
-    for _ in range(count):
-        turns.put(None)
-    return turns
-
-
 class Link(ABC):
     background: Runtime = BLOCKING
     """What can use this link when no caller is about."""
@@ -45,16 +37,15 @@ class Link(ABC):
     def __init__(self, name: str, timeout: float, max_threads: int = MAX_THREADS) -> None:
         self.name = name
         self.timeout = timeout
-        self.turns = PerProcess(lambda: _turns(min(max_threads, MAX_THREADS)))
+        self.turns = PerProcess(lambda: Semaphore(min(max_threads, MAX_THREADS)))
         """Threads take one for each exchange, so that a burst of them queues instead of failing."""
-        self._watch = PerLoop(lambda: Watch(self.timeout))
         self._generation = 0
 
     async def exchange(self, runtime: Runtime, commands: Sequence[Command]) -> list[Any]:
         """Return a reply for each command, an error reply as its exception. Raise if the link fails."""
         if runtime.blocking:  # Its socket has the timeout.
             return await self._exchange(runtime, commands)
-        with Patience(self._watch.get()):
+        with Patience(self.timeout):
             return await self._exchange(runtime, commands)
 
     @abstractmethod

@@ -27,7 +27,7 @@ class Node:
         """Return a reply, an error reply or a StoreError for each command."""
         breaker = self.breaker.get()
         if turns := runtime.blocking and self.link.turns.get():
-            turns.get()
+            turns.acquire()
         try:
             if not breaker.is_open or (error := await breaker.refusal(runtime)) is None:
                 return await self.link.exchange(runtime, commands)
@@ -36,7 +36,7 @@ class Node:
             breaker.trip(type(error)(*error.args), grace=self.link.timeout / 5)
         finally:
             if turns:
-                turns.put(None)
+                turns.release()
         return [error] * len(commands)
 
     async def is_healthy(self, runtime: Runtime) -> bool:

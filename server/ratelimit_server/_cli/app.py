@@ -137,12 +137,11 @@ def validate(
         envoy = f", Envoy rules from xDS at {settings.xds.address}"
     typer.echo(f"valid: {_counted(len(limiters), 'limiter')}{envoy}")
     width = max(map(len, limiters), default=0)
-    for name, limiter in limiters.items():
-        limit = limiter.limit
+    for name, limit in limiters.items():
         share = f" (share {limit.local_share:g})" if limit.fail == "local" else ""
         shadow = ", shadow" if limit.shadow else ""
-        typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limiter.text}, fail {limit.fail}{share}{shadow}")
-        for name_of_tier, tier in limiter.tiers.items():
+        typer.echo(f"  {name:<{width}}  {limit.rule.name}, {limit.text}, fail {limit.fail}{share}{shadow}")
+        for name_of_tier, tier in limit.tiers.items():
             typer.echo(f"  {'':<{width}}  tier {name_of_tier}: {tier.text}")
     for name, site in settings.sites.items():
         typer.echo(f"  site {name}: {_counted(len(site.rules), 'rule')}")

@@ -17,7 +17,7 @@ _MOST_MENTIONED = 3
 
 def mention_near_keys(client: "Client", limiter: str, key: str | None) -> None:
     """A middleware or a gateway builds its key around the name that an operator knows."""
-    with suppress(RateLimitError):  # Top keys may be off, or the server older.
+    with suppress(RateLimitError):  # Top keys may be off.
         if key is None or client.inspect(limiter, key).used:
             return
         near = client.top(limiter, since=_HOUR, containing=key_text(key), size=100)

@@ -22,9 +22,6 @@ from ratelimit._config import (
     read_yaml,
 )
 from ratelimit._core import parse_duration, parse_whole_number
-from ratelimit_server._config.envoy.environment import Environment
-from ratelimit_server._config.envoy.rule_files import load_rules
-from ratelimit_server._config.envoy.rules import EnvoySettings
 from ratelimit_server._config.extras import is_installed
 from ratelimit_server._config.settings import (
     LOG_FORMATS,
@@ -38,10 +35,12 @@ from ratelimit_server._config.sites import read_sites
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
 from ratelimit_server._config.volatility import restart_warnings
-from ratelimit_server._config.xds.credentials import read_credentials
+from ratelimit_server._envoy.config.environment import Environment
+from ratelimit_server._envoy.config.rule_files import load_rules
+from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.xds.credentials import read_credentials
 
 _VARIABLE_PREFIX = "RATELIMIT_"
-_IN_IMAGE = "_RATELIMIT_IMAGE"  # The Dockerfile sets it.
 # A limit without a name stays with the one before it, so that the error can say that they are two.
 _BETWEEN_LIMITERS = re.compile(r";(?!\s*[0-9][^;=]*(?:;|$))")
 _MAX_WORKERS = 256
@@ -109,20 +108,10 @@ def load_settings(
         settings = _with_sites(settings, sites)
     if settings.workers > 1 and (obstacle := _obstacle_to_workers(settings)):
         raise values["workers"].error(obstacle)
-    if "transport" not in values and (envoy_env or _IN_IMAGE in variables):
-        settings = _preferring_fast(settings)
+    # The fast listener refuses weak client certificates that grpcio admits, and a default locks nobody out.
+    if "transport" not in values and is_installed("fast") and not settings.tls_client_ca:
+        settings = replace(settings, transport="fast")
     return replace(settings, warnings=(*settings.warnings, *restart_warnings(settings)))
-
-
-def _preferring_fast(settings: Settings) -> Settings:
-    if settings.tls_client_ca:  # A default must lock nobody out.
-        advice = "that refuses SHA-1 and 1,024-bit client certificates, so choose --transport fast or grpcio"
-    elif is_installed("fast"):
-        return replace(settings, transport="fast")
-    else:
-        advice = "install this package as `.[fast]`, or choose --transport grpcio"
-    warning = f"serving on grpcio, which is several times slower than the fast transport; {advice}"
-    return replace(settings, warnings=(*settings.warnings, warning))
 
 
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:

@@ -42,10 +42,10 @@ class Certificates:
         self._problem = ""
         return changed
 
-    def reloading_context(self, protocol: str, *, as_grpcio: bool = False) -> ssl.SSLContext:
+    def reloading_context(self, protocol: str, *, demands_certificate: bool = False) -> ssl.SSLContext:
         """Return a context for Python's ssl, which loads changed files at each handshake.
 
-        With `as_grpcio`, mutual TLS demands a certificate, and trusts an intermediate without its root.
+        Unless it `demands_certificate`, mutual TLS lets a client without one as far as the health checks.
         """
         certificates = self
 
@@ -55,9 +55,8 @@ class Certificates:
             def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
                 certificates.refresh()
                 certificates.context.set_alpn_protocols([protocol])
-                if as_grpcio and certificates.pems.client_ca:
+                if demands_certificate and certificates.pems.client_ca:
                     certificates.context.verify_mode = ssl.CERT_REQUIRED
-                    certificates.context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
                 return certificates.context.wrap_bio(*arguments, **options)
 
         return Reloading(ssl.PROTOCOL_TLS_SERVER)
@@ -93,6 +92,7 @@ class Certificates:
             _trust(context, self._client_ca)
             # Calls need a client certificate, but health probes have none.
             context.verify_mode = ssl.CERT_OPTIONAL
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # grpcio too trusts an intermediate alone.
         return context
 
 

@@ -4,8 +4,8 @@ from typing import Final
 
 from ratelimit._base import SECOND, quoted
 from ratelimit._core import Rule
-from ratelimit_server._config.envoy.rules import Level
 from ratelimit_server._config.settings import Settings
+from ratelimit_server._envoy.config.rules import Level
 
 _DAY: Final = 86_400 * SECOND
 _MOST_NAMED: Final = 5

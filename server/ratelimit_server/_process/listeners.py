@@ -41,14 +41,16 @@ class ListenerKind(NamedTuple):
 
 def _grpc(parts: Parts) -> Listener:
     if parts.settings.transport == "fast":
-        return _fast(parts, as_grpcio=True)
+        return _fast(parts, demands_certificate=True)
     return GrpcListener(parts.dispatcher, parts.settings, parts.health)
 
 
-def _fast(parts: Parts, *, as_grpcio: bool = False) -> Listener:
+def _fast(parts: Parts, *, demands_certificate: bool = False) -> Listener:
     from ratelimit_server._listeners.fast import FastListener
 
-    return FastListener(parts.dispatcher, parts.settings, parts.health, as_grpcio=as_grpcio)
+    return FastListener(
+        parts.dispatcher, parts.settings, parts.health, demands_certificate=demands_certificate
+    )
 
 
 def _http(parts: Parts) -> Listener:
@@ -70,14 +72,16 @@ def _http(parts: Parts) -> Listener:
 
 
 def _envoy_http(parts: Parts) -> Listener:
-    from ratelimit_server._listeners.http import HttpListener, envoy
+    from ratelimit_server._envoy import http as envoy
+    from ratelimit_server._listeners.http import HttpListener
 
     routes = envoy.service_routes(parts.dispatcher, parts.is_ready, on_loopback=parts.on_loopback)
     return HttpListener(routes, shares_port=parts.settings.shares_ports, tls=None)
 
 
 def _envoy_debug(parts: Parts) -> Listener:
-    from ratelimit_server._listeners.http import HttpListener, envoy
+    from ratelimit_server._envoy import http as envoy
+    from ratelimit_server._listeners.http import HttpListener
 
     routes = envoy.debug_routes(parts.dispatcher, on_loopback=parts.on_loopback)
     return HttpListener(routes, shares_port=parts.settings.shares_ports, tls=None)

@@ -14,7 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ratelimit._base import StoreError
-from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError, XdsSource
+from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError
+from ratelimit_server._envoy.config.xds.source import XdsSource
 from ratelimit_server._listeners import raise_descriptor_limit, reserved
 from ratelimit_server._process.listeners import LISTENERS
 from ratelimit_server._process.server import STOP_GRACE, Server

@@ -10,10 +10,11 @@ from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import SharedBackend, Store
 from ratelimit_server._calls import Dispatcher
 from ratelimit_server._config import Settings, StartError
+from ratelimit_server._envoy.statsd import Statsd
 from ratelimit_server._listeners import Health, is_local
 from ratelimit_server._process.chores import Chores
 from ratelimit_server._process.listeners import LISTENERS, Listener, Parts
-from ratelimit_server._telemetry import Exposition, Statsd
+from ratelimit_server._telemetry import Exposition
 
 STOP_GRACE: Final = 5.0
 _SWEEP_INTERVAL: Final = 0.05
@@ -97,7 +98,7 @@ class Server:
         self._upkeep.stop()
         await self._send_denied_hits()
         await self._share_history()
-        self._exposition.publish()
+        await self._exposition.publish()
         if self._statsd:
             await asyncio.to_thread(self._statsd.close)
         if tracing := self._dispatcher.tracing:
@@ -130,7 +131,7 @@ class Server:
         return _HEALTH_INTERVAL
 
     async def _publish(self) -> float:
-        await self._exposition.publish_in_steps()
+        await self._exposition.publish()
         return _PUBLISH_INTERVAL
 
     async def _refresh_overrides(self) -> float:

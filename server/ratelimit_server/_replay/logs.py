@@ -5,9 +5,9 @@ import heapq
 import io
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final, TypeAlias
@@ -26,27 +26,12 @@ STANDARD_INPUT: Final = "-"
 HELD_BACK: Final = 50_000
 """Requests wait until so many more have been read, in case one of those is earlier."""
 
-_BLOCK: Final = 1 << 18
-"""The characters read at once. A line is cut once it is longer."""
+_LONGEST_LINE: Final = 1 << 18
+"""A line is cut after so many characters."""
 _BATCH: Final = 1000
 _SHOWN_LINES, _SHOWN_CHARACTERS = 5, 100
 
 time_of: Final = itemgetter(0)
-
-
-class _Metered(io.RawIOBase):
-    """Tells how many bytes were read. It fills each buffer, so that a peek at a pipe is not cut short."""
-
-    def __init__(self, file: Any, on_read: Callable[[int], None]) -> None:
-        self._file, self._on_read = file, on_read
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size: int = self._file.readinto(buffer)
-        self._on_read(size)
-        return size
 
 
 class Logs:
@@ -76,23 +61,32 @@ class Logs:
         name = "standard input" if path == STANDARD_INPUT else path
         try:
             with ExitStack() as stack:
-                raw = (
+                file: Any = (
                     sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(Path(path).open("rb"))
                 )
-                file = io.BufferedReader(_Metered(raw, self._on_read), 1 << 16)
-                plain = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-                blocks = _blocks(io.TextIOWrapper(plain, "utf-8-sig", "replace", newline="\n"))
-                if head := next(blocks, None):
-                    yield from self._read(name, head, chain.from_iterable(blocks))
+                plain = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
+                text = io.TextIOWrapper(plain, "utf-8-sig", "replace", newline="\n")
+                stack.callback(text.detach)
+                done = 0
+                for batch in self._read(name, _lines(text)):
+                    if file.seekable():
+                        self._on_read(file.tell() - done)
+                        done = file.tell()
+                    yield batch
         except (OSError, EOFError, zlib.error, ReplayError) as error:
             raise ReplayError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
-    def _read(self, name: str, head: list[str], rest: Iterable[str]) -> Iterator[list[Entry]]:
+    def _read(self, name: str, lines: Iterator[str]) -> Iterator[list[Entry]]:
+        head: list[str] = []
+        while not any(map(str.strip, head[-_BATCH:])):
+            if not (more := list(islice(lines, _BATCH))):
+                return
+            head += more
         log_format = recognise(head, self._wanted)
         read, time, costs = log_format.read, self._time, self._costs
         batch: list[Entry] = []
         first_fault = None
-        for number, record in log_format.records(chain(head, rest)):
+        for number, record in log_format.records(chain(head, lines)):
             if len(batch) == _BATCH and record:
                 yield batch
                 batch, first_fault = [], ""
@@ -116,14 +110,13 @@ class Logs:
             self.first_skipped.append(SkippedLine(name, number, str(error), record[:_SHOWN_CHARACTERS]))
 
 
-def _blocks(text: io.TextIOBase) -> Iterator[list[str]]:
-    """The lines, many at a time. The first block holds a line that is not blank."""
-    rest, started = "", False
-    while block := text.read(_BLOCK):
-        whole = rest + block
-        *lines, rest = (whole.replace("\r\n", "\n") if "\r" in whole else whole).split("\n")
-        rest = rest.lstrip("\0")[:_BLOCK]
-        if started := started or any(map(str.strip, lines)):
-            yield lines
-    if rest.strip():
-        yield [rest]
+def _lines(text: io.TextIOBase) -> Iterator[str]:
+    """A log that was truncated in use starts with any number of NULs."""
+    start = ""
+    while piece := text.readline(_LONGEST_LINE):
+        start = start or piece.lstrip("\0")
+        if piece.endswith("\n"):
+            yield start.rstrip("\r\n")
+            start = ""
+    if start:
+        yield start

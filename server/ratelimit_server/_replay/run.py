@@ -1,18 +1,18 @@
-"""Decides each request of the logs in a memory store of its own, whose clock is theirs."""
+"""Decides each request of the logs in a store of its own, at the time that they give."""
 
-import gc
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from itertools import chain
 from operator import itemgetter
+from time import time_ns
 from typing import Final
 
 from ratelimit._base import SECOND
-from ratelimit._core import TAKE, Group
+from ratelimit._core import TAKE, Group, Kind, Rule, State, decide, expired_below
 from ratelimit._engine import NamedCost, Planner
-from ratelimit._stores import MemoryBackend
+from ratelimit._stores import Overrides
 from ratelimit_server._replay.errors import ReplayError
 from ratelimit_server._replay.fields import HEADER, read_field_names
 from ratelimit_server._replay.ledger import Ledger
@@ -22,48 +22,40 @@ from ratelimit_server._replay.report import LimiterTotals, Report
 from ratelimit_server._replay.timeline import Timeline
 from ratelimit_server._replay.trial import Trial
 
-_MAX_KEYS: Final = 10**12
-"""No key is evicted, since that would hide denials."""
 _FEWEST_SWEPT: Final = 10_000
-_NEVER: Final = 2**63
-_OBJECTS_BETWEEN_COLLECTIONS: Final = 500_000
-"""By default, the garbage collector spends a tenth of the time on the requests that are held back."""
 
 
 class _Store:
+    """It evicts no key, since that would hide denials."""
+
     def __init__(self, trial: Trial) -> None:
-        self._now = 0
-        self._backend = backend = MemoryBackend(_MAX_KEYS, lambda: self._now * 1000)
-        self._planner = Planner(trial.limiters, backend.overrides)
-        self._takes = {name: backend.shortcut(limiter) for name, limiter in trial.limiters.items()}
-        # A store sweeps every few seconds of its clock, which in a quiet log is after every line.
-        backend.counters.sweep_due, self._sweep_at = _NEVER, _FEWEST_SWEPT
+        self._planner = Planner(trial.limiters, Overrides(time_ns))
+        self._states: dict[str, State] = {}
+        self._sweep_at = _FEWEST_SWEPT
 
-    def decide(self, batch: Iterable[Entry]) -> tuple[list[int], list[tuple[int, NamedCost]]]:
-        """The times of the denied requests, and each cost that did not fit, after its time."""
-        times, denials, takes = [], [], self._takes
-        for self._now, costs in batch:
-            if len(costs) == 1:
-                name, key, n = cost = costs[0]
-                if not takes[name](key, n, TAKE):
-                    times.append(self._now)
-                    denials.append((self._now, cost))
-            elif costs:
-                (outcome,) = self._backend.decide_now([Group(self._planner.charges(costs, TAKE, ""))])
-                verdicts = zip(costs, outcome.verdicts, strict=True)
-                if refused := [(outcome.at, cost) for cost, verdict in verdicts if not verdict.allowed]:
-                    times.append(self._now)
-                    denials += refused
-        self._sweep()
+    def get(self, kind: Kind, name: str) -> State | None:
+        return self._states.get(name)
+
+    def put(self, kind: Kind, name: str, state: State, rule: Rule | None = None) -> None:
+        self._states[name] = state
+
+    def delete(self, kind: Kind, name: str) -> None:
+        self._states.pop(name, None)
+
+    def decide(self, batch: Sequence[Entry]) -> tuple[list[int], list[tuple[int, NamedCost]]]:
+        """Return the times of the denied requests, and each cost that did not fit, after its time."""
+        times, denials = [], []
+        for now, costs in filter(itemgetter(1), batch):
+            (outcome,) = decide(self, [Group(self._planner.charges(costs, TAKE, ""))], now)
+            verdicts = zip(costs, outcome.verdicts, strict=True)
+            if refused := [(now, cost) for cost, verdict in verdicts if not verdict.allowed]:
+                times.append(now)
+                denials += refused
+        if len(self._states) >= self._sweep_at:
+            bound = expired_below(time_of(batch[-1]))
+            self._states = {name: state for name, state in self._states.items() if not state < bound}
+            self._sweep_at = max(2 * len(self._states), _FEWEST_SWEPT)
         return times, denials
-
-    def _sweep(self) -> None:
-        counters = self._backend.counters
-        if counters.size >= self._sweep_at:
-            counters.sweep_due = 0
-            while self._backend.sweep():
-                pass
-            counters.sweep_due, self._sweep_at = _NEVER, max(2 * counters.size, _FEWEST_SWEPT)
 
 
 class _Replay:
@@ -154,8 +146,6 @@ def replay_logs(
 ) -> Report:
     """`size` is how many of the denied keys to list. `on_read` is told of the bytes as they are read."""
     logs = Logs(trial, read_field_names(fields), time_format, on_read)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with closing(Ledger()) as ledger:
             replay = _Replay(trial, ledger, suggest=suggest)
@@ -164,5 +154,3 @@ def replay_logs(
             return replay.report(logs, size)
     except sqlite3.OperationalError as error:
         raise ReplayError(f"cannot keep the keys' totals in a temporary file: {error}; set TMPDIR") from None
-    finally:
-        gc.set_threshold(*thresholds)

@@ -10,10 +10,7 @@ from ratelimit._base import SECOND, quoted
 from ratelimit_server._replay.errors import UnreadableError
 
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
-_MONTHS: Final = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
-_COMMON: Final = re.compile(
-    r"\[?(\d\d?/\w{3}/\d{4}:\d\d):([0-5]\d):([0-5]\d|60)(\.\d+)? ?([+-]\d\d:?\d\d)?\]?"
-)
+_COMMON: Final = re.compile(r"\[?(\d\d?/\w{3}/[\d:]+)(\.\d{1,6})?\d* ?([+-][\d:]+)?\]?")
 _HAS_TIME_OF_DAY: Final = re.compile(r"\d{4}-?\d\d-?\d\d[Tt ]\d\d:?\d\d")
 # From 1990 to 2100. In that range, the size of a number tells seconds from milliseconds and finer units.
 _FIRST_SECOND, _LAST_SECOND = 631_152_000, 4_102_444_800
@@ -38,9 +35,10 @@ def _read(layout: str | None, text: str) -> int:
 
 def _usual(text: str) -> int:
     if match := _COMMON.fullmatch(text):
-        hour, minute, second, fraction, zone = match.groups()
-        time = _start_of_hour(hour, zone or "+0000") + (int(minute) * 60 + int(second)) * SECOND
-        return time + round(float(fraction) * SECOND) if fraction else time
+        whole, fraction, zone = match.groups()
+        return _microseconds(
+            datetime.strptime(f"{whole}{fraction or '.0'}{zone or 'Z'}", "%d/%b/%Y:%H:%M:%S.%f%z")
+        )
     if _HAS_TIME_OF_DAY.match(iso := text.replace("/", "-")):
         return _microseconds(datetime.fromisoformat(iso.upper().removesuffix(" UTC")))
     number = float(text)
@@ -48,14 +46,6 @@ def _usual(text: str) -> int:
         if _FIRST_SECOND <= number / units < _LAST_SECOND:
             return round(number * (SECOND / units))
     raise ValueError(text)
-
-
-@lru_cache(maxsize=256)
-def _start_of_hour(text: str, zone: str) -> int:
-    """Not by `strptime`, whose months follow the locale."""
-    day, month, year, hour = re.split("[/:]", text)
-    number = _MONTHS.index(month.lower()) + 1
-    return _microseconds(datetime.fromisoformat(f"{year}-{number:02}-{day:0>2}T{hour}:00{zone}"))
 
 
 def _microseconds(time: datetime) -> int:

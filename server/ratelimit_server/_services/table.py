@@ -2,8 +2,8 @@
 
 from typing import Final
 
+from ratelimit_server._envoy.service import handler as envoy
 from ratelimit_server._services import admin, batch, limiters, multi, reservations
-from ratelimit_server._services.envoy import service as envoy
 
 METHODS: Final = {
     method.path: method

@@ -1,8 +1,7 @@
-"""What a server counts, and where that goes: Prometheus, statsd, traces and logs."""
+"""What a server counts, and where that goes: Prometheus, traces and logs."""
 
 from ratelimit_server._telemetry.exposition import CONTENT_TYPE, Exposition
 from ratelimit_server._telemetry.logs import start_logging
-from ratelimit_server._telemetry.metrics import Metrics, stat_name
-from ratelimit_server._telemetry.statsd import Statsd
+from ratelimit_server._telemetry.metrics import Metrics
 
-__all__ = ["CONTENT_TYPE", "Exposition", "Metrics", "Statsd", "start_logging", "stat_name"]
+__all__ = ["CONTENT_TYPE", "Exposition", "Metrics", "start_logging"]

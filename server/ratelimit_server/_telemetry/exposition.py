@@ -2,22 +2,19 @@
 
 import asyncio
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from ratelimit_server._telemetry.metrics import ENVOY_METHOD, RULE_STATS, Sample, Samples, error_type
 
 CONTENT_TYPE: Final = CONTENT_TYPE_PLAIN_0_0_4
-
-_Steps: TypeAlias = Iterator[bytes]
-"""Work that pauses after each step, and yields what the step adds to the page."""
-_STEP_SAMPLES: Final = 200
 
 
 class _Family(NamedTuple):
@@ -88,7 +85,7 @@ def _under_reference_names(samples: Samples) -> Samples:
 
 
 class _Collected(NamedTuple):
-    """Some samples of one family, as prometheus_client wants them."""
+    """This holds the samples of one family, as prometheus_client wants them."""
 
     name: str
     samples: Iterable[Sample]
@@ -107,7 +104,7 @@ class _Collected(NamedTuple):
 class Exposition:
     """With a `directory`, each worker leaves its counts there, and any of them can answer for all.
 
-    The work grows with the number of limiters, so it is done in short steps, with calls served between them.
+    The work grows with the number of limiters, so a thread does it while calls go on.
     """
 
     def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
@@ -117,76 +114,42 @@ class Exposition:
         inherited = _read(self._file) if self._file and self._file.exists() else ()
         self._inherited: defaultdict[str, Samples] = defaultdict(dict)
         _add(self._inherited, (one for one in inherited if _FAMILIES[_family_of(one[0][0])].kind != "gauge"))
-        self._turn = asyncio.Lock()
-        self._writes = 0
+        self._writing = threading.Lock()
 
-    def publish(self) -> None:
-        """Write the counts in one step, for a server that is stopping.
-
-        A full disk must not stop the server. It fails the scrapes, which is how it gets noticed.
-        """
-        with suppress(OSError):
-            list(self._writing())
-
-    async def publish_in_steps(self) -> None:
-        """Write the counts as `publish` does, but let calls be served between the steps."""
-        with suppress(OSError):
-            await self._run(self._writing())
+    async def publish(self) -> None:
+        """A full disk must not stop the server. It fails the scrapes, which is how it gets noticed."""
+        if self._file:
+            with suppress(OSError):
+                await asyncio.to_thread(self._write, self._file)
 
     async def page(self, *, for_envoy: bool) -> bytes:
-        return await self._run(self._rendering(for_envoy))
+        return await asyncio.to_thread(self._render, for_envoy)
 
-    async def _run(self, steps: _Steps) -> bytes:
-        parts = []
-        async with self._turn:
-            for part in steps:
-                parts.append(part)
-                await asyncio.sleep(0)
-        return b"".join(parts)
+    def _write(self, file: Path) -> None:
+        with self._writing:
+            samples = chain(self._measure(), *(family.items() for family in self._inherited.values()))
+            draft = file.with_suffix(".draft")
+            draft.write_text("\n".join(map(json.dumps, samples)))
+            draft.replace(file)
 
-    def _writing(self) -> _Steps:
-        if not self._file:
-            return
-        self._writes = write = self._writes + 1
-        lines = []
-        for chunk in _chunks(
-            chain(self._measure(), *(family.items() for family in self._inherited.values()))
-        ):
-            lines.append(json.dumps(chunk))
-            yield b""
-        if write == self._writes:  # If not, `publish` has written newer counts.
-            draft = self._file.with_suffix(".draft")
-            draft.write_text("\n".join(lines))
-            draft.replace(self._file)
-
-    def _rendering(self, for_envoy: bool) -> _Steps:
-        # Only published counts are shown, so that the next scrape cannot see fewer through another worker.
-        yield from self._writing()
-        sources = map(_read, self._file.parent.glob("*.json")) if self._file else [self._measure()]
+    def _render(self, for_envoy: bool) -> bytes:
         families: defaultdict[str, Samples] = defaultdict(dict)
-        for chunk in _chunks(chain.from_iterable(sources)):
-            _add(families, chunk)
-            yield b""
+        if self._file:
+            # Only published counts are shown, so that no later scrape sees fewer through another worker.
+            self._write(self._file)
+            _add(families, chain.from_iterable(map(_read, self._file.parent.glob("*.json"))))
+        else:
+            _add(families, self._measure())
         if for_envoy:
             originals = {key: n for name in _RENAMED for key, n in families.get(name, {}).items()}
             _add(families, _under_reference_names(originals).items())
-        while families:
-            name = next(iter(families))
-            for index, chunk in enumerate(_chunks(families.pop(name).items())):
-                text = generate_latest(_Collected(name, chunk))
-                yield text.split(b"\n", 2)[2] if index else text  # A family has its HELP and TYPE lines once.
-
-
-def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    rest = iter(samples)
-    while chunk := list(islice(rest, _STEP_SAMPLES)):
-        yield chunk
+        return b"".join(generate_latest(_Collected(name, one.items())) for name, one in families.items())
 
 
 def _read(file: Path) -> Iterator[Sample]:
-    """A file has a chunk on each line. Samples of one name and labels add up."""
-    for line in file.read_bytes().splitlines():
-        yield from ((tuple(key), value) for key, value in json.loads(line))
+    """A file has a sample on each line. Samples of one name and labels add up."""
+    for key, value in map(json.loads, file.read_bytes().splitlines()):
+        yield tuple(key), value
 
 
 def _add(families: defaultdict[str, Samples], samples: Iterable[Sample]) -> None:

@@ -3,7 +3,6 @@
 Every label is a name from the configuration or the code, so callers cannot add a series.
 """
 
-import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,13 +28,7 @@ RULE_STATS: Final = ("total_hits", "within_limit", "over_limit", "near_limit", "
 
 ENVOY_METHOD: Final = "RateLimitService/ShouldRateLimit"
 
-_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 _BOUNDS: Final = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
-
-
-def stat_name(text: str) -> str:
-    """As envoyproxy/ratelimit writes it: with `_` for `:`, `|` and the dots of an IPv4 address."""
-    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), text)
 
 
 def error_type(code: str) -> str:
@@ -73,9 +66,10 @@ class Histogram:
         return high - (high - low) * (totals[index] - rank) / self._counts[index]
 
     def samples(self, name: str, *labels: str) -> Iterator[Sample]:
-        for bound, count in zip((*map(str, _BOUNDS), "+Inf"), accumulate(self._counts), strict=True):
+        totals = list(accumulate(self._counts))
+        for bound, count in zip((*map(str, _BOUNDS), "+Inf"), totals, strict=True):
             yield (f"{name}_bucket", *labels, bound), count
-        yield (f"{name}_count", *labels), self.count
+        yield (f"{name}_count", *labels), totals[-1]
         yield (f"{name}_sum", *labels), self._seconds
 
 
@@ -111,7 +105,7 @@ class Metrics:
                 counts[DEGRADED] += 1
 
     def samples(self, backend: Backend) -> Iterator[Sample]:
-        """Calls may be counted between two samples. The parts of a histogram are read together."""
+        """A thread may call this while calls are counted, so it walks copies of the tables."""
         keys, evictions = backend.occupancy()
         samples: Samples = {
             ("ratelimit_store_errors_total",): self.store_errors,
@@ -124,14 +118,17 @@ class Metrics:
                 ("ratelimit_breaker_open", node): int(is_open) for node, is_open in backend.breakers().items()
             },
             **{("ratelimit_reloads_total", result): count for result, count in self.reloads.items()},
-            **{("ratelimit_task_crashes_total", task): count for task, count in self.task_crashes.items()},
+            **{
+                ("ratelimit_task_crashes_total", task): count
+                for task, count in self.task_crashes.copy().items()
+            },
             **{
                 ("ratelimit_call_errors_total", name, code.name): n
-                for (name, code), n in self.refusals.items()
+                for (name, code), n in self.refusals.copy().items()
             },
         }
         samples.update(self.store_time.samples("ratelimit_store_duration_seconds"))
-        for method, histogram in self.call_time.items():
+        for method, histogram in self.call_time.copy().items():
             samples.update(histogram.samples("ratelimit_call_duration_seconds", method))
         yield from samples.items()
         for limiter in list(self.decisions):

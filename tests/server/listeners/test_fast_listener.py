@@ -349,26 +349,17 @@ def test_a_streams_unread_requests_and_unsent_replies_are_bounded(server, monkey
         assert peer.reply(peer.send(LIST_SERVICES * 2, REFLECT)).status == "OK"
 
 
-def test_a_watch_keeps_its_connection_from_idling_and_ends_with_its_stream_or_connection(server, peer):
+def test_a_watch_ends_with_its_stream_or_connection(server, peer):
     first, second = (peer.send(framed(b""), WATCH) for _ in range(2))
     peer.until(lambda: peer.replies[first].body and peer.replies[second].body)
     (accepted,) = connections_of(server)
     tasks = [stream.task for stream in accepted._streams._open.values()]
-    accepted._last_answer -= connection.IDLE_TIMEOUT
-    server.loop.call(accepted._check_idle)
     peer.h2.reset_stream(first)
     peer.settle()
     eventually(tasks[0].done, "the first watch to end")
     assert (peer.goaways, tasks[1].done()) == ([], False)
     peer.socket.close()
     eventually(tasks[1].done, "the second watch to end")
-
-
-def test_on_listen_connections_are_not_ended_for_idling(clock, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0)
-    with fast_server(MemoryStore(clock=clock), transport="fast") as server, Peer(server.address) as peer:
-        assert [used(peer, "ann") for _ in range(3)] == [0, 1, 2]
-        assert peer.goaways == []
 
 
 def test_unfinished_requests_are_bounded_and_their_bytes_are_freed_however_they_end(peer, monkeypatch):
@@ -394,24 +385,6 @@ def test_a_connection_without_a_greeting_is_dropped_and_one_with_it_stays(server
             while silent.socket.recv(1000):
                 pass
         assert used(polite, "ann") == 0
-
-
-def test_pings_and_an_unfinished_request_do_not_keep_an_idle_connection(clock, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.05)
-    monkeypatch.setattr(connection, "_NOTICE_TIMEOUT", 0.05)
-    with fast_server(MemoryStore(clock=clock), store_timeout=0.01) as server, Peer(server.fast) as peer:
-        peer.begin()
-        eventually(lambda: peer.settle() or peer.goaways, "the notice")
-        peer.await_close()
-
-
-def test_answered_calls_put_off_the_idle_time(server, peer, monkeypatch):
-    (accepted,) = connections_of(server)
-    accepted._last_answer -= connection.IDLE_TIMEOUT
-    used(peer, "ann")
-    server.loop.call(accepted._check_idle)
-    peer.settle()
-    assert peer.goaways == []
 
 
 def test_an_aged_connection_finishes_its_calls_and_ends(clock):

@@ -245,7 +245,6 @@ def test_the_page_states_the_limits_of_the_code():
         "Time for a fast connection's TLS handshake, and again for its HTTP/2 greeting": (
             f"{fast.GREETING_TIMEOUT:g} s"
         ),
-        "Time without an answered call on `fast_listen`": f"{fast.IDLE_TIMEOUT / 60:g} minutes",
         "Calls waiting for the store": f"{dispatcher_module.MAX_WAITING:,}",
         "Charges in those calls": f"{dispatcher_module.MAX_WAITING_CHARGES:,}",
         "Size of a configuration or rule file": f"{yaml_module.MAX_FILE_BYTES / 2**20:g} MiB",

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import threading
 
 import pytest
 import yaml
@@ -16,7 +17,7 @@ from tests.support.files import ROOT, write
 from tests.support.internals import Exposition, Metrics, backend_of, dispatcher_module, load_settings
 from tests.support.listeners import ENVOY, RESET, TAKE, TAKE_ALL, Visitor, envoy_request, listening
 from tests.support.network import free_port
-from tests.support.polling import eventually
+from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import workers_of
 from tests.support.redis import RedisServer
 from tests.support.rules import START
@@ -358,20 +359,23 @@ def test_the_loop_runs_while_a_long_page_is_built(tmp_path, workers):
     for number in range(1000):
         metrics.decisions[f"l{number}"][0] = number
     metrics.task_crashes["sweep"] += 1
-    exposition = Exposition(
-        lambda: metrics.samples(backend_of(MemoryStore())), tmp_path if workers else None, 0
-    )
+    begun, served = threading.Event(), threading.Event()
+
+    def measure():
+        for sample in metrics.samples(backend_of(MemoryStore())):
+            if sample[0] == ("ratelimit_degraded_total", "l500"):
+                begun.set()
+                assert served.wait(PATIENCE)
+            yield sample
 
     async def scrape():
-        page, turns = asyncio.create_task(exposition.page(for_envoy=True)), 0
-        while not page.done():
-            turns += 1
-            metrics.decisions[f"new{turns}"]  # As a reload would add one.
-            await asyncio.sleep(0)
-        return page.result().decode().splitlines(), turns
+        page = asyncio.create_task(Exposition(measure, tmp_path if workers else None, 0).page(for_envoy=True))
+        await asyncio.to_thread(begun.wait, PATIENCE)
+        metrics.decisions["new"]  # As a reload would add one.
+        served.set()
+        return (await page).decode().splitlines()
 
-    lines, turns = asyncio.run(scrape())
-    assert turns > 40
+    lines = asyncio.run(scrape())
     assert len(lines) == len(set(lines))
     assert 'ratelimit_task_crashes_total{task="sweep"} 1.0' in lines
     assert {

@@ -3,7 +3,6 @@
 import hmac
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import Final
 
@@ -14,7 +13,7 @@ from ratelimit._base import quoted
 from ratelimit._engine import Plan
 from ratelimit._runtime import ASYNCIO
 from ratelimit._stores import Answer
-from ratelimit_server._calls import CallError, Dispatcher, Method, Scope, Task, decoded, refusal_of, too_late
+from ratelimit_server._calls import CallError, Dispatcher, Scope, Task, decoded, refusal_of, too_late
 from ratelimit_server._config import Caller
 from ratelimit_server._listeners.fast.call import LEFT, Answers, Call, Send
 from ratelimit_server._listeners.fast.decisions import Decision
@@ -35,18 +34,6 @@ _BY_PATH: Final = {path.encode(): method for path, method in METHODS.items()}
 _HEALTH_PATHS: Final = (b"/grpc.health.v1.Health/Check", WATCH_PATH)
 
 
-@dataclass(slots=True)
-class CachedHeaders:
-    """The last call's headers and what they meant. Most callers, Envoy among them, repeat their headers."""
-
-    sent: Headers | None = None
-    """None if they held a token, because comparing whole headers does not take constant time."""
-    by_name: dict[bytes, bytes] = field(default_factory=dict)
-    method: Method | None = None
-    scope: Scope | None = None
-    timeout: float = 0.0
-
-
 class Calls:
     def __init__(
         self,
@@ -58,13 +45,9 @@ class Calls:
     ) -> None:
         self._dispatcher, self._on_decided, self._health = dispatcher, on_decided, health
         self._caller, self._send = caller, send
-        self._cached = CachedHeaders()
-
-    def cached_headers(self) -> CachedHeaders:
-        """Call this at the start of each read, before `admit`. It empties the cache after a reload."""
-        if (scope := self._cached.scope) and scope.settings is not self._dispatcher.settings:
-            self._cached = CachedHeaders()
-        return self._cached
+        self._token = b""
+        self._scope: Scope | None = None
+        """What the last call's token meant. Most callers repeat theirs."""
 
     def admit(self, call: Call, sent: Headers, now: float) -> None:
         """Judge a call by its headers, before any of its message is kept."""
@@ -75,7 +58,7 @@ class Calls:
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the headers are over {MAX_HEADER_BYTES:,} bytes")
         if headers.get(b"content-type") != CONTENT_TYPE or headers[b":method"] != b"POST":
             check_is_grpc(headers)
-        call.deadline = now + (timeout := seconds_of(headers.get(b"grpc-timeout")))
+        call.deadline = now + seconds_of(headers.get(b"grpc-timeout"))
         if call.method is None:
             if path in _HEALTH_PATHS:
                 return
@@ -85,14 +68,14 @@ class Calls:
                 return
             name = quoted(path.decode(errors="replace"))
             raise CallError(StatusCode.UNIMPLEMENTED, f"this server does not serve {name}")
-        cached, token = self._cached, headers.get(b"authorization", b"")
+        token, scope = headers.get(b"authorization", b""), self._scope
         # A proxy's connection carries many callers' tokens, so this must take constant time.
-        if not (cached.scope and hmac.compare_digest(token, cached.by_name.get(b"authorization", b""))):
-            cached.scope = self._dispatcher.scope(
-                self._caller._replace(authorization=token.decode("latin-1"))
-            )
-        call.scope, cached.method, cached.timeout = cached.scope, call.method, timeout
-        cached.sent, cached.by_name = None if token else sent, headers
+        if not (
+            scope and scope.settings is self._dispatcher.settings and hmac.compare_digest(token, self._token)
+        ):
+            scope = self._dispatcher.scope(self._caller._replace(authorization=token.decode("latin-1")))
+            self._token, self._scope = token, scope
+        call.scope = scope
 
     def answer(self, calls: Sequence[Call], answers: Answers) -> None:
         """Answer calls whose requests have ended. `answers` holds those that were already refused."""

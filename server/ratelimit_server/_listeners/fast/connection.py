@@ -32,8 +32,6 @@ MAX_DECODED_HEADER_BYTES: Final = 128 * 1024
 """Headers are decoded up to here, so that one call can be refused. Past it the connection ends."""
 MAX_BUFFERED_BYTES: Final = 2 * MAX_MESSAGE_BYTES
 """The limit on unfinished requests, and separately on replies that flow control holds back."""
-IDLE_TIMEOUT: Final = 300.0
-"""How long a connection may go without an answered call. Pings and unfinished requests do not count."""
 _NOTICE_TIMEOUT: Final = 1.0
 _CLOSE_TIMEOUT: Final = 2.0
 
@@ -67,12 +65,11 @@ class Connection(Client):
         enlist: Callable[["Connection"], None],
         *,
         on_loopback: bool,
-        may_idle: bool,
     ) -> None:
         """`enlist` is called once the connection is open."""
         self._dispatcher, self._open_calls = dispatcher, calls
         self._on_loopback, self._enlist = on_loopback, enlist
-        self._health, self._may_idle = health, may_idle
+        self._health = health
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self._receiving: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}
@@ -80,7 +77,6 @@ class Connection(Client):
         self._draining = self._said_goodbye = self._ended = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._loop, self._connections = asyncio.get_running_loop(), CONNECTIONS.get()
-        self._last_answer = time.monotonic()
         self.closed = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -93,8 +89,6 @@ class Connection(Client):
         self._h2.set_local_window_size(_WINDOW)
         self._flush()
         self._after(GREETING_TIMEOUT, "greeting", self.abort)
-        if not self._may_idle:
-            self._after(IDLE_TIMEOUT, "idle", self._check_idle)
         # Connections that began together must not all end together.
         self._after(
             self._dispatcher.settings.max_connection_age * random.uniform(0.9, 1.1), "age", self._retire
@@ -154,9 +148,6 @@ class Connection(Client):
             self._close()
             return
         receiving, unanswered = self._receiving, self._unanswered
-        cached = self._calls.cached_headers()
-        usual, headers, method = cached.sent, cached.by_name, cached.method
-        scope, timeout = cached.scope, cached.timeout
         backed_up = self._h2.queued_body_size() > MAX_BUFFERED_BYTES
         ended: list[Call] = []
         refused: Answers = []
@@ -164,16 +155,12 @@ class Connection(Client):
         for event in self._h2.events():
             try:
                 if (kind := type(event)) is RequestReceived:
-                    stream = event.stream_id
-                    if (sent := event.headers) == usual:
-                        call = Call(stream, started, headers, method, scope, now + timeout)
-                        unanswered[stream] = receiving[stream] = call
-                    else:
-                        call = unanswered[stream] = receiving[stream] = Call(stream, started, dict(sent))
-                        self._calls.admit(call, sent, now)
-                        if call.method is None and call.headers[b":path"] in SERVICERS:
-                            self._streams.start(receiving.pop(stream), event.end_stream)
-                            continue
+                    stream, sent = event.stream_id, event.headers
+                    call = unanswered[stream] = receiving[stream] = Call(stream, started, dict(sent))
+                    self._calls.admit(call, sent, now)
+                    if call.method is None and call.headers[b":path"] in SERVICERS:
+                        self._streams.start(receiving.pop(stream), event.end_stream)
+                        continue
                     if backed_up:
                         raise CallError(StatusCode.RESOURCE_EXHAUSTED, "read the earlier replies first")
                     if event.end_stream:
@@ -249,7 +236,6 @@ class Connection(Client):
                     h2.send_trailers(stream, OK_TRAILERS)
             except NGH2Error:  # The stream was reset, which spares the others.
                 continue
-        self._last_answer = time.monotonic()
         self._connections.note_use(self)
         self._flush()
 
@@ -295,15 +281,6 @@ class Connection(Client):
         settings = self._dispatcher.settings
         self.drain()
         self._after(settings.store_timeout + settings.connection_age_grace, "grace", self.abort)
-
-    def _check_idle(self) -> None:
-        if self._streams.are_in_use:
-            self._last_answer = time.monotonic()
-        if (left := self._last_answer + IDLE_TIMEOUT - time.monotonic()) > 0:
-            self._after(left, "idle", self._check_idle)
-        else:
-            self.drain()
-            self._after(self._dispatcher.settings.store_timeout + 2 * _NOTICE_TIMEOUT, "idle", self.abort)
 
     def _close(self) -> None:
         """Leave the peer time to read the last replies and to close first.

@@ -16,14 +16,9 @@ from ratelimit_server._listeners.sockets import is_local, listening, listening_o
 
 class FastListener:
     def __init__(
-        self, dispatcher: Dispatcher, settings: Settings, health: Health, *, as_grpcio: bool
+        self, dispatcher: Dispatcher, settings: Settings, health: Health, *, demands_certificate: bool
     ) -> None:
-        """`as_grpcio` is for `listen`, whose clients expect what grpcio does.
-
-        A wildcard then covers IPv4 and IPv6, mutual TLS demands a certificate, and connections may idle
-        while there is room for them.
-        """
-        self._as_grpcio = as_grpcio
+        self._demands_certificate = demands_certificate
         self._socket_file = ExitStack()
         self._dispatcher, self._settings, self._health = dispatcher, settings, health
         self._on_decided = partial(answer_decisions, dispatcher)
@@ -38,17 +33,16 @@ class FastListener:
             self._health,
             self._enlist,
             on_loopback=is_local(address),
-            may_idle=self._as_grpcio,
         )
         tls = (
-            certificates.reloading_context("h2", as_grpcio=self._as_grpcio)
+            certificates.reloading_context("h2", demands_certificate=self._demands_certificate)
             if (certificates := certificates_of(self._settings))
             else None
         )
         if is_unix := address.startswith("unix:"):
             sockets = [self._socket_file.enter_context(listening_on_path(address))]
         else:
-            sockets = listening(address, shared=self._settings.shares_ports, dual_stack=self._as_grpcio)
+            sockets = listening(address, shared=self._settings.shares_ports, dual_stack=True)
         self._acceptor = Acceptor(sockets, connect, tls)
         return address if is_unix else with_port(address, sockets[0].getsockname()[1])
 

@@ -100,10 +100,6 @@ class Streams:
     def held_bytes(self) -> int:
         return self._unread + self._kept
 
-    @property
-    def are_in_use(self) -> bool:
-        return any(stream.has_replied for stream in self._open.values())
-
     def start(self, call: Call, request_ended: bool) -> None:
         stream = self._open[call.stream] = Stream(call, self)
         stream.request_ended = request_ended

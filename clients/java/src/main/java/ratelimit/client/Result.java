@@ -66,7 +66,8 @@ public final class Result {
           case REASON_QUEUE -> Reason.QUEUE;
           case REASON_OUTAGE -> Reason.OUTAGE;
           case REASON_OVERLOAD -> Reason.OVERLOAD;
-          default -> retryAfter().isZero() ? Reason.NEVER : Reason.LIMIT;
+          case REASON_NEVER -> Reason.NEVER;
+          default -> Reason.LIMIT;
         });
   }
 

@@ -11,9 +11,9 @@ from typing import Final
 
 from ratelimit._base import ConfigError
 from ratelimit._config import MAX_FILE_BYTES, read_yaml
-from ratelimit_server._config.envoy.go_yaml import text
-from ratelimit_server._config.envoy.rule_reader import RuleReader
-from ratelimit_server._config.envoy.rules import Level
+from ratelimit_server._envoy.config.go_yaml import text
+from ratelimit_server._envoy.config.rule_reader import RuleReader
+from ratelimit_server._envoy.config.rules import Level
 
 _NOTE: Final = re.compile(r"(?i:readme.*|.*\.(md|txt|rst))(?<!\.yaml)(?<!\.yml)")
 _BACKUP: Final = re.compile(r"#.*#|.*(~|\.(bak|old|orig|rej|sw[po]))", re.IGNORECASE)

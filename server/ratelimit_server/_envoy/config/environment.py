@@ -12,15 +12,21 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 from ratelimit._base import ConfigError, parse_address, quoted
 from ratelimit._config import Value
 from ratelimit._core import MAX_CHARGES, parse_whole_number
-from ratelimit_server._config.envoy.rules import EnvoySettings
-from ratelimit_server._config.envoy.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
 from ratelimit_server._config.settings import (
     LOG_FORMATS,
     LOG_LEVELS,
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
 )
-from ratelimit_server._config.xds.settings import Backoff, XdsSettings, XdsTls, parse_headers, parse_target
+from ratelimit_server._envoy.config.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
+from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.xds.settings import (
+    Backoff,
+    XdsSettings,
+    XdsTls,
+    parse_headers,
+    parse_target,
+)
 
 _TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}

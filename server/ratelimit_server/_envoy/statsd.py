@@ -15,14 +15,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Final
 
-from ratelimit_server._telemetry.metrics import (
-    ENVOY_METHOD,
-    RULE_STATS,
-    Histogram,
-    Metrics,
-    error_type,
-    stat_name,
-)
+from ratelimit_server._envoy.config.rules import stat_name
+from ratelimit_server._telemetry.metrics import ENVOY_METHOD, RULE_STATS, Histogram, Metrics, error_type
 
 _SERVICE: Final = "ratelimit.service"
 _METHOD: Final = "ratelimit_server.ShouldRateLimit"

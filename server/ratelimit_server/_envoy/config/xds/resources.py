@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError
 
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config import Value
-from ratelimit_server._config.envoy.go_yaml import from_json
-from ratelimit_server._config.envoy.rule_reader import RuleReader
-from ratelimit_server._config.envoy.rules import Level
-from ratelimit_server._config.xds.discovery_pb2 import RateLimitConfig
+from ratelimit_server._envoy.config.go_yaml import from_json
+from ratelimit_server._envoy.config.rule_reader import RuleReader
+from ratelimit_server._envoy.config.rules import Level
+from ratelimit_server._envoy.config.xds.discovery_pb2 import RateLimitConfig
 
 TYPE_URL: Final = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig"
 

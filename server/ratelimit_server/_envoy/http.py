@@ -10,10 +10,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from ratelimit_server._calls import CallError, Dispatcher
-from ratelimit_server._config import Level
+from ratelimit_server._envoy.config.rules import Level
+from ratelimit_server._envoy.rls_pb2 import RateLimitResponse
 from ratelimit_server._listeners.http.api import call_with_json, caller_of, http_status, is_json
-from ratelimit_server._services import METHODS, OVER_LIMIT
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitResponse
+from ratelimit_server._services import METHODS
 
 _METHOD: Final = METHODS["/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"]
 
@@ -30,7 +30,7 @@ def service_routes(
         reply = await call_with_json(request, dispatcher, _METHOD, on_loopback=on_loopback)
         if isinstance(reply, CallError):
             return PlainTextResponse(str(reply), http_status(reply))
-        denied = cast(RateLimitResponse, reply).overall_code == OVER_LIMIT
+        denied = cast(RateLimitResponse, reply).overall_code == RateLimitResponse.OVER_LIMIT
         status = HTTPStatus.TOO_MANY_REQUESTS if denied else HTTPStatus.OK
         return Response(json_format.MessageToJson(reply, indent=None), status, media_type="application/json")
 

@@ -9,10 +9,10 @@ from typing import Final
 import grpc
 from google.rpc.code_pb2 import INVALID_ARGUMENT
 
-from ratelimit_server._config.xds.credentials import read_credentials
-from ratelimit_server._config.xds.discovery_pb2 import DiscoveryRequest, DiscoveryResponse
-from ratelimit_server._config.xds.resources import TYPE_URL
-from ratelimit_server._config.xds.settings import XdsSettings
+from ratelimit_server._envoy.config.xds.credentials import read_credentials
+from ratelimit_server._envoy.config.xds.discovery_pb2 import DiscoveryRequest, DiscoveryResponse
+from ratelimit_server._envoy.config.xds.resources import TYPE_URL
+from ratelimit_server._envoy.config.xds.settings import XdsSettings
 
 _METHOD: Final = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
 _NACK_INTERVAL: Final = 1.0

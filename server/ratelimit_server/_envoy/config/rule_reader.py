@@ -11,8 +11,8 @@ import yaml
 
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config import Value, suggestion
-from ratelimit_server._config.envoy.go_yaml import flag, layers, plain_data, text, uint32
-from ratelimit_server._config.envoy.rules import UNITS, DescriptorRule, Level, RateLimit
+from ratelimit_server._envoy.config.go_yaml import flag, layers, plain_data, text, uint32
+from ratelimit_server._envoy.config.rules import UNITS, DescriptorRule, Level, RateLimit
 
 _FLAGS: Final = "shadow_mode", "quota_mode", "share_threshold", "detailed_metric", "value_to_metric"
 _LIMITER_FLAGS: Final = "refunds", "debt"

@@ -1,9 +1,17 @@
 """A domain's tree of rules, and how a descriptor finds its way through it."""
 
 import heapq
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
+
+_REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
+
+
+def stat_name(text: str) -> str:
+    """As envoyproxy/ratelimit writes it: with `_` for `:`, `|` and the dots of an IPv4 address."""
+    return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), text)
 
 
 class Unit(NamedTuple):
@@ -131,17 +139,3 @@ def _covers(pieces: Sequence[str], value: str) -> bool:
             return False
         start += len(piece)
     return True
-
-
-@dataclass(frozen=True)
-class EnvoySettings:
-    """The rules, and the switches that change how they count and answer."""
-
-    domains: Mapping[str, Level] = field(default_factory=dict)
-    shadow_mode: bool = False
-    quota_mode: bool = False
-    stop_counting_when_over: bool = False
-    dynamic_metadata: bool = False
-    headers: tuple[str, str, str] | None = None
-    """The names of the limit, remaining and reset headers, if responses carry them."""
-    near_limit_ratio: float = 0.8

@@ -10,15 +10,8 @@ from ratelimit._base import quoted
 from ratelimit._core import FORCE, LOOK, REFUND, REQUIRED, TAKE, Charge, Limit, Vote
 from ratelimit._engine import Planner
 from ratelimit_server._calls import CallError, Scope
-from ratelimit_server._config import EnvoySettings
-from ratelimit_server._services.envoy.descriptors import (
-    LONGEST_KEPT,
-    Descriptor,
-    keeping_reader,
-    read_descriptor,
-)
-from ratelimit_server._services.envoy.matching import NO_MATCH, MatchedRule, match_of
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest
+from ratelimit_server._envoy.config.table import NO_MATCH, Descriptor, EnvoySettings, MatchedRule
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
 
 MAX_ENTRIES: Final = 4096
 """In all the descriptors of a request."""
@@ -36,22 +29,16 @@ class Hit:
 def read_hits(
     scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
 ) -> list[Hit] | None:
-    """None if they have over MAX_ENTRIES."""
-    level, hits, room, replacing = envoy.domains.get(domain), [], MAX_ENTRIES, False
-    known = "" if level is None else domain  # Any other is a caller's text, of any length.
-    read_short = keeping_reader(envoy)
+    """Return None if the descriptors have over MAX_ENTRIES."""
+    table, hits, room, replacing = envoy.table, [], MAX_ENTRIES, False
     for message in descriptors:
-        if len(encoded := message.SerializeToString()) <= LONGEST_KEPT:
-            descriptor = read_short(level, known, encoded)
-        elif len(message.entries) <= room:
-            descriptor = read_descriptor(level, known, encoded)
-        else:
+        if (room := room - len(message.entries)) < 0:
             return None
-        if (room := room - descriptor.entry_count) < 0:
-            return None
-        if (name := (matched := descriptor.matched).rule.limiter) is not None:
-            matched = match_of(domain, _limit_in_force(scope.planner, name, descriptor.key), *matched.path)
-        replacing |= matched.replaces
+        matched = (descriptor := table.describe(domain, message)).matched
+        if (name := matched.rule.limiter) is not None:
+            matched = table.match(domain, _limit_in_force(scope.planner, name, descriptor.key), *matched.path)
+        elif (plain := matched.rule.rate_limit) and plain.replaces:
+            replacing = True
         hits.append(Hit(descriptor, matched))
     if replacing and len(hits) > 1:
         _drop_replaced(hits)

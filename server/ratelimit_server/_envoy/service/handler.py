@@ -5,22 +5,21 @@ from typing import Any, Final
 
 from grpc import StatusCode
 
-from ratelimit._core import MAX_CHARGES, Group, Outcome
+from ratelimit._core import MAX_CHARGES, REQUIRED, Group, Outcome, Verdict
 from ratelimit._engine import Plan
 from ratelimit_server._calls import CallError, Scope, invalid, methods_of, unavailable
-from ratelimit_server._config import EnvoySettings
-from ratelimit_server._services.envoy import rls_pb2
-from ratelimit_server._services.envoy.counting import Hit, charge_hits, read_hits
-from ratelimit_server._services.envoy.descriptors import text
-from ratelimit_server._services.envoy.response import (
+from ratelimit_server._envoy import rls_pb2
+from ratelimit_server._envoy.config.table import EnvoySettings, MatchedRule, text
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.service.counting import Hit, charge_hits, read_hits
+from ratelimit_server._envoy.service.response import (
     OK,
     OVER_LIMIT,
     write_headers,
     write_metadata,
     write_status,
 )
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
-from ratelimit_server._services.envoy.statistics import count_hit
+from ratelimit_server._telemetry import Metrics
 
 _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER_LIMIT)]).SerializeToString()
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
@@ -80,11 +79,32 @@ def _respond(
             raise unavailable(failure.error)
         write_status(add(), hit, verdict, outcome.at)
         if not hit.descriptor.refunds:
-            count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
+            _count_hit(scope.metrics, envoy.near_limit_ratio, hit.matched, charge.n, verdict)
     if envoy.headers:
         write_headers(response, envoy, hits)
     if envoy.dynamic_metadata:
         write_metadata(response, request, hits)
+
+
+def _count_hit(
+    metrics: Metrics, near_ratio: float, matched: MatchedRule, cost: int, verdict: Verdict
+) -> None:
+    """Count hits for each rule as envoyproxy/ratelimit does. The positions are those of RULE_STATS."""
+    counts = metrics.rules[matched.labels]
+    allowed, limit, left, _, _, _, failure = verdict
+    counts[0] += cost
+    if failure:
+        return
+    if allowed and left >= 0:
+        counts[1] += cost
+        over = 0
+    else:
+        over = min(cost, -left) if left < 0 else cost  # A denial that counted nothing is over by all of it.
+        counts[2] += over
+        counts[4] += over * (matched.vote is not REQUIRED)
+        left = max(left, 0)
+    if limit - left > (far := limit * near_ratio):
+        counts[3] += min(limit - left - int(far), cost - over)
 
 
 RPCS: Final = methods_of(

@@ -1,29 +1,18 @@
 """Fills in Envoy's response from the verdicts."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from google.protobuf.text_format import MessageToString
 
 from ratelimit._base import SECOND
-from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict
-from ratelimit_server._config import EnvoySettings
-from ratelimit_server._services.envoy.counting import Hit
-from ratelimit_server._services.envoy.descriptors import entries_of, text
-from ratelimit_server._services.envoy.matching import MAX_UINT32
-from ratelimit_server._services.envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict, ceil_div
+from ratelimit_server._envoy.config.table import MAX_UINT32, EnvoySettings, entries_of, text
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.service.counting import Hit
 
 OK: Final = RateLimitResponse.OK
 OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
-
-
-@functools.lru_cache(maxsize=4096)
-def _encoded(shown: bytes, code: int, seconds: int) -> bytes:
-    """All of a status but what remains. It changes once a second, and merging it beats setting each field."""
-    status = RateLimitResponse.Status.FromString(shown)
-    status.code, status.duration_until_reset.seconds = code, seconds  # type: ignore[assignment]
-    return status.SerializeToString()
 
 
 def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
@@ -44,13 +33,19 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
     elif now and matched.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
         period = counter.limit.rule.period
         wait = reset - now if reset else period - now % period
+    status.code = OK if excused else OVER_LIMIT
+    status.current_limit.CopyFrom(counter.shown)
     # Envoy rounds down, and a client that comes back early is denied again.
-    status.MergeFromString(_encoded(counter.shown, OK if excused else OVER_LIMIT, -(-wait // SECOND)))
+    status.duration_until_reset.seconds = ceil_div(wait, SECOND)
 
 
 def _recovery(rule: Rule, left: int) -> int:
     """How long until all is back, at the most, for an algorithm that has no window's end."""
-    return -((left - rule.capacity) * rule.period // rule.count) if rule.algorithm is BUCKET else rule.period
+    return (
+        ceil_div((rule.capacity - left) * rule.period, rule.count)
+        if rule.algorithm is BUCKET
+        else rule.period
+    )
 
 
 def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Sequence[Hit]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ratelimit._base import ConfigError
 from ratelimit_server._config.tls import Certificates
-from ratelimit_server._config.xds.settings import XdsTls
+from ratelimit_server._envoy.config.xds.settings import XdsTls
 
 
 class Credentials(NamedTuple):

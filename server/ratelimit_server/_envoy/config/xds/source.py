@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ratelimit._base import ConfigError, quoted
-from ratelimit_server._config.envoy.rules import Level
 from ratelimit_server._config.settings import Settings
-from ratelimit_server._config.xds.settings import XdsSettings
+from ratelimit_server._envoy.config.rules import Level
+from ratelimit_server._envoy.config.xds.settings import XdsSettings
 
 if TYPE_CHECKING:
-    from ratelimit_server._config.xds.discovery_pb2 import DiscoveryResponse
+    from ratelimit_server._envoy.config.xds.discovery_pb2 import DiscoveryResponse
 
 _log = logging.getLogger("ratelimit")
 
@@ -51,7 +51,7 @@ class XdsSource:
         return replace(running, envoy=replace(running.envoy, domains=self._domains))
 
     async def start(self, *, quiet: bool) -> None:
-        from ratelimit_server._config.xds.discovery_pb2 import DiscoveryResponse
+        from ratelimit_server._envoy.config.xds.discovery_pb2 import DiscoveryResponse
 
         self._changes = self._changes_of_one_stream()
         if self._copy and self._copy.exists():
@@ -84,7 +84,7 @@ class XdsSource:
         import grpc
         from google.protobuf.message import DecodeError
 
-        from ratelimit_server._config.xds.stream import open_stream
+        from ratelimit_server._envoy.config.xds.stream import open_stream
 
         answered, unreachable, reason = False, False, "the management server ended it"
         try:
@@ -114,7 +114,7 @@ class XdsSource:
 
     async def _consider(self, response: "DiscoveryResponse") -> bool:
         """Accept or refuse the response. Return False if it only repeats the one before."""
-        from ratelimit_server._config.xds.resources import read_resources
+        from ratelimit_server._envoy.config.xds.resources import read_resources
 
         contents = sorted((resource.type_url, resource.value) for resource in response.resources)
         if contents == self._contents:

@@ -1,1 +1,0 @@
-"""The rule files and variables of envoyproxy/ratelimit."""

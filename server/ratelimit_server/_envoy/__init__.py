@@ -1,0 +1,1 @@
+"""All that makes the server a drop-in for envoyproxy/ratelimit: its rules, service, endpoints and statsd."""

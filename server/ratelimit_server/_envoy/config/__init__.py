@@ -1,0 +1,1 @@
+"""The rule files, variables and xDS resources of envoyproxy/ratelimit."""

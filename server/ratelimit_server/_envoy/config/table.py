@@ -1,0 +1,184 @@
+"""The table that says what applies to a descriptor: its rule, its limit, its key and its cost."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Final, NamedTuple
+
+from ratelimit._base import SECOND, InvalidRequestError
+from ratelimit._core import MAX_RECOVERY, MAX_USED, REQUIRED, SHARED_KEY, Limit, Vote, assemble, build_key
+from ratelimit_server._envoy.config.rules import UNITS, DescriptorRule, Level, Unit, stat_name
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+
+MAX_UINT32: Final = 2**32 - 1
+_LONGEST_KEPT: Final = 256
+"""The bytes of the longest descriptor that a table remembers."""
+_UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
+
+
+class Counter(NamedTuple):
+    limit: Limit
+    shown: RateLimitResponse.Limit
+
+
+@dataclass(frozen=True, slots=True)
+class MatchedRule:
+    """All that follows from a rule, whatever the values of the descriptor that matched it."""
+
+    rule: DescriptorRule
+    path: Sequence[DescriptorRule] = ()
+    """The rule chosen for each entry. It is empty without a match, and for an override."""
+    counter: Counter | None = None
+    labels: tuple[str, ...] = ("", "")
+    """The domain and the path, in metrics. They never hold a caller's text."""
+    vote: Vote = REQUIRED
+
+    @property
+    def unlimited(self) -> bool:
+        return self.rule.rate_limit is not None and self.rule.rate_limit.unit is None
+
+
+NO_MATCH: Final = MatchedRule(DescriptorRule(""))
+
+
+class Descriptor(NamedTuple):
+    matched: MatchedRule
+    """If its rule names a limiter, this lacks the limit, which overrides can change."""
+    key: str
+    cost: int | None
+    """None stands for the cost of the request."""
+    refunds: bool
+
+
+class Table:
+    """It remembers its answers, since requests that differ still have most descriptors in common."""
+
+    def __init__(self, domains: Mapping[str, Level]) -> None:
+        self._domains = domains
+        self.match = lru_cache(maxsize=65_536)(_match)
+        self._read = partial(_read, domains, self.match)
+        self._remembered = lru_cache(maxsize=16_384)(self._read)
+
+    def describe(self, domain: str, message: RateLimitRequest.Descriptor) -> Descriptor:
+        encoded = message.SerializeToString()
+        read = self._remembered if len(encoded) <= _LONGEST_KEPT else self._read
+        return read(domain if domain in self._domains else "", encoded)  # Any other can be of any length.
+
+
+@dataclass(frozen=True)
+class EnvoySettings:
+    """The rules, and the switches that change how they count and answer."""
+
+    domains: Mapping[str, Level] = field(default_factory=dict)
+    shadow_mode: bool = False
+    quota_mode: bool = False
+    stop_counting_when_over: bool = False
+    dynamic_metadata: bool = False
+    headers: tuple[str, str, str] | None = None
+    """The names of the limit, remaining and reset headers, if responses carry them."""
+    near_limit_ratio: float = 0.8
+
+    @cached_property
+    def table(self) -> Table:
+        return Table(self.domains)
+
+
+def text(value: str | bytes) -> str:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+
+
+def entries_of(message: RateLimitRequest.Descriptor) -> list[tuple[str, str]]:
+    return [(text(entry.key), text(entry.value)) for entry in message.entries[:]]
+
+
+def _read(
+    domains: Mapping[str, Level], match: Callable[..., MatchedRule], domain: str, encoded: bytes
+) -> Descriptor:
+    entries = entries_of(message := RateLimitRequest.Descriptor.FromString(encoded))
+    level, matched, key = domains.get(domain), NO_MATCH, ""
+    if level is not None and message.HasField("limit"):
+        matched = _match_override(domain, message.limit)
+    elif level is not None and (path := level.match(entries)):
+        matched = match(domain, None, *path)
+    if matched.rule.limiter is not None:
+        key = _limiter_key(matched.path, entries)
+    elif matched.counter:
+        key = _plain_key(domain, matched.path, entries)
+    cost = min(message.hits_addend.value, MAX_USED) if message.HasField("hits_addend") else None
+    return Descriptor(matched, key, cost, message.is_negative_hits)
+
+
+def _plain_key(domain: str, path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
+    parts = [domain]
+    for entry in entries:
+        parts += entry
+    for index, rule in enumerate(path):
+        if rule.share_threshold:
+            parts[2 * index + 2] = rule.value
+    return build_key(*parts)
+
+
+def _limiter_key(path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
+    open_values = [
+        value
+        for rule, (_, value) in zip(path, entries, strict=True)
+        if not rule.share_threshold and (not rule.value or rule.is_wildcard)
+    ]
+    return build_key(*open_values) if open_values else SHARED_KEY
+
+
+def _match(domain: str, limit: Limit | None, *path: DescriptorRule) -> MatchedRule:
+    """`limit` is the one in force, if the last rule names a limiter."""
+    rule, counter = path[-1], None
+    if limit:
+        counter = _limiter_counter(limit, rule.shadow_mode)
+    elif (plain := rule.rate_limit) and plain.unit:
+        label = ".".join((domain, *(one.name for one in path)))
+        counter = _plain_counter(label, plain.count, plain.unit, 1, plain.name)
+    labels = domain, *(stat_name(one.name) for one in path)
+    vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
+    return MatchedRule(rule, path, counter, labels, vote)
+
+
+def _match_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:
+    unit = _UNIT_BY_NUMBER.get(override.unit)
+    multiplier = override.unit_multiplier.value if override.HasField("unit_multiplier") else 1
+    if unit is None or not multiplier:
+        raise InvalidRequestError(
+            "a descriptor's limit needs a known unit, and a unit_multiplier above 0 if it has one"
+        )
+    counter = _plain_counter(f"{domain}.override", override.requests_per_unit, unit, multiplier, "")
+    return MatchedRule(NO_MATCH.rule, (), counter, (domain, "override"))
+
+
+def _shown(count: int, unit: Unit, multiplier: int, name: str) -> RateLimitResponse.Limit:
+    shown = RateLimitResponse.Limit(requests_per_unit=min(count, MAX_UINT32), name=name)
+    shown.unit = unit.number  # type: ignore[assignment]
+    if multiplier > 1:
+        shown.unit_multiplier.value = min(multiplier, MAX_UINT32)
+    return shown
+
+
+def _plain_counter(label: str, count: int, unit: Unit, multiplier: int, name: str) -> Counter:
+    """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
+    seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
+    rule = assemble("fixed_window", count, count, seconds * SECOND)
+    limit = Limit("@envoy", rule, stem=f"@envoy{seconds}", label=f"@envoy:{label}")
+    return Counter(limit, _shown(count, unit, multiplier, name))
+
+
+def _limiter_counter(limit: Limit, shadow_mode: bool) -> Counter:
+    period = math.lcm(limit.rule.period, SECOND)  # Envoy has no unit below a second.
+    seconds = period // SECOND
+    unit = next(unit for unit in reversed(UNITS) if seconds % unit.seconds == 0)
+    count = limit.rule.count * period // limit.rule.period if limit.rule.capacity else 0
+    shown = _shown(count, unit, seconds // unit.seconds, limit.name)
+    # This service excuses a denial itself, once it has counted it.
+    return Counter(replace(_shadow_of(limit) if shadow_mode else limit, shadow=False), shown)
+
+
+def _shadow_of(limit: Limit) -> Limit:
+    """The same limit with budgets of its own."""
+    return replace(limit, stem=f"@shadow:{limit.stem}", former=limit.former and _shadow_of(limit.former))
