@@ -1,6 +1,5 @@
 """Exact rate limiters, in memory or in Redis. `ratelimit.aio` has the same names for asyncio."""
 
-from ratelimit._adapters import limited
 from ratelimit._base import (
     ConfigError,
     ExceedsLimitError,
@@ -41,6 +40,7 @@ from ratelimit._limiters import (
     wait_all,
 )
 from ratelimit._stores import MemoryStore
+from ratelimit._web import limited
 
 __all__ = [
     "Check",

@@ -59,6 +59,7 @@ def _terms_of(limit: Limit) -> bytes:
         algorithm=limit.rule.name,
         fail=_POLICY_NUMBERS[fail],
         local_share=limit.local_share if fail == "local" else 0,
+        tier=limit.tier,
     )
     write_time(terms.refill_time, limit.rule.refill_time)
     return result_pb2.Result(terms=terms).SerializeToString()
@@ -112,7 +113,7 @@ def read_limit(name: str, message: result_pb2.Result) -> Limit | None:
         return None
     # A server that counts locally reports its share as the limit.
     share = 1 if message.degraded else terms.local_share or 1
-    return Limit(name, rule, _POLICIES.get(terms.fail, "open"), share)
+    return Limit(name, rule, _POLICIES.get(terms.fail, "open"), share, tier=terms.tier)
 
 
 def read_options(request: Any, mode: Mode) -> CallOptions:

@@ -15,10 +15,10 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from ratelimit import aio
-from ratelimit._adapters import Hook, Key, Request, RequestLimiter, by_address, host_of, resolved
 from ratelimit._core import Result, exceeded
 from ratelimit._limiters import protocols as _interfaces
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._web import Hook, Key, Request, RequestLimiter, by_address, host_of, resolved
 
 __all__ = ["AsyncRateLimitInterceptor", "Call", "RateLimitInterceptor"]
 

@@ -10,9 +10,9 @@ from typing import Any, Final, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
-from ratelimit._adapters import is_async
 from ratelimit._base import BadValueError, ExceedsLimitError, WaitCancelledError, WaitTimeoutError
 from ratelimit._limiters import LimiterMethods
+from ratelimit._web import is_async
 
 __all__ = ["instrument"]
 

@@ -1,6 +1,5 @@
 """The same names as `ratelimit`, for asyncio: limiters' methods are coroutines."""
 
-from ratelimit._adapters import limited
 from ratelimit._base import (
     ConfigError,
     ExceedsLimitError,
@@ -38,6 +37,7 @@ from ratelimit._limiters.aio import (
 )
 from ratelimit._limiters.aio_protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit._stores import MemoryStore
+from ratelimit._web import limited
 
 __all__ = [
     "Check",

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
-from ratelimit._adapters import Key, check_function, check_limiter, fit_key, outcome, own_limiter
 from ratelimit._base import (
     SECOND,
     BadValueError,
@@ -21,6 +20,7 @@ from ratelimit._core import check_key, check_n
 from ratelimit._engine import Receipt, check_priority
 from ratelimit._limiters import AsyncReservation, LocalLimiter, Reservation, members_of, reserve_members
 from ratelimit._runtime import Runtime, Signal
+from ratelimit._web import Key, check_function, check_limiter, fit_key, outcome, own_limiter
 from ratelimit.integrations._httpx_headers import count_in, retry_after
 
 T = TypeVar("T")

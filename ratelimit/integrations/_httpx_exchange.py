@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
-from ratelimit._adapters import outcome
 from ratelimit._runtime import run_sync
+from ratelimit._web import outcome
 from ratelimit.integrations._httpx_budget import Admission, Budget
 from ratelimit.integrations._httpx_lease import Lease
 from ratelimit.integrations._httpx_progress import Tracer

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
-from ratelimit._adapters import outcome
 from ratelimit._limiters import AsyncReservation, Reservation
 from ratelimit._runtime import Signal
+from ratelimit._web import outcome
 from ratelimit.integrations._httpx_budget import Budget
 
 _RENEWALS_PER_TTL: Final = 3  # So one can fail without the reservation expiring.

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Final
 
-from ratelimit._adapters import outcome
 from ratelimit._runtime import Runtime, run_sync
+from ratelimit._web import outcome
 
 # On HTTP/2, another request can flush the headers of one that was cancelled while it wrote them.
 _SENT_EVENTS: Final = "http11.send_request_headers.complete", "http2.send_request_headers.started"

@@ -18,7 +18,11 @@ from django.utils.deprecation import MiddlewareMixin
 from django.utils.module_loading import import_string
 from django.utils.translation import get_language
 
-from ratelimit._adapters import (
+from ratelimit._base import BadValueError
+from ratelimit._core import RateLimitExceededError, Result, build_key, exceeded
+from ratelimit._engine import Engine, Subject
+from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._web import (
     NEEDS_A_LIMIT,
     UNAPPLIED,
     Admission,
@@ -41,10 +45,6 @@ from ratelimit._adapters import (
     placed,
     read_methods,
 )
-from ratelimit._base import BadValueError
-from ratelimit._core import RateLimitExceededError, Result, build_key, exceeded
-from ratelimit._engine import Engine, Subject
-from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
 
 __all__ = ["DefaultLimitMiddleware", "RateLimited", "RouteLimits"]
 

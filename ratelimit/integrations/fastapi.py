@@ -16,7 +16,9 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from ratelimit._adapters import (
+from ratelimit._core import Result
+from ratelimit._runtime import ASYNCIO
+from ratelimit._web import (
     Admission,
     AppRouteLimits,
     ASGIRequest,
@@ -28,8 +30,6 @@ from ratelimit._adapters import (
     check_marks,
     marks_of,
 )
-from ratelimit._core import Result
-from ratelimit._runtime import ASYNCIO
 
 try:
     from fastapi import HTTPException, routing

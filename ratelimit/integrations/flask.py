@@ -5,9 +5,9 @@ from typing import Any
 import flask
 from werkzeug.exceptions import HTTPException, TooManyRequests
 
-from ratelimit._adapters import AppRouteLimits, Key, PlacedRules, WSGIRequest, check_marks
 from ratelimit._core import Result
 from ratelimit._runtime import BLOCKING, run_sync
+from ratelimit._web import AppRouteLimits, Key, PlacedRules, WSGIRequest, check_marks
 
 __all__ = ["RateLimited", "RouteLimits"]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from ratelimit._adapters import Key
 from ratelimit._base import BadValueError, Duration
 from ratelimit._limiters import KeyedLimiter, KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
+from ratelimit._web import Key
 from ratelimit.integrations._httpx_budget import Budget, Costs, PerRequest
 from ratelimit.integrations._httpx_exchange import exchange, package_of
 from ratelimit.integrations._httpx_progress import Tracer

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, Final, TypeAlias
 
-from ratelimit._adapters import ASGIRequest, Request, asgi_headers
 from ratelimit._limiters.aio_protocols import KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO
+from ratelimit._web import ASGIRequest, Request, asgi_headers
 from ratelimit.middleware._core import Decision, Middleware
 
 # Frameworks type these in ways that exclude each other, so only Any suits them all.

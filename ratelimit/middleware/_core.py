@@ -4,7 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
-from ratelimit._adapters import (
+from ratelimit._base import Duration
+from ratelimit._core import Result
+from ratelimit._runtime import Runtime
+from ratelimit._web import (
     Headers,
     HeaderStyle,
     Hook,
@@ -20,9 +23,6 @@ from ratelimit._adapters import (
     quota_headers,
     with_earlier,
 )
-from ratelimit._base import Duration
-from ratelimit._core import Result
-from ratelimit._runtime import Runtime
 
 App = TypeVar("App")
 L = TypeVar("L")

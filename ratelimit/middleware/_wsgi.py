@@ -5,9 +5,9 @@ from http.client import responses
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ratelimit._adapters import Headers, WSGIRequest
 from ratelimit._limiters import KeyedResultLimiter
 from ratelimit._runtime import BLOCKING, run_sync
+from ratelimit._web import Headers, WSGIRequest
 from ratelimit.middleware._core import Middleware
 
 

@@ -192,12 +192,17 @@ class Terms(_message.Message):
     REFILL_TIME_FIELD_NUMBER: _builtins.int
     FAIL_FIELD_NUMBER: _builtins.int
     LOCAL_SHARE_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     algorithm: _builtins.str
     """As in the configuration, such as "token_bucket" or "concurrency"."""
     fail: Global___FailPolicy.ValueType
     """What answers in an outage."""
     local_share: _builtins.float
     """Under FAIL_POLICY_LOCAL, the part of the limit that one process may admit."""
+    tier: _builtins.str
+    """The tier that this limit is. Empty for a limiter's own limit and for an
+    override. A group's tier applies only to those of its limiters that have tiers.
+    """
     @_builtins.property
     def refill_time(self) -> _duration_pb2.Duration:
         """How long all of `Result.limit` takes to come back: a window's length, or the
@@ -211,10 +216,11 @@ class Terms(_message.Message):
         refill_time: _duration_pb2.Duration | None = ...,
         fail: Global___FailPolicy.ValueType = ...,
         local_share: _builtins.float = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refill_time", b"refill_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fail", b"fail", "local_share", b"local_share", "refill_time", b"refill_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "fail", b"fail", "local_share", b"local_share", "refill_time", b"refill_time", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -111,5 +111,5 @@ def test_a_mistake_is_refused(limiter, name, registry):
 def test_the_library_and_its_middleware_load_no_prometheus_and_no_framework():
     program = "import sys, ratelimit.middleware; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "ratelimit._adapters.decorator" in loaded
+    assert "ratelimit._web.decorator" in loaded
     assert not loaded & {"grpc", "redis", "prometheus_client", "starlette", "flask", "django"}

@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Final, TypeAlias, cast
 
-from ratelimit._adapters import (
+from ratelimit._base import quoted
+from ratelimit._config import Value, suggestion
+from ratelimit._core import MAX_CHARGES, Limit
+from ratelimit._web import (
     HeaderStyle,
     PathTable,
     Request,
@@ -16,9 +19,6 @@ from ratelimit._adapters import (
     combine,
     read_methods,
 )
-from ratelimit._base import quoted
-from ratelimit._config import Value, suggestion
-from ratelimit._core import MAX_CHARGES, Limit
 
 TOKEN_HEADER: Final = "X-RateLimit-Token"
 """Holds the gateway's token, because `Authorization` is the visitor's."""

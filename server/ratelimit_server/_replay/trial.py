@@ -8,11 +8,11 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Final
 
-from ratelimit._adapters import ForwardedRequest, PathTable, Request, by_address
 from ratelimit._base import ConfigError, quoted
 from ratelimit._config import Value, read_engine_settings, read_yaml, suggestion
 from ratelimit._core import ALGORITHM_NAMES, Limit
 from ratelimit._engine import NamedCost, in_place_of, rule_from_text
+from ratelimit._web import ForwardedRequest, PathTable, Request, by_address
 from ratelimit_server._config import Site, SiteRule, read_sites
 from ratelimit_server._replay.errors import UnreadableError
 from ratelimit_server._services import costs_of, matching_rules, path_readings

@@ -7,10 +7,10 @@ from urllib.parse import unquote_to_bytes
 
 from grpc import StatusCode
 
-from ratelimit._adapters import ForwardedRequest, Headers, Quota, Request, budget_of, quota_headers, resolved
 from ratelimit._base import quoted
 from ratelimit._core import TAKE, Group, Outcome, build_key
 from ratelimit._engine import NamedCost, Plan
+from ratelimit._web import ForwardedRequest, Headers, Quota, Request, budget_of, quota_headers, resolved
 from ratelimit_server._calls import CallError, Scope, invalid
 from ratelimit_server._config import Site, SiteRule
 

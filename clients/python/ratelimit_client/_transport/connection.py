@@ -17,8 +17,8 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from ratelimit import RateLimitError
-from ratelimit._adapters import host_of
 from ratelimit._runtime import ASYNCIO, PerLoop, PerProcess, Runtime
+from ratelimit._web import host_of
 from ratelimit._wire import CAUSE_TRAILER
 from ratelimit_client._transport.errors import UnreachableError, error_for
 from ratelimit_client._transport.tls import TLS, credentials_of

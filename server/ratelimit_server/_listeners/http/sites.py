@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
-from ratelimit._adapters import asgi_headers
+from ratelimit._web import asgi_headers
 from ratelimit_server._calls import CallError, CallName, Dispatcher, refusal_of
 from ratelimit_server._config import TOKEN_HEADER, Caller
 from ratelimit_server._listeners.http.api import http_status

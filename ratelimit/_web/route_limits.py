@@ -8,19 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
-from ratelimit._adapters.admission import Admission, Claim, check_blocking
-from ratelimit._adapters.headers import (
-    Headers,
-    HeaderStyle,
-    check_style,
-    noted_on,
-    quota_headers,
-    with_earlier,
-)
-from ratelimit._adapters.key_functions import by_address
-from ratelimit._adapters.request import Request, budget_of
-from ratelimit._adapters.request_limiter import outcome
-from ratelimit._adapters.route_rules import (
+from ratelimit._base import BadValueError
+from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
+from ratelimit._engine import NO_OPTIONS, Cost, Engine, Subject, check_line
+from ratelimit._limiters import call_on, is_keyed, policies_of
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
+from ratelimit._stores import MemoryStore, Store
+from ratelimit._web.admission import Admission, Claim, check_blocking
+from ratelimit._web.headers import Headers, HeaderStyle, check_style, noted_on, quota_headers, with_earlier
+from ratelimit._web.key_functions import by_address
+from ratelimit._web.request import Request, budget_of
+from ratelimit._web.request_limiter import outcome
+from ratelimit._web.route_rules import (
     UNAPPLIED,
     PlacedRules,
     RouteRule,
@@ -32,14 +31,8 @@ from ratelimit._adapters.route_rules import (
     read_methods,
     reservable,
 )
-from ratelimit._adapters.text_limits import Counter, TextLimits, in_flight_limit, read_limits, text_limit
-from ratelimit._adapters.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
-from ratelimit._base import BadValueError
-from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
-from ratelimit._engine import NO_OPTIONS, Cost, Engine, Subject, check_line
-from ratelimit._limiters import call_on, is_keyed, policies_of
-from ratelimit._runtime import BLOCKING, Runtime, run_sync
-from ratelimit._stores import MemoryStore, Store
+from ratelimit._web.text_limits import Counter, TextLimits, in_flight_limit, read_limits, text_limit
+from ratelimit._web.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
 
 T = TypeVar("T")
 

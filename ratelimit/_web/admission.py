@@ -11,13 +11,13 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
-from ratelimit._adapters.headers import Quota
-from ratelimit._adapters.request_limiter import outcome
-from ratelimit._adapters.user_input import is_async
 from ratelimit._base import SECOND, BadValueError, InvalidRequestError
 from ratelimit._core import TAKE, UNLIMITED, MultiResult, Verdict, verdict_of
 from ratelimit._engine import CallOptions, Cost, Engine, ReservationId
 from ratelimit._runtime import BLOCKING, Runtime, run_sync
+from ratelimit._web.headers import Quota
+from ratelimit._web.request_limiter import outcome
+from ratelimit._web.user_input import is_async
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Any, Final, TypeAlias
 
-from ratelimit._adapters.paths import resolved
-from ratelimit._adapters.request import as_request
-from ratelimit._adapters.user_input import Key, check_function, fit_key
 from ratelimit._base import BadValueError
 from ratelimit._core import build_key
+from ratelimit._web.paths import resolved
+from ratelimit._web.request import as_request
+from ratelimit._web.user_input import Key, check_function, fit_key
 
 _Address: TypeAlias = IPv4Address | IPv6Address
 

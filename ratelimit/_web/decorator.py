@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
-from ratelimit._adapters.request_limiter import outcome
-from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, is_async
 from ratelimit._base import BadValueError, Duration, microseconds
 from ratelimit._core import check_n, exceeded
 from ratelimit._limiters import protocols as sync
 from ratelimit._runtime import ASYNCIO, BLOCKING, run_sync
+from ratelimit._web.request_limiter import outcome
+from ratelimit._web.user_input import Key, check_function, check_limiter, fit_key, is_async
 
 if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
     from ratelimit._limiters import aio_protocols as aio

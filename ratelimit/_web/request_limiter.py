@@ -6,18 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from ratelimit._adapters.headers import Quota
-from ratelimit._adapters.key_functions import check_key_function
-from ratelimit._adapters.paths import PathTable
-from ratelimit._adapters.request import Request
-from ratelimit._adapters.user_input import (
-    Key,
-    check_function,
-    check_limiter,
-    fit_key,
-    own_limiter,
-    takes_tiers,
-)
 from ratelimit._base import (
     SECOND,
     BadValueError,
@@ -31,6 +19,11 @@ from ratelimit._core import LOOK, TAKE, Mode, Result, Ticket, build_key, check_n
 from ratelimit._engine import Receipt, wait
 from ratelimit._limiters import call_on, policies_of
 from ratelimit._runtime import Runtime
+from ratelimit._web.headers import Quota
+from ratelimit._web.key_functions import check_key_function
+from ratelimit._web.paths import PathTable
+from ratelimit._web.request import Request
+from ratelimit._web.user_input import Key, check_function, check_limiter, fit_key, own_limiter, takes_tiers
 
 R = TypeVar("R", bound=Request)
 T = TypeVar("T")

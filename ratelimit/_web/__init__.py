@@ -1,8 +1,8 @@
 """From a request or a function call to a key and an answer, for any framework."""
 
-from ratelimit._adapters.admission import Admission, check_blocking
-from ratelimit._adapters.decorator import limited
-from ratelimit._adapters.headers import (
+from ratelimit._web.admission import Admission, check_blocking
+from ratelimit._web.decorator import limited
+from ratelimit._web.headers import (
     Headers,
     HeaderStyle,
     Quota,
@@ -12,19 +12,12 @@ from ratelimit._adapters.headers import (
     quota_headers,
     with_earlier,
 )
-from ratelimit._adapters.key_functions import by_address, by_forwarded, by_header, by_path, combine, host_of
-from ratelimit._adapters.paths import PathTable, resolved
-from ratelimit._adapters.request import (
-    ASGIRequest,
-    ForwardedRequest,
-    Request,
-    WSGIRequest,
-    as_request,
-    budget_of,
-)
-from ratelimit._adapters.request_limiter import Hook, RequestLimiter, outcome
-from ratelimit._adapters.route_limits import AppRouteLimits, BaseRouteLimits, RouteOptions, open_route_store
-from ratelimit._adapters.route_rules import (
+from ratelimit._web.key_functions import by_address, by_forwarded, by_header, by_path, combine, host_of
+from ratelimit._web.paths import PathTable, resolved
+from ratelimit._web.request import ASGIRequest, ForwardedRequest, Request, WSGIRequest, as_request, budget_of
+from ratelimit._web.request_limiter import Hook, RequestLimiter, outcome
+from ratelimit._web.route_limits import AppRouteLimits, BaseRouteLimits, RouteOptions, open_route_store
+from ratelimit._web.route_rules import (
     NEEDS_A_LIMIT,
     UNAPPLIED,
     Marks,
@@ -38,7 +31,7 @@ from ratelimit._adapters.route_rules import (
     placed,
     read_methods,
 )
-from ratelimit._adapters.user_input import Key, check_function, check_limiter, fit_key, is_async, own_limiter
+from ratelimit._web.user_input import Key, check_function, check_limiter, fit_key, is_async, own_limiter
 
 __all__ = [
     "NEEDS_A_LIMIT", "UNAPPLIED", "ASGIRequest", "Admission", "AppRouteLimits", "BaseRouteLimits",

@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from ratelimit._adapters.admission import check_blocking
-from ratelimit._adapters.key_functions import check_key_function
-from ratelimit._adapters.text_limits import read_limits
-from ratelimit._adapters.user_input import check_function, is_async, own_limiter, takes_tiers
 from ratelimit._base import BadValueError, problem_of
 from ratelimit._core import ALGORITHM_NAMES, LOOK, check_n
 from ratelimit._engine import StoreEngine, check_line
 from ratelimit._limiters import LimiterMethods, call_on, can_reserve
+from ratelimit._web.admission import check_blocking
+from ratelimit._web.key_functions import check_key_function
+from ratelimit._web.text_limits import read_limits
+from ratelimit._web.user_input import check_function, is_async, own_limiter, takes_tiers
 
 _MARKS: Final = "_ratelimit_marks"
 UNAPPLIED: Final = "_ratelimit_unapplied"
