@@ -16,10 +16,13 @@ from urllib.parse import urlsplit
 
 import grpc
 import pytest
+import typer
 from google.protobuf import json_format
 
-from benchmarks import burst, chart
+from benchmarks import burst
 from ratelimit_client import Client
+from ratelimit_server._cli.app import app
+from ratelimit_server._config.loading import _SETTING_KEYS
 from tests.support.files import ROOT
 from tests.support.internals import DEFAULT_ADDRESS, METHODS, load_rules, load_settings
 from tests.support.listeners import listening
@@ -200,16 +203,36 @@ def test_the_readme_links_to_every_page():
 def test_the_architecture_page_lists_the_layers_that_are_enforced():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     enforced = [
-        set(layer.split(" | ")) for each in contracts if "containers" in each for layer in each["layers"]
+        set(re.split(" [|:] ", layer))
+        for each in contracts
+        if "containers" in each
+        for layer in each["layers"]
     ]
     rows = re.findall(
         r"^\| (`.*?`) \|", prose_of(ROOT / "docs" / "reference" / "architecture.md"), re.MULTILINE
     )
-    assert [set(re.findall(r"\w+", row)) for row in rows] == enforced
+    assert [set(re.findall(r"[\w.]+", row)) for row in rows] == enforced
 
 
-def test_the_chart_shows_the_tables_figures():
-    assert chart.CHART.read_text() == chart.drawn(chart.PAGE.read_text(encoding="utf-8"))
+def test_the_configuration_page_lists_every_setting():
+    page = (ROOT / "docs" / "reference" / "configuration.md").read_text()
+    table = page.partition("## Settings")[2].partition("## Limiters")[0]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*?\|", table, re.MULTILINE)))
+    assert set(listed) == {*_SETTING_KEYS, "limiters", "sites", "tokens"}
+
+
+def test_the_synopsis_has_every_command_and_option():
+    page = (ROOT / "docs" / "reference" / "command-line.md").read_text()
+
+    def check(command, name):
+        assert name in page
+        for parameter in command.params:
+            options = [option for option in parameter.opts if option.startswith("-")]
+            assert not options or set(options) & set(re.findall(r"--?\w[\w-]*", page)), (name, options)
+        for word, subcommand in getattr(command, "commands", {}).items():
+            check(subcommand, f"{name} {word}")
+
+    check(typer.main.get_command(app), "ratelimit")
 
 
 def test_the_picture_of_a_burst_shows_what_the_limiters_do():

@@ -35,7 +35,7 @@ PASSWORD = f"{SECRET}@:/?#,%é"
 LOGIN = f"app:{quote(PASSWORD, safe='')}@"
 ADMIN = f"admin-{SECRET}"
 
-PAGE = ROOT / "docs" / "operating" / "redis.md"
+PAGE = ROOT / "docs" / "operating" / "stores.md"
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 

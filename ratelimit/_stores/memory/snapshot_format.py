@@ -1,4 +1,4 @@
-"""The bytes of a snapshot. This is a released format: docs/operating/snapshots.md describes it."""
+"""The bytes of a snapshot. This is a released format: docs/reference/stored-formats.md describes it."""
 
 import json
 import re
