@@ -1,4 +1,7 @@
-"""Sends cancelled, expired and malformed calls to a server on loopback, and fails if its memory grows."""
+"""Sends cancelled, expired and malformed calls to a server on loopback, and fails if its memory grows.
+
+grpcio itself leaks on cancelled calls, even with an empty handler (grpc/grpc#43360).
+"""
 
 import argparse
 import asyncio

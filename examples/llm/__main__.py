@@ -1,4 +1,7 @@
-"""Runs six processes of workers on one Redis against a stand-in upstream, and kills one midway."""
+"""Runs six processes of workers on one Redis against a stand-in upstream, and kills one midway.
+
+With a short `--minute`, use can fall below 90%, because a waiter asks for a slot only every 50 ms.
+"""
 
 import argparse
 import asyncio

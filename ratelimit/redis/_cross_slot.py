@@ -6,6 +6,9 @@ in between, the others are given back. Each limit is only ever taken from when i
 
 Each part keeps its own record, so it is charged once and settled once, whatever fails in between.
 A waiter stands in a slot's lines only while that part is denied, so no two can wait for each other.
+
+Giving back creates no room, so a bucket can get back less than was taken, by what it refilled in one round
+trip.
 """
 
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence

@@ -294,7 +294,7 @@ def test_a_terminal_gets_a_progress_bar(piped, write):
     with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):
         while chunk := terminal.read(4096):
             shown += chunk
-    assert (f"  {len(line(0))}" if piped else "100%") in shown.decode()
+    assert ("  1" if piped else "100%") in shown.decode()
     assert json.loads(done.stdout)["requests"] == 1
 
 

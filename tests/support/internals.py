@@ -67,7 +67,7 @@ from ratelimit_server._config.reload import _POLLS_PER_RETRY, FileSource
 from ratelimit_server._config.settings import Settings
 from ratelimit_server._config.tls import bears_name
 from ratelimit_server._envoy.config.rule_files import load_rules
-from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.xds.discovery_pb2 import RateLimitConfig
 from ratelimit_server._envoy.config.xds.resources import TYPE_URL, read_resources
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit

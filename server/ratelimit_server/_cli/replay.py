@@ -115,7 +115,7 @@ def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
 
 @contextmanager
 def _progress(logs: Sequence[str]) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes a number of bytes. A pipe has no size, so its bar counts the bytes."""
+    """Give a function that takes a number of bytes. A pipe has no size, so its bar counts requests."""
     paths = list(map(Path, logs))
     size = sum(path.stat().st_size for path in paths) if all(map(Path.is_file, paths)) else None
     with typer.progressbar(

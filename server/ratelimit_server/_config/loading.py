@@ -37,7 +37,7 @@ from ratelimit_server._config.tokens import read_tokens, token_files
 from ratelimit_server._config.volatility import restart_warnings
 from ratelimit_server._envoy.config.environment import Environment
 from ratelimit_server._envoy.config.rule_files import load_rules
-from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.xds.credentials import read_credentials
 
 _VARIABLE_PREFIX = "RATELIMIT_"

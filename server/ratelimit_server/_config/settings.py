@@ -9,8 +9,8 @@ from ratelimit._base import DEFAULT_ADDRESS
 from ratelimit._config import EngineSettings
 from ratelimit_server._config.access import Token
 from ratelimit_server._config.sites import Site
+from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.statsd import StatsdSettings
-from ratelimit_server._envoy.config.table import EnvoySettings
 from ratelimit_server._envoy.config.xds.settings import XdsSettings
 
 LOG_LEVELS, LOG_FORMATS = ("debug", "info", "warning", "error"), ("text", "json")

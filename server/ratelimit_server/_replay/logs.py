@@ -69,9 +69,9 @@ class Logs:
                 stack.callback(text.detach)
                 done = 0
                 for batch in self._read(name, _lines(text)):
-                    if file.seekable():
-                        self._on_read(file.tell() - done)
-                        done = file.tell()
+                    position = file.tell() if file.seekable() else done + len(batch)
+                    self._on_read(position - done)
+                    done = position
                     yield batch
         except (OSError, EOFError, zlib.error, ReplayError) as error:
             raise ReplayError(f"{name}: {getattr(error, 'strerror', None) or error}") from None

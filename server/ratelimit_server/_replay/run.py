@@ -144,7 +144,7 @@ def replay_logs(
     size: int = 10,
     on_read: Callable[[int], None] = lambda _: None,
 ) -> Report:
-    """`size` is how many of the denied keys to list. `on_read` is told of the bytes as they are read."""
+    """`size` is how many of the denied keys to list. `on_read` is told of the progress."""
     logs = Logs(trial, read_field_names(fields), time_format, on_read)
     try:
         with closing(Ledger()) as ledger:

@@ -130,7 +130,9 @@ def test_every_key_reaches_the_settings(load):
         "listen: '[::1]:0'\nlimiters:\n"
         "  api: {limit: 100/minute, burst: 200, algorithm: leaky_bucket, fail: local, local_share: 0.25}\n"
     )
-    assert settings == Settings(settings.limiters, "redis://localhost:6379/2", 0.05, "shop", 5000, "[::1]:0")
+    assert settings == Settings(
+        settings.limiters, "redis://localhost:6379/2", 0.05, "shop", 5000, "[::1]:0", "fast"
+    )
     assert summary(settings) == {"api": ("leaky_bucket", "100/minute, burst 200", "local")}
     assert settings.limiters["api"].local_share == 0.25
 
@@ -138,7 +140,7 @@ def test_every_key_reaches_the_settings(load):
 def test_the_shorthand_is_a_token_bucket_that_fails_open(load):
     settings = load(API)
     assert summary(settings) == {"api": ("token_bucket", "1/second", "open")}
-    assert settings == Settings(settings.limiters)
+    assert settings == Settings(settings.limiters, transport="fast")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 from ratelimit import ManualClock, MemoryStore
 from ratelimit_client import TLS
 from tests.support.fast import FULL, LIMITERS
-from tests.support.files import IMAGE_VARIABLES
 from tests.support.http2 import take_request
 from tests.support.internals import METHODS, ConfigError, StartError, extras_module, load_settings
 from tests.support.listeners import ENVOY, RESET, TAKE, Visitor, configured, envoy_request, listening
@@ -268,33 +267,24 @@ def load(tmp_path):
     return load
 
 
-def test_plain_serve_is_on_grpcio_unless_told_otherwise(load):
-    assert load().transport == "grpcio"
-    told = load(flag="fast"), load("transport: fast"), load(environ={"RATELIMIT_TRANSPORT": "fast"})
-    assert {settings.transport for settings in told} == {"fast"}
+def test_the_transport_can_be_chosen(load):
+    told = load(flag="grpcio"), load("transport: grpcio"), load(environ={"RATELIMIT_TRANSPORT": "grpcio"})
+    assert {settings.transport for settings in told} == {"grpcio"}
     with pytest.raises(ConfigError, match=r"--transport.*grpcio"):
         load(flag="quick")
 
 
-@pytest.mark.parametrize(
-    ("environ", "envoy_env"), [({}, True), (IMAGE_VARIABLES, False), (IMAGE_VARIABLES, True)]
-)
-def test_envoy_env_and_the_image_prefer_fast(load, tmp_path, monkeypatch, environ, envoy_env):
-    def chosen(text="", variables=(), flag=None):
-        settings = load(text, environ | dict(variables), envoy_env, flag)
-        return settings.transport, *(one for one in settings.warnings if "a restart forgets" not in one)
+@pytest.mark.parametrize("envoy_env", [False, True])
+def test_fast_serves_where_it_is_installed_except_under_mutual_tls(load, tmp_path, monkeypatch, envoy_env):
+    def chosen(text="", flag=None):
+        return load(text, {}, envoy_env, flag).transport
 
     PrivateCA(tmp_path)
     tls = "tls_cert: cert.pem\ntls_key: key.pem\n"
-    assert chosen() == chosen(tls) == chosen(tls + "tls_client_ca: ca.pem", flag="fast") == ("fast",)
-    cautious, warning = chosen(tls + "tls_client_ca: ca.pem")
-    assert (cautious,) == chosen("transport: grpcio") == ("grpcio",)
-    assert "choose --transport fast or grpcio" in warning
-    assert chosen(variables={"RATELIMIT_TRANSPORT": "grpcio"}) == ("grpcio",)
+    assert chosen() == chosen(tls) == chosen(tls + "tls_client_ca: ca.pem", flag="fast") == "fast"
+    assert chosen(tls + "tls_client_ca: ca.pem") == "grpcio"
     monkeypatch.setitem(extras_module._MODULES, "fast", "not_installed")
-    fallback, warning = chosen()
-    assert (fallback,) == chosen(flag="grpcio") == ("grpcio",)
-    assert "install this package as `.[fast]`" in warning
+    assert chosen() == "grpcio"
     with pytest.raises(ConfigError, match=r"--transport.*needs the extra `fast`"):
         chosen(flag="fast")
 

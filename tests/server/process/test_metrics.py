@@ -307,7 +307,7 @@ def test_a_replacement_inherits_counters_but_not_gauges(tmp_path):
     def measure():
         return {("ratelimit_keys",): 5, ("ratelimit_evictions_total",): 2}.items()
 
-    Exposition(measure, tmp_path, 0).publish()
+    asyncio.run(Exposition(measure, tmp_path, 0).publish())
     lines = asyncio.run(Exposition(measure, tmp_path, 0).page(for_envoy=False)).decode().splitlines()
     assert {"ratelimit_keys 5.0", "ratelimit_evictions_total 4.0"} <= set(lines)
 

@@ -18,7 +18,7 @@ import asyncio, pathlib, sys
 from dataclasses import replace
 from ratelimit_server._config import load_settings
 from ratelimit_server._envoy.config.rule_files import load_rules
-from ratelimit_server._envoy.config.table import EnvoySettings
+from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._process import running
 
 class Stream:

@@ -18,8 +18,8 @@ from ratelimit_server._config.settings import (
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
 )
+from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
-from ratelimit_server._envoy.config.table import EnvoySettings
 from ratelimit_server._envoy.config.xds.settings import (
     Backoff,
     XdsSettings,

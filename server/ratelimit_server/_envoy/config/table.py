@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND, InvalidRequestError
@@ -64,24 +64,6 @@ class Table:
         encoded = message.SerializeToString()
         read = self._remembered if len(encoded) <= _LONGEST_KEPT else self._read
         return read(domain if domain in self._domains else "", encoded)  # Any other can be of any length.
-
-
-@dataclass(frozen=True)
-class EnvoySettings:
-    """The rules, and the switches that change how they count and answer."""
-
-    domains: Mapping[str, Level] = field(default_factory=dict)
-    shadow_mode: bool = False
-    quota_mode: bool = False
-    stop_counting_when_over: bool = False
-    dynamic_metadata: bool = False
-    headers: tuple[str, str, str] | None = None
-    """The names of the limit, remaining and reset headers, if responses carry them."""
-    near_limit_ratio: float = 0.8
-
-    @cached_property
-    def table(self) -> Table:
-        return Table(self.domains)
 
 
 def text(value: str | bytes) -> str:

@@ -10,7 +10,8 @@ from ratelimit._base import quoted
 from ratelimit._core import FORCE, LOOK, REFUND, REQUIRED, TAKE, Charge, Limit, Vote
 from ratelimit._engine import Planner
 from ratelimit_server._calls import CallError, Scope
-from ratelimit_server._envoy.config.table import NO_MATCH, Descriptor, EnvoySettings, MatchedRule
+from ratelimit_server._envoy.config.settings import EnvoySettings
+from ratelimit_server._envoy.config.table import NO_MATCH, Descriptor, MatchedRule
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
 
 MAX_ENTRIES: Final = 4096

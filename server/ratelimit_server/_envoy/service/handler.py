@@ -9,7 +9,8 @@ from ratelimit._core import MAX_CHARGES, REQUIRED, Group, Outcome, Verdict
 from ratelimit._engine import Plan
 from ratelimit_server._calls import CallError, Scope, invalid, methods_of, unavailable
 from ratelimit_server._envoy import rls_pb2
-from ratelimit_server._envoy.config.table import EnvoySettings, MatchedRule, text
+from ratelimit_server._envoy.config.settings import EnvoySettings
+from ratelimit_server._envoy.config.table import MatchedRule, text
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.service.counting import Hit, charge_hits, read_hits
 from ratelimit_server._envoy.service.response import (

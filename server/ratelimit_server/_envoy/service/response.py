@@ -7,7 +7,8 @@ from google.protobuf.text_format import MessageToString
 
 from ratelimit._base import SECOND
 from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict, ceil_div
-from ratelimit_server._envoy.config.table import MAX_UINT32, EnvoySettings, entries_of, text
+from ratelimit_server._envoy.config.settings import EnvoySettings
+from ratelimit_server._envoy.config.table import MAX_UINT32, entries_of, text
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._envoy.service.counting import Hit
 
