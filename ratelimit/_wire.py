@@ -117,7 +117,7 @@ def read_limit(name: str, message: result_pb2.Result) -> Limit | None:
 
 
 def read_options(request: Any, mode: Mode) -> CallOptions:
-    """Of a request to check, take or reserve."""
+    """Read the options of a request to check, take or reserve."""
     tier, request_id = request.tier, request.request_id if mode is TAKE else ""
     if request.HasField("ticket"):
         sent = request.ticket

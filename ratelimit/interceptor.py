@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, ClassVar, Final, Generic, TypeAlias, TypeVar
@@ -14,11 +15,14 @@ from google.rpc.code_pb2 import RESOURCE_EXHAUSTED
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from ratelimit import aio
-from ratelimit._core import Result, exceeded
-from ratelimit._limiters import protocols as _interfaces
+from ratelimit import KeyedResultLimiter, Result, aio
+from ratelimit._base import Duration
+from ratelimit._core import exceeded
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
-from ratelimit._web import Hook, Key, Request, RequestLimiter, by_address, host_of, resolved
+from ratelimit._web import Request, by_address, host_of, resolved
+from ratelimit._web.admission import Admission
+from ratelimit._web.path_limits import PathLimits
+from ratelimit._web.user_input import Hook, Key, KeyGuard
 
 __all__ = ["AsyncRateLimitInterceptor", "Call", "RateLimitInterceptor"]
 
@@ -62,8 +66,39 @@ def _abort(context: Any, denial: Result) -> Any:
     return context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, status.message)
 
 
+def _is_abort(error: Exception) -> bool:
+    """The sync server's `context.abort` raises a bare Exception."""
+    return isinstance(error, grpc.aio.AbortError) or (type(error) is Exception and not error.args)
+
+
 _Decide: TypeAlias = Callable[[Any, Any], Any]
-"""From a handler's request and context to a coroutine that gives the denial, if there is one."""
+"""From a handler's request and context to a coroutine that gives the decided admission."""
+
+
+def _in_thread(
+    behavior: _Behavior, decide: _Decide, run: Callable[[Any], Any], *, streams: bool
+) -> _Behavior:
+    """Guard a sync handler. `run` gives the outcome of a coroutine."""
+
+    @contextlib.contextmanager
+    def admitted(request: Any, context: Any) -> Iterator[bool]:
+        if not (admission := run(decide(request, context))).allowed:
+            _abort(context, admission.result())  # On an async server, this does not raise.
+        try:
+            yield admission.allowed
+        finally:
+            if admission.is_open:
+                run(admission.settle())
+
+    def plain(request: Any, context: Any, *more: Any) -> Any:
+        with admitted(request, context) as allowed:
+            return behavior(request, context, *more) if allowed else None
+
+    def generator(request: Any, context: Any) -> Iterator[Any]:
+        with admitted(request, context) as allowed:
+            yield from (allowed and behavior(request, context)) or ()
+
+    return generator if streams else plain
 
 
 class _Interceptor(Generic[_L]):
@@ -78,25 +113,37 @@ class _Interceptor(Generic[_L]):
         tier: Hook[Call, str | None] | None = None,
         skip: Hook[Call, bool] | None = None,
         paths: Mapping[str, _L | None] | None = None,
+        wait: Duration = 0,
     ) -> None:
         """`paths` maps services and methods to limiters. Health checks have no limit unless it names them."""
         paths = dict(paths or {})
         if not any(resolved(str(prefix)) == [_HEALTH] for prefix in paths):
             paths[f"/{_HEALTH}"] = None
-        user = type(self).__name__
-        self._request_limiter = RequestLimiter(
-            self._runtime, user, limiter, paths, key=key, cost=cost, tier=tier, skip=skip
+        self._limits = PathLimits(
+            self._runtime,
+            type(self).__name__,
+            limiter,
+            paths,
+            key,
+            cost,
+            tier,
+            skip,
+            wait,
+            KeyGuard(_is_abort),
         )
 
     def _limited(self, handler: _Handler, path: str) -> _Handler:
         """The decision is made inside the handler: only there is the peer known, and blocking harmless."""
-        if handler is None or not self._request_limiter.covers(path):
+        if handler is None or not self._limits.table.find(path):
             return handler
 
-        async def decide(request: Any, context: Any) -> Result | None:
+        async def decide(request: Any, context: Any) -> Admission:
             call = _call(path, None if handler.request_streaming else request, context)
-            decision = await self._request_limiter.decide(call)
-            return None if decision is None or decision[0] else decision[0]
+            admission = await self._limits.admission(call)
+            if admission.patience and (left := context.time_remaining()) is not None:
+                admission.patience = min(admission.patience, left)
+            await admission.decide()
+            return admission
 
         kind = _KINDS[handler.request_streaming, handler.response_streaming]
         behavior = self._wrap(getattr(handler, kind), decide, streams=handler.response_streaming)
@@ -109,7 +156,7 @@ class _Interceptor(Generic[_L]):
         raise NotImplementedError
 
 
-class RateLimitInterceptor(_Interceptor[_interfaces.KeyedResultLimiter], grpc.ServerInterceptor):
+class RateLimitInterceptor(_Interceptor[KeyedResultLimiter], grpc.ServerInterceptor):
     """For `grpc.server`, with a sync keyed limiter. A stream is charged once, when it opens."""
 
     _runtime = BLOCKING
@@ -122,13 +169,9 @@ class RateLimitInterceptor(_Interceptor[_interfaces.KeyedResultLimiter], grpc.Se
         return self._limited(continuation(handler_call_details), handler_call_details.method)
 
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
-        @functools.wraps(behavior)  # grpcio reads a handler's own thread pool from its attributes.
-        def limited(request: Any, context: Any, *more: Any) -> Any:
-            if (denial := run_sync(decide(request, context))) is not None:
-                _abort(context, denial)
-            return behavior(request, context, *more)
-
-        return limited
+        # grpcio reads from a handler's attributes its own thread pool, and whether it sends by a callback.
+        yields = streams and not getattr(behavior, "experimental_non_blocking", False)
+        return functools.wraps(behavior)(_in_thread(behavior, decide, run_sync, streams=yields))
 
 
 class AsyncRateLimitInterceptor(_Interceptor[aio.KeyedResultLimiter], grpc.aio.ServerInterceptor):
@@ -145,32 +188,36 @@ class AsyncRateLimitInterceptor(_Interceptor[aio.KeyedResultLimiter], grpc.aio.S
 
     def _wrap(self, behavior: _Behavior, decide: _Decide, *, streams: bool) -> _Behavior:
         """grpc.aio picks how to run a handler by its kind of function, so the wrapper is of the same kind."""
-        loop = asyncio.get_running_loop()
+        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
-        async def admit(request: Any, context: Any) -> None:
-            if (denial := await decide(request, context)) is not None:
-                await _abort(context, denial)
+        @contextlib.asynccontextmanager
+        async def admitted(request: Any, context: Any) -> AsyncIterator[None]:
+            if not (admission := await decide(request, context)).allowed:
+                await _abort(context, admission.result())
+            try:
+                yield
+            finally:
+                await admission.settle()
 
         async def coroutine(request: Any, context: Any) -> Any:
-            await admit(request, context)
-            return await behavior(request, context)
+            async with admitted(request, context):
+                return await behavior(request, context)
 
         async def async_generator(request: Any, context: Any) -> AsyncIterator[Any]:
-            await admit(request, context)
-            async with contextlib.aclosing(behavior(request, context)) as responses:
+            async with (
+                admitted(request, context),
+                contextlib.aclosing(behavior(request, context)) as responses,
+            ):
                 async for response in responses:
                     yield response
 
-        def in_thread(request: Any, context: Any) -> Any:
-            denial = asyncio.run_coroutine_threadsafe(decide(request, context), loop).result()
-            # A thread's context does not raise on an abort.
-            return behavior(request, context) if denial is None else _abort(context, denial)
-
-        def generator(request: Any, context: Any) -> Iterator[Any]:
-            yield from in_thread(request, context) or ()
+        def run(work: Any) -> Any:
+            """An abandoned stream may be closed on the loop itself, which must not wait for its own work."""
+            future = asyncio.run_coroutine_threadsafe(work, loop)
+            return None if threading.get_ident() == loop_thread else future.result()
 
         if inspect.iscoroutinefunction(behavior):
             return coroutine
         if inspect.isasyncgenfunction(behavior):
             return async_generator
-        return generator if streams else in_thread
+        return _in_thread(behavior, decide, run, streams=streams)

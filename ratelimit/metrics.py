@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
 from ratelimit._base import BadValueError, ExceedsLimitError, WaitCancelledError, WaitTimeoutError
 from ratelimit._limiters import LimiterMethods
-from ratelimit._web import is_async
+from ratelimit._web.user_input import is_async
 
 __all__ = ["instrument"]
 
@@ -91,12 +91,19 @@ class _Instrumented:
         self, limiter: object, name: str, registry: CollectorRegistry, methods: dict[str, Callable[..., Any]]
     ) -> None:
         self._label, self._registry = name, registry
+        self._meters = {verb: _Meter(_families[registry], name, verb) for verb in methods}
         # Real attributes, because from Python 3.12 `isinstance` on a Protocol ignores `__getattr__`.
         resets = {verb: getattr(limiter, verb) for verb in ("reset", "reset_all") if hasattr(limiter, verb)}
         vars(self).update(resets, **methods, __wrapped__=limiter)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def _metered(self, verb: str, answer: Callable[[], Any]) -> Callable[[], Any]:
+        """An admission asks the limiter's engine itself, and has its answer counted as that of `verb`."""
+        if hasattr(self.__wrapped__, "_metered"):
+            answer = self.__wrapped__._metered(verb, answer)  # noqa: SLF001
+        return self._meters[verb].around(answer, as_bool=False)
 
     def __copy__(self) -> object:
         return instrument(self.__wrapped__, self._label, self._registry)

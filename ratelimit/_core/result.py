@@ -23,7 +23,7 @@ class Result:
 
     _verdict: BareVerdict
     _names: tuple[str, ...]
-    """Of the limiters that a denial is due to."""
+    """These name the limiters that a denial is due to."""
 
     def __init__(
         self,

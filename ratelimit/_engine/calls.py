@@ -33,7 +33,7 @@ def charge_fields(limiter: Subject, key: str, n: int) -> dict[str, Any]:
 
 
 def key_in(message: Any) -> str:
-    """Of any message with an optional `key`."""
+    """Read the key of any message in which it is optional."""
     return key if (key := message.key) or message.HasField("key") else SHARED_KEY
 
 

@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
 class LocalLimiter(LimiterMethods):
     """A limiter whose rule is given in code."""
 
+    _takes_tiers = False
+
     @property
     def limit(self) -> int:
         """The most units that one call can take."""

@@ -39,6 +39,7 @@ class Member(NamedTuple):
 class LimiterMethods:
     _runtime: ClassVar[Runtime]
     _keyed: ClassVar[bool]
+    _takes_tiers: ClassVar[bool] = True
 
     def _attach(self, engine: Engine, members: Sequence[Member], options: CallOptions = NO_OPTIONS) -> None:
         """`engine` charges all the members as one group."""
@@ -57,6 +58,11 @@ class LimiterMethods:
         key, n = check_key(key), check_n(n)
         costs = [(limiter, key if keyed else SHARED_KEY, n) for _, limiter, keyed in self._members]
         return GroupCall(self._runtime, self._engine, costs, options)
+
+    def _charge(self, key: str, n: int, tier: str | None) -> GroupCall:
+        """The call for a request, of which a limiter ignores the key or the tier if it has no use for it."""
+        options = self._options.changed(tier) if tier and self._takes_tiers else self._options
+        return self._call(key if self._keyed else SHARED_KEY, n, options)
 
     async def _ask(
         self, key: str, n: int, mode: Mode, tier: str | None, request_id: str | None = None
@@ -205,7 +211,9 @@ class AsyncSingle(LimiterMethods):
     _runtime, _keyed = ASYNCIO, False
 
     async def allow(self, n: int = 1, *, tier: str | None = None, request_id: str | None = None) -> bool:
-        return (await self.take(n, tier=tier, request_id=request_id)).allowed
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(SHARED_KEY, n, TAKE).allowed
+        return (await self._ask(SHARED_KEY, n, TAKE, tier, request_id)).allowed
 
     async def check(self, n: int = 1, *, tier: str | None = None) -> Result:
         if tier is None and (shortcut := self._shortcut):
@@ -246,7 +254,9 @@ class AsyncKeyed(LimiterMethods):
     async def allow(
         self, key: str, n: int = 1, *, tier: str | None = None, request_id: str | None = None
     ) -> bool:
-        return (await self.take(key, n, tier=tier, request_id=request_id)).allowed
+        if tier is None and request_id is None and (shortcut := self._shortcut):
+            return shortcut(key, n, TAKE).allowed
+        return (await self._ask(key, n, TAKE, tier, request_id)).allowed
 
     async def check(self, key: str, n: int = 1, *, tier: str | None = None) -> Result:
         if tier is None and (shortcut := self._shortcut):

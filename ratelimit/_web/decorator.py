@@ -2,15 +2,16 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
-from ratelimit._base import BadValueError, Duration, microseconds
-from ratelimit._core import check_n, exceeded
+from ratelimit._base import SECOND, BadValueError, Duration, microseconds
+from ratelimit._core import SHARED_KEY, check_n, exceeded
 from ratelimit._limiters import protocols as sync
 from ratelimit._runtime import ASYNCIO, BLOCKING, run_sync
-from ratelimit._web.request_limiter import outcome
-from ratelimit._web.user_input import Key, check_function, check_limiter, fit_key, is_async
+from ratelimit._web.admission import Admission
+from ratelimit._web.user_input import Key, KeyGuard, check_function, check_limiter, is_async, stand_in
 
 if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
     from ratelimit._limiters import aio_protocols as aio
@@ -33,20 +34,19 @@ def limited(
 
     `key`, which a keyed limiter needs, and `cost` are values, or functions of the call's arguments.
     An async function needs an async limiter, and a plain one a sync limiter.
+    A slot of a limit on concurrency is held until the function returns.
     """
     if not isinstance(wait, bool):
         raise BadValueError(f"wait must be True or False, not {wait!r}; seconds go in timeout")
-    if timeout is not None:
-        microseconds(timeout, "timeout")
-        if not wait:
-            raise BadValueError("a timeout has no meaning with wait=False")
+    patience = math.inf if timeout is None else microseconds(timeout, "timeout") / SECOND
+    if timeout is not None and not wait:
+        raise BadValueError("a timeout has no meaning with wait=False")
     if not callable(cost) and check_n(cost) < 0:
         raise BadValueError(f"cost must not be negative, but is {cost}")
     for what, option in (("key", key), ("cost", cost)):
         if callable(option):
             check_function(option, what, blocking=True)
-    method, options = ("wait", {"timeout": timeout}) if wait else ("take", {})
-    keyed = key is not None
+    method, keyed, guard = "wait" if wait else "take", key is not None, KeyGuard()
     user = f"@limited {'with' if keyed else 'without'} a key"
     # Checked here too, so that a bare `@limited` fails where it stands.
     ask: Any = getattr(limiter, method, None)
@@ -58,19 +58,29 @@ def limited(
         runtime, kind = (ASYNCIO, "an async") if is_async(function) else (BLOCKING, "a plain")
         check_limiter(limiter, method, f"{kind} function", blocking=runtime.blocking, keyed=keyed)
 
-        async def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        async def admit(*args: Any, **kwargs: Any) -> Admission:
+            admission = Admission(runtime, patience=patience if wait else 0)
             if n := check_n(cost(*args, **kwargs) if callable(cost) else cost):
-                keys = [fit_key(key(*args, **kwargs) if callable(key) else key)] if keyed else []
-                if not (result := await outcome(runtime, ask(*keys, n, **options))):
-                    raise exceeded(result)
+                found = await guard.key(runtime, key, lambda: key(*args, **kwargs) if callable(key) else key)
+                admission.add(limiter, (found or stand_in("")) if keyed else SHARED_KEY, n)
+                await admission.decide(raises=wait)
+            if not admission.allowed:
+                raise exceeded(admission.result())
+            return admission
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            run_sync(admit(args, kwargs))
-            return function(*args, **kwargs)
+            admission = run_sync(admit(*args, **kwargs))
+            try:
+                return function(*args, **kwargs)
+            finally:
+                run_sync(admission.settle())
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            await admit(args, kwargs)
-            return await function(*args, **kwargs)
+            admission = await admit(*args, **kwargs)
+            try:
+                return await function(*args, **kwargs)
+            finally:
+                await admission.settle()
 
         return cast("F", functools.wraps(function)(call if runtime.blocking else call_async))
 

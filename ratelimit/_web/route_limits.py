@@ -2,41 +2,35 @@
 
 import functools
 import inspect
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
 from ratelimit._base import BadValueError
-from ratelimit._core import MAX_LIMIT, SHARED_KEY, Policy, Result, build_key, check_n
-from ratelimit._engine import NO_OPTIONS, Cost, Engine, Subject, check_line
-from ratelimit._limiters import call_on, is_keyed, policies_of
+from ratelimit._core import MAX_LIMIT, Policy, Result, build_key, check_n
+from ratelimit._engine import NO_OPTIONS, Cost, Engine, StoreEngine, Subject, check_line
 from ratelimit._runtime import BLOCKING, Runtime, run_sync
 from ratelimit._stores import MemoryStore, Store
 from ratelimit._web.admission import Admission, Claim, check_blocking
 from ratelimit._web.headers import Headers, HeaderStyle, check_style, noted_on, quota_headers, with_earlier
-from ratelimit._web.key_functions import by_address
+from ratelimit._web.keys import by_address
 from ratelimit._web.request import Request, budget_of
-from ratelimit._web.request_limiter import outcome
 from ratelimit._web.route_rules import (
     UNAPPLIED,
     PlacedRules,
     RouteRule,
+    RuleOptions,
     handlers_of,
-    is_direct,
     mark,
     marks_of,
     placed,
     read_methods,
-    reservable,
 )
-from ratelimit._web.text_limits import Counter, TextLimits, in_flight_limit, read_limits, text_limit
-from ratelimit._web.user_input import Key, fit_key, is_async, own_limiter, takes_tiers
+from ratelimit._web.text_limits import Counter, all_text_limits, in_flight_limit, read_limits, text_limit
+from ratelimit._web.user_input import Key, KeyGuard, fit_key, is_async, outcome, own_limiter, stand_in
 
 T = TypeVar("T")
-
-_log = logging.getLogger("ratelimit")
 
 
 class RouteOptions(TypedDict, total=False):
@@ -57,6 +51,7 @@ class RouteOptions(TypedDict, total=False):
 
 
 def open_route_store(store: str | Store | None) -> Store:
+    """This alone chooses where the limits that are text count."""
     if store is None or store == "memory":
         return MemoryStore()
     if isinstance(store, Store):
@@ -77,12 +72,20 @@ class BaseRouteLimits(ABC):
             raise TypeError(f"ratelimit: RouteLimits has no option {min(unknown)!r}")
         self._enabled = options.get("enabled", True)
         self._style = check_style(options.get("headers", "x"))
-        self._texts = TextLimits(open_route_store(options.get("store")), options.get("fail", "open"))
+        self._engine, self._fail = (
+            StoreEngine(open_route_store(options.get("store"))),
+            options.get("fail", "open"),
+        )
+        self._all_texts = all_text_limits(self._fail)
         self._key, self._algorithm = options.get("key", by_address), options.get("algorithm")
         self._name = check_line(options["name"], "name") if "name" in options else None
         self._limiters: WeakKeyDictionary[Engine, set[Subject]] = WeakKeyDictionary()
-        """The names of those that `reset` must reach."""
-        self._warned: set[object] = set()
+        """`reset` must reach these limiters."""
+        # Werkzeug's error for a missing field is both an abort and a KeyError.
+        self._keys = KeyGuard(
+            lambda error: isinstance(error, self._aborts) and not isinstance(error, KeyError),
+            needs_value=True,
+        )
         default = options.get("default")
         rule = self._rule("unlimited" if default is None else default)
         self._default = () if default is None else placed([rule])
@@ -97,35 +100,16 @@ class BaseRouteLimits(ABC):
         self._enabled = enabled
 
     def limit(
-        self,
-        limit: Any,
-        *,
-        key: Callable[[Any], Any] | None = None,
-        cost: int | Callable[[Any], Any] = 1,
-        tier: str | Callable[[Any], Any] | None = None,
-        methods: Iterable[str] | None = None,
-        scope: str | None = None,
-        skip: Callable[[Any], Any] | None = None,
-        count_if: Callable[[Any], Any] | None = None,
-        algorithm: str | None = None,
+        self, limit: Any, *, count_if: Callable[[Any], Any] | None = None, **options: Unpack[RuleOptions]
     ) -> Callable[[T], T]:
         """Limit a view, a class-based view, or each route of a router or blueprint.
 
         `limit` is text such as "100/minute;1000/day", a limiter, or a function of the request that gives
         either. Each route counts apart, unless several name one `scope`. With `count_if`, a request counts
-        only if that function of its response is true. The other functions get the request.
+        only if that function of its response is true. The other functions get the request. `wait` is how
+        long a request may wait for room.
         """
-        rule = self._rule(
-            limit,
-            key,
-            algorithm,
-            cost=cost,
-            tier=tier,
-            methods=read_methods(methods),
-            scope=scope,
-            skip=skip,
-            count_if=count_if,
-        )
+        rule = self._rule(limit, count_if, **options)
 
         def decorate(target: T) -> T:
             return self._apply(target, rule)
@@ -140,8 +124,8 @@ class BaseRouteLimits(ABC):
 
     def reset(self) -> None:
         """Forget all usage, as between tests. That includes every key of the limiters that it has used."""
-        check_blocking(self._texts.engine)
-        run_sync(self._texts.reset(BLOCKING))
+        check_blocking(self._engine)
+        run_sync(self._engine.reset(BLOCKING, self._all_texts, None))
         for engine, names in list(self._limiters.items()):
             check_blocking(engine)
             for name in list(names):
@@ -149,20 +133,18 @@ class BaseRouteLimits(ABC):
 
     def _remember(self, limit: Any) -> None:
         if own := own_limiter(limit):
-            call = call_on(own, "key", 1, None)
-            self._limiters.setdefault(call.engine, set()).update(name for name, _, _ in call.costs)
+            self._limiters.setdefault(own._engine, set()).update(member.limiter for member in own._members)
 
     @abstractmethod
     def _apply(self, target: T, rule: RouteRule | None) -> T: ...
 
-    def _rule(
-        self,
-        limit: Any,
-        key: Callable[[Any], Any] | None = None,
-        algorithm: str | None = None,
-        **options: Any,
-    ) -> RouteRule:
-        rule = RouteRule(limit, self._key if key is None else key, algorithm or self._algorithm, **options)
+    def _rule(self, limit: Any, count_if: Any = None, /, **options: Unpack[RuleOptions]) -> RouteRule:
+        if unknown := options.keys() - RuleOptions.__optional_keys__:
+            raise TypeError(f"ratelimit: a limit has no option {min(unknown)!r}")
+        fields: dict[str, Any] = {"key": self._key, "algorithm": self._algorithm, "count_if": count_if}
+        fields |= {name: value for name, value in options.items() if value is not None}
+        fields["methods"] = read_methods(options.get("methods"))
+        rule = RouteRule(limit, **fields)
         rule.check(blocking=self._blocking)
         self._remember(limit)
         return rule
@@ -179,23 +161,10 @@ class BaseRouteLimits(ABC):
         """A request without a usable key is counted by the default key, and at last by its address."""
         if function is by_address:
             return by_address(seen)
-        try:
-            if (key := await self._value(runtime, function, request)) not in (None, "", b""):
-                return fit_key(key)
-        except Exception as error:
-            # Werkzeug's error for a missing field is both.
-            if isinstance(error, self._aborts) and not isinstance(error, KeyError):
-                raise
-            if function not in self._warned:
-                self._warned.add(function)
-                _log.warning(
-                    "the key function %r raised %s, so such requests count by address",
-                    function,
-                    type(error).__name__,
-                )
+        if key := await self._keys.key(runtime, function, lambda: self._call(runtime, function, request)):
+            return key
         fallback = by_address if function is self._key else self._key
-        # Apart from real keys, or a caller could spend another's budget by sending their address as a key.
-        return build_key("no key", await self._key_of(runtime, fallback, request, seen))
+        return stand_in(await self._key_of(runtime, fallback, request, seen))
 
     async def _admit(
         self,
@@ -227,6 +196,7 @@ class BaseRouteLimits(ABC):
                     if rule.scope
                     else Counter(f"{route} {place}", self._name or app)
                 )
+                admission.patience = max(admission.patience, rule.patience)
                 self._claim(
                     admission, rule, limit, counter, build_key(budget, key) if budget else key, n, tier
                 )
@@ -248,26 +218,18 @@ class BaseRouteLimits(ABC):
         n: int,
         tier: str | None,
     ) -> None:
-        texts, count_if, in_flight = self._texts.engine, rule.count_if, None
+        count_if, in_flight = rule.count_if, None
         if count_if:
             in_flight = Claim((in_flight_limit(counter), key, min(max(n, 1), MAX_LIMIT)), shown=False)
-            admission.add(texts, NO_OPTIONS, in_flight)
+            admission.claim(self._engine, NO_OPTIONS, in_flight)
         if isinstance(limit, str):
             for text, period in read_limits(limit, rule.algorithm):
-                cost: Cost = text_limit(rule.algorithm, text, counter, self._texts.fail), key, n
-                admission.add(
-                    texts,
-                    NO_OPTIONS,
-                    Claim(cost, text, period, count_if, in_flight, rolls=rule.algorithm is None),
-                )
-        elif count_if or is_direct(limit):
-            call = call_on(own := reservable(limit), key, n, tier)
-            for cost, (name, window) in zip(call.costs, policies_of(own), strict=True):
-                admission.add(call.engine, call.options, Claim(cost, name, window, count_if, in_flight))
+                cost: Cost = text_limit(rule.algorithm, text, counter, self._fail), key, n
+                claim = Claim(cost, text, period, count_if, in_flight, rolls=rule.algorithm is None)
+                admission.claim(self._engine, NO_OPTIONS, claim)
         elif hasattr(limit, "take"):
-            keyed = (inner := own_limiter(limit)) is None or is_keyed(inner)
-            keywords = {"tier": tier} if tier and takes_tiers(limit) else {}
-            admission.add_foreign(limit, keywords, Claim(("", key if keyed else SHARED_KEY, n)))
+            rule.check_count_if(limit)
+            admission.add(limit, key, n, tier, count_if, in_flight)
         else:
             raise BadValueError(
                 f"a limit function must return text, a limiter or None, not {type(limit).__name__}"
@@ -282,7 +244,7 @@ class BaseRouteLimits(ABC):
                 admission, rule, limit, Counter(f"scope {check_line(scope, 'scope')}"), fit_key(key), n, None
             )
             await admission.decide()
-            await admission.settle(None)
+            await admission.settle()
         return admission.result()
 
     def _headers(self, seen: Request, admission: Admission, present: Iterable[str]) -> Headers:
@@ -295,7 +257,7 @@ class AppRouteLimits(BaseRouteLimits):
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         super().__init__(**options)
         if self._blocking:
-            check_blocking(self._texts.engine)
+            check_blocking(self._engine)
         self._marked: list[tuple[Any, RouteRule]] = []
         self._changes = 0
         """Tells a hook that it must look at the routes again."""

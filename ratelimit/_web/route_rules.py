@@ -6,16 +6,15 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias, TypedDict
 
-from ratelimit._base import BadValueError, problem_of
+from ratelimit._base import BadValueError, Duration, problem_of
 from ratelimit._core import ALGORITHM_NAMES, LOOK, check_n
 from ratelimit._engine import StoreEngine, check_line
-from ratelimit._limiters import LimiterMethods, call_on, can_reserve
 from ratelimit._web.admission import check_blocking
-from ratelimit._web.key_functions import check_key_function
+from ratelimit._web.keys import check_key_function
 from ratelimit._web.text_limits import read_limits
-from ratelimit._web.user_input import check_function, is_async, own_limiter, takes_tiers
+from ratelimit._web.user_input import check_function, check_seconds, is_async, own_limiter, takes_tiers
 
 _MARKS: Final = "_ratelimit_marks"
 UNAPPLIED: Final = "_ratelimit_unapplied"
@@ -23,6 +22,17 @@ NEEDS_A_LIMIT: Final = "@limits.limit needs a limit, as in @limits.limit('100/mi
 _METHODS: Final = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT")
 
 _log = logging.getLogger("ratelimit")
+
+
+class RuleOptions(TypedDict, total=False):
+    key: Callable[[Any], Any] | None
+    cost: int | Callable[[Any], Any]
+    tier: str | Callable[[Any], Any] | None
+    methods: Iterable[str] | None
+    scope: str | None
+    skip: Callable[[Any], Any] | None
+    algorithm: str | None
+    wait: Duration
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +47,11 @@ class RouteRule:
     scope: str | None = None
     skip: Callable[[Any], Any] | None = None
     count_if: Callable[[Any], Any] | None = None
+    wait: Duration = 0
+
+    @functools.cached_property
+    def patience(self) -> float:
+        return check_seconds(self.wait, "wait")
 
     @functools.cached_property
     def is_dynamic(self) -> bool:
@@ -55,6 +70,7 @@ class RouteRule:
                 _check_one_argument(function, what)
         if not callable(self.cost) and check_n(self.cost) < 0:
             raise BadValueError(f"cost must not be negative, but is {self.cost}")
+        check_seconds(self.wait, "wait")
         if self.scope is not None:
             check_line(self.scope, "scope")
         if self.algorithm not in (None, *ALGORITHM_NAMES):
@@ -74,22 +90,23 @@ class RouteRule:
             raise BadValueError(
                 f"a limit must be text, a limiter or a function, not {type(self.limit).__name__}"
             )
-        elif blocking and is_async(take) and not is_direct(self.limit):
-            raise BadValueError("a sync view cannot await this async limiter; give it a sync one")
         elif own := own_limiter(self.limit):
-            call = call_on(own, "key", 1, None if callable(self.tier) else self.tier)
+            call = own._charge("key", 1, None if callable(self.tier) else self.tier)
             if blocking:
                 check_blocking(call.engine)
-            if isinstance(
-                call.engine, StoreEngine
-            ):  # An embedded client refuses a misspelt name or tier here.
+            if isinstance(call.engine, StoreEngine):  # It can refuse a misspelt name or tier at once.
                 call.engine.planner.charges(call.costs, LOOK, call.options.tier)
+        elif blocking and is_async(take):
+            raise BadValueError("a sync view cannot await this async limiter; give it a sync one")
         if self.tier is not None and (isinstance(self.limit, str) or not takes_tiers(self.limit)):
             raise BadValueError(
                 "tier needs a client's limiter; for text, give a function that returns the limit"
             )
-        if self.count_if and not isinstance(self.limit, str):
-            reservable(self.limit)
+        self.check_count_if(self.limit)
+
+    def check_count_if(self, limit: object) -> None:
+        if self.count_if and not (isinstance(limit, str) or own_limiter(limit)):
+            raise BadValueError("count_if needs text, or a limiter of this package")
 
 
 PlacedRules: TypeAlias = tuple[tuple[str, RouteRule], ...]
@@ -98,17 +115,6 @@ PlacedRules: TypeAlias = tuple[tuple[str, RouteRule], ...]
 
 def placed(rules: Iterable[RouteRule], prefix: str = "") -> PlacedRules:
     return tuple((f"{prefix}#{index}", rule) for index, rule in enumerate(rules))
-
-
-def is_direct(limiter: object) -> bool:
-    """Whether its engine can be asked directly, by sync or async code, and can give a charge back."""
-    return isinstance(limiter, LimiterMethods) and can_reserve(limiter)
-
-
-def reservable(limiter: object) -> LimiterMethods:
-    if (own := own_limiter(limiter)) is None or not can_reserve(own):
-        raise BadValueError("count_if needs text, or a limiter of this package whose limits are in one store")
-    return own
 
 
 def _check_one_argument(function: Callable[..., Any], what: str) -> None:

@@ -1,4 +1,4 @@
-"""The engine behind limits that are written as text on a route."""
+"""Makes limits from the text that is written on a route."""
 
 import functools
 from dataclasses import replace
@@ -18,9 +18,7 @@ from ratelimit._core import (
     stem_of,
     with_no_capacity,
 )
-from ratelimit._engine import StoreEngine, rule_from_text
-from ratelimit._runtime import Runtime
-from ratelimit._stores import Store
+from ratelimit._engine import rule_from_text
 
 _SPACE: Final = "@route"
 _LARGEST_EXACT: Final = 10_000
@@ -33,7 +31,7 @@ class Counter(NamedTuple):
 
     place: str
     app: str = ""
-    """Empty for a scope, which any app may name."""
+    """It is empty for a scope, which any app may name."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,10 +81,6 @@ def text_limit(algorithm: str | None, text: str, counter: Counter, fail: str) ->
     return _limit(_named(counter, place), _rule(algorithm, rate), fail, former if has_moved else None)
 
 
-class TextLimits:
-    def __init__(self, store: Store, fail: str) -> None:
-        self._all = Limit("all", build_rule("fixed_window", 1, 1), fail, stem=_SPACE)
-        self.engine, self.fail = StoreEngine(store), fail
-
-    async def reset(self, runtime: Runtime) -> None:
-        await self.engine.reset(runtime, self._all, None)
+def all_text_limits(fail: str) -> Limit:
+    """To reset every key of this limit is to reset the counters of all routes."""
+    return Limit("all", build_rule("fixed_window", 1, 1), fail, stem=_SPACE)

@@ -1,14 +1,32 @@
 """Checks on what users hand to a wrapper: limiters, functions, and the keys that those return."""
 
 import inspect
-from typing import Any, TypeAlias
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
-from ratelimit._base import BadValueError
+from ratelimit._base import SECOND, BadValueError, Duration, microseconds
 from ratelimit._core import build_key, check_key
-from ratelimit._limiters import LimiterMethods, LocalLimiter, is_keyed
+from ratelimit._limiters import LimiterMethods
+from ratelimit._runtime import Runtime
+
+R = TypeVar("R")
+T = TypeVar("T")
 
 Key: TypeAlias = str | bytes | int | UUID | None
+Hook: TypeAlias = Callable[[R], T | Awaitable[T]]
+"""A user's function of a request. It may be async where the server is."""
+
+_log = logging.getLogger("ratelimit")
+
+
+async def outcome(runtime: Runtime, value: T | Awaitable[T]) -> T:
+    if not inspect.isawaitable(value):
+        return value
+    if runtime.blocking:
+        raise TypeError("ratelimit: a function returned an awaitable, but this server is not async")
+    return await value
 
 
 def is_async(function: object) -> bool:
@@ -16,13 +34,15 @@ def is_async(function: object) -> bool:
 
 
 def own_limiter(limiter: Any) -> LimiterMethods | None:
-    """This package's limiter, also inside wrappers such as `instrument`, or None for one of a user's own."""
-    return inner if isinstance(inner := inspect.unwrap(limiter), LimiterMethods) else None
+    """This package's limiter, also inside `instrument`, or None for one of a user's own."""
+    while hasattr(type(limiter), "_metered"):
+        limiter = limiter.__wrapped__
+    return limiter if isinstance(limiter, LimiterMethods) else None
 
 
 def takes_tiers(limiter: Any) -> bool:
     if own := own_limiter(limiter):
-        return not isinstance(own, LocalLimiter)
+        return own._takes_tiers
     parameters = inspect.signature(limiter.take).parameters.values()
     return any(one.name == "tier" or one.kind is one.VAR_KEYWORD for one in parameters)
 
@@ -37,7 +57,7 @@ def check_limiter(limiter: object, method: str, user: str, *, blocking: bool, ke
         if not blocking:
             kind = "an async limiter, from ratelimit.aio or AsyncClient, so that the loop never blocks"
         raise BadValueError(f"{user} needs {kind}")
-    if (own := own_limiter(limiter)) and is_keyed(own) != keyed:
+    if (own := own_limiter(limiter)) and own._keyed != keyed:
         raise BadValueError(f"{user} needs a {'keyed' if keyed else 'single'} limiter")
 
 
@@ -46,6 +66,12 @@ def check_function(function: object, what: str, *, blocking: bool) -> None:
         raise BadValueError(f"{what} must be a function, not {type(function).__name__}")
     if blocking and is_async(function):
         raise BadValueError(f"{what} must not be async here, because nothing would await it")
+
+
+def check_seconds(duration: Duration, what: str) -> float:
+    if (length := microseconds(duration, what)) < 0:
+        raise BadValueError(f"{what} must not be negative, but is {duration!r}")
+    return length / SECOND
 
 
 def fit_key(key: Key) -> str:
@@ -60,3 +86,33 @@ def fit_key(key: Key) -> str:
         return check_key(text)
     except ValueError:
         return build_key(text)
+
+
+class KeyGuard:
+    """Calls key functions. One that fails must neither fail the work nor let it escape its limit."""
+
+    def __init__(
+        self, is_abort: Callable[[Exception], bool] = lambda _: False, *, needs_value: bool = False
+    ) -> None:
+        """`is_abort` knows the errors that answer a request on purpose. With `needs_value`, "" is no key."""
+        self._is_abort, self._needs_value = is_abort, needs_value
+        self._warned: set[int] = set()
+
+    async def key(self, runtime: Runtime, function: object, call: Callable[[], Any]) -> str | None:
+        """The key that a call of the function gives, or None if it gives none."""
+        try:
+            key = await outcome(runtime, call())
+            return None if self._needs_value and key in (None, "", b"") else fit_key(key)
+        except Exception as error:
+            if self._is_abort(error):
+                raise
+            if id(function) not in self._warned:
+                self._warned.add(id(function))
+                kind = type(error).__name__
+                _log.warning("the key function %r raised %s, so a default key counts instead", function, kind)
+            return None
+
+
+def stand_in(key: str) -> str:
+    """It differs from real keys, or a caller could spend another's budget by sending their address as one."""
+    return build_key("no key", key)

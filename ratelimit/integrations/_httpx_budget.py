@@ -3,25 +3,30 @@
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
-from ratelimit._base import (
-    SECOND,
-    BadValueError,
-    Duration,
-    InvalidRequestError,
-    microseconds,
-    positive_microseconds,
-)
-from ratelimit._core import check_key, check_n
-from ratelimit._engine import Receipt, check_priority
-from ratelimit._limiters import AsyncReservation, LocalLimiter, Reservation, members_of, reserve_members
+from ratelimit._base import BadValueError, Duration, positive_microseconds
+from ratelimit._core import LOOK, MAX_USED, check_n
+from ratelimit._engine import check_priority, name_of
 from ratelimit._runtime import Runtime, Signal
-from ratelimit._web import Key, check_function, check_limiter, fit_key, outcome, own_limiter
-from ratelimit.integrations._httpx_headers import count_in, retry_after
+from ratelimit._web.admission import Admission, Claim
+from ratelimit._web.user_input import (
+    Key,
+    KeyGuard,
+    check_function,
+    check_limiter,
+    check_seconds,
+    fit_key,
+    own_limiter,
+    stand_in,
+)
 
 T = TypeVar("T")
 
@@ -34,160 +39,139 @@ _BLOCKING_STATUSES: Final = 429, 503
 _WARNING_INTERVAL: Final = 60
 
 
-class Admission(NamedTuple):
+class Spending(NamedTuple):
+    """What one request has taken. Its limits go by their place in the limiter."""
+
+    admission: Admission
     key: str
-    tier: str | None
-    reservation: Reservation | AsyncReservation | None = None
-    receipt: Receipt | None = None
-    """In place of a reservation, where there is nothing to renew or settle."""
+    claims: dict[int, Claim]
+    tiers: dict[int, str]
+    """The tier that judged the request, for each limit whose balance a header may lower."""
 
 
 def _for_request(option: object, request: Any) -> Any:
     return option(request) if callable(option) else option
 
 
-def _seconds(duration: Duration, what: str) -> float:
-    if (length := microseconds(duration, what)) < 0:
-        raise BadValueError(f"{what} must not be negative, but is {duration!r}")
-    return length / SECOND
-
-
+@dataclass
 class Budget:
-    def __init__(
-        self,
-        runtime: Runtime,
-        limiter: Any,
-        user: str,
-        *,
-        key: PerRequest[Key],
-        cost: PerRequest[Costs],
-        priority: PerRequest[int],
-        tier: PerRequest[str | None],
-        wait: Duration,
-        settle: Callable[[Any], Costs | None] | None,
-        remaining_header: str | Mapping[str, str] | None,
-        max_block: Duration,
-        ttl: Duration,
-    ) -> None:
-        check_limiter(limiter, "wait", user, blocking=runtime.blocking, keyed=True)
-        if (own := own_limiter(limiter)) is None:
-            raise BadValueError(f"{user} needs a limiter of this package, not {type(limiter).__name__}")
-        self.runtime, self._limiter, self._own = runtime, limiter, own
-        self._members = dict(members := members_of(own))
-        self._is_group, self._can_reserve = len(members) > 1, not isinstance(own, LocalLimiter)
-        if self._can_reserve and len(self._members) < len(members):
-            raise BadValueError(f"{user} needs a limiter that names each limit once")
+    runtime: Runtime
+    limiter: Any
+    user: str
+    key: PerRequest[Key]
+    cost: PerRequest[Costs]
+    priority: PerRequest[int]
+    tier: PerRequest[str | None]
+    wait: Duration
+    settle: Callable[[Any], Costs | None] | None
+    remaining_header: str | Mapping[str, str] | None
+    max_block: Duration
+    ttl: Duration
 
-        for what, option in {"key": key, "cost": cost, "priority": priority, "tier": tier}.items():
-            if callable(option):
+    def __post_init__(self) -> None:
+        check_limiter(self.limiter, "wait", self.user, blocking=self.runtime.blocking, keyed=True)
+        if (own := own_limiter(self.limiter)) is None:
+            raise BadValueError(
+                f"{self.user} needs a limiter of this package, not {type(self.limiter).__name__}"
+            )
+        self._own, self._names = own, [name_of(member.limiter) for member in own._members]
+        for what in ("key", "cost", "priority", "tier", "settle"):
+            if callable(option := getattr(self, what)) or (what == "settle" and option is not None):
                 check_function(option, what, blocking=True)
-        if not callable(key) and key is not None:
-            check_key(fit_key(key))
-        if not callable(cost):
-            self._by_name(cost)
-        if not callable(priority):
-            check_priority(priority)
-        if settle is not None:
-            check_function(settle, "settle", blocking=True)
-            self._require_client("settle")
-        if tier is not None:
-            self._require_client("tier")
-        self._key, self._cost, self._priority, self._tier, self.settle = key, cost, priority, tier, settle
-        self._wait = math.inf if wait == math.inf else _seconds(wait, "wait")
-        self._max_block = _seconds(max_block, "max_block")
-        self.ttl = positive_microseconds(ttl, "ttl") / SECOND
-        self._remaining_headers = self._headers_by_name(remaining_header)
-        self._reserves = self._can_reserve and (self._is_group or settle is not None)
+        if not callable(self.key):
+            fit_key(self.key)
+        if not callable(self.cost):
+            self._costs(self.cost)
+        if not callable(self.priority):
+            check_priority(self.priority)
+        if self.tier is not None and not own._takes_tiers:
+            raise BadValueError("tier needs a limiter from a client's `keyed`, embedded or remote")
+        self._patience = math.inf if self.wait == math.inf else check_seconds(self.wait, "wait")
+        self._max_block, self._ttl = (
+            check_seconds(self.max_block, "max_block"),
+            positive_microseconds(self.ttl, "ttl"),
+        )
+        if isinstance(self.remaining_header, str) and len(self._names) > 1:
+            raise BadValueError("with several limits, remaining_header must map a limit's name to its header")
+        self._headers = (
+            {} if self.remaining_header is None else self._placed(self.remaining_header, "remaining_header")
+        )
+        for header in self._headers.values():
+            if not (isinstance(header, str) and header and header.isascii()):
+                raise BadValueError(f"remaining_header must be a header's name, not {header!r}")
+        self._keys = KeyGuard()
         self._warned_at: dict[str, float] = {}
         self._unfinished: set[Signal] = set()
 
-    def _require_client(self, what: str) -> None:
-        if not self._can_reserve:
-            raise BadValueError(f"{what} needs a limiter from a client's `keyed`, embedded or remote")
+    def _placed(self, values: Any, what: str) -> dict[int, Any]:
+        """From one value for every limit, or from values by a limit's name, to values by its place."""
+        if not isinstance(values, Mapping):
+            return dict.fromkeys(range(len(self._names)), values)
+        for name in values:
+            if name not in self._names:
+                raise BadValueError(f"{what} names {name!r}, but the limits are {', '.join(self._names)}")
+            if self._names.count(name) > 1:
+                raise BadValueError(f"{what} needs a limiter that names each limit once")
+        return {self._names.index(name): value for name, value in values.items()}
 
-    def _check_names(self, named: Mapping[str, object], what: str) -> None:
-        self._require_client(f"{what} by name")
-        for name in named:
-            if name not in self._members:
-                raise BadValueError(f"{what} names {name!r}, but the limits are {', '.join(self._members)}")
-
-    def _by_name(self, costs: Costs) -> dict[str, int]:
-        if isinstance(costs, Mapping):
-            self._check_names(costs, "a cost")
-        else:
-            costs = dict.fromkeys(self._members, costs)
-        checked = {name: check_n(n) for name, n in costs.items()}
+    def _costs(self, costs: Costs) -> dict[int, int]:
+        checked = {place: check_n(n) for place, n in self._placed(costs, "a cost").items()}
         if (least := min(checked.values(), default=0)) < 0:
             raise BadValueError(f"a cost must be 0 or more, not {least}")
         return checked
 
-    def _headers_by_name(self, headers: str | Mapping[str, str] | None) -> dict[str, str]:
-        if headers is None:
-            return {}
-        if isinstance(headers, Mapping):
-            self._check_names(headers, "remaining_header")
-        elif self._is_group:
-            raise BadValueError("with several limits, remaining_header must map a limit's name to its header")
-        else:
-            headers = dict.fromkeys(self._members, headers)
-        for header in headers.values():
-            if not (isinstance(header, str) and header and header.isascii()):
-                raise BadValueError(f"remaining_header must be a header's name, not {header!r}")
-        return dict(headers)
-
-    async def admit(self, request: Any) -> Admission:
+    async def admit(self, request: Any) -> Spending:
         """Wait for room, or raise with nothing charged."""
-        key = fit_key(request.url.host if self._key is None else _for_request(self._key, request))
-        tier, priority = _for_request(self._tier, request), _for_request(self._priority, request)
-        costs = dict.fromkeys(self._members, 1) | self._by_name(_for_request(self._cost, request))
-        if not (costs := {name: n for name, n in costs.items() if n}):
-            return Admission(key, tier)
-        if not self._reserves:
-            try:
-                (n,) = set(costs.values())
-                with Receipt(round(self.ttl * SECOND)) as receipt:
-                    waiting = self._limiter.wait(key, n, timeout=self._wait, priority=priority, tier=tier)
-                    await outcome(self.runtime, waiting)
-                return Admission(key, tier, receipt=receipt)
-            except InvalidRequestError:
-                # Only this refusal tells a client that a limit counts calls in flight. If it had
-                # another cause, the reservation is refused for it too.
-                if not self._can_reserve:
-                    raise
-        reservation = await reserve_members(
-            self._own, key, costs, ttl=self.ttl, wait=self._wait, priority=priority, tier=tier
+        runtime, host = self.runtime, request.url.host
+        key = await self._keys.key(
+            runtime, self.key, lambda: host if self.key is None else _for_request(self.key, request)
         )
-        self._reserves = True
-        return Admission(key, tier, reservation if reservation.id else None)
+        call = self._own._charge(key := key or stand_in(host), 1, _for_request(self.tier, request))
+        priority, costs = _for_request(self.priority, request), self._costs(_for_request(self.cost, request))
+        admission, claims = Admission(runtime, patience=self._patience, priority=priority, ttl=self._ttl), {}
+        for place, (limit, counted, _) in enumerate(call.costs):
+            if n := costs.get(place, 1):
+                claims[place] = Claim((limit, counted, n), self._names[place])
+                admission.claim(call.engine, call.options, claims[place], self.limiter)
+        tier = call.options.tier
+        tiers = dict.fromkeys(self._headers, tier)
+        # A group's tier is for those of its limits that have tiers, and a server's reply says which do.
+        asks_tiers = bool(tier and tiers) and len(self._names) > 1
+        if asks_tiers and not tiers.keys() <= claims.keys():
+            await call.verdicts(LOOK)
+        await admission.decide(holds=True, raises=True)
+        for place in tiers if asks_tiers else ():
+            heard = call.engine.limit_of(*call.costs[place][:2], tier)
+            tiers[place] = heard.tier if heard else ""
+        if self.settle:
+            admission.keep_open()
+        return Spending(admission, key, claims, tiers)
 
-    async def obey_retry_after(self, admission: Admission, response: Any) -> None:
+    async def obey_retry_after(self, spending: Spending, response: Any) -> None:
         async def block() -> None:
-            if seconds := min(retry_after(response.headers), self._max_block):
-                await outcome(self.runtime, self._limiter.block(admission.key, seconds))
+            if seconds := min(_retry_after(response.headers), self._max_block):
+                await self._own._block(spending.key, seconds)
 
         if response.status_code in _BLOCKING_STATUSES:
             await self.shielded("block a key after Retry-After", block)
 
-    async def lower_remaining(self, admission: Admission, response: Any) -> None:
-        for name, header in self._remaining_headers.items():
-            with self.logging_failure(f"lower a balance to {header}"):
-                if (remaining := count_in(response.headers, header)) is not None:
-                    await self._lower(name, admission, remaining)
+    async def lower_remaining(self, spending: Spending, response: Any) -> None:
+        for place, header in self._headers.items():
+            if _COUNT.fullmatch(text := response.headers.get(header, "")):
+                limit, key, _ = self._own._charge(spending.key, 1, None).costs[place]
+                with self.logging_failure(f"lower a balance to {header}"):
+                    await self._own._engine.lower_remaining(
+                        self.runtime, limit, key, int(text), spending.tiers[place]
+                    )
 
-    async def _lower(self, name: str, admission: Admission, remaining: int) -> None:
-        lower = self._members[name].lower_remaining
-        try:
-            await outcome(self.runtime, lower(admission.key, remaining, tier=admission.tier))
-        except InvalidRequestError:
-            # A group's tier is for those of its limits that have tiers. Alone, the others refuse it.
-            if admission.tier is None or not self._is_group:
-                raise
-            await outcome(self.runtime, lower(admission.key, remaining))
-
-    def real_costs(self, reservation: Reservation | AsyncReservation, response: Any) -> dict[str, int]:
-        if self.settle is None or (costs := self.settle(response)) is None:
-            return {}
-        return {name: n for name, n in self._by_name(costs).items() if name in reservation.limiters}
+    def note_real_costs(self, spending: Spending, response: Callable[[], Any]) -> bool:
+        """Ask the `settle` function, and return whether it corrected any estimate."""
+        with self.logging_failure("get the real costs from the settle function"):
+            if self.settle and (costs := self.settle(response())) is not None:
+                for place, n in self._costs(costs).items():
+                    if claim := spending.claims.get(place):
+                        claim.spent = min(n, MAX_USED)
+        return any(claim.spent is not None for claim in spending.claims.values())
 
     async def shielded(self, action: str, work: Callable[[], Awaitable[None]]) -> None:
         """Wait for `work`, which goes on to its end even if the waiting task is cancelled."""
@@ -222,3 +206,25 @@ class Budget:
             if (now := time.monotonic()) - self._warned_at.get(action, -math.inf) >= _WARNING_INTERVAL:
                 self._warned_at[action] = now
                 _log.warning("could not %s", action, exc_info=True)
+
+
+_SECONDS: Final = re.compile(r"[0-9]+(\.[0-9]+)?")
+_COUNT: Final = re.compile(r"[0-9]{1,18}")
+
+
+def _unix_time(text: str) -> float | None:
+    try:
+        date = parsedate_to_datetime(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """A date counts from the response's own `Date`, as the clocks may differ. A bad header gives 0."""
+    text = headers.get("retry-after", "")
+    if _SECONDS.fullmatch(text):
+        return float(text)
+    if (until := _unix_time(text)) is None:
+        return 0
+    return max(0, until - (_unix_time(headers.get("date", "")) or time.time()))

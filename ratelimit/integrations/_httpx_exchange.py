@@ -7,20 +7,86 @@ imports neither, and uses the package that the request came from.
 import asyncio
 import functools
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
-from ratelimit._runtime import run_sync
-from ratelimit._web import outcome
-from ratelimit.integrations._httpx_budget import Admission, Budget
-from ratelimit.integrations._httpx_lease import Lease
-from ratelimit.integrations._httpx_progress import Tracer
+from ratelimit._runtime import Runtime, run_sync
+from ratelimit._web.user_input import outcome
+from ratelimit.integrations._httpx_budget import Budget, Spending
+
+# On HTTP/2, another request can flush the headers of one that was cancelled while it wrote them.
+_SENT_EVENTS: Final = "http11.send_request_headers.complete", "http2.send_request_headers.started"
+_ERRORS_BEFORE_SENDING: Final = (
+    "ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol",
+)  # fmt: skip
+
+
+class Progress:
+    """The `trace` extension of one request. Stacked transports share it."""
+
+    def __init__(self, runtime: Runtime, users_trace: Callable[[str, Any], Any] | None) -> None:
+        self._runtime, self._users_trace = runtime, users_trace
+        self.sent = self._for_tunnel = False
+        self.innermost: Tracer | None = None
+        """It belongs to the last of our transports that the request has entered."""
+
+    def __call__(self, event: str, details: Any) -> Any:
+        if self.innermost:
+            self.innermost.hears_events = True
+        if event.endswith(".send_request_headers.started"):
+            self._for_tunnel = details["request"].method == b"CONNECT"
+        self.sent |= event in _SENT_EVENTS and not self._for_tunnel
+        passing_on = self._pass_on(event, details)
+        return run_sync(passing_on) if self._runtime.blocking else passing_on
+
+    async def _pass_on(self, event: str, details: Any) -> None:
+        if self._users_trace:
+            await outcome(self._runtime, self._users_trace(event, details))
+
+
+class Tracer:
+    """Tells whether a request that failed or was cancelled had been sent. In doubt, it had.
+
+    The standard transports report each step to the request's `trace` extension, but nothing while it waits
+    for the pool. So silence means "not sent" only from a transport that is known to report.
+    """
+
+    def __init__(self, runtime: Runtime, *, hears_events: bool) -> None:
+        self._runtime, self.hears_events = runtime, hears_events
+
+    @contextmanager
+    def following(self, request: Any) -> Iterator[Progress]:
+        extensions = request.extensions
+        if not isinstance(progress := extensions.get("trace"), Progress):
+            progress = Progress(self._runtime, progress)
+        progress.innermost = self
+        request.extensions = {**extensions, "trace": progress}
+        try:
+            yield progress
+        finally:
+            request.extensions = extensions  # A redirect or a retry is a request of its own.
+
+    @contextmanager
+    def sending(self, progress: Progress, package: ModuleType) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # If it went on to another of our transports, that one has judged.
+            known = self.hears_events or progress.innermost is not self
+            unsent = tuple(getattr(package, name) for name in _ERRORS_BEFORE_SENDING)
+            progress.sent |= not (known or isinstance(error, unsent))
+            raise
+        else:
+            progress.sent = True
+
 
 _MAX_KEPT_BYTES: Final = 32 * 2**20
 _HEADERS_STAY_FRESH: Final = 1.0
-"""For this many seconds. After that, the provider's balance has recovered from what they report."""
+"""After this many seconds, the provider's balance has recovered from what its headers report."""
 
 
 def package_of(request: Any) -> ModuleType:
@@ -33,25 +99,24 @@ async def exchange(budget: Budget, request: Any, send: Callable[[Any], Any], tra
     if isinstance(request.stream, package.ByteStream):
         request.read()  # After a redirect, `request.content` would raise in a user's function.
     with tracer.following(request) as progress:
-        admission = await budget.admit(request)
-        lease = Lease(budget, admission.reservation) if admission.reservation else None
+        spending = await budget.admit(request)
+        admission = spending.admission
         try:
             with tracer.sending(progress, package):
                 response = await outcome(runtime, send(request))
         except BaseException:
-            if lease:
-                end = lease.reservation.settle if progress.sent else lease.reservation.cancel
-                await lease.end(lambda: _call(budget, end))
-            elif admission.receipt and not progress.sent:
-                await budget.shielded("give back what an unsent request took", admission.receipt.give_back)
+            end = admission.settle if progress.sent else lambda: admission.release(runtime)
+            await budget.shielded("end a reservation", end)
             raise
 
-    body = _Body(budget, admission, lease, request, response) if lease else None
+    # Any other reservation has nothing to correct, and may lapse.
+    is_held = admission.is_open and (admission.has_slots or budget.settle)
+    body = _Body(budget, spending, request, response) if is_held else None
     if body and not response.is_closed:
         response.stream = _stream_class(package, runtime.blocking)(body)
     try:
-        await budget.obey_retry_after(admission, response)
-        await budget.lower_remaining(admission, response)
+        await budget.obey_retry_after(spending, response)
+        await budget.lower_remaining(spending, response)
     except BaseException:  # The caller was cancelled or interrupted, so nobody else will close it.
         await _call(budget, response.close if runtime.blocking else response.aclose)
         raise
@@ -72,12 +137,10 @@ class _Head(NamedTuple):
 
 
 class _Body:
-    """Keeps what the caller reads for the `settle` function, and ends the lease when it is closed."""
+    """Keeps what the caller reads for the `settle` function, and settles the admission when it is closed."""
 
-    def __init__(
-        self, budget: Budget, admission: Admission, lease: Lease, request: Any, response: Any
-    ) -> None:
-        self._budget, self._admission, self._lease = budget, admission, lease
+    def __init__(self, budget: Budget, spending: Spending, request: Any, response: Any) -> None:
+        self._budget, self._spending, self._first = budget, spending, threading.Lock()
         response.request = self._request = request
         self.stream = response.stream
         # Holding the response itself would make a cycle, and delay the end of one that is dropped.
@@ -108,17 +171,16 @@ class _Body:
             await self.settle(self._copy)
 
     async def settle(self, response: Callable[[], Any]) -> None:
-        await self._lease.end(lambda: self._settle(response))
+        """Only the first call does anything."""
+        if self._first.acquire(blocking=False):
+            await self._budget.shielded("end a reservation", lambda: self._settle(response))
 
     async def _settle(self, response: Callable[[], Any]) -> None:
-        budget, reservation, costs = self._budget, self._lease.reservation, {}
-        with budget.logging_failure("get the real costs from the settle function"):
-            if budget.settle:
-                costs = budget.real_costs(reservation, response())
-        await outcome(budget.runtime, reservation.settle(costs))
+        corrected = self._budget.note_real_costs(self._spending, response)
+        await self._spending.admission.settle()
         # A refund may have lifted our balance above the provider's again.
-        if costs and time.monotonic() - self._arrived < _HEADERS_STAY_FRESH:
-            await budget.lower_remaining(self._admission, self._head)
+        if corrected and time.monotonic() - self._arrived < _HEADERS_STAY_FRESH:
+            await self._budget.lower_remaining(self._spending, self._head)
 
 
 class _Stream:
@@ -155,4 +217,4 @@ class _AsyncStream:
 @functools.cache
 def _stream_class(package: ModuleType, blocking: bool) -> type:
     bases = (_Stream, package.SyncByteStream) if blocking else (_AsyncStream, package.AsyncByteStream)
-    return type("LeasedStream", bases, {})
+    return type("LimitedStream", bases, {})

@@ -22,29 +22,23 @@ from ratelimit._base import BadValueError
 from ratelimit._core import RateLimitExceededError, Result, build_key, exceeded
 from ratelimit._engine import Engine, Subject
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
-from ratelimit._web import (
+from ratelimit._web.admission import Admission, check_blocking
+from ratelimit._web.headers import noted_on
+from ratelimit._web.request import Request, as_request
+from ratelimit._web.route_limits import BaseRouteLimits, RouteOptions, open_route_store
+from ratelimit._web.route_rules import (
     NEEDS_A_LIMIT,
     UNAPPLIED,
-    Admission,
-    BaseRouteLimits,
-    Key,
     Marks,
-    Request,
-    RouteOptions,
     RouteRule,
-    as_request,
-    check_blocking,
+    RuleOptions,
     handlers_of,
     inside,
-    is_async,
     mark,
     marks_of,
-    noted_on,
-    open_route_store,
-    outcome,
     placed,
-    read_methods,
 )
+from ratelimit._web.user_input import Key, is_async, outcome
 
 __all__ = ["DefaultLimitMiddleware", "RateLimited", "RouteLimits"]
 
@@ -128,25 +122,12 @@ class RouteLimits(BaseRouteLimits):
     async def atake(self, limit: Any, key: Key, n: int = 1, *, scope: str = "messages") -> Result:
         return await self._take(ASYNCIO, limit, key, n, scope)
 
-    def throttle(
-        self,
-        limit: Any,
-        *,
-        key: Callable[[Any], Any] = _by_user,
-        cost: int | Callable[[Any], Any] = 1,
-        tier: str | Callable[[Any], Any] | None = None,
-        methods: Iterable[str] | None = None,
-        scope: str | None = None,
-        skip: Callable[[Any], Any] | None = None,
-        algorithm: str | None = None,
-    ) -> type[Any]:
+    def throttle(self, limit: Any, **options: Unpack[RuleOptions]) -> type[Any]:
         """A throttle class for Django REST framework. By default it counts by user, or else by address."""
         from rest_framework.throttling import BaseThrottle
 
-        limits = self
-        rule = self._rule(
-            limit, key, algorithm, cost=cost, tier=tier, methods=read_methods(methods), scope=scope, skip=skip
-        )
+        options.setdefault("key", _by_user)
+        limits, rule = self, self._rule(limit, **options)
         _check_for_sync(self, rule)
 
         class Throttle(BaseThrottle):  # type: ignore[misc]
@@ -156,7 +137,7 @@ class RouteLimits(BaseRouteLimits):
                 place = [*view.throttle_classes, type(self)].index(type(self))
                 route, seen = _route(request, f"throttle {place}"), as_request(request)
                 admission = run_sync(limits._admit(BLOCKING, _app(), route, placed([rule]), request, seen))
-                run_sync(admission.settle(None))
+                run_sync(admission.settle())
                 self._wait = admission.result().retry_after
                 # The framework sends these with any response, and writes Retry-After itself.
                 view.headers.update(limits._headers(seen, admission, ["Retry-After"]))
@@ -229,11 +210,11 @@ class RouteLimits(BaseRouteLimits):
 def _check_for_sync(limits: RouteLimits, rule: RouteRule) -> None:
     rule.check(blocking=True)
     if isinstance(rule.limit, str):
-        check_blocking(limits._texts.engine)
+        check_blocking(limits._engine)
 
 
 def _patterns_in(urls: Any) -> Iterator[Any]:
-    """Of a pattern, a list of them, or what `include` gives."""
+    """Find the views' patterns in a pattern, a list of them, or what `include` gives."""
     if isinstance(urls, URLPattern):
         yield urls
         return

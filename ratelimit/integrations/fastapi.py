@@ -18,18 +18,12 @@ from starlette.websockets import WebSocket
 
 from ratelimit._core import Result
 from ratelimit._runtime import ASYNCIO
-from ratelimit._web import (
-    Admission,
-    AppRouteLimits,
-    ASGIRequest,
-    Key,
-    PlacedRules,
-    RouteOptions,
-    RouteRule,
-    asgi_headers,
-    check_marks,
-    marks_of,
-)
+from ratelimit._web.admission import Admission
+from ratelimit._web.headers import asgi_headers
+from ratelimit._web.request import ASGIRequest
+from ratelimit._web.route_limits import AppRouteLimits, RouteOptions
+from ratelimit._web.route_rules import PlacedRules, RouteRule, check_marks, marks_of
+from ratelimit._web.user_input import Key
 
 try:
     from fastapi import HTTPException, routing
@@ -271,7 +265,7 @@ class _Middleware:
         finally:
             visit.seen = None  # It leads back to the scope, and a cycle would wait for the garbage collector.
             if visit.admission and visit.admission.is_open:
-                await visit.admission.settle(None)
+                await visit.admission.settle()
 
 
 async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

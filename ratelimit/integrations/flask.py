@@ -7,7 +7,10 @@ from werkzeug.exceptions import HTTPException, TooManyRequests
 
 from ratelimit._core import Result
 from ratelimit._runtime import BLOCKING, run_sync
-from ratelimit._web import AppRouteLimits, Key, PlacedRules, WSGIRequest, check_marks
+from ratelimit._web.request import WSGIRequest
+from ratelimit._web.route_limits import AppRouteLimits
+from ratelimit._web.route_rules import PlacedRules, check_marks
+from ratelimit._web.user_input import Key
 
 __all__ = ["RateLimited", "RouteLimits"]
 
@@ -91,4 +94,4 @@ class _Hooks:
 
     def end(self, _: BaseException | None) -> None:
         if decided := flask.request.environ.pop(self._slot, None):
-            run_sync(decided[1].settle(None))
+            run_sync(decided[1].settle())

@@ -6,12 +6,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ratelimit._base import BadValueError, Duration
-from ratelimit._limiters import KeyedLimiter, KeyedResultLimiter
+from ratelimit._limiters.protocols import KeyedLimiter, KeyedResultLimiter
 from ratelimit._runtime import ASYNCIO, BLOCKING, Runtime, run_sync
-from ratelimit._web import Key
+from ratelimit._web.user_input import Key
 from ratelimit.integrations._httpx_budget import Budget, Costs, PerRequest
-from ratelimit.integrations._httpx_exchange import exchange, package_of
-from ratelimit.integrations._httpx_progress import Tracer
+from ratelimit.integrations._httpx_exchange import Tracer, exchange, package_of
 
 if TYPE_CHECKING:
     from ratelimit import aio
@@ -48,7 +47,7 @@ class _Transport(_EitherPackage):  # type: ignore[misc]
         with `Retry-After` blocks its key for that long, but for at most `max_block`. `remaining_header`
         names the header that tells what the provider has left; our balance is lowered to it.
 
-        With a client's limiter over several limits, costs and headers are mappings by a limit's name. The
+        With a limiter over several limits, costs and headers are mappings by a limit's name. The
         request holds a reservation, renewed for `ttl` at a time, until its response is closed. Then
         `settle` gets the response with the body that was read, and returns the real costs or None.
 
@@ -59,15 +58,15 @@ class _Transport(_EitherPackage):  # type: ignore[misc]
             self._runtime,
             limiter,
             name,
-            key=key,
-            cost=cost,
-            priority=priority,
-            tier=tier,
-            wait=wait,
-            settle=settle,
-            remaining_header=remaining_header,
-            max_block=max_block,
-            ttl=ttl,
+            key,
+            cost,
+            priority,
+            tier,
+            wait,
+            settle,
+            remaining_header,
+            max_block,
+            ttl,
         )
         if transport is not None and (
             isinstance(transport, type) or not hasattr(transport, self._sending_method)

@@ -7,8 +7,7 @@ import pytest
 
 import ratelimit
 from ratelimit import MemoryStore, RateLimitExceededError, WaitTimeoutError, aio, limited
-from tests.support.internals import waiting
-from tests.support.polling import eventually
+from tests.support.backends import asleep
 
 
 def fetch(user, pages=1):
@@ -43,7 +42,7 @@ def test_a_call_waits_for_room(limit, clock):
     call("ann")
     with ThreadPoolExecutor() as threads:
         held = threads.submit(call, "bob")
-        eventually(waiting)
+        asleep(1)
         clock.advance(60)
         assert held.result() == "1 for bob"
 
@@ -82,3 +81,29 @@ def test_without_waiting_a_denial_is_raised_with_its_result(limit, user):
 def test_a_mistake_is_refused_where_the_function_is_defined(limiter, options, function, complaint):
     with pytest.raises(ValueError, match=f"^ratelimit: .*{complaint}"):
         limited(limiter, **options)(function)
+
+
+def test_calls_whose_key_function_raises_share_a_budget(limit):
+    call = limit(key=lambda user: user.id, cost=2, wait=False)
+    assert call("ann") == "1 for ann"
+    with pytest.raises(RateLimitExceededError):
+        call("bob")
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("library", [ratelimit, aio])
+def test_a_slot_is_held_until_the_function_ends(library, wait, loop):
+    config, store = {"limiters": {"slots": {"algorithm": "concurrency", "limit": 1}}}, MemoryStore()
+    watcher = ratelimit.EmbeddedClient(config, store=store)
+
+    def used(divisor):
+        return watcher.inspect("slots").used / divisor
+
+    async def used_async(divisor):
+        return used(divisor)
+
+    slots = library.EmbeddedClient(config, store=store).limiter("slots")
+    call = limited(slots, wait=wait)(used_async if library is aio else used)
+    with pytest.raises(ZeroDivisionError):
+        loop.call(call, 0)
+    assert (used(1), loop.call(call, 1), used(1)) == (0, 1, 0)

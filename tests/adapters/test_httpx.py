@@ -20,6 +20,7 @@ import ratelimit
 from ratelimit import EmbeddedClient, ExceedsLimitError, ManualClock, MemoryStore, WaitTimeoutError, aio
 from ratelimit.integrations.httpx import AsyncRateLimitTransport, RateLimitTransport
 from ratelimit_client import AsyncClient, Client
+from tests.support.backends import asleep
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import InProcessServer, settings_of
@@ -208,19 +209,14 @@ def test_the_librarys_limiters_serve_too(caller, clock, group):
 
 
 def test_a_higher_priority_is_sent_first(caller, provider):
-    asked = []
-
-    def priority(request):
-        asked.append(request)
-        return int(request.url.path == "/urgent")
-
-    caller.connect("inflight", cost=2, priority=priority, wait=PATIENCE)
+    caller.connect(
+        "inflight", cost=2, priority=lambda request: int(request.url.path == "/urgent"), wait=PATIENCE
+    )
     first = caller.stream()
     with ThreadPoolExecutor() as threads:
-        for count, path in enumerate(["/batch", "/urgent"], 2):
+        for count, path in enumerate(["/batch", "/urgent"], 1):
             threads.submit(caller.get, path)
-            eventually(lambda count=count: len(asked) == count)
-        time.sleep(0.2)  # Nothing public shows that a waiter has joined the line.
+            asleep(count)
         caller.close(first)
     assert provider.seen == ["/", "/urgent", "/batch"]
 
@@ -588,10 +584,7 @@ def test_concurrent_requests_stay_within_the_slots(remote, provider):
         ({"transport": httpx.HTTPTransport}, "needs a transport"),
         ({"limiter": aio.KeyedTokenBucket(1, 1)}, "needs a sync limiter"),
         ({"limiter": ratelimit.TokenBucket(1, 1)}, "needs a keyed limiter"),
-        (
-            {"limiter": ratelimit.KeyedTokenBucket(1, 1), "settle": usage},
-            "settle needs a limiter from a client",
-        ),
+        ({"limiter": ratelimit.KeyedTokenBucket(1, 1), "tier": "pro"}, "tier needs a limiter from a client"),
     ],
 )
 def test_a_mistake_is_refused_where_it_is_made(options, problem):
@@ -603,3 +596,27 @@ def test_a_mistake_is_refused_where_it_is_made(options, problem):
 def test_importing_loads_no_http_package():
     code = "import sys, ratelimit.integrations.httpx; print({'httpx', 'httpx2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_limiter_of_the_library_is_settled_too(caller, clock):
+    library = aio if caller.is_async else ratelimit
+    limiter = library.KeyedSlidingWindow(100, 3600, store=MemoryStore(clock=clock), name="tpm")
+    caller.connect(limiter=limiter, cost=5, settle=usage)
+    caller.get()
+    assert caller.run(limiter.check, HOST).remaining == 60
+
+
+def test_requests_whose_key_function_raises_share_a_budget(caller):
+    caller.connect("rpm", key=lambda request: request.headers["account"], cost=6)
+    assert caller.get().status_code == 200
+    with pytest.raises(WaitTimeoutError):
+        caller.get()
+
+
+@pytest.mark.parametrize("cost", [1, {"rpm": 0}])
+def test_a_groups_tier_lowers_each_limit_without_an_error_on_the_server(remote, cost):
+    remote.connect("rpm", "tpm", cost=cost, tier="pro", remaining_header={"rpm": "requests", "tpm": "tokens"})
+    remote.get(requests=3, tokens=2000)
+    assert remote.other.keyed("rpm").check(HOST).remaining == 3
+    assert remote.other.keyed("tpm").check(HOST, tier="pro").remaining == 2000
+    assert not [sample for sample in remote.server.samples() if "call_errors" in str(sample)]

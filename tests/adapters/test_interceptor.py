@@ -14,7 +14,8 @@ from ratelimit import MemoryStore, aio
 from ratelimit.interceptor import AsyncRateLimitInterceptor, RateLimitInterceptor
 from ratelimit.middleware import by_header
 from ratelimit_client import AsyncClient, Client
-from tests.support.polling import PATIENCE
+from tests.support.backends import asleep, in_thread
+from tests.support.polling import PATIENCE, eventually
 from tests.support.server import InProcessServer
 
 KINDS = ["unary_unary", "unary_stream", "stream_unary", "stream_stream"]
@@ -173,14 +174,14 @@ def test_a_remote_limiter_serves_too(service):
 def test_a_stalled_decision_holds_up_no_other_call(service):
     stalled, released = threading.Event(), threading.Event()
 
-    class Slow(ratelimit.KeyedSlidingWindow):
+    class Slow:
         def take(self, key, n=1):
             if not stalled.is_set():
                 stalled.set()
                 released.wait()
-            return super().take(key, n)
+            return ratelimit.Result(True, 2)
 
-    service.start(Slow(2, 60))
+    service.start(Slow())
     service.cleanup.callback(released.set)
     first = service.channel.unary_unary("/test.Echo/unary_unary").future(b"first")
     assert stalled.wait(PATIENCE)
@@ -194,3 +195,36 @@ def test_a_limiter_of_the_other_kind_is_refused():
         RateLimitInterceptor(aio.KeyedFixedWindow(1, 1))
     with pytest.raises(ValueError, match="AsyncRateLimitInterceptor needs an async limiter"):
         AsyncRateLimitInterceptor(ratelimit.KeyedFixedWindow(1, 1))
+
+
+def test_a_call_waits_for_room(service):
+    service.start(service.limiter(1), wait=PATIENCE)
+    service.call()
+    held = in_thread(service.call)
+    asleep(1)
+    service.clock.advance(2.5)
+    assert held.result(PATIENCE) == b"hi"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_slot_is_held_while_the_handler_runs(service, kind):
+    config, store = {"limiters": {"slots": {"algorithm": "concurrency", "limit": 1}}}, MemoryStore()
+    watcher, used = ratelimit.EmbeddedClient(config, store=store), []
+    service.echo._count = lambda reply: used.append(watcher.inspect("slots", "k").used) or reply
+    limits = (aio if service.is_aio else ratelimit).EmbeddedClient(config, store=store)
+    service.start(limits.keyed("slots"), key=lambda call: "k")
+    assert (service.call(kind), used) == (b"hi", [1])
+    eventually(lambda: watcher.inspect("slots", "k").used == 0)
+
+
+def test_a_call_whose_key_function_raises_counts_by_address(service):
+    service.start(service.limiter(1), key=lambda call: 1 / 0)
+    assert (service.call(), retry_delays(service.call())) == (b"hi", [2500])
+
+
+@pytest.mark.parametrize("service", ["sync", "aio"], indirect=True)
+def test_a_key_function_may_abort_the_call(service):
+    service.start(
+        service.limiter(1), key=lambda call: call.raw.abort(grpc.StatusCode.UNAUTHENTICATED, "who?")
+    )
+    assert (service.call().code(), service.echo.served) == (grpc.StatusCode.UNAUTHENTICATED, 0)

@@ -13,9 +13,11 @@ import ratelimit
 from ratelimit import MemoryStore, aio
 from ratelimit.metrics import instrument
 from ratelimit.middleware import ASGIMiddleware, WSGIMiddleware, by_header
-from tests.support.internals import waiting
-from tests.support.polling import eventually
+from ratelimit_client import AsyncClient, Client
+from tests.support.backends import asleep, in_thread
+from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import START
+from tests.support.server import InProcessServer
 from tests.support.web import FromNow, call_asgi, quota
 
 HOUR = 3600
@@ -63,7 +65,8 @@ class Site:
         }
         environ |= {f"HTTP_{name.upper().replace('-', '_')}": text for name, text in dict(headers).items()}
         starts = []
-        body = b"".join(self.app(environ, lambda *start: starts.append(start)))
+        body = b"".join(chunks := self.app(environ, lambda *start: starts.append(start)))
+        getattr(chunks, "close", lambda: None)()
         ((status, lines, *_),) = starts
         return httpx.Response(int(status[:3]), headers=lines, content=body)
 
@@ -171,10 +174,11 @@ def test_any_key_has_a_budget_of_its_own(site):
     assert site.statuses(f"/{len(keys)}") == [429], "None shares the empty key"
 
 
-def test_a_key_that_is_not_text_is_an_error_and_not_a_fresh_budget(site):
-    site.protect(site.limiter(1), key=lambda request: request)
-    with pytest.raises(TypeError, match=r"must return text, not \w*Request"):
-        site.get()
+@pytest.mark.parametrize("key", [lambda request: request, lambda request: 1 / 0], ids=["no text", "raises"])
+def test_a_key_function_that_fails_gives_neither_an_error_nor_a_fresh_budget(site, key, caplog):
+    site.protect(site.limiter(1), key=key)
+    assert site.statuses("/", "/") == [200, 429]
+    assert len(caplog.records) == 1
 
 
 def test_any_header_value_has_a_budget_of_its_own(site):
@@ -214,7 +218,7 @@ def test_a_request_waits_for_room(site):
     site.get()
     with ThreadPoolExecutor() as threads:
         held = threads.submit(site.get)
-        eventually(waiting)
+        asleep(1)
         site.clock.advance(60)
         assert (held.result().status_code, quota(held.result())[1]) == (200, "0")
 
@@ -286,7 +290,8 @@ class TestWaitingInAsgi:
         self.incoming.put_nowait({"type": "http.request", "body": b"first", "more_body": True})
         app = ASGIMiddleware(echo, self.limiter, wait=90)
         task = asyncio.create_task(call_asgi(app, scope_of(), self.incoming))
-        await asyncio.to_thread(eventually, lambda: waiting() and self.incoming.empty())
+        await asyncio.to_thread(asleep, 1)
+        await asyncio.to_thread(eventually, self.incoming.empty)
         return [task]
 
     async def test_the_app_gets_the_whole_body(self, held, clock):
@@ -298,7 +303,7 @@ class TestWaitingInAsgi:
     async def test_a_client_that_leaves_is_not_charged_or_served(self, held, clock):
         self.incoming.put_nowait({"type": "http.disconnect"})
         assert await held[0] == []
-        await asyncio.to_thread(eventually, lambda: not waiting())
+        await asyncio.to_thread(asleep, 0)
         clock.advance(60)
         assert await self.limiter.allow("unix")
 
@@ -344,3 +349,67 @@ def test_of_stacked_limits_with_equal_room_the_last_to_reset_shows_and_the_apps_
     site.app = type(site.app)(site.app, site.limiter(2, 60, "KeyedFixedWindow"))
     assert quota(site.get()) == ("2", "1", str(int(START) // 60 * 60 + 60), None)
     assert quota(site.get("/own")) == ("77", None, None, None)
+
+
+@pytest.mark.parametrize("counted", [False, True], ids=["plain", "instrumented"])
+def test_a_waiter_stays_behind_another_workers_waiter_of_priority_100(site, counted):
+    with InProcessServer(MemoryStore(clock=site.clock)) as server, Client(server.address) as other:
+        server.define("api", ("token_bucket", 2, 60))
+        # Another spelling of the address gives this client a line of its own, as in another process.
+        client = (AsyncClient if site.is_asgi else Client)(f"ipv4:{server.address}", timeout=PATIENCE)
+        limiter = (
+            instrument(client.keyed("api"), "api", CollectorRegistry()) if counted else client.keyed("api")
+        )
+        site.protect(limiter, wait=0.05)
+        assert other.keyed("api").take("unix")
+        urgent = in_thread(other.keyed("api").wait, "unix", 2, priority=100)
+        eventually(lambda: any("denied" in str(name) and n for name, n in server.samples().items()))
+        assert site.get().status_code == 429
+        site.clock.advance(30)
+        assert urgent.result(PATIENCE)
+        site.loop.call(client.close)
+
+
+def test_a_slot_is_held_until_the_response_ends_or_the_app_fails(site):
+    config, store = {"limiters": {"slots": {"algorithm": "concurrency", "limit": 1}}}, MemoryStore()
+    watcher, used = ratelimit.EmbeddedClient(config, store=store), []
+
+    def body(path):
+        used.append(watcher.inspect("slots", "unix").used)
+        return {"/": b"ok"}[path]
+
+    def wsgi(environ, start_response):
+        start_response("200 OK", [])
+        return map(body, "/") if environ["PATH_INFO"] == "/" else body("/fails")
+
+    async def asgi(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": body(scope["path"])})
+
+    site.protect(site.library.EmbeddedClient(config, store=store).keyed("slots"))
+    site.app.app = asgi if site.is_asgi else wsgi
+    assert site.statuses("/") == [200]
+    with pytest.raises(KeyError):
+        site.get("/fails")
+    assert (site.statuses("/"), used) == ([200], [1, 1, 1])
+
+
+def test_the_ietf_header_lists_each_limit_of_a_group(site):
+    window = site.library.KeyedSlidingWindow
+    site.protect(site.library.KeyedMulti(window(5, 60, name="a"), window(9, HOUR, name="b")), headers="ietf")
+    assert site.get().headers["RateLimit-Policy"] == '"a";q=5;w=60, "b";q=9;w=3600'
+
+
+def test_a_limiter_of_the_users_own_can_be_waited_for(site):
+    answers = [ratelimit.Result(False, 1, retry_after=0.001), ratelimit.Result(True, 1)]
+
+    class Own:
+        def take(self, key, n=1):
+            return answers.pop(0)
+
+    class AsyncOwn:
+        async def take(self, key, n=1):
+            return answers.pop(0)
+
+    site.protect(AsyncOwn() if site.is_asgi else Own(), wait=PATIENCE)
+    assert (site.get().status_code, answers) == (200, [])

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -18,6 +19,7 @@ from ratelimit.metrics import instrument
 from ratelimit.middleware import by_header
 from ratelimit.redis import RedisStore
 from ratelimit_client import AsyncClient, Client
+from tests.support.backends import asleep, in_thread
 from tests.support.loop import LoopThread
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
@@ -203,7 +205,7 @@ def test_what_only_async_code_can_use_is_refused_on_a_sync_view(site, redis_serv
     for build in (
         lambda: limit("1/day", key=key),
         lambda: limit(aio.KeyedSlidingWindow(1, 60, store=store, name="api")),
-        lambda: limit(instrument(aio.KeyedSlidingWindow(1, 60), "api", CollectorRegistry())),
+        lambda: limit(SimpleNamespace(take=key)),
         lambda: site.start(store=store).limit("1/day"),
     ):
         with pytest.raises(ValueError, match="async"):
@@ -384,3 +386,44 @@ def test_importing_the_package_loads_no_framework():
     code = "import sys, ratelimit.middleware, ratelimit.integrations; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"fastapi", "starlette", "flask", "werkzeug", "django", "rest_framework"} & set(loaded.split())
+
+
+def test_a_request_waits_for_room(site, clock):
+    site.route("/", site.start(store=ratelimit.MemoryStore(clock=clock)).limit("1/minute", wait=90))
+    site.send()
+    held = in_thread(site.send)
+    asleep(1)
+    clock.advance(60)
+    assert held.result(PATIENCE).status_code == 200
+
+
+def test_a_request_that_cannot_fit_within_its_wait_is_denied(site):
+    site.route("/", site.start().limit("1/day", wait=90))
+    assert site.admitted(tries=2) == 1
+
+
+def test_a_servers_limit_on_concurrency_causes_no_error_there(site):
+    def errors():
+        return sum(n for name, n in server.samples().items() if "call_errors" in str(name))
+
+    with (
+        InProcessServer(ratelimit.MemoryStore()) as server,
+        Client(server.address, timeout=PATIENCE) as client,
+    ):
+        server.serve(settings_of({"slots": {"algorithm": "concurrency", "limit": 1}}).limiters)
+        site.route("/", site.start().limit(client.keyed("slots")))
+        assert (site.admitted(tries=10), errors()) == (10, 0)
+        with pytest.raises(ratelimit.InvalidRequestError):
+            client.keyed("slots").take("ann")
+        assert errors() == 1
+
+
+def test_a_route_follows_a_reload_that_makes_its_limit_one_on_concurrency(site):
+    with (
+        InProcessServer(ratelimit.MemoryStore()) as server,
+        Client(server.address, timeout=PATIENCE) as client,
+    ):
+        site.route("/", site.start().limit(client.keyed("api")))
+        for limit in ("9/day", {"algorithm": "concurrency", "limit": 1}):
+            server.serve(settings_of({"api": limit}).limiters)
+            assert site.admitted(tries=3) == 3

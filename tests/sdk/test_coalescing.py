@@ -12,7 +12,6 @@ import pytest
 from ratelimit import MemoryStore, Result
 from ratelimit_client import AsyncClient, Client, InvalidRequestError, UnknownLimiterError, UnreachableError
 from tests.support.backends import in_thread
-from tests.support.internals import BadValueError
 from tests.support.loop import LoopThread
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
@@ -160,14 +159,15 @@ async def test_one_tasks_mistake_touches_no_other_however_large_it_is(tasks, err
     calls = mixed_calls(tasks)
     oversized = tasks.keyed("api").take("ann", request_id="x" * 5_000_000)
     answers = await asyncio.gather(oversized, *(call() for call in calls), return_exceptions=True)
-    assert list(map(type, answers)) == [BadValueError, *calls.values()]
+    assert isinstance(answers[0], ValueError)
+    assert list(map(type, answers[1:])) == list(calls.values())
     assert errors == []
 
 
 def test_one_threads_mistake_touches_no_other_however_large_it_is(server, threads, errors):
     calls = mixed_calls(threads)
     _, behind = queue_up(server, threads, [(call,) for call in calls])
-    assert type(in_thread(threads.keyed("api").take, "x" * 5_000_000).exception(PATIENCE)) is BadValueError
+    assert isinstance(in_thread(threads.keyed("api").take, "x" * 5_000_000).exception(PATIENCE), ValueError)
     server.release()
     assert list(map(type, results_of(behind))) == list(calls.values())
     assert errors == []

@@ -169,8 +169,8 @@ def test_the_cases(language, listener, driver_of, server, troubled, relay_to, cl
                 name: rounded(value) for name, value in answer.items() if name in {*step["expect"], "error"}
             }
             assert seen == step["expect"], f"{case['name']}, step {number}"
-        for limiter in server._limiters.values():
-            server.loop.call(backend_of(server.store).reset, ASYNCIO, limiter.limit, None)
+        for limit in server._limiters.values():
+            server.loop.call(backend_of(server.store).reset, ASYNCIO, limit, None)
 
 
 def outcomes(driver, step, count):

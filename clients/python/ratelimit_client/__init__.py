@@ -11,24 +11,8 @@ from ratelimit_client._client import AsyncClient, Client
 from ratelimit_client._transport import TLS, UnreachableError
 
 __all__ = [
-    "TLS",
-    "AccessDeniedError",
-    "AsyncClient",
-    "AsyncRemoteKeyedLimiter",
-    "AsyncRemoteLimiter",
-    "AsyncReservation",
-    "Check",
-    "Client",
-    "Explanation",
-    "Inspection",
-    "InvalidRequestError",
-    "LimiterInfo",
-    "Override",
-    "RemoteKeyedLimiter",
-    "RemoteLimiter",
-    "Reservation",
-    "Take",
-    "TopKey",
-    "UnknownLimiterError",
+    "TLS", "AccessDeniedError", "AsyncClient", "AsyncRemoteKeyedLimiter", "AsyncRemoteLimiter",
+    "AsyncReservation", "Check", "Client", "Explanation", "Inspection", "InvalidRequestError", "LimiterInfo",
+    "Override", "RemoteKeyedLimiter", "RemoteLimiter", "Reservation", "Take", "TopKey", "UnknownLimiterError",
     "UnreachableError",
-]
+]  # fmt: skip

@@ -35,7 +35,7 @@ class Policies:
         """`chosen` is the client's own policy, or empty."""
         self._chosen, self._report = chosen, report
         self._heard: dict[tuple[str, str], tuple[object, Limit]] = {}
-        """By limiter and tier, with what the limit was read from."""
+        """It maps a limiter and a tier to the limit, and to what that was read from."""
         self._lock = PerProcess(threading.RLock)
         self._counts = MemoryBackend(_MOST_KEYS)
 

@@ -1,9 +1,7 @@
 """Calls to a server: channels, TLS, statuses as errors, and calls that travel together."""
 
-from ratelimit_client._transport.batch import Answer, Item, send
-from ratelimit_client._transport.coalescing import Coalescer
-from ratelimit_client._transport.connection import Connection, Rpc
-from ratelimit_client._transport.errors import UnreachableError
+from ratelimit_client._transport.coalescing import Answer, Coalescer, Item, send
+from ratelimit_client._transport.connection import Connection, Rpc, UnreachableError
 from ratelimit_client._transport.tls import TLS, checked_tls
 
 __all__ = [

@@ -15,14 +15,42 @@ from typing import Any, Final, NamedTuple, TypeVar
 import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
+from grpc import StatusCode
 
-from ratelimit import RateLimitError
+from ratelimit import RateLimitError, ResetAllUnsupportedError, StoreError
+from ratelimit._base import AccessDeniedError, InvalidRequestError, OverloadedError, UnknownLimiterError
 from ratelimit._runtime import ASYNCIO, PerLoop, PerProcess, Runtime
 from ratelimit._web import host_of
-from ratelimit._wire import CAUSE_TRAILER
-from ratelimit_client._transport.errors import UnreachableError, error_for
+from ratelimit._wire import CAUSE_TRAILER, SCAN_UNSUPPORTED
 from ratelimit_client._transport.tls import TLS, credentials_of
 from ratelimit_client._transport.window import Window
+
+
+class UnreachableError(StoreError):
+    """The server could not be reached, or did not answer in time."""
+
+
+# A mistake is raised. Any other status is a failure, which a policy answers.
+_MISTAKES: Final[dict[StatusCode, type[RateLimitError]]] = {
+    StatusCode.NOT_FOUND: UnknownLimiterError,
+    StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    StatusCode.FAILED_PRECONDITION: InvalidRequestError,
+    StatusCode.UNAUTHENTICATED: AccessDeniedError,
+    StatusCode.PERMISSION_DENIED: AccessDeniedError,
+}
+
+
+def error_for(target: str, code: StatusCode, details: str, cause: str | bytes | None) -> RateLimitError:
+    if mistake := _MISTAKES.get(code):
+        return mistake(details)
+    if code is StatusCode.UNIMPLEMENTED:
+        return RateLimitError(f"{target} is not a rate-limit server, or too old for this call: {details}")
+    if code is StatusCode.RESOURCE_EXHAUSTED:
+        return OverloadedError(f"the rate-limit server at {target} is overloaded: {details}")
+    if cause is not None:
+        return (ResetAllUnsupportedError if cause == SCAN_UNSUPPORTED else StoreError)(details)
+    return UnreachableError(f"cannot reach the rate-limit server at {target}: {code.name}: {details}")
+
 
 T = TypeVar("T")
 

@@ -1,13 +1,42 @@
-"""The limiters for asyncio: each is a constructor and a set of methods."""
+"""The same names as `ratelimit`, for asyncio: limiters' methods are coroutines."""
 
-from ratelimit._base import Duration
-from ratelimit._core import LOOK, TAKE, MultiResult
+from ratelimit._base import (
+    ConfigError,
+    Duration,
+    ExceedsLimitError,
+    InvalidNError,
+    InvalidRequestError,
+    ManualClock,
+    RateLimitError,
+    ResetAllUnsupportedError,
+    StoreError,
+    UnknownLimiterError,
+    WaitCancelledError,
+    WaitTimeoutError,
+)
+from ratelimit._core import LOOK, TAKE, MultiResult, RateLimitExceededError, Result, build_key
+from ratelimit._engine import Check, Explanation, Inspection, LimiterInfo, Override, Take, TopKey
+from ratelimit._limiters import AsyncRateLimitClient as RateLimitClient
+from ratelimit._limiters import AsyncReservation as Reservation
 from ratelimit._limiters import constructors as build
-from ratelimit._limiters.client import AsyncRateLimitClient
+from ratelimit._limiters.aio_protocols import KeyedLimiter, KeyedResultLimiter, Limiter, ResultLimiter
 from ratelimit._limiters.constructors import Charges, group_call
 from ratelimit._limiters.embedded import Embedded
 from ratelimit._limiters.methods import AsyncKeyed, AsyncSingle
 from ratelimit._runtime import ASYNCIO
+from ratelimit._stores import MemoryStore
+from ratelimit._web.decorator import limited
+
+__all__ = [
+    "Check", "ConfigError", "EmbeddedClient", "ExceedsLimitError", "Explanation", "FixedWindow", "Inspection",
+    "InvalidNError", "InvalidRequestError", "KeyedFixedWindow", "KeyedLeakyBucket", "KeyedLimiter",
+    "KeyedMulti", "KeyedResultLimiter", "KeyedSlidingWindow", "KeyedSlidingWindowCounter", "KeyedTokenBucket",
+    "LeakyBucket", "Limiter", "LimiterInfo", "ManualClock", "MemoryStore", "Multi", "MultiResult", "Override",
+    "RateLimitClient", "RateLimitError", "RateLimitExceededError", "Reservation", "ResetAllUnsupportedError",
+    "Result", "ResultLimiter", "SlidingWindow", "SlidingWindowCounter", "StoreError", "Take", "TokenBucket",
+    "TopKey", "UnknownLimiterError", "WaitCancelledError", "WaitTimeoutError", "build_key", "check_all",
+    "limited", "take_all", "wait_all",
+]  # fmt: skip
 
 
 class TokenBucket(build.TokenBucketInit, AsyncSingle):
@@ -58,7 +87,7 @@ class KeyedMulti(build.MultiInit, AsyncKeyed):
     """`ratelimit.KeyedMulti` with coroutines."""
 
 
-class EmbeddedClient(Embedded, AsyncRateLimitClient):
+class EmbeddedClient(Embedded, RateLimitClient):
     """`ratelimit.EmbeddedClient` with coroutines."""
 
 

@@ -8,8 +8,7 @@ from typing import Any, Final, TypeAlias
 
 from ratelimit._base import BadValueError
 from ratelimit._core import build_key
-from ratelimit._web.paths import resolved
-from ratelimit._web.request import as_request
+from ratelimit._web.request import as_request, resolved
 from ratelimit._web.user_input import Key, check_function, fit_key
 
 _Address: TypeAlias = IPv4Address | IPv6Address
