@@ -8,6 +8,7 @@ from typing import Final, Literal, TypeAlias, get_args
 from urllib.parse import quote
 
 from ratelimit._base import BadValueError
+from ratelimit._core.algorithms.bucket import BUCKET
 from ratelimit._core.algorithms.concurrency import CONCURRENCY
 from ratelimit._core.algorithms.step import Rule
 from ratelimit._core.rules import scaled
@@ -15,7 +16,7 @@ from ratelimit._core.rules import scaled
 Policy: TypeAlias = Literal["open", "closed", "local"]
 
 BLOCK_TAG: Final = "bl"
-RESET_TAGS: Final = (BLOCK_TAG, "tb", "fw", "fw-day", "fw-week", "fw-month", "sl", "sc")
+RESET_TAGS: Final = (BLOCK_TAG, "tb", "fw", "fw-day", "fw-week", "fw-month", "fw-year", "sl", "sc")
 """All that a limiter can have stored for a key, but the units that reservations hold."""
 
 _unnamed = itertools.count()
@@ -56,11 +57,13 @@ class Limit:
     picks_algorithm: bool = False
     """Whether its limiter names no algorithm, so that each tier and override has the one that suits it."""
     former: "Limit | None" = None
-    """A key that has no counter here takes over what it has used of this limit."""
+    """A key that has no counter here takes over what it has used of this limit, which stays as it is."""
 
     key_prefix: str = field(init=False)
     block_prefix: str = field(init=False)
     """Names a key's block, whatever the algorithm. It is empty if nobody can block a key of this limit."""
+    taken_prefix: str = field(init=False)
+    """Names the mark of a take-over, which keeps the same usage from being taken over again, or back."""
     is_concurrency: bool = field(init=False)
     """Whether its units are held by reservations, and not spent."""
     fallback: "Limit | None" = field(init=False)
@@ -72,11 +75,13 @@ class Limit:
         if not (isinstance(self.local_share, int | float) and 0 < self.local_share <= 1):
             raise BadValueError(f"local_share must be above 0 and at most 1, not {self.local_share!r}")
         stem = self.stem or stem_of(self.name) or f"#{next(_unnamed)}"
+        window = self.former if self.former and self.rule.algorithm is BUCKET else self
         derived = {
             "stem": stem,
             "label": self.label or self.name,
             "key_prefix": f"{stem}:{self.rule.algorithm.tag}{self.variant}:",
             "block_prefix": "" if stem.startswith("@") else f"{stem}:{BLOCK_TAG}:",
+            "taken_prefix": f"{stem}:to-{window.rule.algorithm.tag}{window.variant}:",
             "is_concurrency": self.rule.algorithm is CONCURRENCY,
             "fallback": None,
         }

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, tzinfo
 from typing import Final
 
+from ratelimit._base import SECOND
 from ratelimit._core import (
     BUCKET,
     SHORTEST_TIME,
@@ -24,6 +25,7 @@ from ratelimit._core import (
 from ratelimit._stores import StoredOverride
 
 _UNLIMITED: Final = "unlimited"
+_DAY: Final = 86_400 * SECOND
 
 
 def new_override(limit: Limit, key: str, text: str, burst: int | None) -> StoredOverride:
@@ -60,15 +62,30 @@ def in_place_of(limit: Limit, text: str, burst: int | None) -> Limit:
     if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
         return replace(limit, rule=with_no_limit(limit.rule), text=text, fail="open")
     rule, shown = rule_from_text(None if limit.picks_algorithm else limit.rule.name, limit.zone, text, burst)
-    variant = ""
-    if rule.algorithm is limit.rule.algorithm is not BUCKET and rule.period < limit.rule.period:
-        if not limit.picks_algorithm:
-            raise ValueError(
-                "a shorter window than the limiter's own would forget what a key has used; "
-                "use the same period, or a limiter of its own"
-            )
-        variant = f"-{parse_limit(text).period.unit}"
-    return with_former(replace(limit, rule=rule, text=shown, variant=variant))
+    own = limit.rule
+    if (
+        rule.algorithm is own.algorithm is not BUCKET
+        and rule.period < own.period
+        and not limit.picks_algorithm
+    ):
+        raise ValueError(
+            "a shorter window than the limiter's own would forget what a key has used; "
+            "use the same period, or a limiter of its own"
+        )
+    other = with_former(replace(limit, rule=rule, text=shown))
+    if (
+        limit.is_concurrency
+        or (period := parse_limit(text).period).multiple != 1
+        or period.unit not in USUAL_DAYS
+    ):
+        return other
+    if rule.name == "fixed_window" and (own.name, own.period) != (rule.name, rule.period):
+        # In a shared counter, the start of the shorter window would wipe the longer one.
+        former = other.former or Limit(limit.name, rule, stem=limit.stem)
+        return replace(other, variant=f"-{period.unit}", former=former)
+    if rule.algorithm is BUCKET and limit.former and USUAL_DAYS[period.unit] * _DAY == own.period:
+        return replace(other, former=replace(limit, former=None))  # A burst forgives nothing of the quota.
+    return other
 
 
 def with_former(limit: Limit) -> Limit:

@@ -32,7 +32,9 @@ _HEADER: Final = Struct("<qHHHB")  # a test's time or 0, how many rules, groups 
 _RULE: Final = Struct(
     "<2s5q?"
 )  # algorithm, capacity, count, period, ceiling, grain, whether boundaries follow
-_ANNEX: Final = Struct("<HH")  # which key is its counter, and the rule of a former counter or 0 for a block
+_ANNEX: Final = Struct("<HH")  # which key is its counter, and its kind or the rule of a former counter
+_BLOCK_ANNEX: Final = 0
+_MARK_ANNEX: Final = 0xFFFF
 _BOUNDARIES: Final = Struct("<4q")
 _RECORD_REQUEST: Final = Struct("<BB16s16sqq")  # 255, op, proof, secret, ttl, memory
 _TICKET: Final = Struct("<B8sqq?")  # 254, id, priority, waited, whether it leaves
@@ -53,14 +55,15 @@ def _packed(rule: Rule, test_time: int) -> bytes:
     )
 
 
-def annexes_of(charge: Charge, keyspace: Keyspace) -> list[tuple[bytes, Rule | None]]:
-    """The keys that go with a charge's counter: its block, and its former counter with that one's rule."""
-    annexes: list[tuple[bytes, Rule | None]] = []
+def annexes_of(charge: Charge, keyspace: Keyspace) -> list[tuple[bytes, Rule | int]]:
+    """The keys that go with a charge's counter, each with its kind, or a former counter with its rule."""
+    annexes: list[tuple[bytes, Rule | int]] = []
     limit = charge.limit
     if limit.block_prefix:
-        annexes.append((keyspace.name(limit.block_prefix, charge.key), None))
+        annexes.append((keyspace.name(limit.block_prefix, charge.key), _BLOCK_ANNEX))
     if former := limit.former:
         annexes.append((keyspace.name(former.key_prefix, charge.key), former.rule))
+        annexes.append((keyspace.name(limit.taken_prefix, charge.key), _MARK_ANNEX))
     return annexes
 
 
@@ -98,8 +101,8 @@ def call(
                 charge.block_for if charge.mode is BLOCK else charge.at,
             )
             keys.append(keyspace.name(limit.key_prefix, key))
-            for name, rule in annexes_of(charge, keyspace) if annexed else ():
-                annexes += _ANNEX.pack(len(keys), number_of(rule) if rule else 0)
+            for name, kind in annexes_of(charge, keyspace) if annexed else ():
+                annexes += _ANNEX.pack(len(keys), kind if isinstance(kind, int) else number_of(kind))
                 annex_keys.append(name)
         if ticket:
             keys += [keyspace.line(charge.limit, charge.key) for charge in group.charges]

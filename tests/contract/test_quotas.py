@@ -97,3 +97,45 @@ def test_a_block_outlives_a_change_of_algorithm(site):
     site.serve({"api": "10/minute"}).keyed("api").block(site.key, 60)
     changed = site.serve({"api": {"algorithm": "sliding_window", "limit": "10/minute"}}).keyed("api")
     assert (changed.take(site.key).reason, changed.take(site.key).retry_after) == ("blocked", 60)
+
+
+@pytest.mark.parametrize(
+    "limiter",
+    [{"limit": "100/day"}, {"limit": "100/day", "algorithm": "fixed_window"}, {"limit": "10/s"}],
+    ids=str,
+)
+@pytest.mark.parametrize("other", [None, "daily"])
+def test_a_take_on_another_tier_wipes_no_month(january, limiter, other):
+    client, clock = january({"plan": limiter | {"tiers": {"pro": "5000/month", "daily": "200/day"}}})
+    plan = client.keyed("plan")
+    assert plan.take("ann", 5000, tier="pro")
+    clock.advance(DAY)
+    assert plan.take("ann", tier=other)
+    assert not plan.take("ann", tier="pro")
+
+
+def test_a_check_on_another_tier_gives_nothing_back(january):
+    plan = january({"plan": {"limit": "5/hour", "tiers": {"pro": "1000/day"}}})[0].keyed("plan")
+    assert plan.take("ann", 5)
+    assert plan.check("ann", tier="pro").remaining == 995
+    assert not plan.check("ann")
+
+
+def test_an_override_with_a_burst_takes_over_the_quota_once(january):
+    client, clock = january({"plan": "1000/month"})
+    assert client.keyed("plan").take("ann", 1000)
+    client.set_override("plan", "ann", "2000/month", burst=2000)
+    assert client.keyed("plan").check("ann").remaining == 1000
+    clock.advance(20 * DAY)
+    client.keyed("plan").take("bob")
+    assert client.keyed("plan").check("ann").remaining == 2000
+
+
+def test_usage_that_a_bucket_took_over_does_not_come_back_next_month(january):
+    bursty = {"limit": "1000/month", "burst": 1000}
+    client, clock = january({"plan": {"limit": "1000/month", "tiers": {"bursty": bursty}}})
+    clock.advance(30 * DAY)
+    assert client.keyed("plan").take("ann", 1000)
+    assert not client.keyed("plan").check("ann", tier="bursty")
+    clock.advance(DAY)
+    assert client.keyed("plan").take("ann", 1000)

@@ -21,12 +21,18 @@ for index = 1, rule_count do
   end
 end
 
--- The last of the KEYS are annexes. Each belongs to a counter: it is its block, or else its former counter.
-local blocks, formers = {}, {}
+-- The last of the KEYS are annexes. Each belongs to a counter: its block, its mark of a take-over, or its former counter.
+local blocks, marks, formers = {}, {}, {}
 for index = #KEYS - annex_count + 1, #KEYS do
   local counter, rule
   counter, rule, offset = unpack_state('<HH', input, offset)
-  if rule == 0 then blocks[KEYS[counter]] = KEYS[index] else formers[KEYS[counter]] = { rules[rule], KEYS[index] } end
+  if rule == 0 then
+    blocks[KEYS[counter]] = KEYS[index]
+  elseif rule == 65535 then
+    marks[KEYS[counter]] = KEYS[index]
+  else
+    formers[KEYS[counter]] = { rules[rule], KEYS[index] }
+  end
 end
 
 local states = {}
@@ -77,11 +83,13 @@ end
 
 local function take_over(rule, key, former_rule, former_key)
   local former = read_state(former_rule, former_key, key)
-  if not former then return nil end
+  local ends = former and unpack_state('>i8', former, former_rule.in_place and LOG_EXPIRY or 1) or 0
+  local mark = states[marks[key]]
+  if ends <= now or mark and unpack_state('>i8', mark) > now then return nil end
   local used = former_rule.capacity - select(2, former_rule.step(former_rule, former, now, 0, LOOK, LATEST, former_key))
   local state, expires = select(5, rule.step(rule, nil, now, used, FORCE, 0, key))
   keep(key, state, expires, rule.in_place)
-  keep(former_key, '', 0)
+  if expires > now then keep(marks[key], pack('>i8', max(ends, expires)), max(ends, expires)) end
   return states[key]
 end
 

@@ -61,7 +61,13 @@ class Counters:
         return named(verdict)
 
     def _take_over(self, limit: Limit, former: Limit, key: str) -> None:
-        if state := self._transaction.get("counter", name := former.key_prefix + key):
-            self._transaction.delete("counter", name)
-            usage = named(former.rule.algorithm.step(former.rule, state, self._now, 0, LOOK, LATEST)[0])
-            self._count(limit, key, usage.limit - usage.left, FORCE, 0)
+        transaction, mark = self._transaction, limit.taken_prefix + key
+        state = transaction.get("counter", former.key_prefix + key)
+        if not state or state < self._expired or (transaction.get("counter", mark) or b"") >= self._expired:
+            return
+        ends = bytes(state[:8])
+        usage = named(former.rule.algorithm.step(former.rule, state, self._now, 0, LOOK, LATEST)[0])
+        new = limit.rule.algorithm.step(limit.rule, None, self._now, usage.limit - usage.left, FORCE, 0)[1]
+        if new and new >= self._expired:
+            transaction.put("counter", mark, max(ends, bytes(new[:8])))
+            transaction.put("counter", limit.key_prefix + key, new, limit.rule)
