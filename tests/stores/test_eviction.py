@@ -69,3 +69,31 @@ def test_short_blocks_displace_no_long_one(flooded, clock):
     for index in range(100):
         client.keyed(flooded).block(str(index), 60)
     assert client.keyed("login").take("eve").reason == "blocked"
+
+
+@pytest.mark.parametrize("flooded", ["1/minute", "1/year", "100/hour"])
+def test_a_flood_leaves_the_spent_keys_that_fill_most_of_the_table(flooded, clock):
+    limiters = {"api": flooded, "plan": "1000/month"}
+    client = EmbeddedClient({"limiters": limiters, "max_keys": 1000}, clock=clock)
+    flood(client.keyed("plan"), 950, 1000)
+    flood(client.keyed("api"), 3000)
+    assert not any(client.keyed("plan").check(f"bot:{index}") for index in range(950))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["long first", "short first"])
+def test_short_blocks_and_long_ones_compete_and_all_the_long_ones_stay(order, clock):
+    client = EmbeddedClient({"limiters": {"api": "9/hour", "login": "5/15m"}, "max_keys": 1000}, clock=clock)
+    long = 900 if order == 1 else 300
+    for name, count, seconds in [("login", long, 86_400), ("api", 3000, 60)][::order]:
+        for index in range(count):
+            client.keyed(name).block(str(index), seconds)
+    assert not any(client.keyed("login").check(str(index)) for index in range(long))
+
+
+def test_a_table_full_of_spent_keys_lets_a_new_limiter_count(clock):
+    limiters = {"login": "5/15m", "plan": "1000/month"}
+    client = EmbeddedClient({"limiters": limiters, "max_keys": 1000}, clock=clock)
+    flood(client.keyed("plan"), 1000, 1000)
+    for _ in range(5):
+        flood(client.keyed("login"), 20)
+    assert not any(client.keyed("login").check(f"bot:{index}") for index in range(20))

@@ -1,29 +1,30 @@
 """Chooses the keys that a full table gives up, so that a flood of new keys displaces only its own kind."""
 
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Final, cast
 
-from ratelimit._core import State, weight_of
+from ratelimit._core import LATEST, LOOK, Rule, State, weight_of
 
 _PREFIX: Final = re.compile(r"(?:(?:@(?:route|shadow):)?[^:]*:([^:]*):)?")
 """A limit's key prefix, and its tag. A record's name has none."""
 prefix_of: Final = cast("Callable[[str], re.Match[str]]", _PREFIX.match)
 _SHARE: Final = 16
 """One choice takes this fraction of a limit's keys, because it must look at them all."""
+_FOOTHOLD: Final = 32
+"""A limit can always grow to this fraction of a table, or else it could not count in a full one."""
 
 
 def victims(
-    states: Iterable[tuple[str, State]],
-    new_name: str,
-    new_state: State,
-    is_spent: Callable[[str, State], bool],
+    states: Iterable[tuple[str, State]], new_name: str, new_state: State, rules: Mapping[str, Rule], now: int
 ) -> list[str]:
     """At least one of `states`, which are a fair sample of a table, the least recently used first.
 
     They are the lightest keys of the limit that has lately been the busiest. If those are spent and the new
-    key is not, then the lightest of the largest limit, or of the new key's own, go instead.
+    key is not, then the lightest of the largest limit go instead. Otherwise the new key's own limit gives
+    way, unless it has no foothold yet, or the keys of those two are no dearer and recover sooner.
     """
     by_prefix: defaultdict[str, list[tuple[str, State]]] = defaultdict(list)
     prefixes = []
@@ -38,8 +39,23 @@ def victims(
         weigh, items = weight_of(prefix_of(prefix)[1] or ""), by_prefix[prefix]
         return sorted(items, key=lambda item: weigh(item[1]))[: max(len(items) // _SHARE, 1)]
 
-    candidates = [prefix for prefix in dict.fromkeys((busiest, largest, own)) if prefix in by_prefix]
-    for prefix in () if is_spent(own, new_state) else candidates:
-        if unspent := [name for name, state in lightest(prefix) if not is_spent(prefix, state)]:
+    def is_spent(prefix: str, state: State) -> bool:
+        rule = rules.get(prefix)
+        return rule is None or rule.algorithm.step(rule, state, now, 0, LOOK, LATEST)[0][2] <= 0
+
+    def capacity(prefix: str) -> float:
+        return rules[prefix].capacity if prefix in rules else math.inf
+
+    lacking = max(len(prefixes) // _FOOTHOLD, 1) - len(by_prefix[own])
+    others = (busiest,) if lacking <= 0 and is_spent(own, new_state) else (busiest, largest)
+    for prefix in dict.fromkeys((*others, own)):
+        gives = prefix != own or lacking <= 0
+        if gives and (unspent := [name for name, state in lightest(prefix) if not is_spent(prefix, state)]):
             return unspent
-    return [name for name, _ in lightest(candidates[0])]
+    if lacking > 0:
+        return [name for name, _ in lightest(largest if busiest == own else busiest)[:lacking]]
+    ours = lightest(own)
+    for prefix in {busiest, largest} - {own}:
+        if capacity(prefix) <= capacity(own):
+            ours = [item for item in lightest(prefix) if item[1][:8] < ours[0][1][:8]] or ours
+    return [name for name, _ in ours]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Final, TypeAlias
 
 from ratelimit._base import SECOND
-from ratelimit._core import LATEST, LOOK, Rule, State, expired_below
+from ratelimit._core import Rule, State, expired_below
 from ratelimit._stores.memory.eviction import prefix_of, victims
 
 # Growing or sweeping a dict of this size takes well under a millisecond.
@@ -34,13 +34,9 @@ class Table:
         self._cursor = 0
 
     def _make_room(self, shard: Shard, name: str, state: State, now: int) -> None:
-        def is_spent(prefix: str, state: State) -> bool:
-            rule = self.rules.get(prefix)
-            return rule is None or rule.algorithm.step(rule, state, now, 0, LOOK, LATEST)[0][2] <= 0
-
         shard, bound = shard or max(self.shards, key=len), expired_below(now)
         if not (names := [name for name, state in shard.items() if state < bound][:_MOST_DROPPED]):
-            names = victims(shard.items(), name, state, is_spent)
+            names = victims(shard.items(), name, state, self.rules, now)
             self.evictions += len(names)
         self._drop(shard, names)
 
