@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.support.backends import MODES
-from tests.support.network import free_port
+from tests.support.network import free_port, refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.server import COMMAND, ServerProcess, clean_environment
@@ -31,7 +31,11 @@ def redis():
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_refusal_stops_the_start(redis, mistake, workers):
     url, cause = MISTAKES[mistake]
-    flags = "--store", url.format(redis.address), "--listen", "127.0.0.1:0", "--workers", workers
+    assert_start_is_refused(url.format(redis.address), cause, workers)
+
+
+def assert_start_is_refused(url, cause, workers="1"):
+    flags = "--store", url, "--listen", "127.0.0.1:0", "--workers", workers
     command = COMMAND, "serve", "--limit", "api=10/hour", *flags
     done = subprocess.run(
         command, env=clean_environment(), capture_output=True, text=True, timeout=PATIENCE, check=False
@@ -56,6 +60,24 @@ def test_a_full_redis_lifts_no_limit(stores):
         limiter = stores.limiter(stores.open(redis.url), "sync")
         assert not limiter.take("other").degraded
         redis.client.config_set("maxmemory", 1)
+        assert sum(limiter.allow("key") for _ in range(12)) == 10
+
+
+def test_a_replica_stops_the_start_and_lifts_no_limit(stores):
+    with RedisServer() as redis, refusing_address() as primary:
+        running = stores.limiter(stores.open(redis.url), "sync")
+        assert not running.take("other").degraded
+        redis.client.replicaof(*primary.split(":"))
+        for limiter in (running, stores.limiter(stores.open(redis.url), "async")):
+            assert sum(limiter.allow("key") for _ in range(12)) == 10
+        assert_start_is_refused(redis.url, "READONLY")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_redis_with_too_many_clients_lifts_no_limit(stores, mode):
+    with RedisServer() as redis:
+        redis.client.config_set("maxclients", 1)
+        limiter = stores.limiter(stores.open(redis.url), mode)
         assert sum(limiter.allow("key") for _ in range(12)) == 10
 
 

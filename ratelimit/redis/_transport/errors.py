@@ -9,12 +9,14 @@ from ratelimit._base import OverloadedError, StoreError, StoreRefusedError
 
 # A proxy reports its shards' outages in words of its own, so any error that is not known is an outage.
 _REFUSAL: Final = re.compile(
-    r"\b(?:NOPERM|NOAUTH|WRONGPASS|WRONGTYPE|DENIED|CERTIFICATE_VERIFY_FAILED)\b|[Ii]nvalid [Dd]atabase"
+    r"\b(?:NOPERM|NOAUTH|WRONGPASS|WRONGTYPE|DENIED|READONLY|CERTIFICATE_VERIFY_FAILED)\b"
+    r"|[Ii]nvalid [Dd]atabase|read only replica"
     r"|DB index is out of range|SELECT is not allowed|unknown command|cluster support disabled"
     r"|knows no master|can't (?:run this command|access at least one)|no permissions"
     r"|unauthenticated|AUTH <password>|'auth' command"
 )
-_FULL: Final = re.compile(r"\bOOM\b")
+# These pass by themselves, so they stop no server from starting.
+_FULL: Final = re.compile(r"\b(?:OOM|MISCONF|NOREPLICAS)\b|max number of clients")
 
 
 def error_for(message: str, cause: BaseException | None = None) -> StoreError:
