@@ -41,6 +41,7 @@ _CONNECT_INTERVAL: Final = 5.0
 
 class RedisBackend(SharedBackend):
     kind, title = "redis", "Redis"
+    history: SharedHistory
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class RedisBackend(SharedBackend):
                 return
             if self._topology.sharded is None:
                 await self._keys.survey(runtime)
-            await migrate(runtime, self._topology, self._router, self._keyspace, self._keys)
+            await migrate(runtime, self._topology, self._router, self._keyspace, self._keys, self.history)
             # Two batches of groups across slots would race each other.
             self._connected, self.batches_in_flight = True, 1 if self._topology.sharded else 2
 

@@ -73,8 +73,14 @@ class SharedHistory(History):
                 if length and length % _MERGE_EVERY == 0:
                     await self._merge(runtime, minute)
 
-    async def _merge(self, runtime: Runtime, minute: int) -> None:
-        if len(summaries := await self._summaries(runtime, minute)) > 1:
+    async def repack(self, runtime: Runtime) -> None:
+        """Write every minute anew, which seals the keys that format 1 kept in clear."""
+        latest = self.now() // MINUTE * MINUTE + MINUTE
+        for minute in range(latest - HISTORY_LENGTH - 2 * MINUTE, latest + MINUTE, MINUTE):
+            await self._merge(runtime, minute, at_least=1)
+
+    async def _merge(self, runtime: Runtime, minute: int, at_least: int = 2) -> None:
+        if len(summaries := await self._summaries(runtime, minute)) >= at_least:
             total: Summary = {}
             await _add_up(runtime, summaries, total, trim=True)
             await self._run(runtime, minute, b"merge", summaries[0], len(summaries), pack_summary(total))

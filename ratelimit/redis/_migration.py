@@ -11,6 +11,7 @@ from typing import Final
 from ratelimit._base import ResetAllUnsupportedError
 from ratelimit._core import SEPARATOR, check_key
 from ratelimit._runtime import Runtime
+from ratelimit.redis._history import SharedHistory
 from ratelimit.redis._keys import Keys
 from ratelimit.redis._keyspace import Keyspace, key_of_stored, renamed, slot_of_stored
 from ratelimit.redis._transport import Router, Topology
@@ -23,7 +24,12 @@ _log = logging.getLogger("ratelimit")
 
 
 async def migrate(
-    runtime: Runtime, topology: Topology, router: Router, keyspace: Keyspace, keys: Keys
+    runtime: Runtime,
+    topology: Topology,
+    router: Router,
+    keyspace: Keyspace,
+    keys: Keys,
+    history: SharedHistory,
 ) -> None:
     marker = keyspace.format()
     (found,) = await router.ask(runtime, slot_of_stored(marker), (b"MGET", marker))
@@ -38,6 +44,7 @@ async def migrate(
         _log.info(
             "Redis offers no SCAN, so any counter that is named by a credential in clear is left to expire"
         )
+    await history.repack(runtime)
     await router.ask(runtime, slot_of_stored(marker), (b"SET", marker, _FORMAT))
 
 

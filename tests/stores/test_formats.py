@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from contextlib import ExitStack
 
 import pytest
@@ -99,6 +100,21 @@ def test_a_month_that_was_a_bucket_admits_only_what_is_left_of_it(start, clock):
     assert plan.take("ann", 1000)
 
 
+def test_a_months_usage_stays_when_a_daily_tier_looks_first(start):
+    client = start()
+    assert client.keyed("plan").check("ann", tier="daily").remaining == 170
+    assert client.keyed("plan").check("ann").remaining == 970
+
+
+def test_usage_is_not_taken_over_again_in_the_next_window(start, clock):
+    plan = start().keyed("plan")
+    clock.advance(23 * HOUR)
+    assert plan.take("bursty", 30, tier="bursty")
+    assert plan.check("bursty", tier="daily").remaining < 200
+    clock.advance(HOUR)
+    assert plan.check("bursty", tier="daily").remaining == 200
+
+
 def test_blocks_are_kept_until_their_end(start, clock):
     subjects = [(name, "eve") for name in (*ALGORITHMS, "plan", "slots")]
     subjects.append(("sliding_window", build_key("authorization", f"Bearer {SECRET}")))
@@ -150,6 +166,9 @@ def test_redis_loses_the_secret_and_keeps_the_top_keys(redis, store):
         found = client.top("fixed_window", by="used", containing=SECRET)
     assert {one.key for one in found} == {ALONE, COMBINED}
     assert redis.keys(SECRET) == []
+    packed = [one for name in redis.keys("@history:summaries") for one in redis.client.lrange(name, 0, -1)]
+    assert packed
+    assert not any(SECRET.encode() in zlib.decompress(one) for one in packed)
     table, log = (f"{PREFIX}:v1:@overrides:{part}:{{overrides}}" for part in ("table", "log"))
     assert SECRET not in repr([redis.client.hgetall(table), redis.client.xrange(log)])
     assert all(redis.client.pttl(name) > 0 for name in redis.keys(ALONE))
