@@ -69,7 +69,7 @@ def serve(
     config: _Config = None,
     limit: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=LIMIT", help="A token bucket, such as api=100/minute. May be repeated."),
+        typer.Option(metavar="NAME=LIMIT", help="A limiter, such as api=100/minute. May be repeated."),
     ] = None,
     store: Annotated[
         str | None, typer.Option(metavar="URL", help="memory (the default), or redis://HOST:PORT/DB.")

@@ -13,8 +13,7 @@ from ratelimit.v1 import (
     limiter_service_pb2,
     result_limiter_service_pb2,
 )
-from ratelimit_server._calls import Handler, Scope, Task, invalid, methods_of
-from ratelimit_server._services.anonymous import block_length
+from ratelimit_server._calls import Handler, Scope, Task, block_length, invalid, methods_of
 
 
 def _shared(_: Any) -> str:

@@ -7,8 +7,7 @@ from ratelimit._core import MAX_CHARGES, TAKE, Charge
 from ratelimit._engine import DEFAULT_TTL, Grant, Plan, plan_renew, plan_reserve, plan_settle
 from ratelimit._wire import read_options, read_time, write_time
 from ratelimit.v1 import reservation_service_pb2 as api
-from ratelimit_server._calls import Scope, invalid, methods_of
-from ratelimit_server._services.anonymous import bounded
+from ratelimit_server._calls import Scope, bounded, invalid, methods_of
 from ratelimit_server._services.multi import read_costs, write_group
 
 

@@ -4,10 +4,11 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 import ratelimit
+from ratelimit.middleware import Request, by_header, by_path, combine
 from ratelimit_client import Client
 from tests.support.backends import STORES, redis_store
 from tests.support.envoy import CallFailedError, running_service
-from tests.support.internals import MAX_ENTRIES, RateLimitRequest, RateLimitResponse, Unit
+from tests.support.internals import MAX_ENTRIES, RateLimitRequest, RateLimitResponse, Unit, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS
@@ -36,6 +37,7 @@ descriptors:
   - {key: path, value: /all/*, share_threshold: true, limiter: bucket}
   - {key: refundable, limiter: bucket, refunds: true}
   - {key: dry, limiter: bucket, shadow_mode: true}
+  - {key: Authorization, limiter: bucket, descriptors: [{key: path, limiter: bucket}]}
   - {key: strict, limiter: strict}
   - {key: dry_strict, limiter: strict, shadow_mode: true}
   - {key: nearby, limiter: nearby}
@@ -431,3 +433,14 @@ def test_too_many_entries_are_over_the_limit_and_charge_nothing(service):
 
     assert decide(service, hit("two"), long(MAX_ENTRIES)) == (OVER, "over", "over")
     assert decide(service, hit("two"), long(MAX_ENTRIES - 1)) == (OK, 1, 0)
+
+
+def test_a_credential_gets_the_key_that_middleware_gives_its_header(files, tmp_path):
+    (config := tmp_path / "limits.yaml").write_text(f"envoy_config: {files[0]}\n{LIMITERS}")
+    table = load_settings(config, environ={}).envoy.table
+    request = Request(path="/a", headers=[("Authorization", "Bearer SECRET")])
+    header = by_header("Authorization")
+    for deeper, key in [((), header), (("path", "/a"), combine(header, by_path))]:
+        descriptor = RateLimitRequest.Descriptor(**hit("Authorization", "Bearer SECRET", *deeper))
+        assert table.describe("d", descriptor).key == key(request)
+        assert "SECRET" not in key(request)

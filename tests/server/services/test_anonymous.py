@@ -7,7 +7,8 @@ import pytest
 from ratelimit import MemoryStore
 from ratelimit_client import Client
 from tests.support.backends import redis_store
-from tests.support.listeners import configured, listening
+from tests.support.internals import load_settings
+from tests.support.listeners import ENVOY, configured, listening
 from tests.support.polling import PATIENCE
 
 HOUR, DAY = 3600, 86_400
@@ -78,5 +79,18 @@ def test_a_refund_turns_no_more_than_an_hour_of_another_tiers_usage_into_debt(co
         held = client.reserve([("api", "ann")])
         assert client.keyed("api").take("ann", DAY, tier="staff")
         assert held.cancel()
+        debt = HOUR if caller == "anonymous" else DAY - 60
+        assert client.keyed("api").take("ann").retry_after == debt + 1
+
+
+def test_an_envoy_rule_runs_up_a_debt_of_an_hour(connected, caller, tmp_path, clock):
+    host, token = CALLERS[caller]
+    rules = "{domain: d, descriptors: [{key: user, limiter: api, debt: true}]}"
+    (tmp_path / "rules.yaml").write_text(rules)
+    settings = load_settings(tmp_path / "limits.yaml", environ={"USE": token or ""})
+    hit = {"domain": "d", "hitsAddend": DAY, "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]}
+    with listening(settings, host, store := MemoryStore(clock=clock)) as visitor:
+        assert visitor.call("listen", ENVOY, hit, token)[0] == "OK"
+    with connected(store) as (_, client):
         debt = HOUR if caller == "anonymous" else DAY - 60
         assert client.keyed("api").take("ann").retry_after == debt + 1

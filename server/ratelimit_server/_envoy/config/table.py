@@ -7,7 +7,17 @@ from functools import lru_cache, partial
 from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND, InvalidRequestError
-from ratelimit._core import MAX_RECOVERY, MAX_USED, REQUIRED, SHARED_KEY, Limit, Vote, assemble, build_key
+from ratelimit._core import (
+    MAX_RECOVERY,
+    MAX_USED,
+    REQUIRED,
+    SHARED_KEY,
+    Limit,
+    Vote,
+    assemble,
+    build_key,
+    is_credential,
+)
 from ratelimit_server._envoy.config.rules import UNITS, DescriptorRule, Level, Unit, stat_name
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
@@ -103,12 +113,15 @@ def _plain_key(domain: str, path: Sequence[DescriptorRule], entries: Sequence[tu
 
 
 def _limiter_key(path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
-    open_values = [
-        value
-        for rule, (_, value) in zip(path, entries, strict=True)
+    """A credential gets the key that middleware gives its header, and any other value stands for itself."""
+    open_entries = [
+        (name.lower(), value) if is_credential(name) else (value,)
+        for rule, (name, value) in zip(path, entries, strict=True)
         if not rule.share_threshold and (not rule.value or rule.is_wildcard)
     ]
-    return build_key(*open_values) if open_values else SHARED_KEY
+    if len(open_entries) <= 1:
+        return build_key(*open_entries[0]) if open_entries else SHARED_KEY
+    return build_key(*(build_key(*parts) if len(parts) > 1 else parts[0] for parts in open_entries))
 
 
 def _match(domain: str, limit: Limit | None, *path: DescriptorRule) -> MatchedRule:

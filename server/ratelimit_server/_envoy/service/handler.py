@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from ratelimit._core import MAX_CHARGES, REQUIRED, Group, Outcome, Verdict
 from ratelimit._engine import Plan
-from ratelimit_server._calls import CallError, Scope, invalid, methods_of, unavailable
+from ratelimit_server._calls import CallError, Scope, bounded, invalid, methods_of, unavailable
 from ratelimit_server._envoy import rls_pb2
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.table import MatchedRule, text
@@ -42,7 +42,8 @@ def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLi
         response.overall_code = _denial(scope, envoy)
         return Plan((), _nothing)
     charges = charge_hits(envoy, hits, request.hits_addend or 1)
-    return Plan([Group(charges)] if charges else (), _respond, (scope, envoy, hits, request, response))
+    plan = Plan([Group(charges)] if charges else (), _respond, (scope, envoy, hits, request, response))
+    return bounded(scope, plan) if charges else plan
 
 
 def _nothing(*_: object) -> None:

@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 from ratelimit._base import SECOND
 from ratelimit._core import BUCKET, Limit
 from ratelimit._engine import Plan
-from ratelimit_server._calls import Scope
+from ratelimit_server._calls.method import Scope
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def block_length(scope: Scope, asked: int) -> int:
 
 
 def bounded(scope: Scope, plan: Plan[T]) -> Plan[T]:
-    """Cut how long a reservation holds slots, and how deep its settlement puts a bucket in debt."""
+    """Cut how long a reservation holds slots, and how deep any charge puts a bucket in debt."""
     if _is_anonymous(scope):
         (group,) = plan.groups
         if group.record and any(charge.limit.is_concurrency for charge in group.charges):
