@@ -11,10 +11,11 @@ import (
 const separator, digestMark = "\x1f", "\x1e"
 
 var (
-	credentialName = regexp.MustCompile(`^(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|` +
-		`(?:api|access|secret)?key|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password|` +
-		`credentials?|jwt(?:[-_]assertion)?|signature|bearer)$`)
-	hiddenPair = regexp.MustCompile(`^([\w-]+)\x1f\x1e(\x1e[0-9a-f]{64})$`)
+	credentialName = regexp.MustCompile(`^(?:[a-z0-9]+[-_.])*(?:authorization|authentication|auth|bearer|session(?:[-_]?id)?` +
+		`|(?:api|app|access|auth|client|license|private|secret|session|subscription)?key` +
+		`|[a-z0-9]*(?:token|secret|password|passcode|cookie|credentials?|signature|jwt))` +
+		`(?:[-_.]?(?:v[0-9]+|256|assertion|bin|header))*$`)
+	hiddenPair = regexp.MustCompile(`^([\w.-]+)\x1f\x1e(\x1e[0-9a-f]{64})$`)
 )
 
 // BuildKey makes a valid key from any parts, however empty, long or odd.

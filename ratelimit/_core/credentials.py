@@ -14,12 +14,12 @@ DIGEST: Final = "\x1e"
 
 _LONGEST_NAME: Final = 64
 _NAME: Final = re.compile(
-    r"""
-    (?!generic_key$) (?:[a-z0-9]+[-_])*
-    (?: authorization | authentication | auth | (?:api|access|secret)?key | (?:api|auth|access)?token | secret
-      | cookie | session(?:[-_]?id)? | password | credentials? | jwt(?:[-_]assertion)? | signature | bearer )
-    """,
-    re.ASCII | re.IGNORECASE | re.VERBOSE,
+    "(?!(?-i:generic_key)$)"
+    "(?:[a-z0-9]+[-_.])*(?:authorization|authentication|auth|bearer|session(?:[-_]?id)?"
+    "|(?:api|app|access|auth|client|license|private|secret|session|subscription)?key"
+    "|[a-z0-9]*(?:token|secret|password|passcode|cookie|credentials?|signature|jwt))"
+    "(?:[-_.]?(?:v[0-9]+|256|assertion|bin|header))*",
+    re.ASCII | re.IGNORECASE,
 )
 _SEALED_PAIR: Final = re.compile(f"([^{SEPARATOR}]+){SEPARATOR}{DIGEST}({DIGEST}[0-9a-f]{{64}})")
 

@@ -5,8 +5,8 @@ import { MAX_TEXT_BYTES } from "./requests.js";
 const SEPARATOR = "\x1f";
 const DIGEST = "\x1e";
 const CREDENTIAL =
-  /^(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|(?:api|access|secret)?key|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password|credentials?|jwt(?:[-_]assertion)?|signature|bearer)$/i;
-const HIDDEN_PAIR = new RegExp(`^([\\w-]+)${SEPARATOR}${DIGEST}(${DIGEST}[0-9a-f]{64})$`);
+  /^(?:[a-z0-9]+[-_.])*(?:authorization|authentication|auth|bearer|session(?:[-_]?id)?|(?:api|app|access|auth|client|license|private|secret|session|subscription)?key|[a-z0-9]*(?:token|secret|password|passcode|cookie|credentials?|signature|jwt))(?:[-_.]?(?:v[0-9]+|256|assertion|bin|header))*$/i;
+const HIDDEN_PAIR = new RegExp(`^([\\w.-]+)${SEPARATOR}${DIGEST}(${DIGEST}[0-9a-f]{64})$`);
 
 const isCredential = (name: string) => name.length <= 64 && name !== "generic_key" && CREDENTIAL.test(name);
 

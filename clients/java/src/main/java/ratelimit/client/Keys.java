@@ -14,12 +14,13 @@ public final class Keys {
   private static final String DIGEST = "\036";
   private static final Pattern CREDENTIAL =
       Pattern.compile(
-          "(?:[a-z0-9]+[-_])*(?:authorization|authentication|auth|(?:api|access|secret)?key"
-              + "|(?:api|auth|access)?token|secret|cookie|session(?:[-_]?id)?|password"
-              + "|credentials?|jwt(?:[-_]assertion)?|signature|bearer)",
+          "(?:[a-z0-9]+[-_.])*(?:authorization|authentication|auth|bearer|session(?:[-_]?id)?"
+              + "|(?:api|app|access|auth|client|license|private|secret|session|subscription)?key"
+              + "|[a-z0-9]*(?:token|secret|password|passcode|cookie|credentials?|signature|jwt))"
+              + "(?:[-_.]?(?:v[0-9]+|256|assertion|bin|header))*",
           Pattern.CASE_INSENSITIVE);
   private static final Pattern HIDDEN_PAIR =
-      Pattern.compile("([\\w-]+)\\x1f\\x1e(\\x1e[0-9a-f]{64})");
+      Pattern.compile("([\\w.-]+)\\x1f\\x1e(\\x1e[0-9a-f]{64})");
 
   private Keys() {}
 
