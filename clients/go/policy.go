@@ -13,6 +13,7 @@ const (
 	retryHint  = time.Second
 	maxEntries = 50_000
 	unlimited  = 1e15 - 1 // The limit of an unlimited tier or override.
+	anyTier    = "*"      // No tier can have this name.
 )
 
 // name is a limiter with one of its keys or tiers. The part is empty for none.
@@ -37,11 +38,17 @@ type policy struct {
 func (p *policy) hear(limiter, tier string, message *pb.Result) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
+	terms, isUnlimited := message.GetTerms(), message.GetLimit() == unlimited
 	// One key's override, or a degraded answer's share of the limit, says little of the limiter.
-	isWeak := message.GetLimit() == 0 || message.GetDegraded()
-	if key := (name{limiter, tier}); message.GetTerms() != nil && message.GetLimit() != unlimited &&
-		(!isWeak || p.heard[key] == nil) {
-		put(p.heard, key, message)
+	isWeak := message.GetLimit() == 0 || isUnlimited || message.GetDegraded()
+	keys := []name{{limiter, tier}}
+	if !isUnlimited || terms.GetFail() != pb.FailPolicy_FAIL_POLICY_OPEN { // An unlimited tier is always open.
+		keys = append(keys, name{limiter, anyTier})
+	}
+	for _, key := range keys {
+		if terms != nil && (!isWeak || p.heard[key] == nil) {
+			put(p.heard, key, message)
+		}
 	}
 }
 
@@ -50,7 +57,7 @@ func (p *policy) answer(charges []Charge, tier string, takes bool, cause error) 
 	defer p.mutex.Unlock()
 	results, charged := make([]Result, len(charges)), map[name]counter{}
 	for i, charge := range charges {
-		heard := p.heard[name{charge.limiter, tier}]
+		heard := cmp.Or(p.heard[name{charge.limiter, tier}], p.heard[name{charge.limiter, anyTier}])
 		switch fail := cmp.Or(p.chosen, heard.GetTerms().GetFail()); {
 		case charge.n <= 0:
 			results[i] = Result{Reason: ReasonNever}

@@ -195,6 +195,16 @@ def test_one_keys_override_does_not_set_the_terms_for_others(language, override,
 
 
 @besides_python
+@pytest.mark.parametrize(("heard", "asked"), [({}, {"tier": "staff"}), ({"tier": "pro"}, {})])
+def test_a_tier_not_yet_heard_fails_as_its_limiter(language, heard, asked, driver_of, server, relay_to):
+    driver, relay = driver_of(language), relay_to(server.address)
+    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "guarded", "key": "k"}
+    assert driver.ask(take | heard)["allowed"]
+    relay.refuse(StatusCode.UNAVAILABLE)
+    assert not driver.ask(take | asked)["allowed"]
+
+
+@besides_python
 def test_a_missed_deadline_is_overload_if_another_call_was_answered_late(
     language, driver_of, server, relay_to
 ):

@@ -109,7 +109,7 @@ function interceptor(timeoutMs: number, token: string | undefined): grpc.Interce
     );
 }
 
-/** `isAlive` says that the server answered another call late in this one's time. */
+/** `isAlive` says that a missed deadline is no sign of an outage. */
 function errorFor(address: string, cause: grpc.ServiceError, isAlive: boolean): RateLimitError {
   const { code, details, metadata } = cause;
   const Mistake = MISTAKES[code];
@@ -138,6 +138,8 @@ export class Connection {
   readonly #timeoutMs: number;
   #inFlight = 0;
   #answeredAt = -Infinity;
+  /** When the server was first found silent since its last answer. */
+  #failedAt = -Infinity;
   #sendsSoon = false;
   #closed = false;
 
@@ -220,21 +222,29 @@ export class Connection {
   }
 
   #send<Reply>(rpc: Rpc<Reply>, resolve: (reply: Reply) => void, reject: (error: Error) => void): grpc.Call {
-    const halfTime = performance.now() + this.#timeoutMs / 2;
+    const sentAt = performance.now();
+    const halfTime = sentAt + this.#timeoutMs / 2;
+    let wokeAt = Infinity;
+    const watch = setTimeout(() => (wokeAt = performance.now()), this.#timeoutMs / 2).unref();
     const call = rpc((cause, reply) => {
+      const now = performance.now();
+      clearTimeout(watch);
       this.#inFlight--;
       this.#sendSoon();
       if (!cause) {
-        this.#answeredAt = performance.now();
+        this.#answeredAt = now;
         resolve(reply);
         return;
       }
-      const error = errorFor(this.#address, cause, this.#answeredAt > halfTime);
+      // A late timer shows that this process was stalled, and so could neither send nor listen.
+      const wasStalled = Math.min(wokeAt, now) - halfTime > this.#timeoutMs / 4;
+      const error = errorFor(this.#address, cause, wasStalled || this.#answeredAt > halfTime);
       reject(error);
-      // The queued calls would each wait for a timeout of their own to learn of the same outage.
-      const isSilent = performance.now() - this.#answeredAt > this.#timeoutMs / 2;
-      if (error instanceof UnreachableError && isSilent && cause.code !== grpc.status.CANCELLED)
-        for (const send of this.#queue) send(error);
+      const isSilent = now - this.#answeredAt > this.#timeoutMs / 2;
+      if (!(error instanceof UnreachableError && isSilent) || cause.code === grpc.status.CANCELLED) return;
+      if (this.#failedAt <= this.#answeredAt) this.#failedAt = now;
+      // A fresh call has failed too. The queued ones would each wait for a timeout to learn the same.
+      else if (sentAt >= this.#failedAt) for (const send of this.#queue) send(error);
     });
     this.#inFlight++;
     return call;

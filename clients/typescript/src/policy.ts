@@ -13,6 +13,8 @@ const LOG_INTERVAL_MS = 10_000;
 const MAX_ENTRIES = 50_000;
 /** The limit that an unlimited tier or override reports. */
 export const UNLIMITED = 1e15 - 1;
+/** No tier can have this name. */
+const ANY_TIER = "*";
 const CHOICES = { open: FailPolicy.FAIL_POLICY_OPEN, closed: FailPolicy.FAIL_POLICY_CLOSED };
 const ASK_AGAIN = { degraded: true, retryAfter: { seconds: 1 } };
 
@@ -49,16 +51,25 @@ export class Policy {
   readonly #counters = new Map<string, Counter>();
 
   hear(limiter: string, tier: string | undefined, verdict: Result): void {
-    const name = nameOf(limiter, tier);
+    if (!verdict.terms) return;
+    const isUnlimited = verdict.limit === UNLIMITED;
     // One key's override, or a degraded answer's share of the limit, says little of the limiter.
-    if ((verdict.limit === 0 || verdict.degraded) && this.#heard.has(name)) return;
-    if (verdict.terms && verdict.limit !== UNLIMITED) put(this.#heard, name, verdict);
+    const isWeak = verdict.limit === 0 || isUnlimited || verdict.degraded;
+    // An unlimited tier is always open.
+    const isOwn = isUnlimited && verdict.terms.fail === FailPolicy.FAIL_POLICY_OPEN;
+    for (const part of isOwn ? [tier] : [tier, ANY_TIER]) {
+      const name = nameOf(limiter, part);
+      if (!isWeak || !this.#heard.has(name)) put(this.#heard, name, verdict);
+    }
   }
 
   answer({ charges, fail: chosen, options }: Question, takes: boolean, cause: StoreError): Result[] {
     const charged = new Map<string, Counter>();
     const verdicts = charges.map((charge) => {
-      const heard = this.#heard.get(nameOf(charge.limiter, options.tier)) ?? Result.create();
+      const heard =
+        this.#heard.get(nameOf(charge.limiter, options.tier)) ??
+        this.#heard.get(nameOf(charge.limiter, ANY_TIER)) ??
+        Result.create();
       const fail = chosen ? CHOICES[chosen] : heard.terms?.fail;
       if (charge.n === 0) return Result.create({ allowed: false });
       if (cause instanceof OverloadedError)

@@ -12,7 +12,6 @@ import * as grpc from "@grpc/grpc-js";
 import { buildKey, Client, type ClientOptions, StoreError } from "ratelimit-grpc-client";
 import { rateLimit } from "ratelimit-grpc-client/middleware";
 import * as keyed from "ratelimit-grpc-client/v1/keyed_result_limiter_service";
-import * as reservations from "ratelimit-grpc-client/v1/reservation_service";
 import { Result } from "ratelimit-grpc-client/v1/result";
 
 type Take = keyed.KeyedResultLimiterServiceServer["take"];
@@ -93,6 +92,18 @@ void test("a failed take is reported and not sent again", async (t) => {
   const { api, calls, reports } = await connect(t, failing(grpc.status.UNAVAILABLE));
   assert.equal((await api.take("k")).degraded, true);
   assert.deepEqual([calls.length, reports.map(({ name }) => name)], [1, ["UnreachableError"]]);
+});
+
+void test("a deadline that passes while this process is stalled admits nothing", async (t) => {
+  let stalls = true;
+  const deny: Take = (_, reply) => {
+    if (stalls) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1_100);
+    stalls = false;
+    reply(null, { result: Result.create({ allowed: false }) });
+  };
+  const { api } = await connect(t, deny, { timeoutMs: 1_000 });
+  const answers = await Promise.all(Array.from({ length: 300 }, () => api.allow("k")));
+  assert.equal(answers.filter(Boolean).length, 0);
 });
 
 void test("a handler that rejects is logged, and changes no answer", async (t) => {

@@ -2,6 +2,7 @@ package ratelimit.client;
 
 import static ratelimit.v1.FailPolicy.FAIL_POLICY_CLOSED;
 import static ratelimit.v1.FailPolicy.FAIL_POLICY_LOCAL;
+import static ratelimit.v1.FailPolicy.FAIL_POLICY_OPEN;
 import static ratelimit.v1.Reason.REASON_OUTAGE;
 import static ratelimit.v1.Reason.REASON_OVERLOAD;
 
@@ -18,6 +19,8 @@ final class Policy {
   private static final int MAX_ENTRIES = 50_000;
   // The limit of an unlimited tier or override.
   private static final long UNLIMITED = 999_999_999_999_999L;
+  // No tier can have this name.
+  private static final String ANY_TIER = "*";
   private static final com.google.protobuf.Duration RETRY_HINT =
       Rpcs.messageOf(Duration.ofSeconds(1));
 
@@ -37,11 +40,16 @@ final class Policy {
   synchronized void hear(GroupResult group, String tier) {
     for (int i = 0; i < group.charges.size(); i++) {
       Result result = group.results().get(i);
-      var name = List.of(group.charges.get(i).message.getLimiter(), tier);
+      boolean isUnlimited = result.limit() == UNLIMITED;
       // One key's override, or a degraded answer's share of the limit, says little of the limiter.
-      boolean isWeaker = (result.limit() == 0 || result.degraded()) && heard.containsKey(name);
-      if (result.message.hasTerms() && result.limit() != UNLIMITED && !isWeaker) {
-        put(heard, name, result);
+      boolean isWeak = result.limit() == 0 || isUnlimited || result.degraded();
+      // An unlimited tier is always open.
+      boolean isOwn = isUnlimited && result.message.getTerms().getFail() == FAIL_POLICY_OPEN;
+      for (String part : isOwn ? List.of(tier) : List.of(tier, ANY_TIER)) {
+        var name = List.of(group.charges.get(i).message.getLimiter(), part);
+        if (result.message.hasTerms() && !(isWeak && heard.containsKey(name))) {
+          put(heard, name, result);
+        }
       }
     }
   }
@@ -52,7 +60,9 @@ final class Policy {
     var verdicts = new ArrayList<Builder>();
     FailPolicy choice = options.failOr(chosen);
     for (Charge charge : charges) {
-      Result last = heard.get(List.of(charge.message.getLimiter(), options.tier));
+      String limiter = charge.message.getLimiter();
+      Result last =
+          heard.getOrDefault(List.of(limiter, options.tier), heard.get(List.of(limiter, ANY_TIER)));
       var fail = choice == null && last != null ? last.message.getTerms().getFail() : null;
       var verdict = ratelimit.v1.Result.newBuilder().setDegraded(true);
       if (charge.message.getN() <= 0) {
