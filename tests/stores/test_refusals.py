@@ -93,3 +93,14 @@ def test_a_server_is_not_ready_until_it_has_reached_its_store():
             eventually(lambda: status("/readyz") == 200, "readiness")
         assert status("/readyz") == 200
     assert "not ready until the store has been reached" in server.errors
+
+
+def test_a_redis_that_cannot_save_lifts_no_limit(stores, tmp_path):
+    (directory := tmp_path / "gone").mkdir()
+    with RedisServer("--dir", str(directory), "--save", "3600 1") as redis:
+        limiter = stores.limiter(stores.open(redis.url), "sync")
+        directory.rmdir()
+        redis.client.bgsave()
+        eventually(lambda: redis.client.info()["rdb_last_bgsave_status"] == "err", "the failed save")
+        assert sum(limiter.allow("key") for _ in range(12)) == 10
+        assert "MISCONF" in str(stores.errors[0])

@@ -16,7 +16,7 @@ _REFUSAL: Final = re.compile(
     r"|unauthenticated|AUTH <password>|'auth' command"
 )
 # These pass by themselves, so they stop no server from starting.
-_FULL: Final = re.compile(r"\b(?:OOM|MISCONF|NOREPLICAS)\b|max number of clients")
+_FULL: Final = re.compile(r"\b(?:OOM|MISCONF)\b|max number of clients")
 
 
 def error_for(message: str, cause: BaseException | None = None) -> StoreError:
