@@ -13,7 +13,7 @@ const (
 	retryHint  = time.Second
 	maxEntries = 50_000
 	unlimited  = 1e15 - 1 // The limit of an unlimited tier or override.
-	anyTier    = "*"      // No tier can have this name.
+	anyTier    = "@any"   // No tier can have this name.
 )
 
 // name is a limiter with one of its keys or tiers. The part is empty for none.

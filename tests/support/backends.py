@@ -175,13 +175,13 @@ def failing_writes(redis):
 @contextmanager
 def shutting_out(redis):
     """An outage that fails reads too. The store notices its end only at its next probe."""
-    (most,) = redis.client.config_get("maxclients").values()
-    redis.client.config_set("maxclients", 1)
+    (port,) = redis.client.config_get("port").values()
+    redis.client.config_set("port", 0)
     redis.client.client_kill_filter(_type="normal", skipme=True)
     try:
         yield
     finally:
-        redis.client.config_set("maxclients", most)
+        redis.client.config_set("port", port)
 
 
 class Backend:

@@ -14,7 +14,7 @@ const MAX_ENTRIES = 50_000;
 /** The limit that an unlimited tier or override reports. */
 export const UNLIMITED = 1e15 - 1;
 /** No tier can have this name. */
-const ANY_TIER = "*";
+const ANY_TIER = "@any";
 const CHOICES = { open: FailPolicy.FAIL_POLICY_OPEN, closed: FailPolicy.FAIL_POLICY_CLOSED };
 const ASK_AGAIN = { degraded: true, retryAfter: { seconds: 1 } };
 

@@ -20,7 +20,7 @@ final class Policy {
   // The limit of an unlimited tier or override.
   private static final long UNLIMITED = 999_999_999_999_999L;
   // No tier can have this name.
-  private static final String ANY_TIER = "*";
+  private static final String ANY_TIER = "@any";
   private static final com.google.protobuf.Duration RETRY_HINT =
       Rpcs.messageOf(Duration.ofSeconds(1));
 
