@@ -238,11 +238,12 @@ export class Connection {
       }
       // A late timer shows that this process was stalled, and so could neither send nor listen.
       const wasStalled = Math.min(wokeAt, now) - halfTime > this.#timeoutMs / 4;
-      const error = errorFor(this.#address, cause, wasStalled || this.#answeredAt > halfTime);
+      const isNew = this.#failedAt <= this.#answeredAt;
+      const error = errorFor(this.#address, cause, (isNew && wasStalled) || this.#answeredAt > halfTime);
       reject(error);
       const isSilent = now - this.#answeredAt > this.#timeoutMs / 2;
       if (!(error instanceof UnreachableError && isSilent) || cause.code === grpc.status.CANCELLED) return;
-      if (this.#failedAt <= this.#answeredAt) this.#failedAt = now;
+      if (isNew) this.#failedAt = now;
       // A fresh call has failed too. The queued ones would each wait for a timeout to learn the same.
       else if (sentAt >= this.#failedAt) for (const send of this.#queue) send(error);
     });
