@@ -8,11 +8,12 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from ratelimit import MemoryStore
+from ratelimit_client import Client
+from ratelimit_client._transport import connection as transport
 from tests.support import drivers
 from tests.support.backends import in_thread
-from tests.support.internals import _is_loopback
 from tests.support.network import refusing_address
-from tests.support.polling import PATIENCE
+from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import Rule
 from tests.support.server import InProcessServer
 
@@ -61,8 +62,25 @@ class Nat:
         await asyncio.gather(forward(from_client, to_server), forward(from_server, to_client))
 
 
-def test_a_silent_connection_is_replaced(server, loop):
-    """All languages go together, because each needs 15 s of real time."""
+def test_a_silent_connection_is_replaced(server, loop, monkeypatch):
+    """gRPC's clock cannot be moved, so the times of its pings are shortened."""
+    quick = [
+        (name, 100 if "keepalive" in name or "ping" in name else value) for name, value in transport._OPTIONS
+    ]
+    monkeypatch.setattr(transport, "_OPTIONS", quick)
+    with (
+        closing(Nat(server, loop)) as nat,
+        Client(nat.address, timeout=0.5, on_error=lambda _: None) as client,
+    ):
+        eventually(lambda: not client.keyed("api").check("key").degraded)
+        nat.forget()
+        assert client.keyed("api").check("key").degraded
+        eventually(lambda: not client.keyed("api").check("key").degraded, "a new connection")
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="it needs 15 s of real time")
+def test_a_silent_connection_is_replaced_in_the_other_languages(server, loop):
+    """They go together, because nothing outside their processes can shorten the times of their pings."""
 
     def recovers(driver):
         with closing(Nat(server, loop)) as nat:
@@ -80,7 +98,7 @@ def test_a_silent_connection_is_replaced(server, loop):
             assert not answered_within(0)
             return answered_within(55)  # gRPC's own timeout for a ping is a minute.
 
-    languages = [one for one in drivers.TOOLCHAINS if os.environ.get("CI") or not drivers.lacking(one)]
+    languages = [one for one in drivers.TOOLCHAINS if one != "python"]
     with ExitStack() as stack:
         started = {one: stack.enter_context(closing(drivers.start(one))) for one in languages}
         jobs = {language: in_thread(recovers, driver) for language, driver in started.items()}
@@ -123,4 +141,4 @@ def test_a_call_to_this_host_goes_through_no_proxy(language, server, monkeypatch
     ],
 )
 def test_the_sdk_keeps_the_proxy_for_other_hosts(target, direct):
-    assert _is_loopback(target) is direct
+    assert transport._is_loopback(target) is direct
