@@ -185,9 +185,9 @@ class Admission:
             return
         call = own._charge(key, n, tier)
         for cost in call.costs:
-            self.claim(
-                call.engine, call.options, Claim(cost, name_of(cost[0]), 0, count_if, in_flight), limiter
-            )
+            window = 0 if isinstance(limit := cost[0], str) else limit.rule.refill_time
+            claim = Claim(cost, name_of(limit), window, count_if, in_flight)
+            self.claim(call.engine, call.options, claim, limiter)
 
     def claim(self, engine: Engine, options: CallOptions, claim: Claim, limiter: Any = None) -> None:
         """An instrumented limiter is a group of its own, so that it counts only its own answers."""
@@ -245,16 +245,10 @@ class Admission:
             if group.instrumented
             else answer
         )
-        if allowed := _note(group.claims, await metered()):
-            for claim in group.claims:
-                if claim.rolls and claim.verdict:
-                    claim.verdict = claim.verdict._replace(reset=time.time_ns() // 1000 + claim.window)
-        for claim, limit in zip(group.claims, group.limits(), strict=True):
-            if limit and not limit.is_concurrency:
-                claim.window = claim.window or limit.rule.refill_time
-            elif limit and claim.shown and group.reservation:
-                self.has_slots = True
-        if self.has_slots:
+        allowed = _note(group.claims, await metered())
+        held = zip(group.claims, group.limits(), strict=True) if group.reservation else ()
+        if any(claim.shown and limit and limit.is_concurrency for claim, limit in held):
+            self.has_slots = True
             self.keep_open()
         return allowed
 
@@ -344,5 +338,6 @@ class Admission:
 
 def _note(claims: Sequence[Claim], answer: MultiResult) -> bool:
     for claim, verdict in zip(claims, answer._verdicts, strict=True):
-        claim.verdict = verdict
+        rolls = claim.rolls and verdict.allowed
+        claim.verdict = verdict._replace(reset=time.time_ns() // 1000 + claim.window) if rolls else verdict
     return answer.allowed
