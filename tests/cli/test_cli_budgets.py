@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from ratelimit import MemoryStore
 from ratelimit.redis import RedisStore
 from tests.support.cli import assert_fails, run, said
-from tests.support.internals import MemoryStore, load_settings
+from tests.support.internals import load_settings
 from tests.support.network import refusing_address
 from tests.support.server import InProcessServer
 from tests.support.tls import PrivateCA

@@ -11,12 +11,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
 from ratelimit import EmbeddedClient, ManualClock, build_key
 from tests.support.cli import assert_fails, run
-from tests.support.internals import key_from_text, replay_ledger, replay_log_reader, replay_needs, replay_run
+from tests.support.internals import replay_ledger, replay_log_reader, replay_needs, replay_run
 from tests.support.server import COMMAND
 
 START = 1_741_078_800
@@ -53,8 +54,14 @@ def replayed(*arguments):
     return json.loads(outcome.stdout)
 
 
+def key_shown_as(text):
+    if text == "(shared)":
+        return None
+    return unquote(text.removeprefix("escaped:")) if text.startswith("escaped:") else text
+
+
 def denials(report):
-    return {(one["limiter"], key_from_text(one["key"])): one["denied"] for one in report["most_denied"]}
+    return {(one["limiter"], key_shown_as(one["key"])): one["denied"] for one in report["most_denied"]}
 
 
 def traffic(seed, size=1500, keys=250):

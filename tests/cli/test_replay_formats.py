@@ -6,8 +6,6 @@ import subprocess
 
 import pytest
 
-from ratelimit import build_key
-from ratelimit._base import key_text
 from tests.support.cli import assert_fails, run
 from tests.support.server import COMMAND
 
@@ -116,7 +114,10 @@ def test_fields_and_the_form_of_times_can_be_named(replay):
         "at,ip,who.is,k,p\n" + "04/03/2025 09:00,a,192.0.2.1,acme,/\n" * 2,
     ):
         assert_second_is_denied(replay(log, *options))
-        assert_second_is_denied(replay(log, *options, site="keyed"), key_text(build_key("x-api-key", "acme")))
+        assert_second_is_denied(
+            replay(log, *options, site="keyed"),
+            "escaped:x-api-key%1F%1E%1E15c4561a479ac9d2368e46e0ae8cf2211df64b5961ed6aa805da2fc73301768b",
+        )
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -1,22 +1,17 @@
 """Tiers and overrides: other limits for the same counter."""
 
-import asyncio
-
 import pytest
 
 import ratelimit
-from ratelimit import StoreError
+from ratelimit import ConfigError, StoreError
 from ratelimit_client import Client, InvalidRequestError
-from ratelimit_server._config import StartError
 from tests.support.backends import Driver, asleep, failing_writes, serving, site_fixture
 from tests.support.envoy import grpc_caller
 from tests.support.internals import (
-    _OVERRIDE_INTERVAL,
     ASYNCIO,
-    ConfigError,
     RateLimitRequest,
     RateLimitResponse,
-    StoredOverride,
+    StartError,
     backend_of,
     server_module,
 )
@@ -119,20 +114,12 @@ def test_an_override_must_suit_its_limiter(site, name):
     assert "ignored" in client.list_overrides(name)[0].rule
 
 
-def test_a_full_store_evicts_no_override_and_lists_them_past_a_page(clock, loop):
+def test_a_full_store_evicts_no_override_and_lists_them_past_a_page(clock):
     store, keys = ratelimit.MemoryStore(max_keys=2, clock=clock), [f"{n:04}" for n in range(1001)]
-
-    async def fill():
-        for name in "a", "b":
-            await asyncio.gather(
-                *(
-                    backend_of(store).overrides.put(ASYNCIO, StoredOverride(name, key, "7/hour"), 0)
-                    for key in keys
-                )
-            )
-
-    loop.call(fill)
     with serving(store, {"a": "1/hour", "b": "1/hour"}) as client:
+        for name in "a", "b":
+            for key in keys:
+                client.set_override(name, key, "7/hour")
         assert [client.keyed("a").take(key).limit for key in keys[:4] * 2] == [7] * 8
         assert [(one.limiter, one.key) for one in client.list_overrides()] == [
             (n, k) for n in "ab" for k in keys
@@ -142,7 +129,7 @@ def test_a_full_store_evicts_no_override_and_lists_them_past_a_page(clock, loop)
 def test_replicas_follow_overrides_through_a_restart_a_lost_log_and_a_flush(
     redis, stores, prefix, monkeypatch
 ):
-    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
+    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", 0.25)
 
     def limits(client):
         return [client.keyed("api").check(key).limit for key in "abc"]
@@ -231,10 +218,10 @@ def test_a_mistake_in_the_last_line_names_that_line(lines, problem):
 
 
 def test_a_server_that_cannot_follow_overrides_says_so_and_no_other_starts(stores, monkeypatch):
-    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", _OVERRIDE_INTERVAL)
+    monkeypatch.setattr(server_module, "_OVERRIDE_INTERVAL", 0.25)
     with RedisServer() as redis, InProcessServer(stores.open(redis.url)):
         redis.client.execute_command("ACL", "SETUSER", "default", "-xrevrange")
-        eventually(lambda: any("this user's rights" in str(one) for one in stores.errors), "the report")
+        eventually(lambda: any("cannot follow changes" in str(one) for one in stores.errors), "the report")
         with pytest.raises(StartError, match="this user's rights"), InProcessServer(stores.open(redis.url)):
             pass
 

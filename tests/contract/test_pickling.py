@@ -13,10 +13,9 @@ from ratelimit import KeyedFixedWindow, KeyedMulti, KeyedSlidingWindow, MemorySt
 from ratelimit.metrics import instrument
 from ratelimit_client import AsyncClient, Client
 from tests.support.backends import MODES, MODULES, redis_store
-from tests.support.internals import ALGORITHM_NAMES
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
-from tests.support.rules import Rule, unique_name
+from tests.support.rules import ALGORITHMS, Rule, unique_name
 from tests.support.server import InProcessServer
 
 YEAR = 366 * 86_400
@@ -58,7 +57,7 @@ def test_the_workers_of_a_pool_admit_the_limit_between_them(store, server):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("key", [(), ("key",)])
 def test_a_limiter_on_redis_arrives_with_its_rule_and_its_count(store, loop, mode, algorithm, key):
     limiter = Rule(algorithm, 10, YEAR).build(MODULES[mode], keyed=bool(key), store=store, name="api")

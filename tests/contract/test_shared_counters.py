@@ -5,8 +5,7 @@ import pytest
 import ratelimit
 from ratelimit import KeyedFixedWindow, KeyedMulti, MemoryStore, take_all
 from tests.support.backends import MODES, MODULES, redis_store
-from tests.support.internals import ALGORITHM_NAMES
-from tests.support.rules import Rule
+from tests.support.rules import ALGORITHMS, Rule
 
 CURE = "named 'api' in one store.*give each its own name="
 
@@ -19,7 +18,7 @@ def store(request, clock, redis_server):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("other", [(1000, 86_400), (100, 3600), (50, 60)])
 def test_every_kind_of_group_refuses_two_rules_on_one_counter(store, loop, mode, algorithm, other):
     library = MODULES[mode]

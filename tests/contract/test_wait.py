@@ -5,13 +5,11 @@ Periods are long, so that only the manual clock ever ends a sleep.
 
 import threading
 import time
-from unittest import mock
 
 import pytest
 
 import ratelimit
 from ratelimit import WaitCancelledError, WaitTimeoutError
-from ratelimit._engine import GroupCall
 from tests.support.backends import MODES, ROUTES, asleep
 from tests.support.internals import waiting
 from tests.support.polling import PATIENCE
@@ -47,11 +45,15 @@ def queue_up(limiter, *costs):
     return waiters
 
 
-def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(bucket, backend, monkeypatch):
-    limiter = bucket()
-    limiter.reset("key")
-    asked = mock.create_autospec(GroupCall.verdicts, side_effect=GroupCall.verdicts)
-    monkeypatch.setattr(GroupCall, "verdicts", asked)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(
+    request, backends, redis_server, route, mode
+):
+    backend = backends(request, "redis", route)
+    limiter = backend.limiter(Rule("token_bucket", 1, TURN, 1), mode)
+    assert limiter.check("key")
+    before, began = redis_server.script_calls(), time.monotonic()
     assert limiter.wait("key")
     waiters = queue_up(limiter, *[1] * 19)
     while waiters:
@@ -59,7 +61,8 @@ def test_a_herd_of_20_passes_in_order_in_19_turns_with_about_40_calls(bucket, ba
         assert waiters.pop(0).result()
         asleep(len(waiters))
         assert not any(waiter.done() for waiter in waiters)
-    assert 20 <= asked.call_count <= 45
+    renewals = (time.monotonic() - began) / 0.9  # The first in line asks this often to keep its ticket.
+    assert 20 <= redis_server.script_calls() - before <= 45 + renewals
 
 
 def test_small_waiters_do_not_overtake_a_large_one(bucket, backend):

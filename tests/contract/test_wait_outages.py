@@ -15,6 +15,7 @@ from ratelimit.middleware import ASGIMiddleware
 from ratelimit_client import AsyncClient
 from tests.support.backends import redis_store
 from tests.support.internals import ASYNCIO, LOOK, backend_of, wait, waiting
+from tests.support.loop import run_skipping_time
 from tests.support.polling import PATIENCE
 from tests.support.proxy import Proxy
 from tests.support.server import InProcessServer, settings_of
@@ -139,6 +140,10 @@ async def test_a_line_that_fails_closed_raises(open_site, route):
             assert isinstance(error, StoreError)
 
 
+async def together(waits, **options):
+    return await asyncio.gather(*waits, **options)
+
+
 def scripted(*answers, then):
     script = itertools.chain(answers, itertools.repeat(then))
 
@@ -148,19 +153,19 @@ def scripted(*answers, then):
     return ask
 
 
-async def test_the_slowest_limit_of_a_group_sets_the_pace_by_each_waiters_own_cost():
+def test_the_slowest_limit_of_a_group_sets_the_pace_by_each_waiters_own_cost():
     ask = scripted(Result(False, 9, retry_after=0.01), then=Result(True, 9, degraded=True))
     calls, tokens = object(), object()
     waits = [
         wait(ASYNCIO, [(calls, 1), (tokens, 1)], ask, lambda: [0.001, 1.0], 1),
         wait(ASYNCIO, [(tokens, 1), (calls, 5000)], ask, lambda: [1.0, 0.001], 2),
     ]
-    first, second = await asyncio.gather(*waits, return_exceptions=True)
+    first, second = run_skipping_time(together(waits, return_exceptions=True))
     assert first.degraded
     assert isinstance(second, WaitTimeoutError)
 
 
-async def test_where_calls_are_slower_than_the_pace_several_are_under_way():
+def test_where_calls_are_slower_than_the_pace_several_are_under_way():
     answer, flying, most = (
         scripted(Result(False, 9, retry_after=0.01), then=Result(True, 9, degraded=True)),
         0,
@@ -174,7 +179,7 @@ async def test_where_calls_are_slower_than_the_pace_several_are_under_way():
         flying -= 1
         return await answer(mode, ticket)
 
-    await asyncio.gather(*(wait(ASYNCIO, [(ask, 1)], ask, lambda: [0.01], None) for _ in range(20)))
+    run_skipping_time(together(wait(ASYNCIO, [(ask, 1)], ask, lambda: [0.01], None) for _ in range(20)))
     assert most >= 10
 
 
@@ -198,10 +203,13 @@ async def test_requests_whose_wait_ends_in_an_outage_are_not_let_through_togethe
     async with open_site("library", per=5) as site:
         middleware = middleware_on(site.api, wait=2)
         await line_up(site, 0)
+        began = time.monotonic()
         requests = [asyncio.create_task(request(middleware)) for _ in range(50)]
         await until(lambda: waiting() == 50)
         site.proxy.go_silent()
-        assert (await asyncio.gather(*requests)).count(200) <= 5
+        served = (await asyncio.gather(*requests)).count(200)
+        # The limit gains two units a second, so a slow machine only loosens this.
+        assert served <= 1 + 2 * (time.monotonic() - began)
 
 
 WAITS = {

@@ -2,10 +2,11 @@
 
 import pytest
 
+from ratelimit import ConfigError
 from ratelimit_client import Client
 from tests.support.backends import redis_store, site_fixture
 from tests.support.envoy import grpc_caller
-from tests.support.internals import UNLIMITED, ConfigError, RateLimitRequest, RateLimitResponse
+from tests.support.internals import RateLimitRequest, RateLimitResponse
 from tests.support.network import refusing_address
 from tests.support.rules import ALGORITHMS, BUCKETS, unique_name
 from tests.support.server import InProcessServer, settings_of
@@ -42,7 +43,7 @@ def test_an_unlimited_tier_admits_more_than_any_limit_could(site, algorithm):
     _, _, api = serve(site, algorithm=algorithm)
     api.take(site.key, 10)
     results = [api.take(site.key, 10**12, tier="staff") for _ in range(3)]
-    assert [(one.allowed, one.limit) for one in results] == [(True, UNLIMITED)] * 3
+    assert [(one.allowed, one.limit) for one in results] == [(True, 999_999_999_999_999)] * 3
     assert not api.take(site.key, 0, tier="staff")
     site.clock.advance(1)
     assert api.take(site.key).allowed is (algorithm in BUCKETS)  # A window keeps the usage; a bucket drains.

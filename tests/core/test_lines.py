@@ -1,5 +1,6 @@
 """The store's lines of waiters, on a controlled clock, alike in Python and in Lua."""
 
+import gc
 import heapq
 import random
 import sys
@@ -16,7 +17,6 @@ from tests.support.internals import (
     LOOK,
     MAX_TICKETS,
     REFUND,
-    SECOND,
     TAKE,
     Charge,
     Group,
@@ -29,7 +29,7 @@ from tests.support.internals import (
     concurrency_rule,
     run_sync,
 )
-from tests.support.rules import ALGORITHMS, unique_name
+from tests.support.rules import ALGORITHMS, SECOND, unique_name
 
 
 class Stores:
@@ -219,6 +219,7 @@ def test_a_call_reads_no_more_of_a_long_line_than_of_a_short_one(clock):
         for name in range(length + 1):
             store.ask(one, Ticket(str(name)))
         events = []
+        gc.collect()  # Else a collection might fall in the call, and its callbacks be traced.
         sys.settrace(trace := lambda *event: events.append(event) or trace)
         store.ask(one, Ticket(str(length)))
         sys.settrace(None)

@@ -13,7 +13,6 @@ from tests.support.internals import (
     INSPECT,
     LOOK,
     REFUND,
-    SECOND,
     TAKE,
     UNBLOCK,
     Charge,
@@ -30,7 +29,7 @@ from tests.support.internals import (
     run_sync,
     zone_named,
 )
-from tests.support.rules import ALGORITHMS
+from tests.support.rules import ALGORITHMS, SECOND
 
 HOUR = 3600 * SECOND
 SLOTS = 4

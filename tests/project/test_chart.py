@@ -18,8 +18,8 @@ import pytest
 import yaml
 
 from ratelimit_client import TLS, Client
+from tests.support.documented import STOP_GRACE
 from tests.support.files import IMAGE_VARIABLES, ROOT
-from tests.support.internals import STOP_GRACE
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer

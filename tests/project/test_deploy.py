@@ -14,8 +14,10 @@ import pytest
 import typer.main
 import yaml
 
+from ratelimit import ConfigError
+from tests.support.documented import STOP_GRACE
 from tests.support.files import IMAGE_VARIABLES, ROOT, instructions
-from tests.support.internals import STOP_GRACE, ConfigError, app, load_settings
+from tests.support.internals import app, load_settings
 from tests.support.listeners import listening
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually

@@ -24,7 +24,7 @@ from ratelimit_client import Client
 from ratelimit_server._cli.app import app
 from ratelimit_server._config.loading import _SETTING_KEYS
 from tests.support.files import ROOT
-from tests.support.internals import DEFAULT_ADDRESS, METHODS, load_rules, load_settings
+from tests.support.internals import METHODS, load_rules, load_settings
 from tests.support.listeners import listening
 from tests.support.polling import PATIENCE
 from tests.support.server import COMMAND, ServerProcess, clean_environment
@@ -176,7 +176,9 @@ def test_the_examples_do_what_the_page_says(page, server, redis_server, tmp_path
         for name in load_settings(EXAMPLE, environ={}).limiters:
             client.keyed(name).reset_all()
 
-    text = page.read_text().replace(DEFAULT_ADDRESS, server.address).replace(DEFAULT_REDIS, redis_server.url)
+    text = (
+        page.read_text().replace("127.0.0.1:50051", server.address).replace(DEFAULT_REDIS, redis_server.url)
+    )
     reader = Reader(page, server.address, tmp_path)
     for block in FENCE.finditer(text):
         label, body = block.groups()

@@ -15,7 +15,6 @@ from tests.support.internals import (
     INSPECT,
     LOOK,
     REFUND,
-    SECOND,
     TAKE,
     Charge,
     Group,
@@ -31,7 +30,7 @@ from tests.support.internals import (
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
-from tests.support.rules import START
+from tests.support.rules import SECOND, START
 from tests.support.server import InProcessServer, ServerProcess, settings_of
 
 ALGORITHMS = "token_bucket", "fixed_window", "sliding_window", "sliding_window_counter"
@@ -98,7 +97,7 @@ def test_one_process_answers_and_counts_as_it_would_without(
                 for backend in both:
                     loop.call(backend.reset, ASYNCIO, limit, whom)
             case "send":
-                loop.call(cached.send_denied_hits, ASYNCIO)
+                loop.call(cached.send_denied_hits)
             case "new":
                 usual[chance.randrange(len(usual))] = random_charges(chance)
         assert told(cached.ask(*charges)) == told(plain.ask(*charges))
@@ -137,7 +136,7 @@ def test_it_holds_no_more_than_its_size_and_makes_room_as_denials_age(open_backe
         for key in [*range(first, first + 10)] * 2:
             assert not backend.ask(Charge(BUCKET, str(key), 5, TAKE)).admitted
         clock.advance(0.5)
-        loop.call(backend.send_denied_hits, ASYNCIO)
+        loop.call(backend.send_denied_hits)
     assert backend.denials.answered == 6
 
 
@@ -146,7 +145,7 @@ def test_a_denial_that_a_reset_overtook_on_its_way_back_is_not_remembered(open_b
     backend.ask(take)
 
     async def slowly(groups):
-        outcomes = await backend._ask_redis(ASYNCIO, groups)
+        outcomes = await backend._ask(ASYNCIO, groups)
         await backend.reset(ASYNCIO, BUCKET, "a")
         return outcomes
 
@@ -204,7 +203,7 @@ def test_a_refund_whose_caller_left_still_ends_the_denial(open_backend, loop):
     assert [backend.ask(take).admitted for _ in range(3)] == [True, False, False]
 
     async def abandoned(groups):
-        await backend._ask_redis(ASYNCIO, groups)
+        await backend._ask(ASYNCIO, groups)
         raise TimeoutError
 
     with pytest.raises(TimeoutError):

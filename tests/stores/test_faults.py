@@ -1,7 +1,5 @@
 """Redis fails, moves and comes back under load, and the limit holds wherever Redis kept its data."""
 
-import time
-
 import pytest
 
 import ratelimit
@@ -12,7 +10,7 @@ from tests.support.polling import eventually
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
 from tests.support.sentinel import SentinelGroup
-from tests.support.stores import RECOVERY, Load, exact_again
+from tests.support.stores import Load, exact_again
 
 each_mode = pytest.mark.parametrize("mode", MODES)
 
@@ -26,12 +24,6 @@ def cluster():
 
 def another_primary(cluster, key):
     return next(node for node in cluster.primaries if node is not cluster.owner(key))
-
-
-def assert_recovers_in_time(load):
-    began = time.monotonic()
-    load.await_exact_answers()
-    assert time.monotonic() - began < RECOVERY
 
 
 def test_a_script_flush_degrades_nothing(stores):
@@ -59,7 +51,7 @@ def test_a_restart_that_keeps_the_data_keeps_the_limit(stores, tmp_path):
             server.stop()
             load.await_degraded_answers()
             server.start()
-            assert_recovers_in_time(load)
+            load.await_exact_answers()
         load.assert_within_the_limit()
 
 
@@ -71,7 +63,7 @@ def test_a_restart_that_loses_the_data_starts_a_full_and_exact_limit(stores):
                 load.forget()
             load.await_degraded_answers()
             server.start()
-            assert_recovers_in_time(load)
+            load.await_exact_answers()
         load.assert_within_the_limit()
 
 
@@ -80,7 +72,7 @@ def test_a_silent_redis_gets_the_policy_and_is_used_again_when_it_speaks(stores)
         with Load(stores, server.url, timeout=0.1) as load:
             with server.frozen():
                 load.await_degraded_answers()
-            assert_recovers_in_time(load)
+            load.await_exact_answers()
         load.assert_within_the_limit()
 
 
@@ -112,7 +104,7 @@ def test_a_primary_demoted_with_its_sockets_open_is_left_for_the_new_one(stores)
             pair.primary.client.execute_command("FAILOVER")
             eventually(pair.replica.is_primary, "the replica to take over")
             name.target = pair.replica
-            assert_recovers_in_time(load)
+            load.await_exact_answers()
         load.assert_within_the_limit()
 
 
@@ -125,7 +117,7 @@ def test_sentinel_replaces_a_dead_primary(stores):
                 group.primary.stop()
             load.await_degraded_answers()
             group.await_failover()
-            assert_recovers_in_time(load)
+            load.await_exact_answers()
         load.assert_within_the_limit()
 
 
@@ -142,9 +134,7 @@ def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(st
         def all_have_moved():
             return [limiter.check("key").remaining for limiter in limiters] == [3, 3]
 
-        began = time.monotonic()
         eventually(all_have_moved, "the stores to follow the Sentinel", pause=0.02)
-        assert time.monotonic() - began < RECOVERY
 
 
 def test_the_loss_of_every_sentinel_is_no_outage(stores):
@@ -159,7 +149,7 @@ def test_the_loss_of_every_sentinel_is_no_outage(stores):
 def test_a_planned_cluster_failover_loses_nothing(stores, cluster):
     with Load(stores, cluster.url, cluster.key_on_each_primary(), timeout=0.25) as load:
         cluster.fail_over(cluster.primaries[0])
-        assert_recovers_in_time(load)
+        load.await_exact_answers()
     load.assert_within_the_limit()
 
 
@@ -172,7 +162,7 @@ def test_a_dead_primary_degrades_only_its_keys_until_its_replica_takes_over(stor
             primary.stop()
         load.await_degraded_answers(orphan)
         cluster.fail_over(primary, "TAKEOVER")
-        assert_recovers_in_time(load)
+        load.await_exact_answers()
     load.assert_within_the_limit()
     assert load.degraded(first, last) == 0
 
@@ -182,13 +172,15 @@ def test_a_silent_primary_has_a_breaker_of_its_own(stores, cluster, mode):
     limiter = stores.limiter(stores.open(cluster.url, timeout=0.25), mode)
     silent, *others = keys = cluster.key_on_each_primary()
     assert [exact_again(limiter, key).remaining for key in keys] == [10] * 3
-    with cluster.owner(silent).frozen():
-        began = time.monotonic()
+    node = cluster.owner(silent)
+    before = node.client.info("stats")["total_connections_received"]
+    with node.frozen():
         for taken in range(1, 11):
             assert all(limiter.check(silent).degraded for _ in range(10))
             assert [limiter.take(key) for key in others] == [Result(True, 10, 10 - taken)] * 2
-        assert time.monotonic() - began < 10 * 0.25, "calls waited for the silent node again"
     assert exact_again(limiter, silent).remaining == 10
+    # A call that waits out the timeout loses its connection, so each of the 100 would have opened one.
+    assert node.client.info("stats")["total_connections_received"] - before < 90
 
 
 @each_mode

@@ -10,13 +10,14 @@ import ratelimit
 from ratelimit import Result, StoreError
 from ratelimit_client import Client
 from tests.support.backends import MODES, in_thread
-from tests.support.network import refusing_address, silent_address
+from tests.support.documented import RECOVERY
+from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, Rule
 from tests.support.server import ServerProcess
-from tests.support.stores import RECOVERY, exact_again
+from tests.support.stores import exact_again
 
 HUNDRED = Rule("token_bucket", 100, 366 * 86_400)
 URLS = {
@@ -93,13 +94,24 @@ def test_what_was_admitted_locally_is_not_charged_to_redis_later(stores, mode):
 
 @each_mode
 @pytest.mark.parametrize("topology", URLS)
-def test_only_the_first_calls_wait_for_a_silent_redis(stores, topology, mode):
-    with silent_address() as address:
-        limiter = stores.limiter(stores.open(URLS[topology].format(address), timeout=0.1), mode)
-        began = time.monotonic()
+def test_only_the_first_calls_wait_for_a_silent_redis(stores, redis_server, topology, mode):
+    with Proxy(redis_server) as proxy:
+        proxy.go_silent()
+        url = URLS[topology].format(proxy.url.removeprefix("redis://"))
+        limiter = stores.limiter(stores.open(url, timeout=0.1), mode)
         assert all(answer.degraded for answer in at_once(stores, limiter, mode, 100))
         assert all(limiter.take("key").degraded for _ in range(100))
-        assert time.monotonic() - began < 25 * 0.1, "calls waited out a timeout, one after another"
+        assert 0 < proxy.requests < 100, "calls waited out a timeout, one after another"
+
+
+def test_answers_are_exact_within_two_seconds_of_the_return_of_redis(stores):
+    server = RedisServer()
+    limiter = stores.limiter(stores.open(server.url), "async")
+    assert all(limiter.take("key").degraded for _ in range(2))
+    with stores.loop.clock_held(), server:
+        for _ in range(10):
+            stores.loop.call(stores.loop.advance, RECOVERY / 10)
+        assert exact_again(limiter, "key") == Result(True, 10, 10)
 
 
 @pytest.mark.parametrize("refusal", [("--min-replicas-to-write", "1"), ("--maxmemory", "1")], ids=str)
@@ -109,7 +121,7 @@ def test_a_redis_that_refuses_writes_gets_the_policy(stores, refusal):
         assert limiter.take("key") == Result(False, 10, retry_after=1, degraded=True)
 
 
-def test_the_server_starts_without_redis_and_is_exact_soon_after_it_arrives():
+def test_the_server_starts_without_redis_and_is_exact_once_it_arrives():
     redis = RedisServer()
     with (
         ServerProcess("--store", redis.url, "--limit", "api=10/day") as server,
@@ -118,22 +130,20 @@ def test_the_server_starts_without_redis_and_is_exact_soon_after_it_arrives():
         api = client.keyed("api")
         assert api.take("key") == Result(True, 10, degraded=True)
         with redis:
-            began = time.monotonic()
             exact_again(api, "key")
-            assert time.monotonic() - began < RECOVERY
             assert [api.allow("key", n) for n in (10, 1)] == [True, False]
 
 
 @each_mode
-def test_500_calls_at_once_get_exactly_the_limit_under_the_default_timeout(stores, healthy, mode):
-    limiter = stores.limiter(stores.open(healthy, timeout=0.25), mode, HUNDRED)
+def test_500_calls_at_once_get_exactly_the_limit(stores, healthy, mode):
+    limiter = stores.limiter(stores.open(healthy), mode, HUNDRED)
     answers = at_once(stores, limiter, mode, 500)
     assert stores.errors == []
     assert sorted(answer.remaining for answer in answers if answer) == list(range(100))
 
 
 def test_a_blocked_event_loop_is_no_outage(stores, redis_server):
-    with Proxy(redis_server) as proxy:
+    with Proxy(redis_server) as proxy, stores.loop.clock_held():
         limiter = stores.limiter(stores.open(proxy.url, timeout=0.25), "async")
         exact_again(limiter, "key")
         proxy.go_silent()
@@ -144,7 +154,7 @@ def test_a_blocked_event_loop_is_no_outage(stores, redis_server):
             while proxy.requests == sent:  # noqa: ASYNC110
                 await asyncio.sleep(0)
             proxy.resume()
-            time.sleep(0.35)  # noqa: ASYNC251
+            stores.loop.advance(0.35)
             return await call
 
         assert stores.loop.call(take_while_blocked) == Result(True, 10, 9)
@@ -156,8 +166,11 @@ def test_a_queue_that_outlasts_the_timeout_is_no_outage(stores, redis_server):
     async def slow_caller():
         answer = await limiter.take("key")
         time.sleep(0.0002)  # noqa: ASYNC251
+        stores.loop.advance(0.0002)
         return answer
 
-    answers = stores.loop.call(lambda: asyncio.gather(*(slow_caller() for _ in range(2000))))
+    # Only the callers move the clock, so a slow machine cannot make Redis late.
+    with stores.loop.clock_held():
+        answers = stores.loop.call(lambda: asyncio.gather(*(slow_caller() for _ in range(2000))))
     assert stores.errors == []
     assert sum(map(bool, answers)) == 100

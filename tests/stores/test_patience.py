@@ -1,34 +1,14 @@
 """Exchanges share a timer at first, yet each has the whole timeout and no more."""
 
 import asyncio
-import selectors
 
-import pytest
 import redis
 
 from tests.support.internals import Patience
+from tests.support.loop import run_skipping_time
 
 
-class SkippingSelector(selectors.DefaultSelector):
-    """Moves a clock on instead of waiting."""
-
-    now = 0.0
-
-    def select(self, timeout=None):
-        assert timeout is not None, "nothing is left to wake the loop"
-        self.now += timeout
-        return super().select(0)
-
-
-@pytest.fixture
-def run():
-    loop = asyncio.SelectorEventLoop(selector := SkippingSelector())
-    loop.time = lambda: selector.now
-    yield loop.run_until_complete
-    loop.close()
-
-
-def test_each_exchange_times_out_as_with_a_timeout_of_its_own(run):
+def test_each_exchange_times_out_as_with_a_timeout_of_its_own():
     starts, lengths = (0, 0.01, 0.09, 0.1, 0.11, 0.55, 7), (0, 0.05, 0.15, 0.99, 1.01, 60)
 
     async def ending(bound, start, length):
@@ -49,6 +29,6 @@ def test_each_exchange_times_out_as_with_a_timeout_of_its_own(run):
         plain = asyncio.gather(*(ending(lambda work: asyncio.wait_for(work, 1), *case) for case in cases))
         return await ours, await plain
 
-    ours, plain = run(both())
+    ours, plain = run_skipping_time(both())
     assert ours == plain
     assert ("timeout", 1.09) in ours

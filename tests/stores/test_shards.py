@@ -18,7 +18,6 @@ from tests.support.cluster import slot_of
 from tests.support.internals import (
     ASYNCIO,
     BLOCKING,
-    SECOND,
     TAKE,
     Charge,
     Group,
@@ -30,7 +29,7 @@ from tests.support.internals import (
 )
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
-from tests.support.rules import ALGORITHMS, Rule
+from tests.support.rules import ALGORITHMS, SECOND, Rule
 from tests.support.server import InProcessServer, settings_of
 from tests.support.shards import RedisProxy, node_with_every_slot
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import grpc
 from google.protobuf import json_format
 
-from ratelimit import ManualClock
-from tests.support.internals import METHODS, MemoryStore, load_settings
+from ratelimit import ManualClock, MemoryStore
+from tests.support.internals import METHODS, load_settings
 from tests.support.polling import PATIENCE
 from tests.support.rules import START
 from tests.support.server import InProcessServer
@@ -55,14 +55,17 @@ def listening(settings, host="127.0.0.1", store=None, **changes):
     store = MemoryStore(clock=ManualClock(START)) if store is None else store
     with InProcessServer(store, **fields | addresses | changes) as server:
         server.serve(settings.limiters)
-        yield Visitor({key: at.replace(host, "127.0.0.1") for key, at in server._server.addresses.items()})
+        yield Visitor(
+            {key: at.replace(host, "127.0.0.1") for key, at in server._server.addresses.items()},
+            server=server,
+        )
 
 
 class Visitor:
     """`call` gives a gRPC status's name, and the reply as a dict or else the error's text."""
 
-    def __init__(self, addresses, tls=None):
-        self.addresses, self.tls = addresses, tls
+    def __init__(self, addresses, tls=None, server=None):
+        self.addresses, self.tls, self.server = addresses, tls, server
 
     def using(self, tls):
         return Visitor(self.addresses, tls)

@@ -2,7 +2,11 @@
 
 import asyncio
 import inspect
+import selectors
 import threading
+import time
+from contextlib import contextmanager
+from unittest import mock
 
 from tests.support.polling import PATIENCE
 
@@ -25,6 +29,21 @@ class LoopThread:
     def call(self, function, *args, **kwargs):
         return self.submit(function, *args, **kwargs).result(PATIENCE)
 
+    @contextmanager
+    def clock_held(self):
+        """Its timers fire only as `advance` says. This needs asyncio's own kind of loop."""
+        self._now = self._loop.time()
+        self._loop.time = lambda: self._now
+        try:
+            yield
+        finally:
+            lead = self._now - time.monotonic()
+            self._loop.time = lambda: time.monotonic() + lead
+
+    def advance(self, seconds):
+        self._now += seconds
+        self._loop.call_soon_threadsafe(bool)
+
     def close(self):
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(PATIENCE)
@@ -35,3 +54,28 @@ class LoopThread:
 
     def __exit__(self, *_):
         self.close()
+
+
+class _SkippingSelector(selectors.DefaultSelector):
+    """Moves a clock on instead of waiting."""
+
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "nothing is left to wake the loop"
+        self.now += timeout
+        return super().select(0)
+
+
+def run_skipping_time(coroutine):
+    """For this thread, `time.monotonic` starts at 0 and moves only when every task is asleep."""
+    selector, real, thread = _SkippingSelector(), time.monotonic, threading.get_ident()
+
+    def monotonic():
+        return selector.now if threading.get_ident() == thread else real()
+
+    with (
+        mock.patch.object(time, "monotonic", monotonic),
+        asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner,
+    ):
+        return runner.run(coroutine)

@@ -1,5 +1,6 @@
 """Loopback addresses for tests: free ones, and ones that never answer."""
 
+import resource
 import socket
 from contextlib import contextmanager
 
@@ -8,6 +9,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def allow_many_sockets():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most))
 
 
 @contextmanager

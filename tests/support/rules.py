@@ -7,6 +7,9 @@ BUCKETS = ("token_bucket", "leaky_bucket")
 WINDOWS = ("fixed_window", "sliding_window", "sliding_window_counter")
 ALGORITHMS = BUCKETS + WINDOWS
 
+SECOND = 1_000_000
+"""In microseconds, which are the unit of stored time."""
+
 START = 1_800_000_000
 """Where test clocks begin: a whole hour, so that short windows begin there too."""
 

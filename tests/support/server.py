@@ -27,6 +27,19 @@ def settings_of(limiters, envoy_rules=None):
         return load_settings(config, flags={"envoy_config": envoy_rules and str(rules)}, environ={})
 
 
+class FaultyName(str):
+    """A limiter's name. Once it has a `fault`, the next search for it raises that, as a bug would."""
+
+    __slots__ = ("fault",)
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        fault, self.fault = getattr(self, "fault", None), None
+        if fault:
+            raise fault
+        return str.__eq__(self, other)
+
+
 class InProcessServer:
     """Serves `store` from a background loop. `settings` go to the server's Settings."""
 
@@ -89,6 +102,12 @@ class InProcessServer:
         self._limiters = dict(limiters)
         self._settings |= settings
         self.loop.call(self._server.apply, self._current_settings())
+
+    def fail_next_call(self, name, fault):
+        """The next call on the limiter `name` raises `fault` inside the server."""
+        faulty = FaultyName(name)
+        self.serve({faulty if key == name else key: limit for key, limit in self._limiters.items()})
+        faulty.fault = fault
 
     def forget_limiters(self):
         """Leave the limiters defined so far out of the next `define`."""

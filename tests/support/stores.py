@@ -12,8 +12,6 @@ from tests.support.polling import PATIENCE, eventually
 from tests.support.rules import Rule
 
 TEN = Rule("token_bucket", 10, 3600)
-RECOVERY = 2.0
-"""The promised seconds from the return of Redis to exact answers."""
 
 
 class Stores:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support.drivers import require
 from tests.support.envoy import LOOPBACK, CallFailedError, grpc_caller
-from tests.support.internals import TYPE_URL, RateLimitRequest
+from tests.support.internals import RateLimitRequest
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import COMMAND
 
@@ -20,6 +20,8 @@ NODE = "envoy-ratelimit"
 QUICK_RETRIES = dict.fromkeys(
     ("CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL", "XDS_CLIENT_BACKOFF_INITIAL_INTERVAL"), "100ms"
 )
+
+TYPE_URL = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig"
 
 
 @cache

@@ -5,16 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from ratelimit import ConfigError
+from tests.support.documented import MAX_DEPTH, MAX_FILE_BYTES
 from tests.support.files import ROOT
-from tests.support.internals import (
-    ALGORITHM_NAMES,
-    MAX_DEPTH,
-    MAX_FILE_BYTES,
-    ConfigError,
-    Settings,
-    load_settings,
-    parse_limit,
-)
+from tests.support.internals import Settings, load_settings, parse_limit
+from tests.support.rules import ALGORITHMS
 
 EXAMPLE = ROOT / "examples" / "limits.yaml"
 API = "limiters:\n  api: 1/s\n"
@@ -121,7 +116,7 @@ def test_an_unclear_limit_is_refused_with_its_fix(text, fix):
 def test_the_example_shows_every_algorithm_from_memory():
     settings = load_settings(EXAMPLE, environ={})
     assert settings.store == "memory"
-    assert {each.rule.name for each in settings.limiters.values()} == {*ALGORITHM_NAMES, "concurrency"}
+    assert {each.rule.name for each in settings.limiters.values()} == {*ALGORITHMS, "concurrency"}
 
 
 def test_every_key_reaches_the_settings(load):

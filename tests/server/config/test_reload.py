@@ -8,7 +8,8 @@ import pytest
 
 from ratelimit_client import Client
 from tests.support.files import write
-from tests.support.internals import _POLLS_PER_RETRY, FileSource, find_token, load_settings
+from tests.support.internals import FileSource, load_settings
+from tests.support.listeners import TAKE, listening
 from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import workers_of
 from tests.support.server import ServerProcess
@@ -45,8 +46,12 @@ class Watched:
     def envoy_limit(self):
         return self.settings.envoy.domains["d"].match([("k", "")])[0].rate_limit.count
 
+    def admits(self, token):
+        with listening(self.settings) as server:
+            return server.status("http", TAKE, {"limiter": "api", "key": "ann"}, token) == "OK"
+
     def attempts(self):
-        polls = [self.source.poll() for _ in range(2 * _POLLS_PER_RETRY)]
+        polls = [self.source.poll() for _ in range(50)]
         return [outcome for outcome in polls if outcome is not None]
 
 
@@ -119,8 +124,8 @@ def test_a_token_file_may_arrive_late_and_rotate(config):
     for secret in ("first", "second"):
         write(config.with_name("token"), secret)
         assert watched.attempts() == [True]
-        assert find_token(watched.settings.tokens, f"Bearer {secret}")
-    assert not find_token(watched.settings.tokens, "Bearer first")
+        assert watched.admits(secret)
+    assert not watched.admits("first")
 
 
 @pytest.mark.parametrize("text", ["", "limiters: {api: {limit: 1/", "limiters: {api: lots}", None])
@@ -146,7 +151,7 @@ def test_a_file_cut_off_before_its_tokens_does_not_open_the_server(config):
     watched = Watched(write(config, limits(5, "tokens: [{env: T, role: use}]")), {"T": "secret"})
     write(config, limits(5))
     assert watched.attempts() == [False]
-    assert find_token(watched.settings.tokens, "Bearer secret")
+    assert watched.admits("secret")
 
 
 def test_settings_that_need_a_restart_stay_and_are_named(config, caplog):

@@ -6,9 +6,10 @@ import pytest
 import yaml
 from google.protobuf import json_format
 
+from ratelimit import ConfigError
 from tests.support.backends import STORES
 from tests.support.envoy import LISTENERS, CallFailedError
-from tests.support.internals import ConfigError, RateLimitRequest, RateLimitResponse, Unit, load_rules
+from tests.support.internals import RateLimitRequest, RateLimitResponse, Unit, load_rules
 
 CASES = yaml.safe_load((Path(__file__).parent / "cases.yaml").read_bytes())
 

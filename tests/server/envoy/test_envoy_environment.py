@@ -7,27 +7,19 @@ import re
 import select
 import subprocess
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import grpc
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from ratelimit import KeyedTokenBucket
+from ratelimit import ConfigError, KeyedTokenBucket, MemoryStore
 from tests.support.backends import redis_store
+from tests.support.documented import MAX_BODY_BYTES
 from tests.support.envoy import LOOPBACK
 from tests.support.files import IMAGE_VARIABLES
-from tests.support.internals import (
-    FORMATTERS,
-    MAX_BODY_BYTES,
-    ConfigError,
-    MemoryStore,
-    RateLimitRequest,
-    StartError,
-    bears_name,
-    load_settings,
-    parse_location,
-)
+from tests.support.internals import FORMATTERS, RateLimitRequest, StartError, load_settings, parse_location
 from tests.support.polling import PATIENCE, eventually
 from tests.support.redis import RedisServer
 from tests.support.sentinel import MASTER, SentinelGroup
@@ -269,10 +261,23 @@ def test_mutual_tls_admits_only_the_named_client(tls, tmp_path):
         assert call_over_tls(rpc, trusted) == "UNAVAILABLE"
 
 
-def test_a_wildcard_name_covers_one_label_and_no_uri():
-    assert bears_name(["*.Mesh.test"], "envoy.mesh.test")
-    assert not bears_name(["*.test"], "envoy.mesh.test")
-    assert not bears_name(["*.test/envoy"], "spiffe://mesh.test/envoy")
+@pytest.mark.parametrize(
+    ("borne", "wanted", "status"),
+    [
+        ("*.Mesh.test", "envoy.mesh.test", "OK"),
+        ("*.test", "envoy.mesh.test", "UNAUTHENTICATED"),
+        ("*.test/envoy", "spiffe://mesh.test/envoy", "UNAUTHENTICATED"),
+    ],
+)
+def test_a_wildcard_name_covers_one_label_and_no_uri(tls, tmp_path, borne, wanted, status):
+    clients, trusted = trustme.CA(), (tmp_path / "ca.pem").read_bytes()
+    clients.cert_pem.write_to_path(tmp_path / "clients.pem")
+    tls |= {"GRPC_CLIENT_TLS_CACERT": str(tmp_path / "clients.pem"), "GRPC_CLIENT_TLS_SAN": wanted}
+    # The library would refuse to issue a name that no host can have, or lower its case.
+    with mock.patch("idna.encode", lambda name, **_: name.encode()):
+        certificate = clients.issue_cert(borne)
+    with serving(load(tls)) as (rpc, _, _):
+        assert call_over_tls(rpc, trusted, certificate) == status
 
 
 def test_a_new_certificate_is_served_once_its_key_has_come_too(tls, tmp_path, caplog):

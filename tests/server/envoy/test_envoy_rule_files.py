@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.internals import ConfigError, load_rules
+from ratelimit import ConfigError
+from tests.support.internals import load_rules
 
 HEAD = "domain: edge\ndescriptors:\n"
 USER = HEAD + "- {key: user, rate_limit: {unit: day, requests_per_unit: 5}}\n"

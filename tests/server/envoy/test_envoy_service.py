@@ -7,8 +7,9 @@ import ratelimit
 from ratelimit.middleware import Request, by_header, by_path, combine
 from ratelimit_client import Client
 from tests.support.backends import STORES, redis_store
+from tests.support.documented import MAX_ENTRIES
 from tests.support.envoy import CallFailedError, running_service
-from tests.support.internals import MAX_ENTRIES, RateLimitRequest, RateLimitResponse, Unit, load_settings
+from tests.support.internals import RateLimitRequest, RateLimitResponse, Unit, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS

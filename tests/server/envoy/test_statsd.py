@@ -14,8 +14,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from ratelimit import ConfigError, MemoryStore
 from tests.support.files import write
-from tests.support.internals import ConfigError, MemoryStore, load_settings
+from tests.support.internals import load_settings
 from tests.support.polling import PATIENCE, eventually
 from tests.support.server import COMMAND, InProcessServer
 

@@ -10,18 +10,12 @@ from itertools import islice
 import pytest
 from google.protobuf import any_pb2
 
+from ratelimit import ConfigError
 from tests.support.files import write
-from tests.support.internals import (
-    TYPE_URL,
-    ConfigError,
-    RateLimitConfig,
-    load_rules,
-    load_settings,
-    read_resources,
-)
+from tests.support.internals import RateLimitConfig, load_rules, load_settings, read_resources
 from tests.support.server import COMMAND
 from tests.support.tls import PrivateCA
-from tests.support.xds import config
+from tests.support.xds import TYPE_URL, config
 
 XDS = {"CONFIG_TYPE": "GRPC_XDS_SOTW", "USE_STATSD": "false", "RATELIMIT_STORE": "memory"}
 TLS = {"CONFIG_GRPC_XDS_SERVER_USE_TLS": "true"}

@@ -15,12 +15,12 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from ratelimit import MemoryStore
 from ratelimit_client import TLS
-from ratelimit_server._listeners import connections, raise_descriptor_limit
+from ratelimit_server._listeners import connections
 from tests.support.backends import redis_store
 from tests.support.fast import fast_server, used
 from tests.support.http2 import Peer, framed, take_request
 from tests.support.listeners import JSON, TAKE, Visitor
-from tests.support.network import free_port
+from tests.support.network import allow_many_sockets, free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
@@ -49,7 +49,7 @@ def connect(address):
 
 @contextmanager
 def limited_server(soft, hard, *arguments):
-    raise_descriptor_limit()
+    allow_many_sockets()
     addresses = {key: f"127.0.0.1:{free_port()}" for key in ("fast_listen", "http_listen")}
     flags = [f"--{key.replace('_', '-')}={address}" for key, address in addresses.items()]
     server = ServerProcess(*flags, *arguments)

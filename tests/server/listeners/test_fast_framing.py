@@ -9,9 +9,10 @@ from collections import Counter
 import pytest
 
 from ratelimit import MemoryStore
+from tests.support.documented import MAX_MESSAGE_BYTES
 from tests.support.fast import fast_server, used
 from tests.support.http2 import Peer, framed, take_request
-from tests.support.internals import MAX_MESSAGE_BYTES, framing
+from tests.support.internals import framing
 
 SMALL_LIMIT = 20_000
 """More than one HTTP/2 frame holds."""

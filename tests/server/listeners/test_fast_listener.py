@@ -1,7 +1,9 @@
 """The fast listener, as a bare HTTP/2 client sees it."""
 
 import gc
+import select
 import socket
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -10,21 +12,20 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
-from ratelimit import MemoryStore
+from ratelimit import ConfigError, MemoryStore, UnknownLimiterError
 from ratelimit_client import TLS, Client
 from tests.support.backends import in_thread, redis_store
-from tests.support.fast import FULL, fast_server, used
-from tests.support.http2 import Peer, framed, take_request
-from tests.support.internals import (
-    ConfigError,
-    StartError,
-    connection,
-    dispatcher_module,
-    extras_module,
-    load_settings,
-    plans_module,
-    server_module,
+from tests.support.documented import (
+    GREETING_TIMEOUT,
+    MAX_DECODED_HEADER_BYTES,
+    MAX_HEADER_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_STREAMS,
+    STOP_GRACE,
 )
+from tests.support.fast import FULL, LIMITERS, fast_server, used
+from tests.support.http2 import Peer, framed, take_request
+from tests.support.internals import StartError, connection, load_settings
 from tests.support.listeners import RESET, TAKE, Visitor
 from tests.support.network import free_port, silent_address
 from tests.support.polling import PATIENCE, eventually
@@ -52,6 +53,16 @@ def nothing_goes_wrong_unseen(caplog):
 def server(clock):
     with fast_server(MemoryStore(clock=clock)) as server:
         yield server
+
+
+@pytest.fixture
+def timeless(clock):
+    """A server whose timers fire only when the test advances its loop."""
+    with InProcessServer(MemoryStore(clock=clock), fast_listen="127.0.0.1:0") as server:
+        server.serve(LIMITERS)
+        server.fast = server.addresses["fast_listen"]
+        with server.loop.clock_held():
+            yield server
 
 
 @pytest.fixture
@@ -136,11 +147,21 @@ def test_what_is_not_grpc_does_not_get_http_200(peer):
     assert used(peer, "ann") == 0
 
 
-def test_a_peer_that_does_not_speak_http2_is_dropped(server):
-    with Peer(server.fast) as peer:
+def is_dropped(peer, witness):
+    """Whether the server has hung up, by the time that it has answered a witness on another connection."""
+    for _ in range(5):  # Each takes a turn of the server's loop, and closing takes several.
+        witness.settle()
+    while select.select([peer.socket], [], [], 0)[0]:
+        if not peer.socket.recv(1000):
+            return True
+    return False
+
+
+def test_a_peer_that_does_not_speak_http2_is_dropped(timeless):
+    with Peer(timeless.fast) as peer, Peer(timeless.fast) as witness:
+        assert not is_dropped(peer, witness)
         peer.socket.sendall(b"GET / HTTP/1.1\r\nhost: test\r\n\r\n")
-        while peer.socket.recv(1000):
-            pass
+        assert is_dropped(peer, witness)
 
 
 def test_a_call_is_refused_by_its_headers_and_told_to_send_no_more(peer):
@@ -163,15 +184,15 @@ def test_an_error_message_reads_as_on_the_default_listener(server, name):
     assert "😀" in messages[1]
 
 
-def test_a_very_long_error_message_is_cut_to_what_clients_accept(server, monkeypatch):
-    monkeypatch.setattr(plans_module, "quoted", str)
-    status, message = Visitor(server.addresses).call("fast", TAKE, {"limiter": "😀" * 5000, "key": "ann"})
-    assert (status, message) == ("NOT_FOUND", "no limiter is named ".ljust(500, "😀"))
+def test_a_very_long_error_message_is_cut_to_what_clients_accept(server):
+    server.fail_next_call("api", UnknownLimiterError("😀" * 5000))
+    status, message = Visitor(server.addresses).call("fast", TAKE, {"limiter": "api", "key": "ann"})
+    assert (status, message) == ("NOT_FOUND", "😀" * 500)
 
 
-def test_a_fault_in_one_call_spares_the_others_of_its_read(peer, monkeypatch, caplog):
-    monkeypatch.setattr(plans_module, "quoted", None)
-    streams = peer.take("ann"), peer.take("ann", "absent"), peer.take("ann")
+def test_a_fault_in_one_call_spares_the_others_of_its_read(server, peer, caplog):
+    server.fail_next_call("closed", TypeError("a bug"))
+    streams = peer.take("ann"), peer.take("ann", "closed"), peer.take("ann")
     assert [peer.reply(stream).status for stream in streams] == ["OK", "INTERNAL", "OK"]
     assert "TypeError" in caplog.text
     caplog.clear()
@@ -290,9 +311,8 @@ def test_a_peer_that_does_not_read_is_not_read_from_until_it_does(server):
 
 
 @pytest.mark.parametrize("end", ["half closes", "says goodbye"])
-def test_a_peer_that_does_not_read_cannot_hold_an_ended_connection(server, monkeypatch, end):
+def test_a_peer_that_does_not_read_cannot_hold_an_ended_connection(server, end):
     with deaf_peer(server) as (peer, _):
-        monkeypatch.setattr(connection, "_CLOSE_TIMEOUT", 0.01)
         if end == "half closes":
             peer.socket.shutdown(socket.SHUT_WR)
         else:
@@ -302,7 +322,7 @@ def test_a_peer_that_does_not_read_cannot_hold_an_ended_connection(server, monke
 
 
 def test_streams_past_the_bound_are_refused_uncharged(server, monkeypatch):
-    assert connection._SETTINGS[ngh2.Setting.MAX_CONCURRENT_STREAMS] == dispatcher_module.MAX_STREAMS
+    assert connection._SETTINGS[ngh2.Setting.MAX_CONCURRENT_STREAMS] == MAX_STREAMS
     monkeypatch.setitem(connection._SETTINGS, ngh2.Setting.MAX_CONCURRENT_STREAMS, 3)
     with Peer(server.fast) as peer:  # It sends before it hears of the bound.
         replies = [peer.reply(stream) for stream in [peer.take("ann") for _ in range(5)]]
@@ -312,12 +332,12 @@ def test_streams_past_the_bound_are_refused_uncharged(server, monkeypatch):
 
 
 def test_headers_past_the_bound_end_the_call_and_far_past_it_the_connection_uncharged(server, peer):
-    size = connection.MAX_HEADER_BYTES
+    size = MAX_HEADER_BYTES
     assert peer.reply(peer.take("ann", headers={"x": "a" * (size - 1000)})).result.allowed
     for _ in range(2):
         assert peer.reply(peer.take("ann", headers={"x": "a" * size})).status == "RESOURCE_EXHAUSTED"
     with Peer(server.fast, header_bytes=2**20) as flooding:
-        count = connection.MAX_DECODED_HEADER_BYTES // size
+        count = MAX_DECODED_HEADER_BYTES // size
         flooding.take("ann", headers={f"x{index}": "a" * size for index in range(count)})
         flooding.await_close()
     assert used(peer, "ann") == 1
@@ -377,13 +397,13 @@ def test_unfinished_requests_are_bounded_and_their_bytes_are_freed_however_they_
     assert used(peer, "ann") == 3
 
 
-def test_a_connection_without_a_greeting_is_dropped_and_one_with_it_stays(server, monkeypatch):
-    monkeypatch.setattr(connection, "GREETING_TIMEOUT", 0.2)
-    with Peer(server.fast) as polite:
-        polite.settle()
-        with Peer(server.fast) as silent:
-            while silent.socket.recv(1000):
-                pass
+def test_a_connection_without_a_greeting_is_dropped_and_one_with_it_stays(timeless):
+    with Peer(timeless.fast) as silent, Peer(timeless.fast) as polite:
+        assert not is_dropped(silent, polite)
+        timeless.loop.advance(GREETING_TIMEOUT - 0.01)
+        assert not is_dropped(silent, polite)
+        timeless.loop.advance(0.02)
+        assert is_dropped(silent, polite)
         assert used(polite, "ann") == 0
 
 
@@ -452,12 +472,20 @@ def test_the_last_replies_survive_a_peer_that_is_still_talking(server):
         assert peer.reply(stream).result.allowed
 
 
-def test_a_stop_waits_no_longer_than_its_grace(server, peer, monkeypatch):
-    monkeypatch.setattr(server_module, "STOP_GRACE", 0.01)
-    peer.begin()
-    peer.settle()
-    server.stop()
-    peer.await_close()
+def test_a_stop_waits_for_its_grace_and_no_longer(timeless):
+    with Peer(timeless.fast) as peer:
+        finished, _ = peer.begin(), peer.begin()
+        peer.settle()
+        stopping = in_thread(timeless.stop)
+        peer.until(lambda: len(peer.goaways) == 2)
+        timeless.loop.advance(STOP_GRACE - 0.01)
+        peer.settle()
+        peer.h2.send_data(finished, ANN, end_stream=True)
+        assert peer.reply(finished).result.allowed
+        assert not stopping.done()
+        timeless.loop.advance(0.02)
+        peer.await_close()
+    stopping.result(PATIENCE)
 
 
 def test_metrics_count_its_calls(server, peer):
@@ -536,7 +564,7 @@ def test_a_real_client_reads_an_early_refusal_over_tls(clock, tmp_path):
         MemoryStore(clock=clock), tls_cert=Path(ca.cert_file), tls_key=Path(ca.key_file)
     ) as server:
         visitor = Visitor(server.addresses, TLS(ca=ca.ca_file))
-        keys = "ann", "k" * dispatcher_module.MAX_MESSAGE_BYTES
+        keys = "ann", "k" * MAX_MESSAGE_BYTES
         statuses = [visitor.status("fast", TAKE, {"limiter": "api", "key": key}) for key in keys]
     assert statuses == ["OK", "RESOURCE_EXHAUSTED"]
 
@@ -547,6 +575,6 @@ def test_a_taken_port_stops_the_start():
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
-    monkeypatch.setitem(extras_module._MODULES, "fast", "not_installed")
+    monkeypatch.setitem(sys.modules, "ngh2", None)
     with pytest.raises(ConfigError, match=r"--fast-listen.*needs the extra `fast`"):
         load_settings(None, ["api=1/s"], {"fast_listen": "127.0.0.1:0"}, environ={})

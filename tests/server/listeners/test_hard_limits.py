@@ -12,23 +12,27 @@ from google.protobuf import json_format
 from grpc._cython import cygrpc
 
 from benchmarks.soak import growth
+from ratelimit import ConfigError
 from ratelimit_server._listeners import connections
 from tests.support.backends import redis_store
-from tests.support.envoy import METHOD as ENVOY
-from tests.support.files import ROOT
-from tests.support.internals import (
+from tests.support.documented import (
+    GREETING_TIMEOUT,
     MAX_BATCH_ITEMS,
     MAX_BODY_BYTES,
     MAX_CHARGES,
+    MAX_DECODED_HEADER_BYTES,
+    MAX_DEPTH,
+    MAX_FILE_BYTES,
+    MAX_HEADER_BYTES,
     MAX_KEY_BYTES,
-    METHODS,
-    ConfigError,
-    RateLimitResponse,
-    dispatcher_module,
-    http_listener_module,
-    load_settings,
-    yaml_module,
+    MAX_MESSAGE_BYTES,
+    MAX_STREAMS,
+    MAX_VALUES,
+    READ_TIMEOUT,
 )
+from tests.support.envoy import METHOD as ENVOY
+from tests.support.files import ROOT
+from tests.support.internals import METHODS, RateLimitResponse, dispatcher_module, load_settings
 from tests.support.internals import connection as fast
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
@@ -130,7 +134,7 @@ def test_a_request_past_a_limit_is_refused_by_name_and_charges_nothing(rig):
     def with_key(key):
         return {"charges": [ANN, ANN | {"key": key}]}
 
-    size, body_size = dispatcher_module.MAX_MESSAGE_BYTES, MAX_BODY_BYTES
+    size, body_size = MAX_MESSAGE_BYTES, MAX_BODY_BYTES
     refusal = rig.refusal(GROUP, with_key("k" * size))
     assert refusal.startswith("RESOURCE_EXHAUSTED")
     assert str(size) in refusal
@@ -162,7 +166,7 @@ def test_a_request_at_a_limit_is_served(rig):
     assert rig.used() == 1 + 2 * MAX_CHARGES
 
 
-NESTED = "[" * (yaml_module.MAX_DEPTH + 1) + "x" + "]" * (yaml_module.MAX_DEPTH + 1)
+NESTED = "[" * (MAX_DEPTH + 1) + "x" + "]" * (MAX_DEPTH + 1)
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -170,11 +174,9 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        pytest.param(
-            "#" * (yaml_module.MAX_FILE_BYTES + 1), f"within {yaml_module.MAX_FILE_BYTES:,} bytes", id="size"
-        ),
-        pytest.param(NESTED, f"over {yaml_module.MAX_DEPTH} levels", id="depth"),
-        pytest.param(ALIASES, f"over {yaml_module.MAX_VALUES:,} values", id="aliases"),
+        pytest.param("#" * (MAX_FILE_BYTES + 1), f"within {MAX_FILE_BYTES:,} bytes", id="size"),
+        pytest.param(NESTED, f"over {MAX_DEPTH} levels", id="depth"),
+        pytest.param(ALIASES, f"over {MAX_VALUES:,} values", id="aliases"),
     ],
 )
 def test_a_file_past_a_limit_is_refused_by_name(kind, text, problem, tmp_path):
@@ -222,34 +224,35 @@ def test_a_caller_who_left_during_the_reply_is_not_logged_as_an_error(rig, caplo
 
 
 def test_the_page_states_the_limits_of_the_code():
+    """A number comes from the code only where no test reaches the limit itself."""
     page = (ROOT / "docs" / "reference" / "limits.md").read_text()
     for name, value in {
-        "gRPC message": f"{dispatcher_module.MAX_MESSAGE_BYTES / 2**20:g} MiB",
+        "gRPC message": f"{MAX_MESSAGE_BYTES / 2**20:g} MiB",
         "HTTP body": f"{MAX_BODY_BYTES / 2**20:g} MiB",
-        "Time for an HTTP body to arrive": f"{http_listener_module.READ_TIMEOUT:g} s",
+        "Time for an HTTP body to arrive": f"{READ_TIMEOUT:g} s",
         "Key": f"{MAX_KEY_BYTES:,} bytes of UTF-8",
         "Items in a batch": f"{MAX_BATCH_ITEMS:,}",
         "Charges in a group": MAX_CHARGES,
         "Descriptors in an Envoy request": MAX_CHARGES,
-        "Calls at once on a gRPC connection": f"{dispatcher_module.MAX_STREAMS:,}",
+        "Calls at once on a gRPC connection": f"{MAX_STREAMS:,}",
         "Connections to the fast and HTTP listeners, in all": f"{connections.MAX_CONNECTIONS:,}",
         "Unfinished requests and unsent replies on those": f"{connections.MAX_HELD_BYTES / 2**20:g} MiB",
-        "Headers of a call, on the fast listener": f"{fast.MAX_HEADER_BYTES / 2**10:g} KiB",
+        "Headers of a call, on the fast listener": f"{MAX_HEADER_BYTES / 2**10:g} KiB",
         "Headers that the fast listener decodes in order to refuse a call": (
-            f"{fast.MAX_DECODED_HEADER_BYTES / 2**10:g} KiB, and 64 KiB in one header"
+            f"{MAX_DECODED_HEADER_BYTES / 2**10:g} KiB, and 64 KiB in one header"
         ),
         "Unfinished requests on a fast connection": f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB",
         "Replies that flow control holds back on a fast connection": (
             f"{fast.MAX_BUFFERED_BYTES / 2**20:g} MiB"
         ),
         "Time for a fast connection's TLS handshake, and again for its HTTP/2 greeting": (
-            f"{fast.GREETING_TIMEOUT:g} s"
+            f"{GREETING_TIMEOUT:g} s"
         ),
         "Calls waiting for the store": f"{dispatcher_module.MAX_WAITING:,}",
         "Charges in those calls": f"{dispatcher_module.MAX_WAITING_CHARGES:,}",
-        "Size of a configuration or rule file": f"{yaml_module.MAX_FILE_BYTES / 2**20:g} MiB",
-        "Nesting in a file": f"{yaml_module.MAX_DEPTH} levels",
-        "Keys and values in a file, with aliases written out": f"{yaml_module.MAX_VALUES:,}",
+        "Size of a configuration or rule file": f"{MAX_FILE_BYTES / 2**20:g} MiB",
+        "Nesting in a file": f"{MAX_DEPTH} levels",
+        "Keys and values in a file, with aliases written out": f"{MAX_VALUES:,}",
     }.items():
         assert f"| {name} | {value} |" in page
 

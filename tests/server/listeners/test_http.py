@@ -8,20 +8,12 @@ from google.protobuf import json_format
 from typer.testing import CliRunner
 
 from ratelimit.redis import RedisStore
-from tests.support.internals import (
-    ALGORITHM_NAMES,
-    MAX_BODY_BYTES,
-    MAX_CHARGES,
-    MAX_ENTRIES,
-    METHODS,
-    Planner,
-    app,
-    http_listener_module,
-)
+from tests.support.documented import MAX_BODY_BYTES, MAX_CHARGES, MAX_ENTRIES, READ_TIMEOUT
+from tests.support.internals import METHODS, app
 from tests.support.listeners import ENVOY, JSON, RESET, TAKE, TAKE_ALL, configured, envoy_request, listening
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
-from tests.support.rules import unique_name
+from tests.support.rules import ALGORITHMS, unique_name
 
 LIMITERS = """
 limiters:
@@ -29,9 +21,7 @@ limiters:
   one: 1/24h
   three: 3/24h
 """
-LIMITERS += "".join(
-    f"  {name}: {{algorithm: {name}, limit: 1/24h, shadow: true}}\n" for name in ALGORITHM_NAMES
-)
+LIMITERS += "".join(f"  {name}: {{algorithm: {name}, limit: 1/24h, shadow: true}}\n" for name in ALGORITHMS)
 ANN = {"limiter": "one", "key": "ann"}
 
 
@@ -176,7 +166,7 @@ def test_envoys_json_wants_the_content_type_only_from_a_browser(server):
     assert statuses == [200, 415]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize(("where", "way"), [("server", "grpc"), ("on_redis", "http")])
 class TestShadow:
     def test_it_counts_but_never_denies(self, request, where, way, algorithm):
@@ -209,16 +199,29 @@ def test_validate_marks_shadow_limiters(settings):
     lines = (
         CliRunner().invoke(app, ["validate", "--config", str(settings.sources.config)]).output.splitlines()
     )
-    assert [line.split()[0] for line in lines if line.endswith(", shadow")] == ["api", *ALGORITHM_NAMES]
+    assert [line.split()[0] for line in lines if line.endswith(", shadow")] == ["api", *ALGORITHMS]
 
 
 @pytest.mark.parametrize("earlier", [b"", b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n"])
-def test_a_request_whose_head_never_ends_loses_its_connection(server, monkeypatch, earlier):
-    monkeypatch.setattr(http_listener_module, "READ_TIMEOUT", 0.05)
-    host, port = server.addresses["http_listen"].split(":")
-    with socket.create_connection((host, port), PATIENCE) as connection:
-        connection.sendall(earlier + b"GET /healthz HT")
-        assert connection.makefile("rb").read().count(b"200 OK") == bool(earlier)
+def test_a_request_whose_head_never_ends_loses_its_connection(server, earlier):
+    def let_pass(seconds):
+        server.http("/healthz")  # By its answer, the server has read what was sent before.
+        loop.advance(seconds)
+        server.http("/healthz")
+
+    loop, address = server.server.loop, server.addresses["http_listen"].split(":")
+    with (
+        loop.clock_held(),
+        socket.create_connection(address, PATIENCE) as endless,
+        socket.create_connection(address, PATIENCE) as slow,
+    ):
+        endless.sendall(earlier + b"GET /healthz HT")
+        let_pass(READ_TIMEOUT - 0.01)
+        slow.sendall(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert b"200 OK" in slow.recv(1000)
+        let_pass(0.02)
+        let_pass(READ_TIMEOUT + 0.01)
+        assert endless.makefile("rb").read().count(b"200 OK") == bool(earlier)
 
 
 @pytest.mark.parametrize("body", ["null", "5", "true", "[]", '"text"', '{"charges": [5]}'])
@@ -250,12 +253,9 @@ def test_the_largest_envoy_request_fits_in_a_body(server):
 
 
 @pytest.mark.parametrize("way", ["grpc", "fast", "http"])
-def test_a_crash_is_internal_for_the_caller_and_in_the_metrics(settings, way, monkeypatch, caplog):
-    def crash(*_):
-        raise RuntimeError("private detail")
-
-    monkeypatch.setattr(Planner, "charge", crash)
+def test_a_crash_is_internal_for_the_caller_and_in_the_metrics(settings, way, caplog):
     with listening(settings) as server:
+        server.server.fail_next_call(ANN["limiter"], RuntimeError("private detail"))
         assert server.call(way, TAKE, ANN) == ("INTERNAL", "the server failed; its log says why")
         errors = [line for line in server.http("/metrics")[1].splitlines() if "call_errors_total{" in line]
     assert errors == [

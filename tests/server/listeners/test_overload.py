@@ -11,13 +11,11 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
-from ratelimit_server._listeners import raise_descriptor_limit
-from ratelimit_server._listeners.http import sites
 from tests.support.backends import redis_store
 from tests.support.http2 import Peer, framed, take_request
 from tests.support.internals import METHODS, dispatcher_module, load_settings
 from tests.support.listeners import ENVOY, JSON, RESET, TAKE, Visitor, envoy_request
-from tests.support.network import free_port
+from tests.support.network import allow_many_sockets, free_port
 from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 from tests.support.server import InProcessServer, ServerProcess
@@ -86,7 +84,7 @@ def test_a_flood_with_time_left_waits_its_turn(way, config, redis_server, prefix
     config.write_text(f"{CONFIG}store_prefix: {prefix}\nstore_timeout: {PATIENCE}s")
     address = f"127.0.0.1:{free_port()}"
     extra = [] if way == "grpc" else [f"--{way}-listen", address, "--transport", "fast"]
-    raise_descriptor_limit()
+    allow_many_sockets()
     with ServerProcess("--config", str(config), "--store", redis_server.url, *extra) as server:
 
         def send(*calls):
@@ -153,8 +151,7 @@ def test_a_call_that_cannot_wait_is_counted_in_the_server_or_denied(rig, way, ca
     assert (samples["ratelimit_shed_total",], samples["ratelimit_store_errors_total",]) == (8, 0)
 
 
-def test_a_gateway_is_answered_in_time_by_the_count_in_the_server(rig, monkeypatch):
-    monkeypatch.setattr(sites, "GATEWAY_TIMEOUT", 0)
+def test_a_gateway_is_answered_in_time_by_the_count_in_the_server(rig):
     with store_held(rig):
         assert [rig.visitor.http("/auth/shop", headers=VISIT)[0] for _ in range(3)] == [200, 200, 429]
 

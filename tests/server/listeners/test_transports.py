@@ -4,6 +4,7 @@ import datetime
 import queue
 import socket
 import ssl
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,11 +19,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
-from ratelimit import ManualClock, MemoryStore
+from ratelimit import ConfigError, ManualClock, MemoryStore
 from ratelimit_client import TLS
 from tests.support.fast import FULL, LIMITERS
 from tests.support.http2 import take_request
-from tests.support.internals import METHODS, ConfigError, StartError, extras_module, load_settings
+from tests.support.internals import METHODS, StartError, load_settings
 from tests.support.listeners import ENVOY, RESET, TAKE, Visitor, configured, envoy_request, listening
 from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import connections_of, workers_of
@@ -283,7 +284,7 @@ def test_fast_serves_where_it_is_installed_except_under_mutual_tls(load, tmp_pat
     tls = "tls_cert: cert.pem\ntls_key: key.pem\n"
     assert chosen() == chosen(tls) == chosen(tls + "tls_client_ca: ca.pem", flag="fast") == "fast"
     assert chosen(tls + "tls_client_ca: ca.pem") == "grpcio"
-    monkeypatch.setitem(extras_module._MODULES, "fast", "not_installed")
+    monkeypatch.setitem(sys.modules, "ngh2", None)
     assert chosen() == "grpcio"
     with pytest.raises(ConfigError, match=r"--transport.*needs the extra `fast`"):
         chosen(flag="fast")

@@ -2,14 +2,14 @@
 
 import re
 from contextlib import ExitStack
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
 
-from ratelimit import build_key
+from ratelimit import MemoryStore, build_key
 from ratelimit.redis import RedisStore
 from tests.support.browser import REBOUND, chromium, other_site
-from tests.support.internals import MemoryStore, key_text
 from tests.support.listeners import ENVOY, RESET, TAKE, configured, envoy_request, listening
 from tests.support.polling import PATIENCE
 from tests.support.redis import RedisServer
@@ -36,6 +36,14 @@ ODD_KEYS = [
     "-ü名😀",
     "w" * 1024,
 ]
+ESCAPED = {
+    "x-tenant\x1facme": "escaped:x-tenant%1Facme",
+    "right\u202eto left": "escaped:right%E2%80%AEto%20left",
+    "it's  (spaced) ": "escaped:it%27s%20%20%28spaced%29%20",
+    "escaped:%41": "escaped:escaped:%2541",
+    "(shared)": "escaped:%28shared%29",
+    "-ü名😀": "escaped:-%C3%BC%E5%90%8D%F0%9F%98%80",
+}
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +161,7 @@ def test_a_search_finds_the_key_of_a_credential_by_its_value(page, serve, text):
         take(server, one, 3)
     page.goto(url_of(server))
     search(page, text)
-    expect(page.locator("#explanations .key")).to_have_text([key_text(key)])
+    expect(page.locator("#explanations .key")).to_have_text([f"escaped:{quote(key)}"])
     assert "sk-live" not in page.content() + page.url
 
 
@@ -249,7 +257,7 @@ def test_the_shared_state_and_an_unseen_key_can_be_changed_but_no_plain_envoy_ru
     expect(page.locator("#explanations")).to_contain_text("No command lifts a plain Envoy rule")
     expect(page.locator("#explanations button")).to_have_count(0)
 
-    search(page, key_text("new\x1fcomer"))
+    search(page, "escaped:new%1Fcomer")
     expect(page.locator("#found")).to_contain_text("No key with this text was seen")
     for name in "Change…", "Block…", "Confirm: block":
         press(page, name)
@@ -267,7 +275,7 @@ def test_any_key_is_text_and_fits_a_phone(page, serve):
     for place in "#keys", "#overrides":
         shown = page.locator(f"{place} button")
         expect(shown).to_have_count(len(ODD_KEYS))
-        assert sorted(shown.all_text_contents()) == sorted(map(key_text, ODD_KEYS))
+        assert sorted(shown.all_text_contents()) == sorted(ESCAPED.get(key, key) for key in ODD_KEYS)
     search(page, "w")
     expect(page.locator("#explanations")).to_contain_text("w" * 1024)
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
@@ -276,7 +284,7 @@ def test_any_key_is_text_and_fits_a_phone(page, serve):
     expect(page.locator("main img, main script")).to_have_count(0)
 
     for key in "x-tenant\x1facme", "w" * 1024:
-        press(page, f"{key_text(key)} in api")
+        press(page, f"{ESCAPED.get(key, key)} in api")
         press(page, "Reset…")
         assert page.get_by_role("dialog").evaluate("box => box.scrollWidth === box.clientWidth")
         press(page, "Confirm: reset")

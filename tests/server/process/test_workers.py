@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from ratelimit import MemoryStore
-from tests.support.internals import ConfigError, StartError, check_free, load_settings, reserved
+from ratelimit import ConfigError, MemoryStore
+from tests.support.internals import StartError, check_free, load_settings, reserved
 from tests.support.polling import PATIENCE, eventually
 from tests.support.processes import connections_of, workers_of
 from tests.support.server import InProcessServer, ServerProcess

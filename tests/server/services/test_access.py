@@ -13,8 +13,9 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer.testing import CliRunner
 
+from ratelimit import ConfigError
 from ratelimit_client import TLS, AccessDeniedError, AsyncClient, Client, UnreachableError
-from tests.support.internals import METHODS, ConfigError, app
+from tests.support.internals import METHODS, app
 from tests.support.listeners import (
     ENVOY,
     LIST,
