@@ -1,13 +1,7 @@
-"""Every private name that tests use. When a module moves, only this file follows it."""
+"""Private names that tests share. When a module moves, only this file follows it."""
 
 # ruff: noqa: F401
 
-from ratelimit._base.address import DEFAULT_ADDRESS
-from ratelimit._base.errors import BadValueError, ConfigError
-from ratelimit._base.text import key_from_text, key_text
-from ratelimit._base.time import SECOND
-from ratelimit._config import values as yaml_module
-from ratelimit._config.values import MAX_DEPTH, MAX_FILE_BYTES
 from ratelimit._core.algorithms.sliding_log import step
 from ratelimit._core.algorithms.step import (
     BLOCK,
@@ -23,30 +17,22 @@ from ratelimit._core.algorithms.step import (
     Mode,
 )
 from ratelimit._core.calendar import zone_named
-from ratelimit._core.charges import MAX_CHARGES, Charge, Group, Vote
+from ratelimit._core.charges import Charge, Group, Vote
 from ratelimit._core.deciding.lines import Turn
-from ratelimit._core.keys import MAX_KEY_BYTES, check_key
+from ratelimit._core.keys import check_key
 from ratelimit._core.limit import Limit
 from ratelimit._core.limit_text import parse_limit
 from ratelimit._core.records import RecordOp, RecordRequest, RecordStatus
-from ratelimit._core.rules import ALGORITHM_NAMES, UNLIMITED, build_rule, calendar_rule, concurrency_rule
+from ratelimit._core.rules import ALGORITHM_NAMES, build_rule, calendar_rule, concurrency_rule
 from ratelimit._core.sketch import CAPACITY, Sketch
 from ratelimit._core.tickets import LONGEST_SLEEP, MAX_TICKETS, Ticket
-from ratelimit._core.verdicts import named
-from ratelimit._engine import plans as plans_module
-from ratelimit._engine.calls import MAX_BATCH_ITEMS
 from ratelimit._engine.local_line import waiting
-from ratelimit._engine.plans import Planner
 from ratelimit._engine.reservation_id import ReservationId
 from ratelimit._engine.waiting import wait
 from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module
 from ratelimit._stores.memory import snapshot as snapshot_module
-from ratelimit._stores.memory.backend import MemoryBackend
-from ratelimit._stores.memory.store import MemoryStore
-from ratelimit._stores.overrides import StoredOverride
-from ratelimit._wire import read_result
 from ratelimit.redis import _history as shared_history_module
 from ratelimit.redis import _script as script_module
 from ratelimit.redis._transport.patience import Patience
@@ -54,32 +40,22 @@ from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
 from ratelimit.redis._transport.url import parse_location
 from ratelimit_client._transport.connection import _is_loopback
 from ratelimit_server._calls import dispatcher as dispatcher_module
-from ratelimit_server._calls import method as method_module
-from ratelimit_server._calls.dispatcher import MAX_MESSAGE_BYTES
-from ratelimit_server._calls.method import Scope
 from ratelimit_server._cli.app import app
-from ratelimit_server._config import extras as extras_module
-from ratelimit_server._config.access import find_token
 from ratelimit_server._config.errors import StartError
 from ratelimit_server._config.loading import _SETTING_KEYS as SETTING_KEYS
 from ratelimit_server._config.loading import load_settings
-from ratelimit_server._config.reload import _POLLS_PER_RETRY, FileSource
+from ratelimit_server._config.reload import FileSource
 from ratelimit_server._config.settings import Settings
-from ratelimit_server._config.tls import bears_name
 from ratelimit_server._envoy.config.rule_files import load_rules
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.xds.discovery_pb2 import RateLimitConfig
-from ratelimit_server._envoy.config.xds.resources import TYPE_URL, read_resources
+from ratelimit_server._envoy.config.xds.resources import read_resources
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
-from ratelimit_server._envoy.service import counting as counting_module
-from ratelimit_server._envoy.service.counting import MAX_ENTRIES
 from ratelimit_server._listeners.fast import connection, framing
-from ratelimit_server._listeners.http import listener as http_listener_module
-from ratelimit_server._listeners.http.api import MAX_BODY_BYTES
 from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module
 from ratelimit_server._process.listeners import LISTENERS
-from ratelimit_server._process.server import _OVERRIDE_INTERVAL, STOP_GRACE, Server
+from ratelimit_server._process.server import Server
 from ratelimit_server._replay import ledger as replay_ledger
 from ratelimit_server._replay import logs as replay_log_reader
 from ratelimit_server._replay import needs as replay_needs

@@ -63,7 +63,7 @@ class _SkippingSelector(selectors.DefaultSelector):
 
     def select(self, timeout=None):
         assert timeout is not None, "nothing is left to wake the loop"
-        self.now += timeout
+        self.now += timeout and timeout + 1e-9  # A real sleep ends after its time, never at it.
         return super().select(0)
 
 
