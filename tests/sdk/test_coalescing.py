@@ -32,10 +32,10 @@ class HeldServer(InProcessServer):
         self.flowing.set()
         decide = super().start().dispatcher.decide
 
-        async def held(groups, deadline):
-            self.keys += [group.charges[0].key for group in groups]
+        async def held(plan, *rest):
+            self.keys += [group.charges[0].key for group in plan.groups]
             await self.flowing.wait()
-            return await decide(groups, deadline)
+            return await decide(plan, *rest)
 
         self.dispatcher.decide = held
         return self
