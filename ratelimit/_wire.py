@@ -54,7 +54,7 @@ def read_time(message: Duration | Timestamp) -> int:
 @functools.lru_cache(maxsize=4096)
 def _terms_of(limit: Limit) -> bytes:
     """A result that has only its terms. Merging these bytes is quicker than setting the fields."""
-    fail = "open" if limit.shadow else limit.fail  # A shadow limiter denies nothing.
+    fail = "open" if limit.shadow else limit.told_fail or limit.fail  # A shadow limiter denies nothing.
     terms = result_pb2.Terms(
         algorithm=limit.rule.name,
         fail=_POLICY_NUMBERS[fail],

@@ -54,6 +54,8 @@ class Limit:
     """What its keys are listed under among the top keys. By default it is the name."""
     tier: str = ""
     """The tier of its limiter that it stands for, if any."""
+    told_fail: str = ""
+    """The policy that replies describe, if it is not `fail`. Clients apply it to the limiter's other keys."""
     picks_algorithm: bool = False
     """Whether its limiter names no algorithm, so that each tier and override has the one that suits it."""
     former: "Limit | None" = None

@@ -60,7 +60,8 @@ def in_place_of(limit: Limit, text: str, burst: int | None) -> Limit:
     if text == "0":
         return replace(limit, rule=with_no_capacity(limit.rule), text="0 (denies all)")
     if text == _UNLIMITED:  # Its answer does not depend on the store, so an outage is no reason to deny.
-        return replace(limit, rule=with_no_limit(limit.rule), text=text, fail="open")
+        told = "" if limit.tier else limit.fail
+        return replace(limit, rule=with_no_limit(limit.rule), text=text, fail="open", told_fail=told)
     rule, shown = rule_from_text(None if limit.picks_algorithm else limit.rule.name, limit.zone, text, burst)
     own = limit.rule
     if (

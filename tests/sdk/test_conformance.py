@@ -194,14 +194,15 @@ def test_one_keys_override_does_not_set_the_terms_for_others(language, override,
     assert driver.ask(take | {"key": "k"})["limit"] == 3
 
 
-@besides_python
-@pytest.mark.parametrize(("heard", "asked"), [({}, {"tier": "staff"}), ({"tier": "pro"}, {})])
-def test_a_tier_not_yet_heard_fails_as_its_limiter(language, heard, asked, driver_of, server, relay_to):
+@each_language
+def test_an_unlimited_key_opens_no_other(language, driver_of, server, relay_to):
     driver, relay = driver_of(language), relay_to(server.address)
-    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "guarded", "key": "k"}
-    assert driver.ask(take | heard)["allowed"]
+    take = connection(relay.address, fail=None) | {"call": "take", "limiter": "strict"}
+    with Client(server.address, token=ADMIN_TOKEN, timeout=PATIENCE) as admin:
+        admin.set_override("strict", "vip", "unlimited")
+    assert driver.ask(take | {"key": "vip"})["allowed"]
     relay.refuse(StatusCode.UNAVAILABLE)
-    assert not driver.ask(take | asked)["allowed"]
+    assert not driver.ask(take | {"key": "k"})["allowed"]
 
 
 @besides_python

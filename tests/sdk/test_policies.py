@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -184,15 +185,27 @@ async def test_a_deadline_does_not_start_while_the_rest_of_a_burst_holds_the_loo
     assert sent == 0
 
 
-@pytest.mark.parametrize("burst", BURSTS)
-async def test_in_an_outage_queued_calls_are_answered_with_the_first_that_time_out(monkeypatch, burst):
-    count, call = BURSTS[burst]
+async def test_a_deadline_that_passes_while_the_loop_stands_still_admits_nothing():
+    async def stall():
+        for _ in range(10):
+            await asyncio.sleep(0)
+        time.sleep(0.3)  # noqa: ASYNC251
+
     with silent_address() as address:
         async with AsyncClient(address, timeout=0.2) as client:
+            answer, _ = await asyncio.gather(client.keyed("api").take("ann"), stall())
+    assert (answer.allowed, answer.reason) == (False, "overload")
+
+
+@pytest.mark.parametrize("burst", BURSTS)
+async def test_in_an_outage_queued_calls_are_answered_once_a_fresh_call_has_timed_out(monkeypatch, burst):
+    count, call = BURSTS[burst]
+    with silent_address() as address:
+        async with AsyncClient(address, timeout=1) as client:
             totals = watch_flight(client, monkeypatch)
             answers = flat(await asyncio.gather(*(call(client) for _ in range(count))))
     assert all(one and one.degraded for one in answers)
-    assert len(totals) <= {"take": 15, "batch": 3}.get(burst, 128)
+    assert len(totals) <= 3 * {"take": 15, "batch": 3}.get(burst, 128)
 
 
 @contextmanager

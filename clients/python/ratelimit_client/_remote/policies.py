@@ -25,6 +25,8 @@ from ratelimit.v1 import result_pb2
 
 _MOST_HEARD: Final = 4096
 _MOST_KEYS: Final = 100_000
+_ANY_TIER: Final = "@any"
+"""No tier can have this name."""
 
 _NO_LIMIT: Final = with_no_limit(build_rule("fixed_window", 1, 1))
 _BLIND: Final = {fail: Limit(fail, _NO_LIMIT, fail) for fail in ("open", "closed")}
@@ -46,13 +48,15 @@ class Policies:
         said = result.limit, result.terms.SerializeToString()
         # These may be one key's override, or the server's own share, and say little of the limiter.
         is_weak = said[0] in (0, UNLIMITED) or result.degraded
-        if (known := self._heard.get((name, tier))) and (is_weak or said == known[0]):
-            return
-        if limit := read_limit(name, result):
-            with self._lock.get():
-                self._heard[name, tier] = said, limit
-                if len(self._heard) > _MOST_HEARD:
-                    del self._heard[next(iter(self._heard))]
+        is_always_open = said[0] == UNLIMITED and result.terms.fail == result_pb2.FAIL_POLICY_OPEN
+        for place in ((name, tier),) if is_always_open else ((name, tier), (name, _ANY_TIER)):
+            if (known := self._heard.get(place)) and (is_weak or said == known[0]):
+                continue
+            if limit := read_limit(name, result):
+                with self._lock.get():
+                    self._heard[place] = said, limit
+                    if len(self._heard) > _MOST_HEARD:
+                        del self._heard[next(iter(self._heard))]
 
     def last_heard(self, name: str, tier: str) -> Limit | None:
         known = self._heard.get((name, tier))
@@ -73,7 +77,8 @@ class Policies:
         return [_told(verdict, n, error) for verdict, (_, _, n) in zip(verdicts, costs, strict=True)]
 
     def _stand_in(self, name: str, tier: str, chosen: str) -> Limit:
-        if chosen or (heard := self.last_heard(name, tier)) is None:
+        heard = self.last_heard(name, tier) or self.last_heard(name, _ANY_TIER)
+        if chosen or heard is None:
             return _BLIND[chosen or "open"]
         return heard if heard.fail == "local" else _BLIND[heard.fail]
 

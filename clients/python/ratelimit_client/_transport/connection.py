@@ -151,6 +151,26 @@ async def _completion(future: "grpc.Future[Any]") -> Any:
     return future.result()
 
 
+class _Watch:
+    """Tells whether an event loop stood still in one call's time. gRPC serves a thread's call regardless."""
+
+    def __init__(self, runtime: Runtime, timeout: float) -> None:
+        self.sent_at = time.monotonic()
+        self.halfway, self._slack, self._woke_at = self.sent_at + timeout / 2, timeout / 4, math.inf
+        loop = None if runtime.blocking else asyncio.get_running_loop()
+        self._timer = loop and loop.call_later(timeout / 2, self._wake)
+
+    def _wake(self) -> None:
+        self._woke_at = time.monotonic()
+
+    def was_stalled(self, now: float) -> bool:
+        return self._timer is not None and min(self._woke_at, now) - self.halfway > self._slack
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
 class Connection:
     """Opens its channel on first use: in each process, and for asyncio on each event loop."""
 
@@ -173,7 +193,7 @@ class Connection:
         self._blocking = PerProcess(lambda: open_channel(grpc))
         self._async = PerLoop(lambda: open_channel(grpc.aio))
         self._thread_window, self._task_window = PerProcess(Window), PerLoop(Window)
-        self._answered_at = -math.inf
+        self._answered_at = self._failed_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, self._arguments
@@ -193,26 +213,36 @@ class Connection:
 
     async def send(self, runtime: Runtime, rpc: Rpc, request: Message) -> Any:
         """For a caller whose turn has come. The deadline starts now."""
-        halfway = time.monotonic() + self.timeout / 2
+        watch = _Watch(runtime, self.timeout)
         try:
             reply = await self._send(runtime, rpc, request)
         except grpc.RpcError as error:
-            raise self._meaning_of(error, runtime, halfway) from None
+            raise self._meaning_of(error, runtime, watch) from None
+        finally:
+            watch.stop()
         self._answered_at = time.monotonic()
         return reply
 
-    def _meaning_of(self, failure: grpc.RpcError, runtime: Runtime, halfway: float) -> RateLimitError:
+    def _meaning_of(self, failure: grpc.RpcError, runtime: Runtime, watch: _Watch) -> RateLimitError:
         code, now = failure.code(), time.monotonic()
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED and self._answered_at >= halfway:
-            problem = "it answered other calls, but not this one in time"
-            return error_for(self.target, grpc.StatusCode.RESOURCE_EXHAUSTED, problem, None)
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            if self._answered_at >= watch.halfway:
+                problem = "it answered other calls, but not this one in time"
+                return error_for(self.target, grpc.StatusCode.RESOURCE_EXHAUSTED, problem, None)
+            if self._failed_at <= self._answered_at and watch.was_stalled(now):  # A known outage goes on.
+                return OverloadedError(
+                    f"this process was stalled past the deadline of a call to {self.target}"
+                )
         trailers: Any = failure.trailing_metadata() or ()
         cause = next((value for name, value in trailers if name == CAUSE_TRAILER), None)
         error = error_for(self.target, code, failure.details() or "", cause)
         if not isinstance(error, UnreachableError):
             self._answered_at = now
         elif now - self._answered_at > self.timeout / 2:  # One lost connection is not yet an outage.
-            self._window(runtime).fail_queued(error)
+            if self._failed_at <= self._answered_at:
+                self._failed_at = now
+            elif watch.sent_at >= self._failed_at:  # A fresh call has failed too.
+                self._window(runtime).fail_queued(error)
         return error
 
     async def _send(self, runtime: Runtime, rpc: Rpc, request: Message) -> Any:
