@@ -12,7 +12,7 @@ from ratelimit_client import Client
 from tests.support.backends import MODES, in_thread
 from tests.support.documented import RECOVERY
 from tests.support.network import refusing_address
-from tests.support.polling import PATIENCE
+from tests.support.polling import PATIENCE, eventually
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
 from tests.support.rules import ALGORITHMS, Rule
@@ -104,14 +104,24 @@ def test_only_the_first_calls_wait_for_a_silent_redis(stores, redis_server, topo
         assert 0 < proxy.requests < 100, "calls waited out a timeout, one after another"
 
 
-def test_answers_are_exact_within_two_seconds_of_the_return_of_redis(stores):
+@each_mode
+def test_however_long_an_outage_lasts_redis_is_tried_within_the_promised_time(stores, mode, monkeypatch):
+    pauses, sleep = [], time.sleep
+
+    def skip_the_stores_pauses(seconds):
+        if threading.current_thread().name == "ratelimit":
+            pauses.append(seconds)
+            seconds = 0.001
+        sleep(seconds)
+
+    monkeypatch.setattr(time, "sleep", skip_the_stores_pauses)
     server = RedisServer()
-    limiter = stores.limiter(stores.open(server.url), "async")
-    assert all(limiter.take("key").degraded for _ in range(2))
-    with stores.loop.clock_held(), server:
-        for _ in range(10):
-            stores.loop.call(stores.loop.advance, RECOVERY / 10)
+    limiter = stores.limiter(stores.open(server.url), mode)
+    assert limiter.take("key").degraded
+    eventually(lambda: len(pauses) > 100, "many tries")
+    with server:
         assert exact_again(limiter, "key") == Result(True, 10, 10)
+    assert max(pauses) < RECOVERY / 2, "the other half is for the try itself"
 
 
 @pytest.mark.parametrize("refusal", [("--min-replicas-to-write", "1"), ("--maxmemory", "1")], ids=str)

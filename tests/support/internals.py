@@ -38,7 +38,6 @@ from ratelimit.redis import _script as script_module
 from ratelimit.redis._transport.patience import Patience
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES
 from ratelimit.redis._transport.url import parse_location
-from ratelimit_client._transport.connection import _is_loopback
 from ratelimit_server._calls import dispatcher as dispatcher_module
 from ratelimit_server._cli.app import app
 from ratelimit_server._config.errors import StartError
@@ -50,7 +49,7 @@ from ratelimit_server._envoy.config.rule_files import load_rules
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.xds.discovery_pb2 import RateLimitConfig
 from ratelimit_server._envoy.config.xds.resources import read_resources
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, Unit
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 from ratelimit_server._listeners.fast import connection, framing
 from ratelimit_server._listeners.sockets import check_free, reserved
 from ratelimit_server._process import server as server_module

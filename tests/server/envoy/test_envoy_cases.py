@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import yaml
 from google.protobuf import json_format
+from google.protobuf.json_format import MessageToDict
 
 from ratelimit import ConfigError
 from tests.support.backends import STORES
 from tests.support.envoy import LISTENERS, CallFailedError
-from tests.support.internals import RateLimitRequest, RateLimitResponse, Unit, load_rules
+from tests.support.internals import RateLimitRequest, RateLimitResponse, load_rules
 
 CASES = yaml.safe_load((Path(__file__).parent / "cases.yaml").read_bytes())
 
@@ -33,7 +34,7 @@ def described(status):
     if not status.HasField("current_limit"):
         return {**fields, "limit": None}
     limit = status.current_limit
-    return {**fields, "limit": limit.requests_per_unit, "unit": Unit.Name(limit.unit)}
+    return {**fields, "limit": limit.requests_per_unit, "unit": MessageToDict(limit).get("unit", "UNKNOWN")}
 
 
 def outcome_of(service, request):

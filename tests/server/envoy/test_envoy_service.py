@@ -9,7 +9,7 @@ from ratelimit_client import Client
 from tests.support.backends import STORES, redis_store
 from tests.support.documented import MAX_ENTRIES
 from tests.support.envoy import CallFailedError, running_service
-from tests.support.internals import RateLimitRequest, RateLimitResponse, Unit, load_settings
+from tests.support.internals import RateLimitRequest, RateLimitResponse, load_settings
 from tests.support.network import refusing_address
 from tests.support.polling import PATIENCE
 from tests.support.rules import ALGORITHMS
@@ -150,7 +150,10 @@ def test_windows_of_every_unit_are_aligned_to_the_epoch(service):
     now = int(service.clock.now())
     for unit, length in lengths.items():
         (status,) = ask(service, override(5, unit, value="units")).statuses
-        assert (Unit.Name(status.current_limit.unit), status.limit_remaining) == (unit, 4)
+        assert (MessageToDict(status.current_limit).get("unit", "UNKNOWN"), status.limit_remaining) == (
+            unit,
+            4,
+        )
         assert status.duration_until_reset.ToNanoseconds() == (length - now % length) * 10**9
 
 

@@ -1,17 +1,14 @@
 """The fast listener's queue for Redis: batches, and callers who leave."""
 
-import asyncio
-import threading
-
 import pytest
 
-from ratelimit._stores import queue
+from ratelimit._stores.queue import CROWD, MAX_BATCH
 from tests.support.backends import redis_store
 from tests.support.fast import fast_server, used
 from tests.support.http2 import Peer
-from tests.support.internals import backend_of
-from tests.support.polling import PATIENCE, eventually
+from tests.support.polling import eventually
 from tests.support.proxy import Proxy
+from tests.support.redis import RedisServer
 
 
 @pytest.fixture
@@ -40,19 +37,24 @@ def takes(peer, count, limiter="api"):
     return streams
 
 
-def test_a_large_read_leaves_in_bounded_batches(server, monkeypatch):
-    sizes, decide = [], backend_of(server.store).decide_together
-    monkeypatch.setattr(queue, "MAX_BATCH", 10)
-    monkeypatch.setattr(
-        backend_of(server.store), "decide_together", lambda *call: sizes.append(len(call[1])) or decide(*call)
-    )
-    with Peer(server.fast) as peer:
-        assert all(peer.reply(stream).result.allowed for stream in takes(peer, 25))
-    assert sizes == [10, 10, 5]
+def test_a_large_read_leaves_in_bounded_batches(clock):
+    with (
+        RedisServer("--slowlog-log-slower-than", "0", "--slowlog-max-len", "10000") as redis,
+        fast_server(redis_store(redis.url, clock)) as server,
+        Peer(server.fast) as peer,
+    ):
+        used(peer, "warm")
+        redis.client.slowlog_reset()
+        streams = [peer.take(f"user:{index}") for index in range(2 * MAX_BATCH + 5)]
+        assert all(peer.reply(stream).result.allowed for stream in streams)
+        commands = [entry["command"].split() for entry in redis.client.slowlog_get(10_000)]
+    keys = [int(command[2]) for command in commands if command[0] == b"EVALSHA"]
+    keys_per_take = sum(keys) / len(streams)
+    assert MAX_BATCH / 2 < max(keys) / keys_per_take <= MAX_BATCH
 
 
 def test_a_crowd_does_not_wait_for_the_batch_in_flight(server, peer):
-    streams = takes(peer, queue.CROWD - 1)
+    streams = takes(peer, CROWD - 1)
     peer.settle()
     assert len(server.fast_queue) == len(streams)
     streams += takes(peer, 1)
@@ -69,20 +71,13 @@ def test_a_call_that_is_cancelled_at_redis_counts_as_cancelled(server, peer):
     assert [code.name for _, code in refusals] == ["CANCELLED"]
 
 
-def test_on_cluster_no_second_batch_races_the_first(redis_cluster, clock, monkeypatch):
-    store, batches = redis_store(redis_cluster.url, clock), []
-    with fast_server(store) as server, Peer(server.fast) as peer:
-        decide = backend_of(store).decide_together
-
-        async def decide_slowly(runtime, groups):
-            batches.append(groups)
-            await asyncio.to_thread(go.wait, PATIENCE)
-            return await decide(runtime, groups)
-
-        go = threading.Event()
-        monkeypatch.setattr(backend_of(store), "decide_together", decide_slowly)
-        streams = takes(peer, 1) + takes(peer, 20)
-        peer.settle()
-        assert len(batches) == 1
-        go.set()
+def test_on_cluster_no_second_batch_races_the_first(redis_cluster, clock):
+    with fast_server(redis_store(redis_cluster.url, clock)) as server, Peer(server.fast) as peer:
+        used(peer, "ann")
+        with redis_cluster.owner("ann").frozen():
+            streams = takes(peer, 1)
+            eventually(lambda: not server.fast_queue, "the take to leave")
+            streams += takes(peer, 2 * CROWD)
+            peer.settle()
+            assert len(server.fast_queue) == 2 * CROWD
         assert all(peer.reply(stream).result.allowed for stream in streams)
