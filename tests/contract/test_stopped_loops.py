@@ -49,7 +49,7 @@ def test_a_later_wait_gets_the_room_and_the_abandoned_waiters_are_forgotten(
     abandoned = weakref.WeakSet(leave_waiting(other_loop, build(aio)) for _ in range(3))
     other_loop.close()
     clock.advance(TURN)
-    assert limiter.wait(timeout=1)
+    assert limiter.wait(timeout=PATIENCE)
     gc.collect()
     assert not abandoned
 
@@ -93,7 +93,7 @@ def test_a_waiter_on_a_paused_loop_is_passed_and_goes_on_when_it_runs_again(
 ):
     paused = leave_waiting(other_loop, build(aio))
     clock.advance(TURN)
-    assert limiter.wait(timeout=1)
+    assert limiter.wait(timeout=PATIENCE)
     with pytest.raises(ratelimit.WaitTimeoutError):
         limiter.wait(timeout=1)
     clock.advance(TURN)
