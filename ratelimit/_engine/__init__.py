@@ -24,7 +24,7 @@ from ratelimit._engine.calls import (
     name_of,
 )
 from ratelimit._engine.engine import Engine
-from ratelimit._engine.group_call import GroupCall, Receipt
+from ratelimit._engine.group_call import GroupCall
 from ratelimit._engine.limits import in_place_of, rule_from_text, with_former
 from ratelimit._engine.plans import Plan, Planner, verdicts_of
 from ratelimit._engine.reservation_id import Grant, ReservationId
@@ -46,8 +46,8 @@ from ratelimit._engine.waiting import check_priority, wait
 __all__ = [
     "DEFAULT_SINCE", "DEFAULT_SIZE", "DEFAULT_TTL", "MAX_BATCH_ITEMS", "NO_OPTIONS", "BatchItem",
     "CallOptions", "Check", "Cost", "Engine", "Explanation", "Grant", "GroupCall", "Inspection",
-    "LimiterInfo", "NamedCost", "Order", "Override", "OverrideReport", "Plan", "Planner", "Receipt",
-    "ReservationId", "StoreEngine", "Subject", "Take", "TopKey", "TopQuery", "UsageReport", "charge_fields",
+    "LimiterInfo", "NamedCost", "Order", "Override", "OverrideReport", "Plan", "Planner", "ReservationId",
+    "StoreEngine", "Subject", "Take", "TopKey", "TopQuery", "UsageReport", "charge_fields",
     "check_client_policy", "check_line", "check_priority", "check_query", "cost_in", "in_place_of", "key_in",
     "list_overrides", "name_of", "plan_inspect", "plan_renew", "plan_reserve", "plan_settle", "rates_of",
     "read_traffic", "rule_from_text", "set_override", "top_keys", "typed_key", "verdicts_of", "wait",

@@ -3,10 +3,8 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import ClassVar, Final, NamedTuple, Self
+from typing import Final, NamedTuple
 
 from ratelimit._base import SECOND, Duration, WaitTimeoutError
 from ratelimit._core import TAKE, Limit, Mode, MultiResult, Ticket, Verdict
@@ -20,32 +18,6 @@ _BRIEF: Final = 10 * SECOND
 """The ttl of a reservation that need only last until its answer has been received."""
 _SLOT_TIME: Final = 60 * SECOND
 """Stands for the refill time of a limit on concurrency."""
-
-
-class Receipt:
-    """Inside its `with` block, a take is a reservation that is never settled, and so can be given back.
-
-    It is found through the context, so that the take can pass through wrappers such as `instrument`.
-    """
-
-    current: ClassVar[ContextVar["Receipt | None"]] = ContextVar("receipt", default=None)
-
-    def __init__(self, ttl: int = _BRIEF) -> None:
-        self.ttl = ttl
-        self.taken: tuple[GroupCall, Grant] | None = None
-
-    def __enter__(self) -> Self:
-        self._token = self.current.set(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(ValueError):  # An abandoned task is collected in another context.
-            self.current.reset(self._token)
-
-    async def give_back(self) -> None:
-        if self.taken:
-            call, grant = self.taken
-            await call.give_back(grant)
 
 
 class GroupCall(NamedTuple):
@@ -89,11 +61,10 @@ class GroupCall(NamedTuple):
         return MultiResult(self.labels, await self.verdicts(mode, ticket))
 
     async def verdicts(self, mode: Mode, ticket: Ticket | None = None) -> Sequence[Verdict]:
-        receipt = Receipt.current.get() or (Receipt() if ticket and self.interruptible else None)
-        if mode is TAKE and receipt and not self._needs_slots():
-            grant = await self.reserve(receipt.ttl, ticket)
+        """A waiter that can be interrupted takes by a reservation that is never settled, to give it back."""
+        if mode is TAKE and ticket and self.interruptible and not self._needs_slots():
+            grant = await self.reserve(_BRIEF, ticket)
             if not self._needs_slots():
-                receipt.taken = self, grant
                 return grant.verdicts
             await self.give_back(grant)  # Only this reply has told us. The take below is refused for it.
         return await self.engine.decide(self.runtime, self.costs, mode, self._holding(ticket))

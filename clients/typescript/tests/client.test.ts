@@ -150,7 +150,7 @@ void test("a stub's call has the token and a deadline", async (t) => {
   assert.ok(Number.isFinite(Number(calls[0].getDeadline())));
 });
 
-void test("a field that is left out, undefined or null is unset, in every message", async () => {
+void test("a field that is left out or undefined is unset, in every message", async () => {
   interface Codec {
     create(): object;
     encode(message: object): { finish(): Uint8Array };
@@ -162,6 +162,7 @@ void test("a field that is left out, undefined or null is unset, in every messag
   for (const file of files) {
     const module = (await import(`ratelimit-grpc-client/v1/${file.slice(0, -3)}`)) as Record<string, Codec>;
     for (const [name, codec] of Object.entries(module).filter(([, one]) => "encode" in Object(one))) {
+      if (name.endsWith("Entry")) continue; // A map's entry is never written by hand.
       const blank = Object.fromEntries(Object.keys(codec.create()).map((field) => [field, undefined]));
       assert.equal(codec.encode(blank).finish().length + codec.encode({}).finish().length, 0, name);
       messages++;

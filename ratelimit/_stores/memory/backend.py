@@ -40,7 +40,7 @@ class MemoryBackend(Backend):
     def __init__(self, max_keys: int, nanoseconds: Callable[[], int] = time.time_ns) -> None:
         self.tables = Tables(whole(max_keys, "max_keys"))
         self.counters = self.tables.by_kind["counter"]
-        self._nanoseconds = nanoseconds
+        self.nanoseconds = nanoseconds
         self.overrides = Overrides(nanoseconds)
         self.history = History(self.overrides.now)
 
@@ -52,12 +52,12 @@ class MemoryBackend(Backend):
 
     def begin(self) -> int:
         """Begin a transaction on `tables`, and return its time. The caller holds the lock."""
-        self.tables.now = now = self._nanoseconds() // 1000
+        self.tables.now = now = self.nanoseconds() // 1000
         return now
 
     def shortcut(self, limit: Limit) -> Shortcut:
         """A take in process lasts about a microsecond, in which each call frame and object would show."""
-        tables, table, nanoseconds, new_object = self.tables, self.counters, self._nanoseconds, object.__new__
+        tables, table, nanoseconds, new_object = self.tables, self.counters, self.nanoseconds, object.__new__
         acquire, release = LOCK.acquire, LOCK.release
         prefix, rule, shards, mask = limit.key_prefix, limit.rule, table.shards, table.mask
         capacity, step, names = rule.capacity, rule.algorithm.step, (limit.name,)

@@ -75,7 +75,7 @@ class SnapshotBackend(MemoryBackend):
             ) from None
 
     def _restore(self, contents: Contents) -> None:
-        now = self._nanoseconds() // 1000
+        now = self.nanoseconds() // 1000
         for name, pieces in contents.tables.items():
             _fill(self._kept[name], pieces, now)
         ends = (end for piece in contents.tables["blocks"] for end in piece.states)
@@ -110,7 +110,7 @@ class SnapshotBackend(MemoryBackend):
 
     def _sections(self) -> Iterator[bytes]:
         with LOCK:
-            now = self._nanoseconds() // 1000
+            now = self.nanoseconds() // 1000
             self._copies = [TableCopy(table) for table in self._kept.values()]
         overrides = self.overrides.copied()
         for name, copy in zip(self._kept, self._copies, strict=True):

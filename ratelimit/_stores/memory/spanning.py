@@ -37,8 +37,10 @@ class SpanningBackend(Backend):
             for group in groups
         ]
         with LOCK:
-            counters = {home: Counters(home.tables, home.begin()) for home in set(self._homes.values())}
-            return decide(self._first.tables, aliased, self._first.tables.now, step)
+            # A refund finds its charge by the record's one time, so stores on one clock share a reading.
+            times = {home.nanoseconds: home.begin() for home in set(self._homes.values())}
+            counters = {home: Counters(home.tables, times[home.nanoseconds]) for home in self._homes.values()}
+            return decide(self._first.tables, aliased, times[self._first.nanoseconds], step)
 
     async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
         await self._homes[limit].reset(runtime, limit, key)

@@ -304,7 +304,10 @@ type Terms struct {
 	// What answers in an outage.
 	Fail FailPolicy `protobuf:"varint,3,opt,name=fail,proto3,enum=ratelimit.v1.FailPolicy" json:"fail,omitempty"`
 	// Under FAIL_POLICY_LOCAL, the part of the limit that one process may admit.
-	LocalShare    float64 `protobuf:"fixed64,4,opt,name=local_share,json=localShare,proto3" json:"local_share,omitempty"`
+	LocalShare float64 `protobuf:"fixed64,4,opt,name=local_share,json=localShare,proto3" json:"local_share,omitempty"`
+	// The tier that this limit is. Empty for a limiter's own limit and for an
+	// override. A group's tier applies only to those of its limiters that have tiers.
+	Tier          string `protobuf:"bytes,5,opt,name=tier,proto3" json:"tier,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -367,6 +370,13 @@ func (x *Terms) GetLocalShare() float64 {
 	return 0
 }
 
+func (x *Terms) GetTier() string {
+	if x != nil {
+		return x.Tier
+	}
+	return ""
+}
+
 var File_ratelimit_v1_result_proto protoreflect.FileDescriptor
 
 const file_ratelimit_v1_result_proto_rawDesc = "" +
@@ -384,14 +394,15 @@ const file_ratelimit_v1_result_proto_rawDesc = "" +
 	"\x06reason\x18\b \x01(\x0e2\x14.ratelimit.v1.ReasonR\x06reason\x12\x1b\n" +
 	"\tdenied_by\x18\t \x03(\tR\bdeniedBy\x12)\n" +
 	"\x05terms\x18\n" +
-	" \x01(\v2\x13.ratelimit.v1.TermsR\x05terms\"\xb0\x01\n" +
+	" \x01(\v2\x13.ratelimit.v1.TermsR\x05terms\"\xc4\x01\n" +
 	"\x05Terms\x12\x1c\n" +
 	"\talgorithm\x18\x01 \x01(\tR\talgorithm\x12:\n" +
 	"\vrefill_time\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"refillTime\x12,\n" +
 	"\x04fail\x18\x03 \x01(\x0e2\x18.ratelimit.v1.FailPolicyR\x04fail\x12\x1f\n" +
 	"\vlocal_share\x18\x04 \x01(\x01R\n" +
-	"localShare*n\n" +
+	"localShare\x12\x12\n" +
+	"\x04tier\x18\x05 \x01(\tR\x04tier*n\n" +
 	"\n" +
 	"FailPolicy\x12\x1b\n" +
 	"\x17FAIL_POLICY_UNSPECIFIED\x10\x00\x12\x14\n" +
