@@ -86,12 +86,12 @@ class StoreEngine(Engine):
         """Tell the history and the observer, and then excuse what shadow limiters denied."""
         decisions: list[Decision] = []
         for group, outcome in zip(groups, outcomes, strict=True):
-            decides = not (group.record and group.record.amends)
-            for index, (charge, verdict) in enumerate(zip(group.charges, outcome.verdicts, strict=True)):
+            decides, verdicts = not (group.record and group.record.amends), outcome.verdicts
+            for index, charge in enumerate(group.charges):
                 if decides and charge.mode.is_decision:
-                    decisions.append((charge, verdict, outcome))
+                    decisions.append((charge, verdicts[index], outcome))
                 if charge.limit.shadow:
-                    outcome.verdicts[index] = _excused(charge, verdict)
+                    verdicts[index] = _excused(charge, verdicts[index])
         if self.history:
             self.history.observe(decisions)
         if self._observer:

@@ -154,8 +154,9 @@ class Queue:
 
     def _take_batch(self) -> list[Entry]:
         # A crowd is shared among the batches that may leave, so that this process and the store both work.
-        shares = min(self._store.batches_in_flight - self._in_flight, self.charges // CROWD)
-        room = min(self.charges / shares, MAX_BATCH) if shares > 1 else MAX_BATCH
+        shares, room = min(self._store.batches_in_flight, len(self._waiting) // CROWD), MAX_BATCH
+        if shares > 1:
+            room = min(self.charges // shares, MAX_BATCH)
         batch: list[Entry] = []
         gone: list[tuple[Entry, Answer]] = []
         while self._waiting and room > 0:

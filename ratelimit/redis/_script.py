@@ -93,7 +93,7 @@ def call(
         for charge in group.charges:
             limit, key = charge.limit, charge.key
             body += _CHARGE.pack(
-                number_of(limit.rule),
+                numbers.get(id(limit.rule)) or number_of(limit.rule),
                 charge.mode,
                 charge.vote,
                 charge.count_if_denied,
@@ -101,7 +101,8 @@ def call(
                 charge.block_for if charge.mode is BLOCK else charge.at,
             )
             keys.append(keyspace.name(limit.key_prefix, key))
-            for name, kind in annexes_of(charge, keyspace) if annexed else ():
+            has_annexes = annexed and (limit.block_prefix or limit.former)
+            for name, kind in annexes_of(charge, keyspace) if has_annexes else ():
                 annexes += _ANNEX.pack(len(keys), kind if isinstance(kind, int) else number_of(kind))
                 annex_keys.append(name)
         if ticket:

@@ -41,7 +41,7 @@ def growth(measure, nodes):
     grown[:] = [measure(node) - before for node, before in zip(nodes, grown, strict=True)]
 
 
-@pytest.mark.parametrize(("size", "scripts"), [(2 * CROWD - 1, 1), (4 * CROWD, 2)])
+@pytest.mark.parametrize(("size", "scripts"), [(2 * CROWD - 1, 1), (3 * CROWD, 2)])
 def test_calls_share_script_calls_and_each_gets_its_own_answer(stores, redis_server, size, scripts):
     limiter = connected(stores, redis_server.url).limiter
     costs = [index % 10 + 1 for index in range(size)]

@@ -21,6 +21,8 @@ def decide_group(charges: Sequence[Charge], step: Step, now: int) -> Outcome:
     landed = {
         i: step(charge, charge.n, charge.mode) for i, charge in enumerate(charges) if not charge.mode.asks
     }
+    if len(landed) == len(charges):
+        return Outcome(admits(charges, verdicts := list(landed.values())), verdicts, now)
     claimed: dict[str, int] = {}
     verdicts = []
     for index, charge in enumerate(charges):

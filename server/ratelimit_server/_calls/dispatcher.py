@@ -116,10 +116,8 @@ class Dispatcher:
             if timeout <= 0:
                 raise too_late()
             scope = self.scope(identify(context))
-            request = (
-                decoded(method.request, body) if isinstance(body, bytes) else await body.parse(method.request)
-            )
-            plan = method.plan(scope, request, response := method.response())
+            sent = body if isinstance(body, bytes) else (await body.parse(method.request)).SerializeToString()
+            plan = method.plan(scope, decoded(method.read_as, sent), response := method.response())
             work = self.decide(plan, deadline) if isinstance(plan, Plan) else self.run(plan)
             await (work if isinstance(body, bytes) else body.while_connected(work))
             reply = response

@@ -59,6 +59,8 @@ class Method:
     plan: Handler
     label: str
     """In metrics."""
+    read_as: type[Message]
+    """The handler gets its request as this type. It is `request`, or another that reads the same bytes."""
 
     @property
     def path(self) -> str:
@@ -91,6 +93,7 @@ def methods_of(service: ServiceDescriptor, **handlers: Handler) -> list[Method]:
             GetMessageClass(method.output_type),
             handlers[method.name],
             f"{service.name}/{method.name}",
+            GetMessageClass(method.input_type),
         )
         for method in service.methods
     ]

@@ -273,3 +273,31 @@ class RateLimitResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RateLimitResponse: _TypeAlias = RateLimitResponse  # noqa: Y015
+
+@_typing.final
+class ShallowRequest(_message.Message):
+    """The bytes of a RateLimitRequest, read with its descriptors left as they came. Most have been seen before."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    HITS_ADDEND_FIELD_NUMBER: _builtins.int
+    domain: _builtins.str
+    hits_addend: _builtins.int
+    @_builtins.property
+    def descriptors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        domain: _builtins.str = ...,
+        descriptors: _abc.Iterable[_builtins.bytes] = ...,
+        hits_addend: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptors", b"descriptors", "domain", b"domain", "hits_addend", b"hits_addend"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShallowRequest: _TypeAlias = ShallowRequest  # noqa: Y015

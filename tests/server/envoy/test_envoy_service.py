@@ -446,5 +446,5 @@ def test_a_credential_gets_the_key_that_middleware_gives_its_header(files, tmp_p
     header = by_header("Authorization")
     for deeper, key in [((), header), (("path", "/a"), combine(header, by_path))]:
         descriptor = RateLimitRequest.Descriptor(**hit("Authorization", "Bearer SECRET", *deeper))
-        assert table.describe("d", descriptor).key == key(request)
+        assert table.describe("d", [descriptor.SerializeToString()])[0].key == key(request)
         assert "SECRET" not in key(request)

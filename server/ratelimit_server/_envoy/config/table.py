@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Final, NamedTuple
+from typing import Final
+
+from google.protobuf.message import DecodeError
 
 from ratelimit._base import SECOND, InvalidRequestError
 from ratelimit._core import (
@@ -22,14 +24,18 @@ from ratelimit_server._envoy.config.rules import UNITS, DescriptorRule, Level, U
 from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
 MAX_UINT32: Final = 2**32 - 1
+MAX_ENTRIES: Final = 4096
+"""In all the descriptors of a request."""
 _LONGEST_KEPT: Final = 256
 """The bytes of the longest descriptor that a table remembers."""
 _UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}
 
 
-class Counter(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Counter:
     limit: Limit
-    shown: RateLimitResponse.Limit
+    shown: bytes
+    """A status with only `current_limit`, encoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +58,11 @@ class MatchedRule:
 NO_MATCH: Final = MatchedRule(DescriptorRule(""))
 
 
-class Descriptor(NamedTuple):
+@dataclass(slots=True)
+class Descriptor:
+    """Requests share these, so nothing changes one."""
+
+    entry_count: int
     matched: MatchedRule
     """If its rule names a limiter, this lacks the limit, which overrides can change."""
     key: str
@@ -70,10 +80,27 @@ class Table:
         self._read = partial(_read, domains, self.match)
         self._remembered = lru_cache(maxsize=16_384)(self._read)
 
-    def describe(self, domain: str, message: RateLimitRequest.Descriptor) -> Descriptor:
-        encoded = message.SerializeToString()
-        read = self._remembered if len(encoded) <= _LONGEST_KEPT else self._read
-        return read(domain if domain in self._domains else "", encoded)  # Any other can be of any length.
+    def describe(self, domain: str, encoded: Sequence[bytes]) -> list[Descriptor] | None:
+        """Return None if the descriptors have over MAX_ENTRIES."""
+        known = domain if domain in self._domains else ""  # Any other is a caller's text, of any length.
+        descriptors, room = [], MAX_ENTRIES
+        for one in encoded:
+            if len(one) <= _LONGEST_KEPT:
+                descriptor = self._remembered(known, one)
+            elif len(parsed(one).entries) <= room:
+                descriptor = self._read(known, one)
+            else:
+                return None
+            room -= descriptor.entry_count
+            descriptors.append(descriptor)
+        return descriptors if room >= 0 else None
+
+
+def parsed(encoded: bytes) -> RateLimitRequest.Descriptor:
+    try:
+        return RateLimitRequest.Descriptor.FromString(encoded)
+    except DecodeError:
+        raise InvalidRequestError("not a valid RateLimitRequest") from None
 
 
 def text(value: str | bytes) -> str:
@@ -88,7 +115,7 @@ def entries_of(message: RateLimitRequest.Descriptor) -> list[tuple[str, str]]:
 def _read(
     domains: Mapping[str, Level], match: Callable[..., MatchedRule], domain: str, encoded: bytes
 ) -> Descriptor:
-    entries = entries_of(message := RateLimitRequest.Descriptor.FromString(encoded))
+    entries = entries_of(message := parsed(encoded))
     level, matched, key = domains.get(domain), NO_MATCH, ""
     if level is not None and message.HasField("limit"):
         matched = _match_override(domain, message.limit)
@@ -99,7 +126,7 @@ def _read(
     elif matched.counter:
         key = _plain_key(domain, matched.path, entries)
     cost = min(message.hits_addend.value, MAX_USED) if message.HasField("hits_addend") else None
-    return Descriptor(matched, key, cost, message.is_negative_hits)
+    return Descriptor(len(entries), matched, key, cost, message.is_negative_hits)
 
 
 def _plain_key(domain: str, path: Sequence[DescriptorRule], entries: Sequence[tuple[str, str]]) -> str:
@@ -148,12 +175,12 @@ def _match_override(domain: str, override: RateLimitRequest.Override) -> Matched
     return MatchedRule(NO_MATCH.rule, (), counter, (domain, "override"))
 
 
-def _shown(count: int, unit: Unit, multiplier: int, name: str) -> RateLimitResponse.Limit:
+def _shown(count: int, unit: Unit, multiplier: int, name: str) -> bytes:
     shown = RateLimitResponse.Limit(requests_per_unit=min(count, MAX_UINT32), name=name)
     shown.unit = unit.number  # type: ignore[assignment]
     if multiplier > 1:
         shown.unit_multiplier.value = min(multiplier, MAX_UINT32)
-    return shown
+    return RateLimitResponse.Status(current_limit=shown).SerializeToString()
 
 
 def _plain_counter(label: str, count: int, unit: Unit, multiplier: int, name: str) -> Counter:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
 
 from grpc import StatusCode
 
@@ -12,10 +11,6 @@ from ratelimit._engine import Planner
 from ratelimit_server._calls import CallError, Scope
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.table import NO_MATCH, Descriptor, MatchedRule
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest
-
-MAX_ENTRIES: Final = 4096
-"""In all the descriptors of a request."""
 
 
 @dataclass(slots=True)
@@ -28,14 +23,14 @@ class Hit:
 
 
 def read_hits(
-    scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[RateLimitRequest.Descriptor]
+    scope: Scope, envoy: EnvoySettings, domain: str, descriptors: Sequence[bytes]
 ) -> list[Hit] | None:
-    """Return None if the descriptors have over MAX_ENTRIES."""
-    table, hits, room, replacing = envoy.table, [], MAX_ENTRIES, False
-    for message in descriptors:
-        if (room := room - len(message.entries)) < 0:
-            return None
-        matched = (descriptor := table.describe(domain, message)).matched
+    """Return None if the descriptors have too many entries."""
+    table, hits, replacing = envoy.table, [], False
+    if (described := table.describe(domain, descriptors)) is None:
+        return None
+    for descriptor in described:
+        matched = descriptor.matched
         if (name := matched.rule.limiter) is not None:
             matched = table.match(domain, _limit_in_force(scope.planner, name, descriptor.key), *matched.path)
         elif (plain := matched.rule.rate_limit) and plain.replaces:

@@ -1,6 +1,7 @@
 """Envoy's ShouldRateLimit: all descriptors of a request are one group for the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Final
 
 from grpc import StatusCode
@@ -11,7 +12,7 @@ from ratelimit_server._calls import CallError, Scope, bounded, invalid, methods_
 from ratelimit_server._envoy import rls_pb2
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.table import MatchedRule, text
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.rls_pb2 import RateLimitResponse, ShallowRequest
 from ratelimit_server._envoy.service.counting import Hit, charge_hits, read_hits
 from ratelimit_server._envoy.service.response import (
     OK,
@@ -26,7 +27,7 @@ _REFUSED: Final = RateLimitResponse(statuses=[RateLimitResponse.Status(code=OVER
 _NOTHING_TO_COUNT: Final = Outcome(admitted=True, verdicts=[])
 
 
-def _should_rate_limit(scope: Scope, request: RateLimitRequest, response: RateLimitResponse) -> Plan[None]:
+def _should_rate_limit(scope: Scope, request: ShallowRequest, response: RateLimitResponse) -> Plan[None]:
     if (envoy := scope.settings.envoy) is None:
         raise CallError(
             StatusCode.FAILED_PRECONDITION,
@@ -61,7 +62,7 @@ def _respond(
     scope: Scope,
     envoy: EnvoySettings,
     hits: Sequence[Hit],
-    request: RateLimitRequest,
+    request: ShallowRequest,
     response: RateLimitResponse,
 ) -> None:
     outcome = outcomes[0] if outcomes else _NOTHING_TO_COUNT
@@ -109,6 +110,9 @@ def _count_hit(
         counts[3] += min(limit - left - int(far), cost - over)
 
 
-RPCS: Final = methods_of(
-    rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"], ShouldRateLimit=_should_rate_limit
-)
+RPCS: Final = [
+    replace(method, read_as=ShallowRequest)
+    for method in methods_of(
+        rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"], ShouldRateLimit=_should_rate_limit
+    )
+]

@@ -1,19 +1,29 @@
 """Fills in Envoy's response from the verdicts."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Final
 
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.text_format import MessageToString
 
 from ratelimit._base import SECOND
 from ratelimit._core import BUCKET, REQUIRED, Rule, Verdict, ceil_div
 from ratelimit_server._envoy.config.settings import EnvoySettings
-from ratelimit_server._envoy.config.table import MAX_UINT32, entries_of, text
-from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
+from ratelimit_server._envoy.config.table import MAX_UINT32, entries_of, parsed, text
+from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse, ShallowRequest
 from ratelimit_server._envoy.service.counting import Hit
 
 OK: Final = RateLimitResponse.OK
 OVER_LIMIT: Final = RateLimitResponse.OVER_LIMIT
+
+
+@lru_cache(maxsize=4096)
+def _encoded(code: RateLimitResponse.Code.ValueType, seconds: int) -> bytes:
+    """Merging these bytes takes a fraction of the time that setting each field does."""
+    return RateLimitResponse.Status(
+        code=code, duration_until_reset=Duration(seconds=seconds)
+    ).SerializeToString()
 
 
 def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | None, now: int) -> None:
@@ -34,10 +44,8 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
     elif now and matched.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
         period = counter.limit.rule.period
         wait = reset - now if reset else period - now % period
-    status.code = OK if excused else OVER_LIMIT
-    status.current_limit.CopyFrom(counter.shown)
     # Envoy rounds down, and a client that comes back early is denied again.
-    status.duration_until_reset.seconds = ceil_div(wait, SECOND)
+    status.MergeFromString(counter.shown + _encoded(OK if excused else OVER_LIMIT, ceil_div(wait, SECOND)))
 
 
 def _recovery(rule: Rule, left: int) -> int:
@@ -72,10 +80,10 @@ def write_headers(response: RateLimitResponse, envoy: EnvoySettings, hits: Seque
         response.response_headers_to_add.add(key=name, value=str(value))
 
 
-def write_metadata(response: RateLimitResponse, request: RateLimitRequest, hits: Sequence[Hit]) -> None:
+def write_metadata(response: RateLimitResponse, request: ShallowRequest, hits: Sequence[Hit]) -> None:
     fields: dict[str, Any] = {
         "domain": _printable(text(request.domain)),
-        "descriptors": list(map(_described, request.descriptors)),
+        "descriptors": [_described(parsed(one)) for one in request.descriptors],
     }
     if request.hits_addend:
         fields["hitsAddend"] = request.hits_addend

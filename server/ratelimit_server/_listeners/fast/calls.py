@@ -90,7 +90,7 @@ class Calls:
                     answers.append((call, self._health.check(payload)))
                     continue
                 plan = method.plan(
-                    call.scope, decoded(method.request, payload), response := method.response()
+                    call.scope, decoded(method.read_as, payload), response := method.response()
                 )
                 if isinstance(plan, Plan):
                     deciding.append(
