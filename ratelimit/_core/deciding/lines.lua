@@ -135,7 +135,8 @@ local function take_turn(ticket, charges, first_key)
       end
       append(parts, line, place, #line.state - HEAD_SIZE)
       parts[1] = pack(HEAD, line.expires, line.moved)
-      local state = table.concat(parts)
+      -- `table.concat` copies byte by byte, so it is given only the many short parts of a line that thins out.
+      local state = #parts <= 5 and parts[1] .. parts[2] .. parts[3] .. (parts[4] or '') .. (parts[5] or '') or table.concat(parts)
       if #state > HEAD_SIZE + MAX_TICKETS * SIZE then state = state:sub(1, HEAD_SIZE + MAX_TICKETS * SIZE) end
       if #state > HEAD_SIZE or states[line.key] then keep(line.key, state, #state > HEAD_SIZE and line.expires or 0) end
     end
