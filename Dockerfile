@@ -4,7 +4,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY ratelimit ratelimit
 COPY server server
 COPY clients/python clients/python
-RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-dir '.[fast,otel]'
+RUN python -m venv /opt/ratelimit && /opt/ratelimit/bin/pip install --no-cache-dir '.[fast,otel,postgres]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/ratelimit /opt/ratelimit
@@ -14,6 +14,10 @@ RUN printf '#!/bin/sh\nexec /opt/ratelimit/bin/ratelimit serve --envoy-env "$@"\
 ENV PATH=/opt/ratelimit/bin:$PATH
 # Workers share a directory, and this one can be written in under a read-only root.
 ENV TMPDIR=/dev/shm
+# The memory store is kept here. A volume can be written in under a read-only root.
+RUN install -d -o 10001 -g 0 -m 770 /var/lib/ratelimit
+ENV XDG_STATE_HOME=/var/lib
+VOLUME /var/lib/ratelimit
 # A number, because Kubernetes cannot tell whether a name is root.
 USER 10001:10001
 EXPOSE 50051 8080

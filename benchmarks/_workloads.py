@@ -51,8 +51,7 @@ def envoy_reply(address: str, request: Message, token: str = "") -> RateLimitRes
 
 def expect_none_degraded(server: Running) -> None:
     """A call that timed out in Redis is degraded yet may be charged. The server logs the first such call."""
-    lines = server.errors.read_text().splitlines()
-    expect("the server's log", [line for line in lines if "a restart forgets" not in line], [])
+    expect("the server's log", server.errors.read_text(), "")
 
 
 @contextmanager

@@ -53,6 +53,20 @@ def redis_cluster():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    """A Postgres that all tests share, on the same terms."""
+    from tests.support.postgres import PostgresServer
+
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sqlite_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("sqlite") / "limits.db"
+
+
 @pytest.fixture
 def prefix():
     """A Redis key prefix that no other test uses."""
@@ -98,6 +112,7 @@ def envoy_services():
 
 
 @pytest.fixture(autouse=True)
-def _without_a_developers_settings(monkeypatch):
+def _without_a_developers_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state" / unique_name()))
     for name in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(name)

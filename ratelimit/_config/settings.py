@@ -11,6 +11,7 @@ from ratelimit._base import BadValueError, ManualClock, quoted
 from ratelimit._config.limiters import read_limiter
 from ratelimit._config.values import Reader, Value, parsed_by, read_fields, read_switch, read_yaml
 from ratelimit._core import SHORTEST_TIME, Limit, parse_duration, parse_whole_number, whole
+from ratelimit._store_urls import SQLITE_SCHEME, open_url
 from ratelimit._stores import ErrorHandler, MemoryStore, SnapshotStore, Store
 
 _MAX_STORE_TIMEOUT: Final = 60
@@ -38,10 +39,8 @@ class EngineSettings:
         if self.store == "memory":
             return MemoryStore(max_keys=self.max_keys, clock=clock)
         if clock is not None:
-            raise BadValueError("Redis keeps its own time, so a clock needs store='memory'")
-        from ratelimit.redis import RedisStore
-
-        return RedisStore(
+            raise BadValueError("a shared store keeps its own time, so a clock needs store='memory'")
+        return open_url(
             self.store,
             prefix=self.store_prefix,
             timeout=self.store_timeout,
@@ -87,7 +86,7 @@ def check_snapshot(settings: EngineSettings, values: Mapping[str, Value]) -> Non
     """`values` are those from which the settings were read."""
     if settings.snapshot and settings.store != "memory":
         raise values["snapshot"].error(
-            "only the memory store has a snapshot, and the store is Redis, which keeps its own data; "
+            "only the memory store has a snapshot, and this store keeps its own data; "
             "remove one of the two settings"
         )
 
@@ -96,11 +95,23 @@ def _parse_store(text: str) -> str:
     if text.lower() == "memory":
         return "memory"
     if "://" not in text:
-        raise ValueError("not a store; write `memory`, or a URL such as redis://localhost:6379/0")
-    from ratelimit.redis import RedisStore  # Loads redis-py, which the memory store can do without.
-
-    RedisStore(text)
+        raise ValueError(
+            "not a store; write `memory`, or a URL such as redis://localhost:6379/0 or sqlite:///limits.db"
+        )
+    open_url(text)
     return text
+
+
+def _read_store(value: Value) -> str:
+    """A relative path starts at its file's folder, as every path of a configuration does."""
+    text = value.parsed(_parse_store)
+    if text.lower().startswith(SQLITE_SCHEME):
+        return f"{SQLITE_SCHEME}{value.beside(text[len(SQLITE_SCHEME) :])}"
+    return text
+
+
+def _read_snapshot(value: Value) -> Path | None:
+    return None if value.text().lower() in ("off", "false", "no") else value.path_on_disk()
 
 
 def _parse_store_timeout(text: str) -> float:
@@ -113,10 +124,10 @@ def _parse_store_timeout(text: str) -> float:
 
 
 STORE_KEYS: Final[dict[str, Reader]] = {
-    "store": parsed_by(_parse_store),
+    "store": _read_store,
     "store_timeout": parsed_by(_parse_store_timeout),
     "store_prefix": Value.text,
     "max_keys": parsed_by(lambda text: whole(parse_whole_number(text), "max_keys")),
     "top_keys": read_switch,
-    "snapshot": Value.path_on_disk,
+    "snapshot": _read_snapshot,
 }

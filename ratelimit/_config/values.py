@@ -163,7 +163,10 @@ class Value:
 
         Links stay unresolved, as they may be swapped.
         """
-        return Path(self.text()) if self.line is None else Path(self.source).parent / self.text()
+        return self.beside(self.text())
+
+    def beside(self, path: str) -> Path:
+        return Path(path) if self.line is None else Path(self.source).parent / path
 
     def items(self) -> list[Value]:
         if self.is_empty:

@@ -3,7 +3,7 @@
 from ratelimit._core.algorithms.bucket import BUCKET
 from ratelimit._core.algorithms.concurrency import ASK_AGAIN
 from ratelimit._core.algorithms.fixed_window import FIXED_WINDOW
-from ratelimit._core.algorithms.sliding_log import SLIDING_LOG
+from ratelimit._core.algorithms.sliding_log import SLIDING_LOG, cut_log, joined_log
 from ratelimit._core.algorithms.step import (
     BLOCK,
     FORCE,
@@ -36,7 +36,7 @@ from ratelimit._core.charges import (
 )
 from ratelimit._core.credentials import SEPARATOR, credential_digest, is_credential
 from ratelimit._core.deciding.counters import Counters
-from ratelimit._core.deciding.decide import decide
+from ratelimit._core.deciding.decide import decide, names_of
 from ratelimit._core.deciding.groups import is_open
 from ratelimit._core.deciding.transaction import Kind, expired_below
 from ratelimit._core.keys import (
@@ -115,9 +115,9 @@ __all__ = [
     "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary",
     "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
     "build_rule", "calendar_rule", "ceil_div", "check_group_size", "check_key", "check_n", "concurrency_rule",
-    "cost_of", "credential_digest", "decide", "exceeded", "expired_below", "is_credential", "is_open",
-    "named", "never", "pack_summary", "pack_verdicts", "parse_duration", "parse_limit", "parse_limits",
-    "parse_number", "parse_whole_number", "read_charge", "refusers", "result_of", "stem_of", "tightest",
-    "unpack_summary", "unpack_verdicts", "verdict_of", "weight_of", "whole", "with_no_capacity",
-    "with_no_limit", "zone_named",
+    "cost_of", "credential_digest", "cut_log", "decide", "exceeded", "expired_below", "is_credential",
+    "is_open", "joined_log", "named", "names_of", "never", "pack_summary", "pack_verdicts", "parse_duration",
+    "parse_limit", "parse_limits", "parse_number", "parse_whole_number", "read_charge", "refusers",
+    "result_of", "stem_of", "tightest", "unpack_summary", "unpack_verdicts", "verdict_of", "weight_of",
+    "whole", "with_no_capacity", "with_no_limit", "zone_named",
 ]  # fmt: skip

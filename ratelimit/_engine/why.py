@@ -163,5 +163,7 @@ def _remedies(name: str, key: str, state: _State, last: Denial | None) -> Iterat
         yield f"ratelimit override set --ttl 1h {subject} unlimited"
     elif not usage.wait and (written := _WRITTEN.match(in_force.text)):
         # Twice the larger of the limit and the usage is room for at least as much again.
-        more = min(2 * max(usage.limit, usage.limit - usage.left, math.ceil(float(written[1]))), MAX_LIMIT)
-        yield f"ratelimit override set --ttl 1h {subject} {shlex.quote(str(more) + written[2])}"
+        most, rate = max(usage.limit, usage.limit - usage.left), math.ceil(float(written[1]))
+        burst = f"--burst {min(2 * most, MAX_LIMIT)} " if "burst" in in_force.text else ""
+        more = min(2 * (rate if burst else max(most, rate)), MAX_LIMIT)
+        yield f"ratelimit override set --ttl 1h {burst}{subject} {shlex.quote(str(more) + written[2])}"

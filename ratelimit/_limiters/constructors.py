@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     store: Store | None
     """Where to count. By default, a `MemoryStore` of the limiter's own."""
     name: str | None
-    """Limiters with one name in one store share their counts. Redis needs one."""
+    """Limiters with one name in one store share their counts. A shared store needs one."""
     fail: Policy
     """What answers when the store cannot: "open" (the default), "closed" or "local"."""
     local_share: float
@@ -61,7 +61,7 @@ class LocalLimiter(LimiterMethods):
             store = MemoryStore()
         elif not isinstance(store, Store):
             kind = type(store).__name__
-            raise BadValueError(f"store must be a MemoryStore or a RedisStore, not a {kind}")
+            raise BadValueError(f"store must be a store, such as a MemoryStore or a RedisStore, not a {kind}")
         if (name := options.get("name")) is not None and not (isinstance(name, str) and name):
             raise BadValueError(f"a name must be non-empty text, not {name!r}")
         limit = Limit(name or "", rule, options.get("fail", "open"), options.get("local_share", 1))
@@ -166,7 +166,9 @@ def _engine_for(members: Sequence[Member], keys: Sequence[str]) -> Engine:
         return members[0].engine
     in_memory = {limit: home for limit, home in homes.items() if isinstance(home, MemoryBackend)}
     if len(in_memory) < len(homes):
-        raise BadValueError("limiters in a group must all be in memory, or share one RedisStore")
+        raise BadValueError(
+            "limiters in a group must all be in memory, or share one RedisStore or other store"
+        )
     return StoreEngine(Store(SpanningBackend(in_memory)))
 
 

@@ -24,7 +24,7 @@ class Embedded(ClientMethods):
     ) -> None:
         """`config` is a server's file, or a mapping with the same keys. A mistake in it raises ConfigError.
 
-        `store` is "memory", a Redis URL or a store, in place of the one that `config` names. When Redis
+        `store` is "memory", a URL or a store, in place of the one that `config` names. When the store
         fails, `on_error` gets the error and each limiter's own `fail` answers.
 
         `snapshot` is a file that keeps the memory store across restarts, or False for none, in place of the
@@ -36,9 +36,7 @@ class Embedded(ClientMethods):
         if not isinstance(config, str | PathLike | Mapping):
             raise BadValueError(f"config must be a file's path or a mapping, not a {type(config).__name__}")
         if not isinstance(store, str | Store | None):
-            raise BadValueError(
-                f"store must be 'memory', a Redis URL or a store, not a {type(store).__name__}"
-            )
+            raise BadValueError(f"store must be 'memory', a URL or a store, not a {type(store).__name__}")
         if isinstance(store, Store) and (clock, on_error) != (None, None):
             raise BadValueError("a store that you made has its own clock and on_error; give them to it")
         if not (snapshot is False or isinstance(snapshot, str | PathLike | None)):
@@ -48,6 +46,10 @@ class Embedded(ClientMethods):
             raise BadValueError("a store that you made has no snapshot; drop `store`, or pass snapshot=False")
         self._owns_store = not isinstance(store, Store)
         self._store = store if isinstance(store, Store) else settings.open_store(clock, on_error)
+        if settings.snapshot:
+            from ratelimit._stores.memory.snapshot import save_on_termination
+
+            save_on_termination()
         for limit in settings.limiters.values():
             backend_of(self._store).check(limit, self._runtime)
         self._engine = StoreEngine(self._store, settings.limiters, top_keys=settings.top_keys)
@@ -62,5 +64,5 @@ class Embedded(ClientMethods):
 class EmbeddedClient(Embedded, RateLimitClient):
     """`ratelimit_client.Client` with no server. Safe to share between threads and across a fork.
 
-    On Redis it shares counts, overrides, blocks and reservations with servers and other processes.
+    On a shared store it shares counts, overrides, blocks and reservations with servers and other processes.
     """

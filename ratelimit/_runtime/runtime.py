@@ -8,9 +8,11 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, Protocol, TypeVar
+
+from ratelimit._runtime.fork_safety import PerProcess
 
 T = TypeVar("T")
 
@@ -43,6 +45,8 @@ class Runtime(Protocol):
     async def sleep(self, seconds: float) -> None: ...
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None: ...
     async def gather(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]: ...
+    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that may block, without holding up an event loop."""
 
 
 class _ThreadSignal:
@@ -110,12 +114,17 @@ class _Blocking:
             others = threads.map(run_sync, coroutines[1:])
             return [await coroutines[0], *others]
 
+    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
 
 class _Asyncio:
     blocking = False
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
+        # The loop's own threads may all be busy with the application's work.
+        self._threads = PerProcess(lambda: ThreadPoolExecutor(32, "ratelimit"))
 
     def __reduce__(self) -> str:
         return "ASYNCIO"
@@ -133,6 +142,9 @@ class _Asyncio:
 
     async def gather(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         return [await coroutines[0]] if len(coroutines) == 1 else await asyncio.gather(*coroutines)
+
+    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads.get(), function, *arguments)
 
 
 BLOCKING: Final[Runtime] = _Blocking()

@@ -2,7 +2,7 @@
 
 from ratelimit._stores.backend import Backend, Shortcut, Store, backend_of
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter, fall_back
-from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History
+from ratelimit._stores.history import HISTORY_LENGTH, MINUTE, History, SharedHistory
 from ratelimit._stores.memory.backend import MemoryBackend
 from ratelimit._stores.memory.spanning import SpanningBackend
 from ratelimit._stores.memory.store import MemoryStore, SnapshotStore
@@ -12,6 +12,7 @@ from ratelimit._stores.shared import SharedBackend
 
 __all__ = [
     "HISTORY_LENGTH", "MAX_BATCH", "MINUTE", "Answer", "Backend", "Entry", "ErrorHandler", "History",
-    "MemoryBackend", "MemoryStore", "Overrides", "Queue", "Reporter", "SharedBackend", "Shortcut",
-    "SnapshotStore", "SpanningBackend", "Store", "StoredOverride", "backend_of", "fall_back", "shared_out",
+    "MemoryBackend", "MemoryStore", "Overrides", "Queue", "Reporter", "SharedBackend", "SharedHistory",
+    "Shortcut", "SnapshotStore", "SpanningBackend", "Store", "StoredOverride", "backend_of", "fall_back",
+    "shared_out",
 ]  # fmt: skip

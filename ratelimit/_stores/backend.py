@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 from ratelimit._base import StoreError
 from ratelimit._core import Group, Limit, Mode, Outcome, Result
@@ -17,12 +17,14 @@ from ratelimit._stores.queue import Queue
 class Backend(ABC):
     """What stands behind a store. One that lies outside this process is a `SharedBackend`."""
 
-    kind: ClassVar[str]
+    kind: str
     overrides: Overrides
     history: History
     denials: DenialCache | None = None
     snapshot_errors = 0
     """How many writes of a snapshot have failed."""
+    lost_writes = False
+    """Whether its last write failed, as it was closed."""
     queue: PerLoop[Queue] | None = None
     """Where async callers wait for the store. A store whose decisions never suspend has none."""
 
@@ -89,7 +91,7 @@ Shortcut: TypeAlias = Callable[[str, int, Mode], Result]
 
 
 class Store:
-    """Where limiters keep their counts: a `MemoryStore` or a `RedisStore`. Not for subclassing."""
+    """Where limiters keep their counts: memory, SQLite, Postgres or Redis. Not for subclassing."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

@@ -1,5 +1,6 @@
 """The last hour's traffic, minute by minute, from which the top keys are read."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
@@ -10,6 +11,7 @@ from ratelimit._runtime import PerProcess, Runtime, fork_safe_lock
 
 MINUTE: Final = 60 * SECOND
 HISTORY_LENGTH: Final = 60 * MINUTE
+_SHARE_INTERVAL: Final = 1.0
 _MOST_TALLIED: Final = 4096
 """Boiling down this many keys holds up a decision for about a millisecond."""
 
@@ -21,6 +23,7 @@ class _Recent:
     tallies: Tallies = field(default_factory=lambda: Tallies(0))
     minutes: dict[int, Summary] = field(default_factory=dict)
     """By the time at which each began."""
+    unshared: set[int] = field(default_factory=set)
 
 
 class History:
@@ -42,9 +45,11 @@ class History:
         """Add the tallies to their minute, and forget the minutes that are over an hour past."""
         tallies, recent.tallies = recent.tallies, Tallies(now - now % TICK)
         if summary := tallies.summary():
-            add_to(recent.minutes.setdefault(tallies.tick - tallies.tick % MINUTE, {}), summary, trim=True)
+            recent.unshared.add(minute := tallies.tick - tallies.tick % MINUTE)
+            add_to(recent.minutes.setdefault(minute, {}), summary, trim=True)
         for minute in [one for one in recent.minutes if not -MINUTE < now - one < HISTORY_LENGTH + MINUTE]:
             del recent.minutes[minute]
+        recent.unshared.intersection_update(recent.minutes)
 
     async def share(self, runtime: Runtime) -> None:
         """Show this process's latest decisions to all who use the store. It raises nothing."""
@@ -67,3 +72,22 @@ class History:
             with self._lock:
                 add_to(total, self._recent.get().minutes.get(minute, {}), trim=False)
             await runtime.sleep(0)
+
+
+class SharedHistory(History):
+    """The history of a store that several processes share."""
+
+    def __init__(self, now: Callable[[], int], background: Runtime) -> None:
+        super().__init__(now)
+        self._background, self._has_sender = background, PerProcess(threading.Lock)
+
+    def share_soon(self) -> None:
+        if self._has_sender.get().acquire(blocking=False):
+            self._background.spawn(self._share_later())
+
+    async def _share_later(self) -> None:
+        try:
+            await self._background.sleep(_SHARE_INTERVAL)
+        finally:
+            self._has_sender.get().release()  # From here on, a new decision may come too late for this round.
+        await self.share(self._background)

@@ -23,8 +23,6 @@ class Overrides:
         self._nanoseconds = nanoseconds
         self.by_limiter: dict[str, dict[str, tuple[str, int | None, int]]] = {}
         """The limit, burst and expiry as bare tuples, which the garbage collector soon stops visiting."""
-        self.version = 0
-        """Grows with each change to `by_limiter`."""
         self._expiries: list[tuple[int, str, str]] = []
         self._lock = fork_safe_lock()
 
@@ -102,4 +100,3 @@ class Overrides:
             entries.pop(key, None)
         if not entries:
             del self.by_limiter[limiter]
-        self.version += 1

@@ -5,7 +5,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar
 
 from ratelimit._base import SECOND, BadValueError, ManualClock, StoreError, nanoseconds_of
 from ratelimit._core import BUCKET, Group, Limit, Outcome
@@ -18,7 +17,7 @@ from ratelimit._stores.queue import Queue
 
 
 class SharedBackend(Backend):
-    title: ClassVar[str]
+    title: str
     """What messages call it."""
     queue: PerLoop[Queue]
     batches_in_flight = 1

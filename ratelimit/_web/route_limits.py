@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from ratelimit._base import BadValueError
 from ratelimit._core import MAX_LIMIT, Policy, Result, build_key, check_n
 from ratelimit._engine import NO_OPTIONS, Cost, Engine, StoreEngine, Subject, check_line
-from ratelimit._runtime import BLOCKING, Runtime, run_sync
+from ratelimit._runtime import BLOCKING, PerProcess, Runtime, run_sync
+from ratelimit._store_urls import open_url
 from ratelimit._stores import MemoryStore, Store
 from ratelimit._web.admission import Admission, Claim, check_blocking
 from ratelimit._web.headers import Headers, HeaderStyle, check_style, noted_on, quota_headers, with_earlier
@@ -29,13 +30,14 @@ from ratelimit._web.route_rules import (
 )
 from ratelimit._web.text_limits import Counter, all_text_limits, in_flight_limit, read_limits, text_limit
 from ratelimit._web.user_input import Key, KeyGuard, fit_key, is_async, outcome, own_limiter, stand_in
+from ratelimit._web.worker_store import calling_place, default_store
 
 T = TypeVar("T")
 
 
 class RouteOptions(TypedDict, total=False):
     store: str | Store | None
-    """A Redis URL or a store, for limits that are text. By default they count in memory."""
+    """A URL, a store or "memory", for limits that are text. By default a server's workers share a file."""
     default: Any
     """The limit of each route that has none of its own and is not exempt."""
     key: Callable[[Any], Any]
@@ -45,20 +47,19 @@ class RouteOptions(TypedDict, total=False):
     name: str
     """Keeps this app's counts apart from those of other apps in the store. By default the framework's."""
     fail: Policy
-    """What answers for limits that are text when Redis cannot."""
+    """What answers for limits that are text when the store cannot."""
     headers: HeaderStyle
     enabled: bool
 
 
-def open_route_store(store: str | Store | None) -> Store:
-    """This alone chooses where the limits that are text count."""
-    if store is None or store == "memory":
-        return MemoryStore()
-    if isinstance(store, Store):
+def open_route_store(store: str | Store | Callable[[], Store] | None, owner: str = "") -> Callable[[], Store]:
+    """The default store is chosen by the process that serves, which may be forked from this one later."""
+    if store is None:
+        return PerProcess(functools.partial(default_store, owner or calling_place())).get
+    if callable(store):
         return store
-    from ratelimit.redis import RedisStore  # It loads redis-py.
-
-    return RedisStore(store)
+    chosen = MemoryStore() if store == "memory" else store if isinstance(store, Store) else open_url(store)
+    return lambda: chosen
 
 
 class BaseRouteLimits(ABC):
@@ -72,10 +73,9 @@ class BaseRouteLimits(ABC):
             raise TypeError(f"ratelimit: RouteLimits has no option {min(unknown)!r}")
         self._enabled = options.get("enabled", True)
         self._style = check_style(options.get("headers", "x"))
-        self._engine, self._fail = (
-            StoreEngine(open_route_store(options.get("store"))),
-            options.get("fail", "open"),
-        )
+        self._fail, self._has_own_store = options.get("fail", "open"), options.get("store") is not None
+        store = open_route_store(options.get("store"))
+        self._engines = PerProcess(lambda: StoreEngine(store()))
         self._all_texts = all_text_limits(self._fail)
         self._key, self._algorithm = options.get("key", by_address), options.get("algorithm")
         self._name = check_line(options["name"], "name") if "name" in options else None
@@ -89,6 +89,10 @@ class BaseRouteLimits(ABC):
         default = options.get("default")
         rule = self._rule("unlimited" if default is None else default)
         self._default = () if default is None else placed([rule])
+
+    @property
+    def _engine(self) -> StoreEngine:
+        return self._engines.get()
 
     @property
     def enabled(self) -> bool:
@@ -256,7 +260,7 @@ class AppRouteLimits(BaseRouteLimits):
 
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         super().__init__(**options)
-        if self._blocking:
+        if self._blocking and self._has_own_store:
             check_blocking(self._engine)
         self._marked: list[tuple[Any, RouteRule]] = []
         self._changes = 0

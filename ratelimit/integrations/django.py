@@ -101,7 +101,7 @@ class RouteLimits(BaseRouteLimits):
         if merged.get("default") is not None and _MIDDLEWARE not in settings.MIDDLEWARE:
             raise ImproperlyConfigured(f"RATELIMIT has a DEFAULT, which needs {_MIDDLEWARE!r} in MIDDLEWARE")
         if "store" not in options:
-            merged["store"] = _shared_store(merged.get("store"))
+            merged["store"] = _shared_store(merged.get("store"), "django")
         super().__init__(**merged)
         self._all_limiters.update(self._limiters)
         self._limiters = self._all_limiters

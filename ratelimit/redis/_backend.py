@@ -17,11 +17,11 @@ from ratelimit._stores import MAX_BATCH, ErrorHandler, SharedBackend
 from ratelimit.redis import _script as script
 from ratelimit.redis._cross_slot import decide_across_slots
 from ratelimit.redis._eviction import eviction_warning
-from ratelimit.redis._history import SharedHistory
+from ratelimit.redis._history import RedisHistory
 from ratelimit.redis._keys import Keys
 from ratelimit.redis._keyspace import Keyspace, key_of_group, key_of_stored
 from ratelimit.redis._migration import migrate
-from ratelimit.redis._overrides import SharedOverrides
+from ratelimit.redis._overrides import RedisOverrides
 from ratelimit.redis._transport import (
     Client,
     Cluster,
@@ -41,7 +41,7 @@ _CONNECT_INTERVAL: Final = 5.0
 
 class RedisBackend(SharedBackend):
     kind, title = "redis", "Redis"
-    history: SharedHistory
+    history: RedisHistory
 
     def __init__(
         self,
@@ -59,9 +59,9 @@ class RedisBackend(SharedBackend):
         self._keys = Keys(self._topology, self._router, self._keyspace)
         self._connected, self._connect_due = False, 0.0
         self._connecting = PerProcess(threading.Lock)
-        self.overrides = SharedOverrides(self._router, self._keyspace, self._test_time)
+        self.overrides = RedisOverrides(self._router, self._keyspace, self._test_time)
         background = BLOCKING if self.serves(BLOCKING) else ASYNCIO
-        self.history = SharedHistory(self.overrides.now, self._router, self._keyspace, background)
+        self.history = RedisHistory(self.overrides.now, self._router, self._keyspace, background)
 
     async def close(self, runtime: Runtime) -> None:
         await self._topology.close(runtime)

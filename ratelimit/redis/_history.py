@@ -2,7 +2,6 @@
 
 import itertools
 import secrets
-import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +11,10 @@ from typing import Any, Final
 from ratelimit._base import StoreError
 from ratelimit._core import Summary, add_to, pack_summary, unpack_summary
 from ratelimit._runtime import PerProcess, Runtime
-from ratelimit._stores import HISTORY_LENGTH, MINUTE, History
+from ratelimit._stores import HISTORY_LENGTH, MINUTE, SharedHistory
 from ratelimit.redis._keyspace import Keyspace, slot_of_stored
 from ratelimit.redis._transport import Command, Router, register
 
-_SHARE_INTERVAL: Final = 1.0
 _DIGEST: Final = register("redis/history")
 _MERGE_EVERY: Final = 6
 _MOST_UNSENT: Final = 120
@@ -31,27 +29,15 @@ class _Writer:
         self.numbers = itertools.count(1)
         self.unsent: deque[tuple[int, int, bytes]] = deque(maxlen=_MOST_UNSENT)
         """The minute, the number and the packed summary."""
-        self.has_sender = threading.Lock()
 
 
-class SharedHistory(History):
+class RedisHistory(SharedHistory):
     def __init__(
         self, now: Callable[[], int], router: Router, keyspace: Keyspace, background: Runtime
     ) -> None:
-        super().__init__(now)
-        self._router, self._keyspace, self._background = router, keyspace, background
+        super().__init__(now, background)
+        self._router, self._keyspace = router, keyspace
         self._writer = PerProcess(_Writer)
-
-    def share_soon(self) -> None:
-        if (writer := self._writer.get()).has_sender.acquire(blocking=False):
-            self._background.spawn(self._share_later(writer))
-
-    async def _share_later(self, writer: _Writer) -> None:
-        try:
-            await self._background.sleep(_SHARE_INTERVAL)
-        finally:
-            writer.has_sender.release()  # From here on, a new decision may come too late for this round.
-        await self.share(self._background)
 
     async def share(self, runtime: Runtime) -> None:
         recent, writer = self._recent.get(), self._writer.get()

@@ -11,7 +11,7 @@ from typing import Final
 from ratelimit._base import ResetAllUnsupportedError
 from ratelimit._core import SEPARATOR, check_key
 from ratelimit._runtime import Runtime
-from ratelimit.redis._history import SharedHistory
+from ratelimit.redis._history import RedisHistory
 from ratelimit.redis._keys import Keys
 from ratelimit.redis._keyspace import Keyspace, key_of_stored, renamed, slot_of_stored
 from ratelimit.redis._transport import Router, Topology
@@ -29,7 +29,7 @@ async def migrate(
     router: Router,
     keyspace: Keyspace,
     keys: Keys,
-    history: SharedHistory,
+    history: RedisHistory,
 ) -> None:
     marker = keyspace.format()
     (found,) = await router.ask(runtime, slot_of_stored(marker), (b"MGET", marker))

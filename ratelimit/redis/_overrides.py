@@ -53,7 +53,7 @@ def _read(field: bytes, value: bytes) -> StoredOverride:
     raise ValueError("the value is not an expiry and a limit")
 
 
-class SharedOverrides(Overrides):
+class RedisOverrides(Overrides):
     """The overrides that all replicas share. While Redis is down, the known ones stay in force."""
 
     def __init__(self, router: Router, keyspace: Keyspace, test_time: Callable[[], int]) -> None:
@@ -157,7 +157,6 @@ class SharedOverrides(Overrides):
         with self._lock:
             lost = len(self._fields.keys() - fields.keys())
             self.by_limiter, self._fields, self._cursor = fresh.by_limiter, fields, newest
-            self.version += 1
         if lost:
             _log.warning(
                 "Redis no longer holds %d of the known overrides, so they end here too; unless they were "

@@ -16,6 +16,7 @@ import pytest
 import ratelimit
 import ratelimit.aio
 from ratelimit.redis import RedisStore
+from ratelimit.sql import PostgresStore, SQLiteStore
 from ratelimit_client import (
     AsyncClient,
     AsyncRemoteKeyedLimiter,
@@ -36,6 +37,15 @@ MODULES = {"sync": ratelimit, "async": ratelimit.aio}
 def redis_store(target, clock=None, **options):
     """A RedisStore under its own prefix, patient enough for a busy machine, on `clock`."""
     store = RedisStore(target, **{"prefix": unique_name(), "timeout": PATIENCE, **options})
+    if clock is not None:
+        backend_of(store).clock = clock
+    return store
+
+
+def sql_store(target, clock=None, **options):
+    """As `redis_store`, for the path of a SQLite file or the URL of a Postgres."""
+    kind = PostgresStore if str(target).startswith("postgres") else SQLiteStore
+    store = kind(target, **{"prefix": unique_name(), "timeout": PATIENCE, **options})
     if clock is not None:
         backend_of(store).clock = clock
     return store
@@ -267,6 +277,8 @@ STORES = {
     "memory": lambda request, clock: ratelimit.MemoryStore(clock=clock),
     "redis": lambda request, clock: redis_store(request.getfixturevalue("redis_server").url, clock),
     "cluster": lambda request, clock: redis_store(request.getfixturevalue("redis_cluster").url, clock),
+    "sqlite": lambda request, clock: sql_store(request.getfixturevalue("sqlite_file"), clock),
+    "postgres": lambda request, clock: sql_store(request.getfixturevalue("postgres").url, clock),
 }
 ROUTES = {
     "local": Local,
@@ -275,7 +287,11 @@ ROUTES = {
     "fast": partial(Remote, listener="fast_listen"),
 }
 WAYS = [
-    *itertools.product(STORES, ("local", "remote"), MODES),
+    *itertools.product(("memory", "redis", "cluster"), ("local", "remote"), MODES),
+    ("sqlite", "local", "sync"),
+    ("sqlite", "fast", "async"),
+    ("postgres", "local", "async"),
+    ("postgres", "embedded", "sync"),
     ("memory", "embedded", "sync"),
     ("redis", "embedded", "async"),
     ("memory", "fast", "async"),
@@ -299,6 +315,8 @@ SITES = {
     "three slots-async": ("cluster", "remote", "async"),
     "embedded-memory-async": ("memory", "embedded", "async"),
     "embedded-redis-sync": ("redis", "embedded", "sync"),
+    "sqlite-sync": ("sqlite", "remote", "sync"),
+    "embedded-postgres-async": ("postgres", "embedded", "async"),
 }
 """Stores, clients and flavours. A store knows nothing of a flavour, so not every pair is tried."""
 

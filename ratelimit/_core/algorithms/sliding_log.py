@@ -157,6 +157,21 @@ def step(
     return (False, capacity, left, fits - now, fits, "limit", None), log if changed else None
 
 
+def cut_log(log: bytearray, page_length: int) -> tuple[bytes, list[bytes]]:
+    """Return the head with the newest entries, and the others in pages whose ends never move."""
+    size = page_length * _SIZE
+    ends = range(_HEAD_SIZE + size - _head(log)[2] % page_length * _SIZE, len(log), size)
+    if len(log) <= size or not ends:
+        return bytes(log), []
+    data = bytes(log)
+    return data[:_HEAD_SIZE] + data[ends[-1] :], [data[max(end - size, _HEAD_SIZE) : end] for end in ends]
+
+
+def joined_log(own: bytes, paged: bytes) -> bytearray:
+    """Undo `cut_log`."""
+    return bytearray().join((own[:_HEAD_SIZE], paged, own[_HEAD_SIZE:]))
+
+
 def _weigh(log: bytearray) -> int:
     return (_total(log, _length(log)) - _total(log, 0)) % _WRAP
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ratelimit._core.charges import REQUIRED, Group, Outcome, admits
 from ratelimit._core.deciding.counters import Counters
 from ratelimit._core.deciding.groups import Step, decide_group, decide_with_record
-from ratelimit._core.deciding.lines import Turn
+from ratelimit._core.deciding.lines import Turn, line_of
 from ratelimit._core.deciding.transaction import Transaction
 
 
@@ -31,3 +31,19 @@ def decide(
         if turn:
             turn.finish()
     return outcomes
+
+
+def names_of(groups: Sequence[Group]) -> set[str]:
+    """Return the name of every state that `decide` may read, for a store that must fetch them first."""
+    names = {group.record.name for group in groups if group.record}
+    for group in groups:
+        for charge in group.charges:
+            limit, key = charge.limit, charge.key
+            names.add(limit.key_prefix + key)
+            if limit.block_prefix:
+                names.add(limit.block_prefix + key)
+            if limit.former:
+                names.update((limit.former.key_prefix + key, limit.taken_prefix + key))
+            if group.ticket:
+                names.add(line_of(charge))
+    return names

@@ -1,179 +1,226 @@
-"""A memory store that outlasts its process: it starts from a file, and a thread keeps that file fresh."""
+"""A memory store that outlasts its process: it starts from a file, and a thread writes what has changed.
 
-import asyncio
+Each write is one transaction, of all the changes up to one moment. Otherwise a reservation could be saved as
+open beside counters on which it was already settled, and be refunded twice.
+"""
+
 import atexit
+import math
 import os
-import sys
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Final
+from types import FrameType
+from typing import Any, Final, cast
 
 from ratelimit._base import StoreError
-from ratelimit._core import Kind, expired_below
+from ratelimit._core import BLOCK, UNBLOCK, Group, Kind, Limit, Outcome, Rule, State
 from ratelimit._runtime import Runtime
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter
 from ratelimit._stores.memory.backend import LOCK, MemoryBackend
 from ratelimit._stores.memory.snapshot_file import SnapshotFile
-from ratelimit._stores.memory.snapshot_format import (
-    TABLES,
-    Contents,
-    FormatError,
-    framed,
-    overrides_section,
-    parse,
-    states_section,
-)
-from ratelimit._stores.memory.table import Table
-from ratelimit._stores.memory.table_copy import Piece, TableCopy
-from ratelimit._stores.overrides import StoredOverride
+from ratelimit._stores.memory.table import Shard, Table
+from ratelimit._stores.overrides import Overrides, StoredOverride
+from ratelimit._stores.sql.overrides import OVERRIDE, name_of, packed, unpacked
 
-_INTERVAL: Final = 8.0
-"""Seconds from the start of one write to that of the next. The rest of the promised 10 is for writing."""
-_SHORTEST_TURN: Final = 0.0003
-_OVERRIDES_A_SECTION: Final = 200
-_AGE_BANDS: Final = 16
+_INTERVAL: Final = 0.5
+_LULL: Final = 0.04
+"""Changes are written sooner once no key has joined them for this long."""
+_KEPT: Final[tuple[Kind, ...]] = "counter", "block", "record", "held"
 
 _open: set["SnapshotBackend"] = set()
+
+
+class _Changes:
+    """Calls note their changes here, under the store's lock. Nothing is noted while `latest` is None."""
+
+    latest: dict[str, tuple[str, State] | None] | None = None
+
+    def note(self, name: str, change: tuple[str, State] | None) -> None:
+        if self.latest is not None:
+            self.latest[name] = change
+
+
+class _NotingTable(Table):
+    def __init__(self, max_keys: int, kind: Kind, changes: _Changes) -> None:
+        super().__init__(max_keys)
+        self._kind, self._note = kind, changes.note
+
+    def put(self, name: str, state: State, now: int, rule: Rule | None = None) -> None:
+        super().put(name, state, now, rule)
+        self._note(name, (self._kind, state))
+
+    def pop(self, name: str) -> State | None:
+        if (state := super().pop(name)) is not None:
+            self._note(name, None)
+        return state
+
+    def _drop(self, shard: Shard, names: list[str]) -> None:
+        super()._drop(shard, names)
+        for name in names:
+            self._note(name, None)
+
+
+class _SavedOverrides(Overrides):
+    def __init__(self, nanoseconds: Callable[[], int], changes: _Changes, save: Callable[[], None]) -> None:
+        super().__init__(nanoseconds)
+        self._changes, self._save = changes, save
+
+    async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
+        made = await super().put(runtime, override, ttl)
+        await self._keep(runtime, override.limiter, override.key)
+        return made
+
+    async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
+        found = await super().remove(runtime, limiter, key)
+        await self._keep(runtime, limiter, key)
+        return found
+
+    async def _keep(self, runtime: Runtime, limiter: str, key: str) -> None:
+        with LOCK:
+            override = self.get(limiter, key)
+            self._changes.note(name_of(limiter, key), override and ("override", packed(override)))
+        await runtime.offload(self._save)
 
 
 class SnapshotBackend(MemoryBackend):
     def __init__(
         self, max_keys: int, nanoseconds: Callable[[], int], path: Path, on_error: ErrorHandler | None
     ) -> None:
-        """Raises StoreError, and leaves the file as it is, unless all of it can be used."""
+        """Raise StoreError, and leave the file as it is, unless all of it can be used."""
         super().__init__(max_keys, nanoseconds)
         self._path, self._on_error, self._report = path, on_error, Reporter(on_error)
-        kinds: tuple[Kind, ...] = "counter", "block", "record", "held"
-        self._kept = {name: self.tables.by_kind[kind] for name, kind in zip(TABLES, kinds, strict=True)}
-        self._open_file()
-        self._copies = [TableCopy(table) for table in self._kept.values()]
-        self._abandon_copies()  # The file has all of this. They are there to notice the first change.
-        self._saved_overrides: int | None = self.overrides.version
-        """Their version in the file, or None if the last write failed."""
+        self._changes = changes = _Changes()
+        self._unsaved: dict[str, tuple[str, State] | None] = {}
+        for kind in _KEPT:
+            self.tables.by_kind[kind] = _NotingTable(self.tables.by_kind.room_for(kind), kind, changes)
+        self.counters = self.tables.by_kind["counter"]
+        self.overrides = _SavedOverrides(nanoseconds, changes, self.save)
+        self.begin()
+        self._file = SnapshotFile(path, self.overrides.now, self._restore)
+        changes.latest = {}
+        self.writes_through = False
         self._closing, self._writing = threading.Event(), threading.RLock()
         _open.add(self)
         threading.Thread(target=self._keep_saving, name="ratelimit-snapshot", daemon=True).start()
 
-    def _open_file(self) -> None:
-        try:
-            self._file = SnapshotFile(self._path)
-            try:
-                if (data := self._file.read()) is not None:
-                    self._restore(parse(data))
-            except BaseException:
-                self._file.release()
-                raise
-        except OSError as error:
-            raise StoreError(f"cannot open the snapshot {self._path}: {error}") from None
-        except FormatError as error:
-            raise StoreError(
-                f"the snapshot {self._path} {error}. It was left as it is; "
-                "to start with no counts, move it away"
-            ) from None
+    def _restore(self, name: str, kind: str, state: State) -> None:
+        if name.startswith(OVERRIDE):
+            self.overrides.restore([unpacked(state)])
+        elif kind == "log" or kind in _KEPT:
+            self.tables.put("counter" if kind == "log" else cast("Kind", kind), name, state)
 
-    def _restore(self, contents: Contents) -> None:
-        now = self.nanoseconds() // 1000
-        for name, pieces in contents.tables.items():
-            _fill(self._kept[name], pieces, now)
-        ends = (end for piece in contents.tables["blocks"] for end in piece.states)
-        self.tables.blocked_until = int.from_bytes(max(ends, default=b""))
-        self.overrides.restore(contents.overrides)
+    def shortcut(self, limit: Limit) -> None:  # type: ignore[override]
+        """The memory store's shortcut would not note its changes."""
+
+    async def decide(
+        self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
+    ) -> list[Outcome]:
+        outcomes = self.decide_now(groups)
+        if len(groups) == 1 and groups[0].charges and groups[0].charges[0].mode in (BLOCK, UNBLOCK):
+            await runtime.offload(self.save)
+        elif self.writes_through:
+            await runtime.offload(self.try_to_save)
+        return outcomes
+
+    async def reset(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
+        await super().reset(runtime, limit, key)
+        await runtime.offload(self.save)
 
     def _keep_saving(self) -> None:
-        due = time.monotonic() + _INTERVAL
-        while not self._closing.wait(due - time.monotonic()):
-            due = time.monotonic() + _INTERVAL
-            self.save_changes()
+        seen, due = 0, 0.0
+        while not self._closing.wait(_INTERVAL if self._unsaved else _LULL):
+            before, seen = seen, len(self._changes.latest or ())
+            if self._unsaved or (seen and (seen == before or time.monotonic() >= due)):
+                seen, due = 0, time.monotonic() + _INTERVAL
+                self.try_to_save()
 
-    def save_changes(self) -> None:
-        with self._writing:
-            if self in _open and (
-                self._saved_overrides != self.overrides.version
-                or any(copy.is_outdated for copy in self._copies)
-            ):
-                self._save(self._report, "it will be tried again")
-
-    def _save(self, report: Reporter, if_failed: str) -> None:
-        self._saved_overrides, version = None, self.overrides.version
+    def try_to_save(self) -> None:
         try:
-            self._file.replace(framed(_taking_turns(self._sections())))
-        except Exception as error:  # Even a lack of memory must not end the writing for good.
-            self._abandon_copies()
-            self.snapshot_errors += 1
-            cause = str(error) or repr(error)
-            report(StoreError(f"cannot write the snapshot {self._path}: {cause}; {if_failed}"))
-        else:
-            self._saved_overrides = version
+            self.save()
+        except StoreError as error:
+            self._report(StoreError(f"{error}; it will be tried again"))
 
-    def _sections(self) -> Iterator[bytes]:
-        with LOCK:
-            now = self.nanoseconds() // 1000
-            self._copies = [TableCopy(table) for table in self._kept.values()]
-        overrides = self.overrides.copied()
-        for name, copy in zip(self._kept, self._copies, strict=True):
-            for piece in copy.pieces(LOCK, now):
-                yield states_section(name, piece)
-        for limiter, entries in overrides.items():
-            rows = (StoredOverride(limiter, key, *entry) for key, entry in entries.items())
-            while some := list(islice(rows, _OVERRIDES_A_SECTION)):
-                yield overrides_section(some)
-
-    def _abandon_copies(self) -> None:
-        for copy in self._copies:
-            copy.abandon()
-
-    async def close(self, runtime: Runtime) -> None:
-        if runtime.blocking:
-            self.finish()
-        else:
-            await asyncio.to_thread(self.finish)
-
-    def finish(self) -> None:
-        """Write for the last time, and give the file up. Later calls count in memory alone."""
+    def save(self) -> None:
+        """Return once all changes so far are on disk, or raise StoreError."""
         if self not in _open:  # In a forked child, the parent's thread may hold `_writing` for ever.
             return
         with self._writing:
-            if self not in _open:
-                return
+            with LOCK:
+                if (latest := self._changes.latest) is None:
+                    return
+                self._changes.latest = {}
+            for name, change in latest.items():
+                if change and isinstance(change[1], bytearray):
+                    with LOCK:  # A log is changed in place.
+                        latest[name] = change[0], change[1].copy()
+            self._unsaved |= latest
+            try:
+                if self._unsaved:
+                    self._file.write(self._unsaved)
+            except Exception as error:  # Even a lack of memory must not end the writing for good.
+                self.snapshot_errors += 1
+                raise StoreError(
+                    f"cannot write the snapshot {self._path}: {str(error) or repr(error)}"
+                ) from None
+            self._unsaved = {}
+
+    async def close(self, runtime: Runtime) -> None:
+        await runtime.offload(self.finish)
+
+    def finish(self) -> None:
+        """Write for the last time, and give the file up. Later calls count in memory alone."""
+        if self not in _open:
+            return
+        with self._writing:
             self._closing.set()
-            try:  # The usual reporter keeps quiet soon after another failure, and has no later chance.
-                self._save(Reporter(self._on_error), "what came after the last complete write is lost")
+            try:
+                self.save()
+            except StoreError as error:  # The usual reporter keeps quiet soon after another failure.
+                self.lost_writes = True
+                Reporter(self._on_error)(StoreError(f"{error}; what came after the last write is lost"))
             finally:
                 self.let_go()
 
     def let_go(self) -> None:
         _open.discard(self)
-        for copy in self._copies:
-            copy.end()
+        self._changes.latest = None
         self._file.release()
 
 
-def _taking_turns(sections: Iterator[bytes]) -> Iterator[bytes]:
-    """Give the interpreter up often. Python would do so every 5 ms, and one RPC needs it several times.
+class _OnTermination:
+    """uvicorn ends by raising SIGTERM again with its default action, so no exit handler runs.
 
-    A turn lasts as long as the wait before it, so that a busy program cannot starve the write.
+    From the signal on, each decision is therefore written before it is answered. A thread does the first
+    write, because the code that was interrupted may hold the store's lock.
     """
-    turn_ends = 0.0
-    for section in sections:
-        yield section
-        if (paused := time.perf_counter()) >= turn_ends:
-            time.sleep(_SHORTEST_TURN / 2)
-            resumed = time.perf_counter()
-            turn_ends = resumed + min(max(resumed - paused, _SHORTEST_TURN), sys.getswitchinterval())
+
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        for backend in list(_open):
+            backend.writes_through = True
+        if kills := self.earlier == signal.SIG_DFL:
+            signal.signal(number, signal.SIG_DFL)
+        threading.Thread(target=self._save, args=(kills,), name="ratelimit-snapshot", daemon=False).start()
+        if callable(self.earlier):
+            self.earlier(number, frame)
+
+    def _save(self, kills: bool) -> None:
+        _for_each_open(SnapshotBackend.try_to_save)
+        if kills:
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _fill(table: Table, pieces: list[Piece], now: int) -> None:
-    """Each process shards keys in its own way, so the oldest of every piece go first, to keep their order."""
-    bound = expired_below(now)
-    for band in range(_AGE_BANDS):
-        for slots, states in pieces:
-            part = slice(len(slots) * band // _AGE_BANDS, len(slots) * (band + 1) // _AGE_BANDS)
-            for slot, state in zip(slots[part], states[part], strict=True):
-                if state >= bound:
-                    table.put(slot, state, now)
+def save_on_termination() -> None:
+    """Only the main thread can set a handler."""
+    earlier = signal.getsignal(signal.SIGTERM)
+    is_ours = isinstance(earlier, _OnTermination)
+    if earlier is not None and not is_ours and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _OnTermination(earlier))
 
 
 def _for_each_open(action: Callable[[SnapshotBackend], None]) -> None:
@@ -181,7 +228,13 @@ def _for_each_open(action: Callable[[SnapshotBackend], None]) -> None:
         action(backend)
 
 
+def _leave_to_parent() -> None:
+    """A child counts on in its own copy of the store. It neither writes the file nor keeps it locked."""
+    _for_each_open(SnapshotBackend.let_go)
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), _OnTermination):
+        signal.signal(signal.SIGTERM, handler.earlier)
+
+
 atexit.register(_for_each_open, SnapshotBackend.finish)
 if hasattr(os, "register_at_fork"):
-    # A child counts on in its own copy of the store. It neither writes the file nor keeps it locked.
-    os.register_at_fork(after_in_child=lambda: _for_each_open(SnapshotBackend.let_go))
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,70 +1,118 @@
-"""A snapshot's place on disk: one process owns it, and it is only ever replaced whole."""
+"""A snapshot's place on disk: a SQLite file, which one process owns."""
 
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Final, TypeAlias
 
 from ratelimit._base import StoreError
+from ratelimit._core import State
+from ratelimit._stores.memory.snapshot_format_1 import MAGIC, read_format_1
+from ratelimit._stores.sql.rows import Row, Rows
+from ratelimit._stores.sql.sqlite import SQLiteDatabase
+
+Changes: TypeAlias = Mapping[str, tuple[str, State] | None]
+"""The kind and the state for each name, or None for one that is gone."""
+
+_SQLITE_MAGIC: Final = b"SQLite format 3\0"
 
 
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+class UnwritableError(StoreError):
+    """No snapshot can be kept in that place."""
 
 
 class SnapshotFile:
-    """Files are unbuffered, so that a forked child has nothing of the parent's to flush into them."""
-
-    def __init__(self, path: Path) -> None:
-        """Claims the file. Raises StoreError if another has, and OSError."""
+    def __init__(
+        self, path: Path, now: Callable[[], int], restore: Callable[[str, str, State], None]
+    ) -> None:
+        """Claim the file, and hand `restore` each name, kind and state. An unfit file stays as it is."""
         if sys.platform == "win32":
-            raise StoreError("a snapshot needs Linux, macOS or another Unix; on Windows, use Redis")
+            raise UnwritableError("a snapshot needs Linux, macOS or another Unix")
         import fcntl
 
         # All names of the file must lead to one lock, and a rename must not replace a link.
-        self._path = Path(os.path.realpath(path))
-        if self._path.exists() and not self._path.is_file():
-            raise StoreError(f"the snapshot {path} is not a regular file; name one, such as limits.snapshot")
-        # The lock has a file of its own, because each write puts a new file under the snapshot's name.
-        self._lock = open(f"{self._path}.lock", "ab", buffering=0, opener=_private)  # noqa: SIM115
+        self._path, self._now = Path(os.path.realpath(path)), now
+        self._database = self._database_at(self._path)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self.release()
-            if not isinstance(error, BlockingIOError):
+            if self._path.exists() and not self._path.is_file():
+                raise StoreError(
+                    f"the snapshot {path} is not a regular file; name one, such as limits.snapshot"
+                )
+            self._claim = open(f"{self._path}.lock", "ab", 0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
+            try:
+                fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._prepare()
+                self._database.scan("", partial(_hand_over, restore))
+            except BaseException:
+                self.release()
                 raise
+        except BlockingIOError:
             raise StoreError(
                 f"the snapshot {path} is in use by another server or client; "
                 "stop that one, or give each a file of its own"
             ) from None
+        except OSError as error:
+            raise UnwritableError(f"cannot open the snapshot {path}: {error}") from None
+        except ValueError as error:
+            raise StoreError(
+                f"the snapshot {path} {error}. It was left as it is; to start with no counts, move it away"
+            ) from None
 
-    def read(self) -> bytes | None:
-        """None if nothing has been written yet."""
-        with suppress(FileNotFoundError):
-            return self._path.read_bytes()
-        return None
+    def _database_at(self, path: Path) -> SQLiteDatabase:
+        database = SQLiteDatabase(path, "ratelimit", 0, syncs=True)
+        database.test_time = self._now
+        return database
 
-    def replace(self, parts: Iterable[bytes]) -> None:
+    def _prepare(self) -> None:
+        if not self._path.exists():
+            return self._replace({})
+        with self._path.open("rb+") as file:
+            if (start := file.read(len(MAGIC))) == MAGIC:
+                return self._replace(read_format_1(start + file.read()))
+        if not start.startswith(_SQLITE_MAGIC):
+            raise ValueError("is not a snapshot, or is damaged" if start else "is damaged: it is empty")
+        return self._database.verify()
+
+    def _replace(self, rows: Changes) -> None:
         draft = Path(f"{self._path}.draft")
-        draft.unlink(missing_ok=True)  # A crash may have left one.
+        # SQLite would apply the log of a file that was here before.
+        for leftover in (
+            draft,
+            *(Path(f"{one}-{end}") for one in (draft, self._path) for end in ("wal", "shm")),
+        ):
+            leftover.unlink(missing_ok=True)
+        database = self._database_at(draft)
         try:
-            with open(draft, "xb", buffering=0, opener=_private) as file:
-                for part in parts:
-                    written = 0
-                    while written < len(part):
-                        written += file.write(part[written:])
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        except OSError:
-            draft.unlink(missing_ok=True)  # It may be what fills the disk.
-            raise
-        directory = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
+            database.transact((), partial(_apply, rows))
+            database.settle()
+        except StoreError as error:
+            draft.unlink(missing_ok=True)
+            raise OSError(str(error)) from None
         finally:
-            os.close(directory)
+            database.close()
+        draft.replace(self._path)
+
+    def write(self, changes: Changes) -> None:
+        self._database.sweep_if_due()
+        self._database.transact((), partial(_apply, changes))
 
     def release(self) -> None:
         """In a forked child, this leaves the parent's claim standing."""
-        self._lock.close()
+        self._database.close()
+        self._claim.close()
+
+
+def _hand_over(restore: Callable[[str, str, State], None], rows: Rows, found: list[tuple[str, Row]]) -> None:
+    for name, row in found:
+        if state := rows.state_of(row):
+            restore(name, row.kind, state)
+
+
+def _apply(changes: Changes, rows: Rows) -> None:
+    for name, change in changes.items():
+        if change:
+            rows.put(change[0], name, change[1])
+        else:
+            rows.delete("", name)

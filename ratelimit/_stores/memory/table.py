@@ -1,6 +1,6 @@
 """A bounded table of states that never makes a caller wait for long."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Final, TypeAlias
 
 from ratelimit._base import SECOND
@@ -14,8 +14,7 @@ _SWEEP_CYCLE: Final = 5 * SECOND
 # A shard's keys lie all over the heap. Dropping the last shard at once would unmap all of it, in 20 ms.
 _MOST_DROPPED: Final = 1024
 
-Shard: TypeAlias = MutableMapping[str, State]
-"""A dict, or its stand-in while a snapshot is kept. So look it up afresh under the lock for each use."""
+Shard: TypeAlias = dict[str, State]
 
 
 class Table:

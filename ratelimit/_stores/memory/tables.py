@@ -16,7 +16,10 @@ class _ByKind(dict[Kind, Table]):
         self._max_keys = max_keys
 
     def __missing__(self, kind: Kind) -> Table:
-        return self.setdefault(kind, Table(2 * MAX_HELD if kind == "held" else self._max_keys))
+        return self.setdefault(kind, Table(self.room_for(kind)))
+
+    def room_for(self, kind: Kind) -> int:
+        return 2 * MAX_HELD if kind == "held" else self._max_keys
 
 
 class Tables:

@@ -5,8 +5,7 @@ from typing import Any
 
 from redis.exceptions import AskError
 
-from ratelimit._runtime import PerProcess, Runtime
-from ratelimit.redis._transport.breaker import Breaker
+from ratelimit._runtime import Breaker, PerProcess, Runtime
 from ratelimit.redis._transport.link import LINK_ERRORS, Command, Link
 
 

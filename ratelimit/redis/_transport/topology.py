@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Final, NamedTuple, TypeAlias
 import redis
 
 from ratelimit._base import StoreError
-from ratelimit._runtime import BLOCKING, PerProcess, Runtime
-from ratelimit.redis._transport.breaker import Breaker
+from ratelimit._runtime import BLOCKING, Breaker, PerProcess, Runtime
 from ratelimit.redis._transport.link import LINK_ERRORS, Command, Link, SocketLink
 from ratelimit.redis._transport.node import Node
 from ratelimit.redis._transport.slots import slot_of

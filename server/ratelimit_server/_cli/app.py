@@ -31,7 +31,8 @@ _EnvoyConfig = Annotated[
     str | None, typer.Option(metavar="PATH", help="Rules for Envoy: a file, or a directory of them.")
 ]
 _Snapshot = Annotated[
-    str | None, typer.Option(metavar="FILE", help="Keep the memory store in this file across restarts.")
+    str | None,
+    typer.Option(metavar="FILE", help="The file that keeps the memory store across restarts, or off."),
 ]
 _EnvoyEnv = Annotated[
     bool,
@@ -72,7 +73,11 @@ def serve(
         typer.Option(metavar="NAME=LIMIT", help="A limiter, such as api=100/minute. May be repeated."),
     ] = None,
     store: Annotated[
-        str | None, typer.Option(metavar="URL", help="memory (the default), or redis://HOST:PORT/DB.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="memory (the default), redis://HOST/DB, postgresql://HOST/DB or sqlite:///FILE.",
+        ),
     ] = None,
     snapshot: _Snapshot = None,
     listen: Annotated[
@@ -90,7 +95,7 @@ def serve(
         typer.Option(metavar="HOST:PORT", help="Serve gRPC here too, faster; needs the extra `fast`."),
     ] = None,
     workers: Annotated[
-        str | None, typer.Option(metavar="N", help="Processes on the one port; more than 1 needs Redis.")
+        str | None, typer.Option(metavar="N", help="Processes on the one port; more need a shared store.")
     ] = None,
     envoy_config: _EnvoyConfig = None,
     envoy_env: _EnvoyEnv = False,

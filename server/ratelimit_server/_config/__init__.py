@@ -2,6 +2,7 @@
 
 from ratelimit_server._config.access import Caller, Token, find_token
 from ratelimit_server._config.errors import StartError
+from ratelimit_server._config.keeping import open_kept
 from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.reload import POLL_INTERVAL, FileSource
 from ratelimit_server._config.settings import Settings
@@ -12,5 +13,5 @@ from ratelimit_server._config.tls import Certificates, bears_name, certificates_
 __all__ = [
     "POLL_INTERVAL", "TOKEN_HEADER", "Caller", "Certificates", "FileSource", "Settings", "Site", "SiteRule",
     "Source", "StartError", "Token", "bears_name", "certificates_of", "client_names", "find_token",
-    "load_settings", "read_sites",
+    "load_settings", "open_kept", "read_sites",
 ]  # fmt: skip

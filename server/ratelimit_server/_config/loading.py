@@ -23,6 +23,7 @@ from ratelimit._config import (
 )
 from ratelimit._core import parse_duration, parse_whole_number
 from ratelimit_server._config.extras import is_installed
+from ratelimit_server._config.keeping import default_snapshot
 from ratelimit_server._config.settings import (
     LOG_FORMATS,
     LOG_LEVELS,
@@ -34,7 +35,6 @@ from ratelimit_server._config.settings import (
 from ratelimit_server._config.sites import read_sites
 from ratelimit_server._config.tls import certificates_of
 from ratelimit_server._config.tokens import read_tokens, token_files
-from ratelimit_server._config.volatility import restart_warnings
 from ratelimit_server._envoy.config.environment import Environment
 from ratelimit_server._envoy.config.rule_files import load_rules
 from ratelimit_server._envoy.config.settings import EnvoySettings
@@ -111,7 +111,9 @@ def load_settings(
     # The fast listener refuses weak client certificates that grpcio admits, and a default locks nobody out.
     if "transport" not in values and is_installed("fast") and not settings.tls_client_ca:
         settings = replace(settings, transport="fast")
-    return replace(settings, warnings=(*settings.warnings, *restart_warnings(settings)))
+    if "snapshot" not in values and settings.store == "memory":
+        settings = replace(settings, default_snapshot=default_snapshot(config, settings.listen))
+    return settings
 
 
 def _with_envoy_rules(settings: Settings, path: Path, inherited: Environment | None) -> Settings:
@@ -143,7 +145,8 @@ def _obstacle_to_workers(settings: Settings) -> str | None:
     if settings.store == "memory":
         return (
             "with the memory store each worker would count alone, and together they would admit "
-            f"{settings.workers} times the limit; name a Redis with --store, or use one worker"
+            f"{settings.workers} times the limit; name a shared store, such as "
+            "--store sqlite:///limits.db, or use one worker"
         )
     if any(address.startswith("unix:") for address in settings.addresses.values()):
         return "workers cannot share a Unix socket; listen on HOST:PORT, or use one worker"

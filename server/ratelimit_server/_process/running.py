@@ -14,7 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ratelimit._base import StoreError
-from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError
+from ratelimit._stores import backend_of
+from ratelimit_server._config import POLL_INTERVAL, FileSource, Settings, Source, StartError, open_kept
 from ratelimit_server._envoy.config.xds.source import XdsSource
 from ratelimit_server._listeners import raise_descriptor_limit, reserved
 from ratelimit_server._process.listeners import LISTENERS
@@ -108,7 +109,7 @@ async def _serve_until(
         return
     _call_on(RELOAD_SIGNALS, request_reload)
     try:
-        store = settings.open_store()
+        kept, store = open_kept(latest())
     except StoreError as error:
         raise StartError(str(error)) from None
     server = Server(latest(), store, worker)
@@ -116,13 +117,15 @@ async def _serve_until(
     _calm_the_collector()
     for source in sources:
         server.chores.start_after(0, source.name, partial(source.follow, report))
-    on_listening(latest().listening_on(server.addresses))
+    on_listening(replace(latest(), snapshot=kept.snapshot).listening_on(server.addresses))
     await stopping.wait()
     ignore(STOP_SIGNALS | RELOAD_SIGNALS)  # A further signal could find the loop closed.
     await server.begin_stop()
     await asyncio.sleep(settings.drain_delay)
     await server.stop()
     await store.aclose()
+    if backend_of(store).lost_writes:
+        raise SystemExit(1)  # The store has said why.
 
 
 async def _unless(stopping: asyncio.Event, work: Coroutine[object, object, None]) -> None:
@@ -156,8 +159,8 @@ def _print_banner(settings: Settings) -> None:
     if settings.tls_cert:
         lines.append(f"{'mutual TLS' if settings.tls_client_ca else 'TLS'}: {settings.tls_cert}")
     lines.append(f"store: {store}")
-    if settings.snapshot:
-        lines.append(f"snapshot: {settings.snapshot}")
+    if settings.store == "memory":
+        lines.append(f"snapshot: {settings.snapshot or 'off'}")
     if settings.workers > 1:
         lines.append(f"workers: {settings.workers}")
     lines += [f"limiter {name}: {one.rule.name}, {one.text}" for name, one in settings.limiters.items()]

@@ -62,11 +62,12 @@ def _write_block(verdict: Verdict, response: Any) -> None:
 
 
 def _blocking(key_of: Callable[[Any], str]) -> Handler:
-    def plan(scope: Scope, request: Any, response: Any) -> Plan[None]:
+    def plan(scope: Scope, request: Any, response: Any) -> Task:
         if not request.HasField("duration"):
             raise invalid("a block needs a duration")
         length = block_length(scope, read_time(request.duration))
-        return scope.planner.block(request.limiter, key_of(request), length).then(_write_block, response)
+        block = scope.planner.block(request.limiter, key_of(request), length).then(_write_block, response)
+        return scope.engine.run(ASYNCIO, block)  # It is a task, because it may wait for a snapshot's disk.
 
     return plan
 

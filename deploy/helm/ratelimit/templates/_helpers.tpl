@@ -42,7 +42,7 @@ tokens:
 {{- with $config.Error }}{{ fail (print "config is not a YAML mapping: " .) }}{{ end -}}
 {{- $owners := dict
   "store" "set redis.url, or the Secret's key `store`"
-  "snapshot" "the pods count in Redis, which keeps its own data"
+  "snapshot" "the pods count in a shared store, which keeps its own data"
   "tokens" "set the value `tokens`"
   "drain_delay" "set drainDelaySeconds"
   "log_format" "set logFormat"

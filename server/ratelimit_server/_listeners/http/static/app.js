@@ -44,7 +44,7 @@ async function readTraffic() {
 }
 
 function showHealth({ error, kind, reachable, down }, storeError) {
-  const store = kind === "redis" ? "Redis" : "Memory store";
+  const store = { redis: "Redis", postgres: "Postgres", sqlite: "SQLite" }[kind] ?? "Memory store";
   if (error) show(byId("store"), badge("denied", "Store: unknown"));
   else show(byId("store"), reachable ? badge("good", `${store}: healthy`) : badge("denied", `${store}: down`));
   const consequence = "Each limiter's failure policy answers its calls, and changes to its keys fail.";

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 from ratelimit._base import StoreError
-from ratelimit._runtime import Runtime
+from ratelimit._runtime.runtime import Runtime
 
 _POLL_INTERVAL: Final = 0.001
 _PROBE_INTERVAL: Final = 0.1

@@ -1,0 +1,112 @@
+"""Overrides as rows: one for each, a head that numbers the changes, and a short-lived row for each change."""
+
+import json
+import math
+import secrets
+import threading
+import time
+from struct import Struct
+from typing import Final
+
+from ratelimit._base import SECOND
+from ratelimit._core import LATEST, State
+from ratelimit._runtime import PerProcess, Runtime
+from ratelimit._stores.overrides import Overrides, StoredOverride
+from ratelimit._stores.sql.access import Access
+from ratelimit._stores.sql.rows import Row, Rows
+
+OVERRIDE: Final = "@override:"
+_HEAD, _CHANGE = "@overrides", "@override-change:"
+_POSITION: Final = Struct(">3q")
+"""No expiry, and the number of the last change after a random number that stands for this history of them."""
+_CHANGES_KEPT: Final = 600 * SECOND
+_MOST_FOLLOWED: Final = 1000
+
+
+def name_of(limiter: str, key: str) -> str:
+    return OVERRIDE + json.dumps([limiter, key])
+
+
+def packed(override: StoredOverride, expires: int = 0) -> bytes:
+    return (expires or override.expires or LATEST).to_bytes(8) + json.dumps(override).encode()
+
+
+def unpacked(state: State) -> StoredOverride:
+    return StoredOverride._make(json.loads(state[8:]))
+
+
+def _position(rows: Rows) -> tuple[int, int]:
+    return _POSITION.unpack(head)[1:] if (head := rows.get("override", _HEAD)) else (0, 0)
+
+
+class SqlOverrides(Overrides):
+    """While the database is down, the known ones stay in force."""
+
+    def __init__(self, access: Access) -> None:
+        super().__init__(lambda: access.database.now() * 1000)
+        self._access, self._database = access, access.database
+        self._position, self._followed_at = (-1, 0), -math.inf
+        self._turn = PerProcess(threading.Lock)
+
+    async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
+        return (await self._access.call(runtime, self._change, override, ttl))[0]
+
+    async def remove(self, runtime: Runtime, limiter: str, key: str) -> bool:
+        return (await self._access.call(runtime, self._change, StoredOverride(limiter, key, ""), 0))[1]
+
+    async def refresh(self, runtime: Runtime, max_age: float = 0) -> None:
+        await self._access.call(runtime, self._follow, time.monotonic() - max_age)
+        await super().refresh(runtime)
+
+    def _change(self, override: StoredOverride, ttl: int) -> tuple[StoredOverride, bool]:
+        """Return it with its expiry, and whether there was one before."""
+        name = name_of(override.limiter, override.key)
+
+        def write(rows: Rows) -> tuple[StoredOverride, bool]:
+            made, existed = (
+                override._replace(expires=ttl and rows.now + ttl),
+                bool(rows.get("override", name)),
+            )
+            if made.limit_text:
+                rows.put("override", name, packed(made))
+            else:
+                rows.delete("override", name)
+            history, number = _position(rows)
+            rows.put("override", _HEAD, _POSITION.pack(LATEST, history or secrets.randbits(62), number + 1))
+            rows.put("override", f"{_CHANGE}{number + 1}", packed(made, rows.now + _CHANGES_KEPT))
+            return made, existed
+
+        result = self._database.transact((_HEAD, name), write)
+        self._follow(math.inf)
+        return result
+
+    def _follow(self, fresh_since: float) -> None:
+        with self._turn.get():
+            if self._followed_at > fresh_since:
+                return
+            started = time.monotonic()
+            position = self._database.transact((_HEAD,), _position, locking=False)
+            if position != self._position and not self._take_up_changes(*position):
+                self._read_all()
+            self._position, self._followed_at = position, started
+
+    def _take_up_changes(self, history: int, last: int) -> bool:
+        if history != self._position[0] or not 0 < last - self._position[1] <= _MOST_FOLLOWED:
+            return False
+        names = [f"{_CHANGE}{number + 1}" for number in range(self._position[1], last)]
+        states = self._database.transact(
+            names, lambda rows: [rows.get("override", name) for name in names], locking=False
+        )
+        self.restore(unpacked(state) for state in states if state)
+        return all(states)
+
+    def _read_all(self) -> None:
+        """Changes that are made meanwhile follow the position that was read, and are taken up next."""
+        fresh = Overrides(self._nanoseconds)
+
+        def add(_: Rows, found: list[tuple[str, Row]]) -> None:
+            fresh.restore(unpacked(row.state) for _, row in found)
+
+        self._database.scan(OVERRIDE, add)
+        with self._lock:
+            self.by_limiter, self._expiries = fresh.by_limiter, fresh._expiries

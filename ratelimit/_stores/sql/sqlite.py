@@ -1,0 +1,159 @@
+"""A SQLite file, which the processes of one host share."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Final
+
+from ratelimit._base import SECOND, OverloadedError, StoreError, StoreRefusedError
+from ratelimit._core import LATEST
+from ratelimit._stores.sql.database import LONGEST_WAIT, Database
+from ratelimit._stores.sql.rows import SELECT, Statement, among
+
+_POLL_INTERVAL: Final = 0.0001
+"""SQLite's own busy handler sleeps for longer each time, so that a call can wait most of a second."""
+_DAY: Final = 86_400 * SECOND
+_KEPT_ASIDE: Final = 7 * _DAY
+_NOTE: Final = "INSERT OR REPLACE INTO ratelimit_meta VALUES (?, ?)"
+
+
+class SQLiteDatabase(Database):
+    schema_words: ClassVar = {"bytes": "BLOB", "clustered": "WITHOUT ROWID"}
+
+    def __init__(self, path: Path, prefix: str, timeout: float, *, syncs: bool = False) -> None:
+        """A commit always outlasts the process. With `syncs`, it outlasts a loss of power too."""
+        super().__init__(prefix, max(timeout, LONGEST_WAIT))
+        self.path, self.label, self._syncs = path.absolute(), f"the SQLite file {path}", syncs
+        self._connection: sqlite3.Connection | None = None
+        self._is_prepared = False
+
+    def _begin(self, names: Sequence[bytes], *, locking: bool) -> tuple[int, list[Any]]:
+        if self._connection is None:
+            self._connect()
+        self._patiently("BEGIN IMMEDIATE" if locking else "BEGIN")
+        return time.time_ns() // 1000, self._run(among(SELECT + " WHERE name IN {}", names))
+
+    def _run(self, statements: Sequence[Statement]) -> list[Any]:
+        assert self._connection
+        rows: list[Any] = []
+        try:
+            for sql, values in statements:
+                rows += self._connection.execute(sql, values)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        return rows
+
+    def _patiently(self, sql: str) -> list[Any]:
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                return self._run([(sql, ())])
+            except _LockedError:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_POLL_INTERVAL)
+
+    def _failure(self, error: Exception) -> StoreError:
+        """A file has no outages, so no failure of it fails open."""
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+            return _LockedError(f"{self.label} is locked by another process")
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return OverloadedError(f"cannot write {self.label}: {error}")
+        if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            return StoreRefusedError(f"{self.label} is damaged, or is something else ({error})")
+        return StoreRefusedError(f"cannot use {self.label}: {getattr(error, 'strerror', None) or error}")
+
+    def _connect(self) -> None:
+        try:
+            # Keys can be personal data. Opening a file that exists, and closing it, would end SQLite's locks.
+            with suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
+        except (OSError, sqlite3.Error) as error:
+            raise self._failure(error) from error
+        if self._has_schema():
+            self._check_version()
+        for setting in (
+            "journal_mode = WAL",
+            f"synchronous = {'FULL' if self._syncs else 'NORMAL'}",
+            "foreign_keys = ON",
+            f"journal_size_limit = {1 << 24}",
+        ):
+            self._patiently(f"PRAGMA {setting}")
+        if self._is_prepared and self._has_schema():
+            return
+        self._patiently("BEGIN IMMEDIATE")
+        if not self._has_schema():
+            self._create_schema()
+        self._run([*self._against_a_wrong_clock(), ("COMMIT", ())])
+        self._is_prepared = True
+
+    def verify(self) -> None:
+        """Read all of the file and change nothing. Raise ValueError unless it is a sound one of ours."""
+        try:
+            self._connection = sqlite3.connect(self.path, 0, isolation_level=None)
+            if self._patiently("PRAGMA quick_check(1)") != [("ok",)] or not self._has_schema():
+                raise ValueError("is not a snapshot, or is damaged")
+        except StoreRefusedError as error:
+            raise ValueError(f"is damaged: {error.__cause__}") from None
+        finally:
+            self._disconnect()
+
+    def settle(self) -> None:
+        """Move all that the log holds into the file itself."""
+        self._patiently("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _has_schema(self) -> bool:
+        return bool(self._patiently("SELECT 1 FROM sqlite_master WHERE name = 'ratelimit_meta'"))
+
+    def _upkeep(self, now: int) -> list[Statement]:
+        return [(_NOTE, ("used_at", now))]
+
+    def _against_a_wrong_clock(self) -> list[Statement]:
+        """A long pause looks the same as a clock that is far ahead, under which everything expires.
+
+        So after either, the states are copied aside for a week. If a later start finds the time back before
+        the jump, the copy takes the place of all that was counted in the future.
+        """
+        notes, now = dict(self._run([("SELECT name, value FROM ratelimit_meta", ())])), self.now()
+        used_at, jumped_to = notes.get("used_at", now), notes.get("jumped_to", 0)
+        forget: list[Statement] = [
+            ("DROP TABLE IF EXISTS ratelimit_states_aside", ()),
+            ("DROP TABLE IF EXISTS ratelimit_pages_aside", ()),
+            ("DELETE FROM ratelimit_meta WHERE name = 'jumped_to'", ()),
+        ]
+        steps: list[Statement] = []
+        if now < jumped_to - _DAY // 2:
+            steps = [
+                ("DELETE FROM ratelimit_states WHERE expires > ? AND expires < ?", (jumped_to, LATEST)),
+                ("INSERT OR REPLACE INTO ratelimit_states SELECT * FROM ratelimit_states_aside", ()),
+                (f"INSERT OR REPLACE INTO ratelimit_pages SELECT * FROM ratelimit_pages_aside {_OWNED}", ()),
+                *forget,
+            ]
+        elif now > used_at + _DAY:
+            live = f"SELECT * FROM ratelimit_states WHERE expires > {used_at:d} AND expires < {LATEST}"
+            steps = [
+                *forget,
+                (f"CREATE TABLE ratelimit_states_aside AS {live}", ()),
+                (f"CREATE TABLE ratelimit_pages_aside AS SELECT * FROM ratelimit_pages {_OWNED}", ()),
+                (_NOTE, ("jumped_to", now)),
+            ]
+        elif jumped_to and now > jumped_to + _KEPT_ASIDE:
+            steps = forget
+        return [*steps, *self._upkeep(now)]
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+
+_OWNED: Final = "WHERE name IN (SELECT name FROM ratelimit_states_aside)"
+
+
+class _LockedError(OverloadedError):
+    pass

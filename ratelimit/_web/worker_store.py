@@ -1,0 +1,86 @@
+"""The store in which routes count by default: one file for the workers of a server, or else memory.
+
+The file is named after the process that started the workers. So it outlasts each worker, while a new server,
+like a new run of tests, starts from zero.
+"""
+
+import hashlib
+import inspect
+import itertools
+import multiprocessing
+import os
+import stat
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from ratelimit._stores import MemoryStore, Store
+
+_SPAWNING_SERVERS: Final = "uvicorn", "hypercorn", "granian"
+_FORGOTTEN_AFTER: Final = 86_400
+
+_made_at: Counter[str] = Counter()
+
+
+def calling_place() -> str:
+    """Name what the application is now making, in the same way in each worker, whatever it imported first."""
+    frames = (
+        one
+        for one in traceback.walk_stack(inspect.currentframe())
+        if one[0].f_globals.get("__name__", "").split(".")[0] != "ratelimit"
+    )
+    place = next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "")
+    _made_at[place] += 1
+    return f"{place}:{_made_at[place]}"
+
+
+def default_store(owner: str) -> Store:
+    """Call this in the process that serves. `owner` keeps apart the apps of one server."""
+    if sys.platform == "win32" or not _is_worker():
+        return MemoryStore()
+    from ratelimit.sql import SQLiteStore
+
+    directory, server = _private_directory(), _name_of(os.getppid())
+    for file in directory.iterdir():
+        with suppress(OSError, ValueError):
+            is_old = file.stat().st_mtime < time.time() - _FORGOTTEN_AFTER
+            if is_old and not file.name.startswith(f"{_name_of(int(file.name.partition('-')[0]))}-"):
+                file.unlink()
+    return SQLiteStore(directory / f"{server}-{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}.db")
+
+
+def _is_worker() -> bool:
+    # A gunicorn master sets the variable. A test run that merely imports gunicorn does not.
+    if "gunicorn.arbiter" in sys.modules and os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn"):
+        return True
+    process = multiprocessing.current_process()
+    makers = type(process), getattr(process, "_target", None)
+    return any(str(getattr(one, "__module__", "")).partition(".")[0] in _SPAWNING_SERVERS for one in makers)
+
+
+def _name_of(pid: int) -> str:
+    """Ids are used again, so where Linux tells when a process began, that is part of its name."""
+    with suppress(OSError):
+        began = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+        return f"{pid}-{began.decode()}-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}"
+    with suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return str(pid)
+    return "ended"
+
+
+def _private_directory() -> Path:
+    """Anyone can take a name in the temporary directory first, and then the next name serves."""
+    for number in itertools.count():
+        directory = Path(tempfile.gettempdir(), f"ratelimit-routes-{os.getuid()}-{number}")
+        with suppress(FileExistsError):
+            directory.mkdir(0o700)
+        found = directory.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+            break
+    return directory
