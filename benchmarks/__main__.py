@@ -9,7 +9,18 @@ from functools import partial
 from typing import Final
 from urllib.parse import urlsplit
 
-from benchmarks import _footprint, _in_process, _listeners, _on_redis, _peer, _routes, _scale, _sdk, _waiting
+from benchmarks import (
+    _footprint,
+    _in_process,
+    _listeners,
+    _on_redis,
+    _peer,
+    _routes,
+    _scale,
+    _sdk,
+    _sql,
+    _waiting,
+)
 from benchmarks._measure import BenchmarkError, Figure
 from ratelimit_server._listeners.sockets import is_loopback
 
@@ -19,6 +30,10 @@ BENCHMARKS: Final[dict[str, Callable[[bool], Iterator[Figure]]]] = {
     "sdk": _sdk.run,
     "scale": _scale.run,
     "redis": _on_redis.run,
+    "sqlite": _sql.run_sqlite,
+    "postgres": _sql.run_postgres,
+    "kept": _listeners.run_kept,
+    "snapshot": _scale.run_snapshot,
     "routes": _routes.run,
     "waiting": _waiting.run,
     "footprint": _footprint.run,

@@ -19,5 +19,5 @@ _CONSTRUCTORS: Final[dict[str, Callable[..., ratelimit.KeyedResultLimiter]]] = {
 }
 
 
-def keyed_limiter(algorithm: str, store: ratelimit.MemoryStore) -> ratelimit.KeyedResultLimiter:
+def keyed_limiter(algorithm: str, store: object) -> ratelimit.KeyedResultLimiter:
     return _CONSTRUCTORS[algorithm](store=store, name="api")

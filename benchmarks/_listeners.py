@@ -5,9 +5,11 @@ and Redis share another. The baseline runs on uvloop on the server's core, parse
 empty message.
 """
 
+import time
 from collections.abc import Iterator
+from tempfile import TemporaryDirectory
 
-from benchmarks._measure import Figure, compare
+from benchmarks._measure import Figure, Round, compare
 from benchmarks._mixed import mixed_speed_of, tokens
 from benchmarks._processes import ratelimit_server, redis_server, two_cores
 from benchmarks._workloads import baseline, config_with, expect_none_degraded
@@ -29,3 +31,29 @@ def run_mixed(quick: bool) -> Iterator[Figure]:
                 )
                 yield compare(f"Envoy check, {transport}, {name}", subject, empty, pairs=pairs, target=None)
                 expect_none_degraded(server)
+
+
+def run_kept(quick: bool) -> Iterator[Figure]:
+    """Each round rests first, because a server's last write would fall into the other's round."""
+    pairs, calls = (1, 2000) if quick else (9, 20_000)
+    cores = two_cores()
+
+    def rested(address: str) -> Round:
+        speed = mixed_speed_of(cores.load, address, calls)
+
+        def after_a_rest() -> float:
+            time.sleep(0.6)
+            return speed()
+
+        return after_a_rest
+
+    with (
+        tokens() as listed,
+        TemporaryDirectory() as directory,
+        ratelimit_server(cores.server, config_with(tokens=listed, snapshot=f"{directory}/kept")) as kept,
+        ratelimit_server(cores.server, config_with(tokens=listed, snapshot="off")) as off,
+    ):
+        baselines = {"snapshot off": rested(off.address)}
+        yield compare(
+            "Envoy check, with a snapshot", rested(kept.address), baselines, pairs=pairs, target=0.85
+        )

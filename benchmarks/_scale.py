@@ -6,15 +6,13 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import count, takewhile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Final
 
 from benchmarks._limiters import LIMIT, PERIOD, keyed_limiter
 from benchmarks._measure import Figure, Round, compare, expect
-from ratelimit import ManualClock, MemoryStore
-from ratelimit._stores.memory.store import SnapshotStore
+from ratelimit import EmbeddedClient, ManualClock, MemoryStore
 
 _FEW: Final = 10_000
 _LONGEST_PAUSE: Final = 0.02
@@ -68,31 +66,26 @@ def _pauses(algorithm: str, size: int) -> dict[str, float]:
 
 
 def _snapshot_figures(algorithm: str, quick: bool) -> list[Figure]:
-    """Closing a store writes its snapshot just as its own thread does."""
+    """A million keys are loaded, and then changed at the rate of a busy server while they are written."""
     size = 50_000 if quick else 1_000_000
-    gc.freeze()
-    with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor(1) as writer:
+    limit = {"algorithm": algorithm, "limit": f"{LIMIT}/{PERIOD.days}d"}
+    config = {"limiters": {"api": limit}, "top_keys": False}
+    with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "snapshot")
-        store = SnapshotStore(file, size, None, None)
-        limiter = keyed_limiter(algorithm, store)
-        expect("keys charged", sum(limiter.take(f"user:{index}").allowed for index in range(size)), size)
-        writing, taken = writer.submit(store.close), count()
-        pause = _longest(
-            lambda index: limiter.take(f"user:{index % size}"), takewhile(lambda _: not writing.done(), taken)
-        )
-        writing.result()
-
+        with EmbeddedClient(config, snapshot=file) as client:
+            take = client.keyed("api").take
+            expect("keys charged", sum(take(f"user:{index}").allowed for index in range(size)), size)
         start = time.perf_counter()
-        loaded = SnapshotStore(file, size, None, None)
-        middle = time.perf_counter()
-        loaded.close()
-        end = time.perf_counter()
-        expect("keys loaded", len(loaded), size)
-        megabytes = file.stat().st_size / 1e6
+        with EmbeddedClient(config, snapshot=file) as client:
+            loading, take = time.perf_counter() - start, client.keyed("api").take
+            gc.freeze()
+            pause = _longest(
+                lambda index: take(f"user:{index}"), random.Random(0).sample(range(size), size // 4)
+            )
+            expect("units left to a key", client.keyed("api").check("user:0").remaining < LIMIT, True)
     return [
-        _pause_figure(f"longest pause in a snapshot, {algorithm}", pause),
-        Figure(f"snapshot write, {algorithm}", f"{end - middle:.2f} s", "", None, f"{megabytes:.0f} MB"),
-        Figure(f"snapshot load, {algorithm}", f"{middle - start:.2f} s", "", None),
+        _pause_figure(f"longest pause with a snapshot, {algorithm}", pause),
+        Figure(f"snapshot load, {algorithm}", f"{loading:.2f} s", "", None),
     ]
 
 
@@ -112,8 +105,17 @@ def _figures(algorithm: str, quick: bool) -> list[Figure]:
     ]
 
 
+def _in_fresh_process(
+    figures: Callable[[str, bool], list[Figure]], algorithm: str, quick: bool
+) -> list[Figure]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(figures, algorithm, quick).result()
+
+
 def run(quick: bool) -> Iterator[Figure]:
-    for algorithm in "token_bucket", "fixed_window", "sliding_window", "sliding_window_counter":
-        for figures in _figures, _snapshot_figures:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                yield from fresh.submit(figures, algorithm, quick).result()
+    for algorithm in "token_bucket", "sliding_window":
+        yield from _in_fresh_process(_figures, algorithm, quick)
+
+
+def run_snapshot(quick: bool) -> Iterator[Figure]:
+    yield from _in_fresh_process(_snapshot_figures, "token_bucket", quick)
