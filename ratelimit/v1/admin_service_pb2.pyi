@@ -857,7 +857,7 @@ class AdminServiceStoreHealthResponse(_message.Message):
     REACHABLE_FIELD_NUMBER: _builtins.int
     DOWN_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"memory" or "redis"."""
+    """"memory", "sqlite", "postgres" or "redis"."""
     reachable: _builtins.bool
     """Whether every part of it has just answered."""
     @_builtins.property

@@ -1548,7 +1548,7 @@ func (*AdminServiceStoreHealthRequest) Descriptor() ([]byte, []int) {
 // The store, as this server sees it.
 type AdminServiceStoreHealthResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "memory" or "redis".
+	// "memory", "sqlite", "postgres" or "redis".
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	// Whether every part of it has just answered.
 	Reachable bool `protobuf:"varint,2,opt,name=reachable,proto3" json:"reachable,omitempty"`
