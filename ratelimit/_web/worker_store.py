@@ -7,6 +7,7 @@ like a new run of tests, starts from zero.
 import hashlib
 import inspect
 import itertools
+import logging
 import multiprocessing
 import os
 import stat
@@ -23,6 +24,8 @@ from ratelimit._stores import MemoryStore, Store
 
 _SPAWNING_SERVERS: Final = "uvicorn", "hypercorn", "granian"
 _FORGOTTEN_AFTER: Final = 86_400
+_SPARE_PLACE: Final = "/dev/shm"
+"""A container with a read-only root has no temporary directory, but can write here."""
 
 _made_at: Counter[str] = Counter()
 
@@ -45,13 +48,25 @@ def default_store(owner: str) -> Store:
         return MemoryStore()
     from ratelimit.sql import SQLiteStore
 
-    directory, server = _private_directory(), _name_of(os.getppid())
+    for place in tempfile.gettempdir, lambda: _SPARE_PLACE:
+        with suppress(OSError):
+            _clear_out(directory := _private_directory(place()))
+            name = f"{_name_of(os.getppid())}-{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}.db"
+            return SQLiteStore(directory / name)
+    logging.getLogger("ratelimit").error(
+        "each worker counts by itself, since there is no directory for the file that they would share; "
+        "name one with TMPDIR, or give RouteLimits a store"
+    )
+    return MemoryStore()
+
+
+def _clear_out(directory: Path) -> None:
+    """Remove the files of servers that ended long ago."""
     for file in directory.iterdir():
         with suppress(OSError, ValueError):
             is_old = file.stat().st_mtime < time.time() - _FORGOTTEN_AFTER
             if is_old and not file.name.startswith(f"{_name_of(int(file.name.partition('-')[0]))}-"):
                 file.unlink()
-    return SQLiteStore(directory / f"{server}-{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}.db")
 
 
 def _is_worker() -> bool:
@@ -69,18 +84,23 @@ def _name_of(pid: int) -> str:
         began = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
         return f"{pid}-{began.decode()}-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}"
     with suppress(ProcessLookupError):
-        os.kill(pid, 0)
+        with suppress(PermissionError):  # A master may run as root, and its workers as another user.
+            os.kill(pid, 0)
         return str(pid)
     return "ended"
 
 
-def _private_directory() -> Path:
+def _private_directory(place: str) -> Path:
     """Anyone can take a name in the temporary directory first, and then the next name serves."""
     for number in itertools.count():
-        directory = Path(tempfile.gettempdir(), f"ratelimit-routes-{os.getuid()}-{number}")
+        directory, is_new = Path(place, f"ratelimit-routes-{os.getuid()}-{number}"), False
         with suppress(FileExistsError):
             directory.mkdir(0o700)
+            is_new = True
         found = directory.lstat()
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+            return directory
+        if is_new:
+            directory.rmdir()
             break
-    return directory
+    raise OSError(f"{place} cannot keep a directory private")
