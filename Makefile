@@ -23,7 +23,7 @@ in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C client
 .PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server
 
 run: .venv/.runtime
-	$(BIN)/ratelimit serve --config examples/limits.yaml $(ARGS)
+	$(BIN)/ratelimit serve --config examples/limits.yaml --snapshot off $(ARGS)
 
 demo: .venv/.runtime
 	@exec $(BIN)/python examples/demo.py $(ARGS)

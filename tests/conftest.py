@@ -24,6 +24,14 @@ def no_polling():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_state_at_home(tmp_path_factory):
+    """This is for the servers of fixtures that outlast a test. Each test has a directory of its own too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-of-fixtures")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def no_poller_noise():
     """Where several loops of a process use grpc.aio, an old grpcio logs an error for a wake-up that it lost.
 

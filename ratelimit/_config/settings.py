@@ -111,7 +111,9 @@ def _read_store(value: Value) -> str:
 
 
 def _read_snapshot(value: Value) -> Path | None:
-    return None if value.text().lower() in ("off", "false", "no") else value.path_on_disk()
+    if (word := value.text().lower()) in ("on", "true", "yes"):
+        raise value.error("name a file, such as limits.snapshot, or write `off`")
+    return None if word in ("off", "false", "no") else value.path_on_disk()
 
 
 def _parse_store_timeout(text: str) -> float:

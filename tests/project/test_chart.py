@@ -221,7 +221,10 @@ def test_the_chart_and_envoy_gateways_values_name_this_version():
     assert values["global"]["images"]["ratelimit"]["image"].endswith("/{name}:{version}".format(**PROJECT))
 
 
-def test_two_pods_share_one_limit(secrets, tmp_path):
+@pytest.mark.parametrize("store", ["redis", "postgres"])
+def test_two_pods_share_one_limit(request, store, secrets, tmp_path):
+    if store == "postgres":
+        secrets = secrets | {"ratelimit": TOKENS | {"store": request.getfixturevalue(store).url}}
     objects = render()
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         pods = [stack.enter_context(Pod(objects, secrets, tmp_path / name).running()) for name in "ab"]
@@ -350,7 +353,7 @@ def test_the_values_reach_the_pod():
         ({"redis": {"url": "redis://:hunter2@redis"}}, "holds a password"),
         ({"redis": {"url": "redis://:hunter2/a+b=@redis"}}, "holds a password"),
         ({"redis": {"url": "redis://ann@corp:hunter2@redis"}}, "holds a password"),
-        ({"config": "snapshot: /tmp/usage"}, "the pods count in Redis"),
+        ({"config": "snapshot: /tmp/usage"}, "the pods count in a shared store"),
         ({"config": "tls_client_san: envoy\nlimiters: {api: 1/s}"}, "needs tls.clientCASecret"),
         ({"redis": {"url": "redis+sentinel://a:1/main?sentinel_password=hunter2"}}, "holds a password"),
         ({"redis": {"passwordSecret": {"name": "redis"}}}, "needs redis.url"),

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import typer.main
 import yaml
+from platformdirs.unix import Unix
 
 from ratelimit import ConfigError
 from tests.support.documented import STOP_GRACE
@@ -96,6 +97,13 @@ def test_the_images_own_command_listens_on_the_ports_that_it_exposes():
     command = json.loads(instructions("CMD")[-1])
     settings = settings_of([part.replace("/etc/ratelimit", str(ROOT / "examples")) for part in command], {})
     assert f"{port_of(settings.listen)} {port_of(settings.http_listen)}" == instructions("EXPOSE")[0]
+
+
+def test_the_image_keeps_its_snapshot_in_a_volume_that_its_user_owns(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", IMAGE_VARIABLES["XDG_STATE_HOME"])
+    directory, user = Unix("ratelimit").user_state_dir, instructions("USER")[-1].partition(":")[0]
+    assert instructions("VOLUME") == [directory]
+    assert any(re.fullmatch(rf"install -d -o {user} .* {directory}", run) for run in instructions("RUN"))
 
 
 def test_the_image_is_given_all_that_the_wheel_is_built_from():

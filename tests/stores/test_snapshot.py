@@ -1,24 +1,35 @@
 """The memory store's snapshot, through the embedded client."""
 
+import os
 import random
 import shutil
+import signal
+import sqlite3
 import stat
 import subprocess
 import sys
 import threading
 import zlib
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from ratelimit import ConfigError, EmbeddedClient, ManualClock, MemoryStore, StoreError, aio
-from tests.support.internals import ALGORITHM_NAMES, backend_of, snapshot_module
+from ratelimit._stores.memory import snapshot as snapshot_module
+from ratelimit._stores.memory.snapshot_file import SnapshotFile
+from tests.support.internals import ALGORITHM_NAMES, backend_of
 from tests.support.polling import PATIENCE, eventually
 
 VERSION_1 = Path(__file__).with_name("formats") / "1-plain.snapshot"
 """Written by `fill` at ManualClock's start. Users have files like it, so it must never be made again."""
 RESERVATION_IN_VERSION_1 = (
     "rxbzIzx4NkG_TciG3JLBDu5CRr-mF6G9Drnl8jFrkVzYKEAoGdG9rZW5zEgNhbm4YkAMKDgoFc2xvdHMSA2FubhgC"
+)
+IN_SQLITE = VERSION_1.with_name("sqlite-1.snapshot")
+"""Written in the same way, and on the same terms."""
+RESERVATION_IN_SQLITE = (
+    "rnvNLVPwlwFnYro0m95JYhTtM71n6jQMHnFNUNlJ1WCUKEAoGdG9rZW5zEgNhbm4YkAMKDgoFc2xvdHMSA2FubhgC"
 )
 
 LIMITERS = {
@@ -27,6 +38,12 @@ LIMITERS = {
     "slots": {"algorithm": "concurrency", "limit": 3},
 }
 HOUR = 3600
+YEAR = 366 * 24 * HOUR
+
+
+@pytest.fixture(autouse=True)
+def _no_timely_writes(monkeypatch):
+    monkeypatch.setattr(snapshot_module, "_INTERVAL", HOUR)
 
 
 @pytest.fixture
@@ -43,7 +60,7 @@ def clock():
 def start(file, clock):
     clients = []
 
-    def start(limiters=LIMITERS, snapshot=file, on_error=None, **settings):
+    def start(limiters=LIMITERS, snapshot=file, on_error=None, clock=clock, **settings):
         config = {"limiters": limiters, **settings}
         clients.append(EmbeddedClient(config, snapshot=snapshot, clock=clock, on_error=on_error))
         return clients[-1]
@@ -56,11 +73,28 @@ def start(file, clock):
 @pytest.fixture
 def after_a_crash(start, file):
     """A client on the file as it stands, while its owner still runs."""
-    return lambda **settings: start(snapshot=shutil.copy(file, file.with_name("copy")), **settings)
+
+    def start_on_a_copy(**settings):
+        copy = file.with_name(f"copy-{len(list(file.parent.iterdir()))}")
+        for end in "", "-wal":  # Closing the file here would end its owner's locks.
+            subprocess.run(["cp", f"{file}{end}", f"{copy}{end}"], check=True)
+        return start(snapshot=copy, **settings)
+
+    return start_on_a_copy
+
+
+@contextmanager
+def full_disk():
+    def refuse(*_):
+        raise OSError("no space")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SnapshotFile, "write", refuse)
+        yield
 
 
 def save_changes(client):
-    backend_of(client._store).save_changes()
+    backend_of(client._store).try_to_save()
 
 
 def left(client, limiter, key):
@@ -99,15 +133,64 @@ def test_everything_survives_restarts(start, file):
         reservation = fill(client)
     start().close()
     assert_is_filled(start(), reservation)
-    assert {path.name: stat.S_IMODE(path.stat().st_mode) for path in file.parent.iterdir()} == {
-        "limits.snapshot": 0o600,
-        "limits.snapshot.lock": 0o600,
-    }
+    assert {stat.S_IMODE(path.stat().st_mode) for path in file.parent.iterdir()} == {0o600}
 
 
-def test_a_file_of_version_1_opens_whole(start, file):
+@pytest.mark.parametrize(
+    ("sample", "reservation"),
+    [(VERSION_1, RESERVATION_IN_VERSION_1), (IN_SQLITE, RESERVATION_IN_SQLITE)],
+    ids=["format 1", "SQLite"],
+)
+def test_a_stored_sample_opens_whole_and_moves_only_once(start, file, sample, reservation):
+    shutil.copy(sample, file)
+    with start() as client:
+        assert_is_filled(client, reservation)
+    assert file.read_bytes().startswith(b"SQLite format 3")
+    assert left(start(), "tokens", "ann") == 900
+
+
+DYING_PROGRAM = """
+import os, pathlib, signal, sys
+from ratelimit import EmbeddedClient, ManualClock
+from ratelimit._stores.sql.rows import Rows
+
+owner, name = {"before the rows": (Rows, "changes"), "before the rename": (pathlib.Path, "replace"),
+               "after the rename": (Rows, "state_of")}[sys.argv[2]]
+setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+EmbeddedClient({"limiters": {"api": "1/s"}}, snapshot=sys.argv[1], clock=ManualClock())
+"""
+
+
+@pytest.mark.parametrize("moment", ["before the rows", "before the rename", "after the rename"])
+def test_a_kill_amid_the_move_from_format_1_loses_nothing(start, file, moment):
     shutil.copy(VERSION_1, file)
+    killed = subprocess.run([sys.executable, "-c", DYING_PROGRAM, file, moment], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert (file.read_bytes() == VERSION_1.read_bytes()) == moment.startswith("before")
     assert_is_filled(start(), RESERVATION_IN_VERSION_1)
+    assert not list(file.parent.glob("*draft*"))
+
+
+@pytest.mark.parametrize("has_traffic", [False, True])
+@pytest.mark.parametrize("starts", [1, 2])
+@pytest.mark.parametrize("from_format_1", [False, True])
+def test_a_start_with_the_clock_a_year_ahead_loses_nothing(start, file, has_traffic, starts, from_format_1):
+    reservation, wrong = RESERVATION_IN_VERSION_1, ManualClock()
+    if from_format_1:
+        written_at = backend_of(start(snapshot=False)._store).nanoseconds()
+        os.utime(shutil.copy(VERSION_1, file), ns=(written_at, written_at))
+    else:
+        with start() as client:
+            reservation = fill(client)
+    wrong.advance(YEAR)
+    for _ in range(starts):
+        with start(clock=wrong) as client:
+            for name in (*ALGORITHM_NAMES, "tokens") if has_traffic else ():
+                assert client.keyed(name).take("ann", 9)
+                assert client.keyed(name).take("new", 9)
+    client = start()
+    assert_is_filled(client, reservation)
+    assert {left(client, name, "new") for name in ALGORITHM_NAMES} == {100}
 
 
 def test_time_that_passed_while_stopped_counts(start, clock):
@@ -133,13 +216,15 @@ def test_a_changed_configuration_keeps_usage_as_a_reload_does(start):
     assert left(start(), "leaky_bucket", "ann") == 70  # It was only left out for a while.
 
 
-def test_a_lower_max_keys_keeps_the_recently_used(start):
+def test_a_lower_max_keys_keeps_the_most_used_and_shrinks_the_file(start):
     with start(max_keys=100_000) as client:
-        for index in range(8000):
-            client.keyed("tokens").take(str(index))
-    client = start(max_keys=2000)
-    assert {left(client, "tokens", str(index)) for index in range(5000)} == {1000}
-    assert {left(client, "tokens", str(index)) for index in range(7000, 8000)} == {999}
+        for index in range(4000):
+            client.keyed("tokens").take(str(index), 1 if index % 10 else 500)
+    with start(max_keys=1000) as client:
+        assert {left(client, "tokens", str(index)) for index in range(0, 4000, 10)} == {500}
+        client.keyed("tokens").reset_all()
+    client = start()
+    assert {left(client, "tokens", str(index)) for index in range(4000)} == {1000}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -157,27 +242,31 @@ def test_a_restarted_client_answers_like_one_that_never_stopped(start, clock, se
         clock.advance(chance.uniform(0, 600))
 
 
-@pytest.mark.parametrize("change_at", [0, 1, 20])
 def test_the_file_shows_one_moment_whatever_happens_during_the_write(
-    start, after_a_crash, clock, monkeypatch, change_at
+    start, after_a_crash, clock, monkeypatch
 ):
     client, keys = start(), [f"key {index}" for index in range(100)]
     held = [
         client.reserve([("tokens", key, 400), ("sliding_window", key, 9), ("slots", key)]) for key in keys
     ]
     clock.advance(1)
-    sections, encode = iter(range(10_000)), snapshot_module.states_section
+    lock, changed = snapshot_module.LOCK, []
 
-    def change_everything(table, piece):
-        if next(sections) == change_at:
-            for key, reservation in zip(keys, held, strict=True):
+    class Overtaken:
+        """Other calls are decided as soon as the writer first lets the store's lock go."""
+
+        def __enter__(self):
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+            for key, reservation in () if changed else zip(keys, held, strict=True):
+                changed.append(key)
                 client.keyed("sliding_window").take(key, 2)
                 assert reservation.cancel()
                 client.keyed("tokens").take(f"new {key}")
-            client.keyed("tokens").reset_all()
-        return encode(table, piece)
 
-    monkeypatch.setattr(snapshot_module, "states_section", change_everything)
+    monkeypatch.setattr(snapshot_module, "LOCK", Overtaken())
     save_changes(client)
     assert {left(client, "sliding_window", key) for key in keys} == {98}
 
@@ -216,74 +305,112 @@ def test_groups_from_other_threads_are_saved_whole(start, after_a_crash):
             thread.join()
 
 
-def test_long_logs_are_saved_in_pieces(start, clock):
+def test_long_logs_are_saved(start, clock):
     limiters = {"log": {"algorithm": "sliding_window", "limit": "100000/day"}}
     with start(limiters, max_keys=10) as client:
-        for _ in range(16_000):
+        for _ in range(2000):
             client.take_all([("log", key) for key in "abc"])
             clock.advance(0.001)
     client = start(limiters)
-    assert [left(client, "log", key) for key in "abc"] == [84_000] * 3
+    assert [left(client, "log", key) for key in "abc"] == [98_000] * 3
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda client: client.keyed("tokens").take("ann"),
-        lambda client: client.keyed("sliding_window").take("ann"),
-        lambda client: client.keyed("tokens").reset("ann"),
-        lambda client: client.keyed("tokens").reset_all(),
-        lambda client: client.keyed("tokens").block("new", 5),
-        lambda client: client.reserve([("slots", "new")]),
-        lambda client: client.clear_override("tokens", "vip"),
-    ],
-)
-def test_it_writes_only_after_a_change(start, file, change):
+def test_it_writes_only_what_changed(start, file):
     with start() as client:
         fill(client)
-    client = start()
-    for _ in range(2):
-        file.unlink(missing_ok=True)
-        backend_of(client._store).sweep()
-        save_changes(client)
-        assert not file.exists()
-        fill(client)
-        save_changes(client)
-        file.unlink()
+    with closing(sqlite3.connect(file, isolation_level=None)) as database:
+        database.execute("CREATE TABLE written (name)")
+        for event, row in ("INSERT", "new"), ("UPDATE OF state", "new"), ("DELETE", "old"):
+            database.execute(
+                f"CREATE TRIGGER on_{event[:6]} AFTER {event} ON ratelimit_states "
+                f"BEGIN INSERT INTO written VALUES ({row}.name); END"
+            )
+        client = start()
+
+        def written():
+            save_changes(client)
+            return [name.split(b":")[-1] for (name,) in database.execute("SELECT name FROM written")]
+
+        client.keyed("tokens").check("ann")
+        assert not client.keyed("tokens").take("eve")
+        assert written() == []
+        client.keyed("tokens").take("ann")
+        client.keyed("tokens").take("ann")
+        assert written() == written() == [b"ann"]
+
+
+ADMIN_CHANGES = {
+    "override": lambda client: client.set_override("tokens", "new", "7/month"),
+    "clear": lambda client: client.clear_override("tokens", "vip"),
+    "block": lambda client: client.keyed("tokens").block("new", 5),
+    "reset": lambda client: client.keyed("tokens").reset("eve"),
+    "reset all": lambda client: client.keyed("tokens").reset_all(),
+}
+
+
+@pytest.mark.parametrize("change", ADMIN_CHANGES.values(), ids=ADMIN_CHANGES)
+def test_an_admins_change_is_on_disk_or_else_fails(start, after_a_crash, change):
+    def seen(client):
+        return [client.keyed("tokens").check(key) for key in ("new", "vip", "eve", "ann")]
+
+    fill(client := start())
+    save_changes(client)
+    before = seen(client)
+    with full_disk(), pytest.raises(StoreError, match="cannot write the snapshot"):
         change(client)
-        save_changes(client)
-        assert file.exists()
+    change(client)
+    assert before != seen(client) == seen(after_a_crash())
 
 
 def test_a_failed_write_is_reported_and_tried_again(start, after_a_crash, file):
     errors = []
     client = start(on_error=errors.append)
     client.keyed("tokens").take("ann")
-    save_changes(client)
-    before = file.read_bytes()
-
-    (obstacle := file.with_name("limits.snapshot.draft")).mkdir()
-    client.keyed("tokens").take("ann")
-    save_changes(client)
+    with full_disk():
+        save_changes(client)
     assert [str(error).partition(": ")[0] for error in errors] == [f"cannot write the snapshot {file}"]
-    assert file.read_bytes() == before
-
-    obstacle.rmdir()
-    obstacle.write_text("what a crash left")
     save_changes(client)
-    assert (left(after_a_crash(), "tokens", "ann"), len(errors), obstacle.exists()) == (998, 1, False)
+    assert (left(after_a_crash(), "tokens", "ann"), len(errors)) == (999, 1)
 
 
-def test_the_loss_of_the_last_write_is_logged_even_just_after_another_failure(start, file, caplog):
+def test_the_loss_of_the_last_write_is_logged_even_just_after_another_failure(start, caplog):
     client = start()
-    file.with_name("limits.snapshot.draft").mkdir()
     client.keyed("tokens").take("ann")
-    save_changes(client)
-    client.close()
+    with full_disk():
+        save_changes(client)
+        client.close()
     assert [message.rpartition("; ")[2] for message in caplog.messages] == [
         "it will be tried again",
-        "what came after the last complete write is lost",
+        "what came after the last write is lost",
     ]
+
+
+def after_sql(statement):
+    def spoil(file):
+        with closing(sqlite3.connect(file, isolation_level=None)) as database:
+            database.execute(statement)
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda file: os.truncate(file, 50), "is damaged"),
+        (lambda file: os.truncate(file, file.stat().st_size - 4096), "is damaged"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-4096] + b"?" * 4096), "is damaged"),
+        (after_sql("DROP TABLE ratelimit_meta"), "is not a snapshot"),
+        (after_sql("UPDATE ratelimit_meta SET value = 99 WHERE name = 'version'"), "from a newer release"),
+    ],
+)
+def test_an_unfit_database_is_refused_and_left_alone(start, file, spoil, cause):
+    shutil.copy(IN_SQLITE, file)
+    spoil(file)
+    spoilt = file.read_bytes()
+    with pytest.raises(StoreError, match=cause) as refusal:
+        start()
+    assert str(file) in str(refusal.value)
+    assert file.read_bytes() == spoilt
 
 
 def with_checksum(data):
@@ -294,13 +421,14 @@ def with_checksum(data):
     ("spoil", "cause"),
     [
         (lambda data: b"", "is damaged: it is empty"),
-        (lambda data: data[:10], "is damaged: it is cut short"),
+        (lambda data: data[:10], "is not a snapshot, or is damaged"),
+        (lambda data: data[:24], "is damaged: it is cut short"),
         (lambda data: data[:-40], "checksum does not match"),
         (lambda data: data + b"\n", "checksum does not match"),
         (lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:], "checksum does not match"),
         (lambda data: with_checksum(data[:60]), "a section cannot be read"),
         (lambda data: b"limiters: {api: 1/s}\n", "is not a snapshot"),
-        (lambda data: data[:22] + b"\x03" + data[23:], "from a newer release: it has format 3"),
+        (lambda data: with_checksum(data[:22] + b"\x03" + data[23:-4]), "has format 3"),
     ],
 )
 def test_an_unfit_file_is_refused_and_left_alone(start, file, spoil, cause):
@@ -348,12 +476,16 @@ def test_it_needs_a_memory_store_of_its_own(file):
         EmbeddedClient(config, store=MemoryStore())
     with pytest.raises(ValueError, match="snapshot must be a file's path or False, not a bool"):
         EmbeddedClient(config, snapshot=True)
+    with pytest.raises(ConfigError, match="snapshot: name a file"):
+        EmbeddedClient(config | {"snapshot": True})
     assert not list(file.parent.iterdir())
 
 
-def test_without_one_no_thread_starts_and_no_file_is_made(file):
+@pytest.mark.parametrize(("named", "given"), [("a.db", False), ("a.db", "off"), ("off", None), (False, None)])
+def test_without_one_no_thread_starts_and_no_file_is_made(file, monkeypatch, named, given):
+    monkeypatch.chdir(file.parent)
     before = set(threading.enumerate())
-    with EmbeddedClient({"limiters": LIMITERS, "snapshot": str(file)}, snapshot=False) as client:
+    with EmbeddedClient({"limiters": LIMITERS, "snapshot": named}, snapshot=given) as client:
         fill(client)
         assert set(threading.enumerate()) <= before
     assert not list(file.parent.iterdir())

@@ -33,7 +33,6 @@ from ratelimit._runtime.runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._stores import history as shared_history_module
 from ratelimit._stores.backend import backend_of
 from ratelimit._stores.memory import backend as memory_module
-from ratelimit._stores.memory import snapshot as snapshot_module
 from ratelimit.redis import _script as script_module
 from ratelimit.redis._transport.patience import Patience
 from ratelimit.redis._transport.scripts import _SOURCES as SCRIPT_SOURCES

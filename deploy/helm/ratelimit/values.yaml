@@ -22,7 +22,8 @@ config: |
 # Rules for Envoy, as text, by a name of your choice: `--set-file envoyRules.shop=rules.yaml`.
 envoyRules: {}
 
-# Your Secret, which holds the tokens, and the key `store` unless redis.url is set. By default it has the Service's name.
+# Your Secret, which holds the tokens, and the key `store` (a Redis or Postgres URL) unless redis.url is set.
+# By default it has the Service's name.
 secretName: ""
 
 # Each names a key of that Secret, and may have `limiters` and `domains`. With none, anyone may ask and nobody may reset.

@@ -8,16 +8,15 @@ import atexit
 import math
 import os
 import signal
+import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any, Final, cast
 
 from ratelimit._base import StoreError
 from ratelimit._core import BLOCK, UNBLOCK, Group, Kind, Limit, Outcome, Rule, State
-from ratelimit._runtime import Runtime
+from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter
 from ratelimit._stores.memory.backend import LOCK, MemoryBackend
 from ratelimit._stores.memory.snapshot_file import SnapshotFile
@@ -26,8 +25,6 @@ from ratelimit._stores.overrides import Overrides, StoredOverride
 from ratelimit._stores.sql.overrides import OVERRIDE, name_of, packed, unpacked
 
 _INTERVAL: Final = 0.5
-_LULL: Final = 0.04
-"""Changes are written sooner once no key has joined them for this long."""
 _KEPT: Final[tuple[Kind, ...]] = "counter", "block", "record", "held"
 
 _open: set["SnapshotBackend"] = set()
@@ -36,11 +33,27 @@ _open: set["SnapshotBackend"] = set()
 class _Changes:
     """Calls note their changes here, under the store's lock. Nothing is noted while `latest` is None."""
 
-    latest: dict[str, tuple[str, State] | None] | None = None
+    def __init__(self) -> None:
+        self.latest: dict[str, tuple[str, State] | None] | None = {}
+
+    def forget(self, name: str) -> None:
+        if self.latest:
+            self.latest.pop(name, None)
 
     def note(self, name: str, change: tuple[str, State] | None) -> None:
         if self.latest is not None:
             self.latest[name] = change
+
+    def take(self) -> dict[str, tuple[str, State] | None]:
+        """Logs are changed in place, so they are copied before any other call is decided."""
+        with LOCK:
+            if not (latest := self.latest):
+                return {}
+            self.latest = {}
+            for name, change in latest.items():
+                if change and isinstance(change[1], bytearray):
+                    latest[name] = change[0], change[1].copy()
+        return latest
 
 
 class _NotingTable(Table):
@@ -100,7 +113,6 @@ class SnapshotBackend(MemoryBackend):
         self.overrides = _SavedOverrides(nanoseconds, changes, self.save)
         self.begin()
         self._file = SnapshotFile(path, self.overrides.now, self._restore)
-        changes.latest = {}
         self.writes_through = False
         self._closing, self._writing = threading.Event(), threading.RLock()
         _open.add(self)
@@ -111,6 +123,7 @@ class SnapshotBackend(MemoryBackend):
             self.overrides.restore([unpacked(state)])
         elif kind == "log" or kind in _KEPT:
             self.tables.put("counter" if kind == "log" else cast("Kind", kind), name, state)
+            self._changes.forget(name)  # The file has it. What it evicted must still leave the file.
 
     def shortcut(self, limit: Limit) -> None:  # type: ignore[override]
         """The memory store's shortcut would not note its changes."""
@@ -130,12 +143,8 @@ class SnapshotBackend(MemoryBackend):
         await runtime.offload(self.save)
 
     def _keep_saving(self) -> None:
-        seen, due = 0, 0.0
-        while not self._closing.wait(_INTERVAL if self._unsaved else _LULL):
-            before, seen = seen, len(self._changes.latest or ())
-            if self._unsaved or (seen and (seen == before or time.monotonic() >= due)):
-                seen, due = 0, time.monotonic() + _INTERVAL
-                self.try_to_save()
+        while not self._closing.wait(_INTERVAL):
+            self.try_to_save()
 
     def try_to_save(self) -> None:
         try:
@@ -148,15 +157,7 @@ class SnapshotBackend(MemoryBackend):
         if self not in _open:  # In a forked child, the parent's thread may hold `_writing` for ever.
             return
         with self._writing:
-            with LOCK:
-                if (latest := self._changes.latest) is None:
-                    return
-                self._changes.latest = {}
-            for name, change in latest.items():
-                if change and isinstance(change[1], bytearray):
-                    with LOCK:  # A log is changed in place.
-                        latest[name] = change[0], change[1].copy()
-            self._unsaved |= latest
+            self._unsaved |= self._changes.take()
             try:
                 if self._unsaved:
                     self._file.write(self._unsaved)
@@ -186,41 +187,56 @@ class SnapshotBackend(MemoryBackend):
 
     def let_go(self) -> None:
         _open.discard(self)
-        self._changes.latest = None
+        self._changes.latest, self._unsaved = None, {}
         self._file.release()
 
 
-class _OnTermination:
-    """uvicorn ends by raising SIGTERM again with its default action, so no exit handler runs.
+def save_on_termination() -> None:
+    """SIGTERM's default action runs no exit handler. uvicorn ends by restoring it and raising the signal.
 
-    From the signal on, each decision is therefore written before it is answered. A thread does the first
-    write, because the code that was interrupted may hold the store's lock.
+    Any other handler is left alone, since it ends the program in the usual way.
     """
+    handler = signal.getsignal(signal.SIGTERM)
+    server: Any = getattr(handler, "__self__", None)
+    if isinstance(server, getattr(sys.modules.get("uvicorn"), "Server", ())):
+        _save_after_shutdown(server)
+    elif handler == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _on_termination)
 
-    def __init__(self, earlier: Any) -> None:
-        self.earlier = earlier
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        for backend in list(_open):
-            backend.writes_through = True
-        if kills := self.earlier == signal.SIG_DFL:
-            signal.signal(number, signal.SIG_DFL)
-        threading.Thread(target=self._save, args=(kills,), name="ratelimit-snapshot", daemon=False).start()
-        if callable(self.earlier):
-            self.earlier(number, frame)
+def _save_after_shutdown(server: Any) -> None:
+    """A handler that is set while uvicorn runs would be gone by the end, and most threads cannot set one."""
+    shutdown = server.shutdown
 
-    def _save(self, kills: bool) -> None:
-        _for_each_open(SnapshotBackend.try_to_save)
-        if kills:
+    async def shutdown_and_save(*arguments: Any, **options: Any) -> None:
+        await shutdown(*arguments, **options)
+        await ASYNCIO.offload(_write_through)
+
+    if "shutdown" not in vars(server):
+        server.shutdown = shutdown_and_save
+    if server.should_exit:
+        _write_through()
+
+
+def _on_termination(*_: object) -> None:
+    """A thread does the writing, because the code that was interrupted may hold the store's lock."""
+
+    def save_and_end() -> None:
+        _write_through()
+        if ends:
             os.kill(os.getpid(), signal.SIGTERM)
 
+    # A later handler that calls this one decides by itself when the program ends.
+    if ends := signal.getsignal(signal.SIGTERM) is _on_termination:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=save_and_end, name="ratelimit-snapshot", daemon=False).start()
 
-def save_on_termination() -> None:
-    """Only the main thread can set a handler."""
-    earlier = signal.getsignal(signal.SIGTERM)
-    is_ours = isinstance(earlier, _OnTermination)
-    if earlier is not None and not is_ours and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _OnTermination(earlier))
+
+def _write_through() -> None:
+    """Write now, and from now on before each answer, because the process may end at any moment."""
+    for backend in list(_open):
+        backend.writes_through = True
+        backend.try_to_save()
 
 
 def _for_each_open(action: Callable[[SnapshotBackend], None]) -> None:
@@ -231,8 +247,8 @@ def _for_each_open(action: Callable[[SnapshotBackend], None]) -> None:
 def _leave_to_parent() -> None:
     """A child counts on in its own copy of the store. It neither writes the file nor keeps it locked."""
     _for_each_open(SnapshotBackend.let_go)
-    if isinstance(handler := signal.getsignal(signal.SIGTERM), _OnTermination):
-        signal.signal(signal.SIGTERM, handler.earlier)
+    if signal.getsignal(signal.SIGTERM) is _on_termination:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 atexit.register(_for_each_open, SnapshotBackend.finish)

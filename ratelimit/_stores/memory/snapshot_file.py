@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final, TypeAlias
 
-from ratelimit._base import StoreError
+from ratelimit._base import OverloadedError, StoreError
 from ratelimit._core import State
 from ratelimit._stores.memory.snapshot_format_1 import MAGIC, read_format_1
 from ratelimit._stores.sql.rows import Row, Rows
@@ -34,7 +34,7 @@ class SnapshotFile:
 
         # All names of the file must lead to one lock, and a rename must not replace a link.
         self._path, self._now = Path(os.path.realpath(path)), now
-        self._database = self._database_at(self._path)
+        self._database = _database_at(self._path, now)
         try:
             if self._path.exists() and not self._path.is_file():
                 raise StoreError(
@@ -53,29 +53,26 @@ class SnapshotFile:
                 f"the snapshot {path} is in use by another server or client; "
                 "stop that one, or give each a file of its own"
             ) from None
-        except OSError as error:
+        except (OSError, OverloadedError) as error:
             raise UnwritableError(f"cannot open the snapshot {path}: {error}") from None
         except ValueError as error:
             raise StoreError(
                 f"the snapshot {path} {error}. It was left as it is; to start with no counts, move it away"
             ) from None
 
-    def _database_at(self, path: Path) -> SQLiteDatabase:
-        database = SQLiteDatabase(path, "ratelimit", 0, syncs=True)
-        database.test_time = self._now
-        return database
-
     def _prepare(self) -> None:
         if not self._path.exists():
-            return self._replace({})
+            return self._replace({}, self._now())
         with self._path.open("rb+") as file:
             if (start := file.read(len(MAGIC))) == MAGIC:
-                return self._replace(read_format_1(start + file.read()))
+                written_at = os.fstat(file.fileno()).st_mtime_ns // 1000
+                return self._replace(read_format_1(start + file.read()), min(written_at, self._now()))
         if not start.startswith(_SQLITE_MAGIC):
             raise ValueError("is not a snapshot, or is damaged" if start else "is damaged: it is empty")
         return self._database.verify()
 
-    def _replace(self, rows: Changes) -> None:
+    def _replace(self, rows: Changes, used_at: int) -> None:
+        """`used_at` is the time against which a clock that is far ahead shows."""
         draft = Path(f"{self._path}.draft")
         # SQLite would apply the log of a file that was here before.
         for leftover in (
@@ -83,7 +80,7 @@ class SnapshotFile:
             *(Path(f"{one}-{end}") for one in (draft, self._path) for end in ("wal", "shm")),
         ):
             leftover.unlink(missing_ok=True)
-        database = self._database_at(draft)
+        database = _database_at(draft, lambda: used_at)
         try:
             database.transact((), partial(_apply, rows))
             database.settle()
@@ -102,6 +99,12 @@ class SnapshotFile:
         """In a forked child, this leaves the parent's claim standing."""
         self._database.close()
         self._claim.close()
+
+
+def _database_at(path: Path, now: Callable[[], int]) -> SQLiteDatabase:
+    database = SQLiteDatabase(path, "ratelimit", 0, syncs=True)
+    database.test_time = now
+    return database
 
 
 def _hand_over(restore: Callable[[str, str, State], None], rows: Rows, found: list[tuple[str, Row]]) -> None:

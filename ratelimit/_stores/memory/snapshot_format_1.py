@@ -23,6 +23,8 @@ def read_format_1(data: bytes) -> dict[str, tuple[str, State]]:
     """Return each kind and state by its name, or raise ValueError in words that follow the file's name."""
     if (end := len(data) - 4) < _START:
         raise ValueError("is damaged: it is cut short")
+    if (version := int.from_bytes(data[len(MAGIC) : _START])) != 1:
+        raise ValueError(f"has format {version}, which this release cannot read")
     if zlib.crc32(memoryview(data)[:end]) != int.from_bytes(data[end:]):
         raise ValueError("is damaged: its checksum does not match")
     try:

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Final
@@ -19,24 +21,34 @@ _DAY: Final = 86_400 * SECOND
 _MOST_NAMED: Final = 5
 
 
-def default_snapshot(config: Path | None, address: str) -> Path | None:
-    """A server on any free port has no address by which its successor could find the file."""
+def default_snapshot(config: Path | None, address: str) -> str | None:
+    """Return the file's name. A server on any free port has no address by which a successor could find it."""
     if address.endswith(":0") and not address.startswith("unix:"):
         return None
-    identity = hashlib.sha256(ascii((config and str(config.absolute()), address)).encode()).hexdigest()[:8]
+    # Links are not followed, because a deployment may point one at each new version of the file.
+    path = config and os.path.normpath(config.absolute())
+    identity = hashlib.sha256(ascii((path, address)).encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.]+", "-", f"{config.stem if config else 'limits'}-{address}", flags=re.ASCII)
-    return platformdirs.user_state_path("ratelimit", appauthor=False) / f"{name[:100]}-{identity}.db"
+    return f"{name[:100]}-{identity}.db"
+
+
+def _state_directory() -> Path:
+    # For a user with no home, platformdirs raises, or in its older releases returns a relative path.
+    with suppress(RuntimeError):
+        if (directory := platformdirs.user_state_path("ratelimit", appauthor=False)).is_absolute():
+            directory.mkdir(0o700, parents=True, exist_ok=True)
+            return directory
+    raise OSError("this user has no home directory, and XDG_STATE_HOME is not set")
 
 
 def open_kept(settings: Settings) -> tuple[Settings, Store]:
     """Open the store, and return it with the settings that name its snapshot."""
-    if not (path := settings.default_snapshot):
+    if not settings.default_snapshot:
         return settings, settings.open_store()
     from ratelimit._stores.memory.snapshot_file import UnwritableError
 
     try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        kept = replace(settings, snapshot=path)
+        kept = replace(settings, snapshot=_state_directory() / settings.default_snapshot)
         return kept, kept.open_store()
     except (OSError, UnwritableError) as error:
         if names := _long_limits(settings):

@@ -65,8 +65,8 @@ class Settings(EngineSettings):
     statsd: StatsdSettings | None = None
     health_needs_domain: bool = False
     health_needs_store: bool = False
-    default_snapshot: Path | None = field(default=None, compare=False)
-    """Where a server keeps its memory store if `snapshot` is not set at all."""
+    default_snapshot: str | None = field(default=None, compare=False)
+    """The file in the state directory that keeps the memory store if `snapshot` is not set at all."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
     """The main file and the token files, which are watched for changes."""

@@ -189,7 +189,7 @@ def test_switches_and_addresses_are_read(istio):
 def test_our_own_settings_win(istio):
     settings = load(istio | {"BACKEND_TYPE": "memcache", "RATELIMIT_STORE": "memory"}, listen="127.0.0.1:1")
     assert (settings.store, settings.listen) == ("memory", "127.0.0.1:1")
-    assert [warning.startswith("a restart forgets") for warning in settings.warnings] == [True]
+    assert not settings.warnings
 
 
 @pytest.mark.parametrize("name", ["GRPC_HOST", "GRPC_PORT", "GRPC_UDS"])

@@ -221,8 +221,7 @@ def test_what_turns_statsd_on(environ, variables, protocol, warning):
     assert (statsd and (statsd.host, statsd.port, statsd.protocol)) == (
         protocol and ("localhost", 8125, protocol)
     )
-    warnings = [text for text in settings.warnings if not text.startswith("a restart forgets")]
-    assert [text.startswith(warning) for text in warnings] == [True] * bool(warning)
+    assert [text.startswith(warning) for text in settings.warnings] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize(
