@@ -81,7 +81,7 @@ class _Middleware(Generic[App, L]):
         )
 
     async def _refusal(self, request: Request, admission: Admission) -> tuple[int, Headers, bytes]:
-        status, own, content = await outcome(self._runtime, self._denial(request, admission.result()))
+        status, own, content = await outcome(self._runtime, self._denial(request, admission.plain_result()))
         if not isinstance(content, str | bytes):
             raise TypeError(f"ratelimit: a denial's body must be text or bytes, not {type(content).__name__}")
         body = content.encode() if isinstance(content, str) else content

@@ -1,7 +1,6 @@
 """The methods of every client, whether a server or a store stands behind it."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
@@ -67,12 +66,12 @@ def _checked_names(names: Sequence[str]) -> list[str]:
     return list(map(_name, names))
 
 
-class ClientMethods(ABC):
+class ClientMethods:
     _runtime: ClassVar[Runtime]
     _engine: Engine
 
-    @abstractmethod
-    async def _close(self) -> None: ...
+    async def _close(self) -> None:
+        """A subclass of a user's own, such as a fake for tests, has nothing of ours to close."""
 
     def _handle(self, limiter: S, names: Sequence[str], fail: ClientPolicy | None) -> S:
         members = [Member(self._engine, name) for name in _checked_names(names)]

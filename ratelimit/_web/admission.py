@@ -2,7 +2,7 @@
 
 It is charged to all of its limits or to none, may wait for room, and holds its slots until it is settled.
 Limits in one engine are one group. Where there are several groups, all but the last are reserved, so that
-they can be given back if a later one denies.
+they can be given back if a later one denies. Work that sleeps for one group holds no slot of another.
 """
 
 import asyncio
@@ -10,8 +10,10 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Final, TypeVar
 
 from ratelimit._base import (
@@ -22,11 +24,24 @@ from ratelimit._base import (
     StoreError,
     WaitTimeoutError,
 )
-from ratelimit._core import LOOK, TAKE, UNLIMITED, Limit, Mode, MultiResult, Ticket, Verdict, verdict_of
+from ratelimit._core import (
+    LOOK,
+    TAKE,
+    UNLIMITED,
+    Limit,
+    Mode,
+    MultiResult,
+    Result,
+    Ticket,
+    Verdict,
+    result_of,
+    verdict_of,
+)
 from ratelimit._engine import CallOptions, Cost, Engine, GroupCall, ReservationId, name_of
-from ratelimit._engine.waiting import Ask, ask_once, wait
-from ratelimit._runtime import BLOCKING, Runtime, Signal, run_sync
+from ratelimit._engine.waiting import Ask, ask_once, see_off, wait
+from ratelimit._runtime import BLOCKING, Runtime, run_sync
 from ratelimit._web.headers import Quota
+from ratelimit._web.timers import Action, call_later
 from ratelimit._web.user_input import is_async, outcome, own_limiter, takes_tiers
 
 T = TypeVar("T")
@@ -34,6 +49,10 @@ T = TypeVar("T")
 _TTL: Final = 600 * SECOND
 """Work that runs for longer keeps its charge, whatever `count_if` says, unless it has a slot to renew."""
 _RENEWALS_PER_TTL: Final = 3  # One can then fail without the reservation expiring.
+_SWAP_PAUSE: Final = 0.05
+"""Two groups may want the same last slot, and would otherwise hand it back and forth in a busy loop."""
+
+_RESERVATION: Final = attrgetter("reservation")
 
 _log = logging.getLogger("ratelimit")
 
@@ -75,73 +94,120 @@ class Claim:
 class _Group:
     """Claims that one engine decides together."""
 
-    def __init__(self, engine: Engine, options: CallOptions, instrumented: Any) -> None:
-        self.engine, self.options, self.instrumented = engine, options, instrumented
+    reservation: ReservationId | str = ""
+    has_slots = False
+    holds = False
+    """Whether its charge must be reserved, so that it can be given back."""
+    _stop_renewing: Action | None = None
+
+    def __init__(self, runtime: Runtime, ttl: int, place: tuple[Engine, CallOptions, Any]) -> None:
+        self._runtime, self._ttl, self.place = runtime, ttl, place
+        self.engine, self.options, self.instrumented = place
         self.claims: list[Claim] = []
-        self.reservation: ReservationId | str = ""
-        self.ended: Signal | None = None
-        """It is there while the reservation is being renewed."""
 
     def _call(self, runtime: Runtime) -> GroupCall:
         return GroupCall(runtime, self.engine, [claim.cost for claim in self.claims], self.options)
 
-    def limits(self) -> list[Limit | None]:
+    def _limits(self) -> list[Limit | None]:
         return [self.engine.limit_of(*claim.cost[:2], self.options.tier) for claim in self.claims]
 
-    async def ask(
-        self, runtime: Runtime, mode: Mode, ticket: Ticket | None, ttl: int, holds: bool
-    ) -> Sequence[Verdict]:
+    async def verdicts(self, mode: Mode, ticket: Ticket | None) -> Sequence[Verdict]:
+        runtime, engine, (limit, key, n) = self._runtime, self.engine, self.claims[0].cost
+        if len(self.claims) == 1 and not (self.holds or ticket) and (shortcut := engine.shortcut(limit)):
+            return [verdict_of(shortcut(key, n, mode))]
+        asking = _run(runtime, engine, self._ask_engine, mode, ticket)
+        if runtime.blocking or engine.serves(runtime):
+            return await asking
+        task = asyncio.create_task(asking)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:  # The thread goes on, and may yet reserve.
+            await see_off(runtime, self._abandon(task))
+            raise
+
+    async def _abandon(self, asking: Awaitable[object]) -> None:
+        await asking
+        await self.end(self._runtime, cancels=True)
+
+    async def _ask_engine(self, runtime: Runtime, mode: Mode, ticket: Ticket | None) -> Sequence[Verdict]:
         """A reserve suits every limit, and its reply tells a client what a server's limit is."""
         call = self._call(runtime)
         if mode is LOOK:
             return await call.verdicts(LOOK, ticket)
-        if not holds and all(limit and not limit.is_concurrency for limit in self.limits()):
+        if not self.holds and all(limit and not limit.is_concurrency for limit in self._limits()):
             try:
                 return await call.verdicts(TAKE, ticket)
             except InvalidRequestError:
                 # A reload may have changed the limit since we heard of it. A mistake is raised again below.
                 pass
-        verdicts, self.reservation, _ = await call.reserve(ttl, ticket)
+        verdicts, self.reservation, _ = await call.reserve(self._ttl, ticket)
+        held = zip(self.claims, self._limits(), strict=True) if self.reservation else ()
+        self.has_slots = any(claim.shown and limit and limit.is_concurrency for claim, limit in held)
         return verdicts
+
+    async def ask(self, mode: Mode, ticket: Ticket | None) -> MultiResult:
+        return MultiResult([claim.name for claim in self.claims], await self.verdicts(mode, ticket))
+
+    async def wait_for(self, ask: Ask[MultiResult], timeout: float, priority: int) -> MultiResult:
+        return await self._call(self._runtime).wait_for(ask, timeout, priority, None)
+
+    async def wait(self, timeout: float, priority: int) -> MultiResult:
+        return await self.wait_for(self.ask, timeout, priority)
 
     async def end(self, runtime: Runtime, *, cancels: bool = False) -> None:
         """Settle the reservation, or give all of it back. That goes on if this task is cancelled."""
-        reservation, self.reservation, engine = self.reservation, "", self.engine
-        if self.ended:
-            self.ended.set()
+        reservation, self.reservation, self.has_slots, engine = self.reservation, "", False, self.engine
+        if stop := self._stop_renewing:
+            self._stop_renewing = None
+            stop()
         if not reservation:
             return
         spent = [0 if cancels else claim.spent for claim in self.claims]
         costs = {index: n for index, n in enumerate(spent) if n is not None}
         ending = _run(runtime, engine, engine.settle, reservation, None if cancels else costs)
-        if await (asyncio.shield(ending) if engine.suspends and not runtime.blocking else ending):
+        suspends = not runtime.blocking and (engine.suspends or not engine.serves(runtime))
+        if await (asyncio.shield(ending) if suspends else ending):
             for index, n in costs.items():  # The headers must tell what is left now.
                 if (verdict := (claim := self.claims[index]).verdict) and verdict.allowed:
                     claim.verdict = verdict._replace(left=verdict.left + claim.cost[2] - n)
 
-    async def renew(self, runtime: Runtime, ttl: int, ended: Signal, owner: weakref.ref[Any]) -> None:
+    def keep_open(self, owner: weakref.ref[Any]) -> None:
         """The owner is held weakly, so that work that is dropped unsettled does not keep a slot for ever."""
+        if self.reservation and not self._stop_renewing:
+            runtime, interval = self._runtime, self._ttl / SECOND / _RENEWALS_PER_TTL
+            self._stop_renewing = call_later(runtime, interval, lambda: runtime.spawn(self._renew(owner)))
+
+    async def _renew(self, owner: weakref.ref[Any]) -> None:
+        self._stop_renewing = None
         try:
-            while not ended.raised:
-                await ended.wait(ttl / SECOND / _RENEWALS_PER_TTL)
-                if owner() is None:
-                    await self.end(runtime)
-                elif reservation := self.reservation:
-                    await _run(runtime, self.engine, self.engine.renew, reservation, ttl)
+            if owner() is None:
+                await self.end(self._runtime)
+            elif reservation := self.reservation:
+                await _run(self._runtime, self.engine, self.engine.renew, reservation, self._ttl)
+                self.keep_open(owner)
         except Exception:
             _log.warning("could not renew a reservation", exc_info=True)
+
+
+async def _end_all(runtime: Runtime, groups: Sequence[_Group], *, cancels: bool = False) -> None:
+    """Every group is ended, even under a cancel scope, which interrupts each await in turn."""
+    async with AsyncExitStack() as ends:
+        for group in groups:
+            ends.push_async_callback(group.end, runtime, cancels=cancels)
 
 
 class _Foreign:
     """A limiter of the user's own. It takes no ticket and gives nothing back, so it is asked last."""
 
+    instrumented: Any = None
+
     def __init__(self, runtime: Runtime, limiter: Any, key: str, n: int, tier: str | None) -> None:
-        self._runtime, self._limiter, self.claim = runtime, limiter, Claim(("", key, n))
+        self._runtime, self._limiter, self.claims = runtime, limiter, [Claim(("", key, n))]
         self._arguments = (key, n) if key else (n,)
         self._options = {"tier": tier} if tier and takes_tiers(limiter) else {}
         self._retry_after = 0.0
 
-    async def call(self, verb: str, **options: object) -> MultiResult:
+    async def _call(self, verb: str, **options: object) -> MultiResult:
         method, options = getattr(self._limiter, verb), options | self._options
         if self._runtime.blocking or is_async(method):
             result = await outcome(self._runtime, method(*self._arguments, **options))
@@ -151,11 +217,17 @@ class _Foreign:
         return MultiResult([""], [verdict_of(result)])
 
     async def ask(self, mode: Mode, _: Ticket | None) -> MultiResult:
-        return await self.call("check" if mode is LOOK else "take")
+        return await self._call("check" if mode is LOOK else "take")
 
-    async def wait_for(self, ask: Ask[MultiResult], timeout: float, priority: int, _: None) -> MultiResult:
+    async def verdicts(self, mode: Mode, ticket: Ticket | None) -> Sequence[Verdict]:
+        return (await self.ask(mode, ticket))._verdicts
+
+    async def wait(self, timeout: float, _priority: int) -> MultiResult:
+        return await self._call("wait", timeout=None if timeout == math.inf else timeout)
+
+    async def wait_for(self, ask: Ask[MultiResult], timeout: float, priority: int) -> MultiResult:
         """It does not say how fast it refills, but its last denial gives a hint."""
-        _name, key, n = self.claim.cost
+        _name, key, n = self.claims[0].cost
         counter = id(self._limiter), key, *self._options.values()
         return await wait(self._runtime, [(counter, n)], ask, lambda: [self._retry_after], timeout, priority)
 
@@ -164,10 +236,11 @@ class Admission:
     def __init__(self, runtime: Runtime, *, patience: float = 0, priority: int = 0, ttl: int = _TTL) -> None:
         """`patience` is the seconds for which it may wait for room."""
         self.patience, self._runtime, self._priority, self._ttl = patience, runtime, priority, ttl
-        self._groups: dict[object, _Group] = {}
+        self._groups: list[_Group] = []
         self._foreign: list[_Foreign] = []
         self._claims: list[Claim] = []
-        self.allowed, self.has_slots = True, False
+        self._unasked: list[_Group | _Foreign] = []
+        self.allowed, self._has_swapped = True, False
 
     def add(
         self,
@@ -181,7 +254,7 @@ class Admission:
         """Claim n units of each limit behind a limiter."""
         if (own := own_limiter(limiter)) is None:
             self._foreign.append(foreign := _Foreign(self._runtime, limiter, key, n, tier))
-            self._claims.append(foreign.claim)
+            self._claims += foreign.claims
             return
         call = own._charge(key, n, tier)
         for cost in call.costs:
@@ -191,9 +264,13 @@ class Admission:
 
     def claim(self, engine: Engine, options: CallOptions, claim: Claim, limiter: Any = None) -> None:
         """An instrumented limiter is a group of its own, so that it counts only its own answers."""
-        instrumented = limiter if hasattr(limiter, "_metered") else None
-        if (group := self._groups.get(place := (engine, options, instrumented))) is None:
-            group = self._groups[place] = _Group(*place)
+        place = engine, options, limiter if hasattr(limiter, "_metered") else None
+        for group in self._groups:
+            if group.place == place:
+                break
+        else:
+            self._groups.append(group := _Group(self._runtime, self._ttl, place))
+        group.holds |= bool(claim.count_if) or not claim.shown
         group.claims.append(claim)
         self._claims.append(claim)
 
@@ -202,62 +279,55 @@ class Admission:
 
         With `holds`, all of it stays reserved, so that `release` can give it back.
         """
-        deadline, groups = time.monotonic() + self.patience, self._groups.values()
+        deadline = time.monotonic() + self.patience
+        unasked = self._unasked = [*self._groups, *self._foreign]
+        for group in self._groups if holds else self._groups[: len(unasked) - 1]:
+            group.holds = True
         try:
-            for index, group in enumerate(groups, 1):
-                is_last = index == len(groups) and not self._foreign
-                may_return = (
-                    holds or not is_last or any(one.count_if or not one.shown for one in group.claims)
-                )
-                if not await self._charge(group, may_return, deadline, raises):
-                    return await self._deny()
             for foreign in self._foreign if len(self._foreign) > 1 and not self.patience else ():
-                if not _note([foreign.claim], await foreign.ask(LOOK, None)):
+                if not _note(foreign.claims, await foreign.verdicts(LOOK, None)):
                     return await self._deny()
-            for foreign in self._foreign:
-                if raises:
-                    answer = await foreign.call(
-                        "wait", timeout=None if deadline == math.inf else self.patience
-                    )
+            while unasked:
+                part = unasked.pop(0)
+                if self.patience or raises or part.instrumented:
+                    verdicts = (await self._metered(part, deadline, raises))._verdicts
                 else:
-                    answer = await self._answer(foreign, foreign.ask, deadline)
-                if not _note([foreign.claim], answer):
+                    verdicts = await part.verdicts(TAKE, None)
+                if not _note(part.claims, verdicts):
                     return await self._deny()
+                if isinstance(part, _Group) and part.has_slots:
+                    self.keep_open()
         except BaseException:
             await self.release(self._runtime)
             raise
 
-    async def _charge(self, group: _Group, holds: bool, deadline: float, raises: bool) -> bool:
-        runtime, names = self._runtime, [claim.name for claim in group.claims]
-
-        async def ask(mode: Mode, ticket: Ticket | None) -> MultiResult:
-            verdicts = await _run(runtime, group.engine, group.ask, mode, ticket, self._ttl, holds)
-            return MultiResult(names, verdicts)
-
+    async def _metered(self, part: _Group | _Foreign, deadline: float, raises: bool) -> MultiResult:
         async def answer() -> MultiResult:
-            if raises:
-                timeout = max(deadline - time.monotonic(), 0)
-                return await group._call(runtime).wait_for(ask, timeout, self._priority, None)
-            return await self._answer(group._call(runtime), ask, deadline)
+            return await self._answer(part, deadline, raises)
 
-        metered = (
-            group.instrumented._metered("wait" if raises else "take", answer)
-            if group.instrumented
-            else answer
-        )
-        allowed = _note(group.claims, await metered())
-        held = zip(group.claims, group.limits(), strict=True) if group.reservation else ()
-        if any(claim.shown and limit and limit.is_concurrency for claim, limit in held):
-            self.has_slots = True
-            self.keep_open()
-        return allowed
+        meter = part.instrumented
+        return await (meter._metered("wait" if raises else "take", answer) if meter else answer)()
 
-    async def _answer(
-        self, line: GroupCall | _Foreign, ask: Ask[MultiResult], deadline: float
-    ) -> MultiResult:
-        """Take, or wait until the deadline. Work that gets no room in time is given a denial of its own."""
-        if (patience := deadline - time.monotonic()) <= 0 or any(one.cost[2] < 0 for one in self._claims):
-            return await ask(TAKE, None)
+    async def _answer(self, part: _Group | _Foreign, deadline: float, raises: bool) -> MultiResult:
+        """Take, or wait until the deadline. Slots are given back before a wait, and asked for again after."""
+        if not raises and (deadline <= time.monotonic() or any(one.cost[2] < 0 for one in self._claims)):
+            return await part.ask(TAKE, None)
+        if holders := [group for group in self._groups if group.has_slots]:
+            if answer := await ask_once(part.ask, self._priority):
+                return answer
+            await _end_all(self._runtime, holders, cancels=True)
+            self._unasked[:0] = holders
+            if isinstance(part, _Group):
+                part.holds = True
+            if self._has_swapped:
+                await self._runtime.sleep(_SWAP_PAUSE)
+            self._has_swapped = True
+        patience = max(deadline - time.monotonic(), 0)
+        return await (part.wait(patience, self._priority) if raises else self._wait(part, patience))
+
+    async def _wait(self, part: _Group | _Foreign, patience: float) -> MultiResult:
+        """Work that gets no room in time is given a denial of its own."""
+        ask, deadline = part.ask, time.monotonic() + patience
         denial, room_at = None, 0.0
 
         async def ask_and_note(mode: Mode, ticket: Ticket | None) -> MultiResult:
@@ -268,7 +338,7 @@ class Admission:
             return answer
 
         try:
-            return await line.wait_for(ask_and_note, patience, self._priority, None)
+            return await part.wait_for(ask_and_note, patience, self._priority)
         except (ExceedsLimitError, StoreError):
             if denial is None:
                 raise
@@ -294,26 +364,28 @@ class Admission:
 
     def keep_open(self) -> None:
         """Renew what is reserved, in the background, until it is settled or this object is dropped."""
-        for group in self._groups.values():
-            if group.reservation and not group.ended:
-                group.ended = self._runtime.signal()
-                self._runtime.spawn(group.renew(self._runtime, self._ttl, group.ended, weakref.ref(self)))
+        for group in self._groups:
+            group.keep_open(weakref.ref(self))
 
     async def release(self, runtime: Runtime) -> None:
         """Give back all that is still reserved."""
-        for group in self._groups.values():
-            await group.end(runtime, cancels=True)
+        if self.is_open:
+            await _end_all(runtime, self._groups, cancels=True)
 
     async def settle(self, response: object = None) -> None:
         """Free the slots, and give back what `count_if` says does not count. With no response, all counts."""
+        if not self.is_open:
+            return
         counts: dict[object, bool] = {}
-        for group in self._groups.values():
-            for claim in group.claims if group.reservation and response is not None else ():
-                if claim.count_if and claim.count_if not in counts:
-                    counts[claim.count_if] = await self._counts(claim.count_if, response)
-                if not counts.get(claim.count_if, True):
-                    claim.spent = 0
-            await group.end(self._runtime)
+        try:
+            for group in self._groups:
+                for claim in group.claims if group.reservation and response is not None else ():
+                    if claim.count_if and claim.count_if not in counts:
+                        counts[claim.count_if] = await self._counts(claim.count_if, response)
+                    if not counts.get(claim.count_if, True):
+                        claim.spent = 0
+        finally:
+            await _end_all(self._runtime, self._groups)
 
     async def _counts(self, count_if: Callable[[Any], Any], response: object) -> bool:
         try:
@@ -325,19 +397,30 @@ class Admission:
     @property
     def is_open(self) -> bool:
         """Whether `settle` has anything to do."""
-        return any(group.reservation for group in self._groups.values())
+        return any(map(_RESERVATION, self._groups))
+
+    @property
+    def has_slots(self) -> bool:
+        return any(group.has_slots for group in self._groups)
 
     def __iter__(self) -> Iterator[Quota]:
-        """The quotas, as they stand now."""
+        """Give the quotas as they stand now."""
         return (Quota(one.verdict, one.name, one.window) for one in self._claims if one.verdict and one.shown)
 
     def result(self) -> MultiResult:
         quotas = list(self) or [Quota(Verdict(True, UNLIMITED, UNLIMITED))]
         return MultiResult([quota.name for quota in quotas], [quota.verdict for quota in quotas])
 
+    def plain_result(self) -> Result:
+        """Answer as one limiter's `take` does, without a result for each limit."""
+        result = self.result()
+        return result_of(verdict_of(result), result.denied_by)
 
-def _note(claims: Sequence[Claim], answer: MultiResult) -> bool:
-    for claim, verdict in zip(claims, answer._verdicts, strict=True):
+
+def _note(claims: Sequence[Claim], verdicts: Sequence[Verdict]) -> bool:
+    allowed = True
+    for claim, verdict in zip(claims, verdicts, strict=True):
+        allowed &= verdict.allowed
         rolls = claim.rolls and verdict.allowed
         claim.verdict = verdict._replace(reset=time.time_ns() // 1000 + claim.window) if rolls else verdict
-    return answer.allowed
+    return allowed

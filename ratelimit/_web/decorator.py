@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from ratelimit._base import SECOND, BadValueError, Duration, microseconds
@@ -11,7 +12,15 @@ from ratelimit._core import SHARED_KEY, check_n, exceeded
 from ratelimit._limiters import protocols as sync
 from ratelimit._runtime import ASYNCIO, BLOCKING, run_sync
 from ratelimit._web.admission import Admission
-from ratelimit._web.user_input import Key, KeyGuard, check_function, check_limiter, is_async, stand_in
+from ratelimit._web.user_input import (
+    Key,
+    KeyGuard,
+    check_function,
+    check_limiter,
+    fit_key,
+    is_async,
+    stand_in,
+)
 
 if TYPE_CHECKING:  # `ratelimit.aio` exports this module's function too.
     from ratelimit._limiters import aio_protocols as aio
@@ -20,6 +29,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _Sync: TypeAlias = sync.Limiter | sync.ResultLimiter | sync.KeyedLimiter | sync.KeyedResultLimiter
 _Async: TypeAlias = "aio.Limiter | aio.ResultLimiter | aio.KeyedLimiter | aio.KeyedResultLimiter"
+
+
+def _holding(body: Generator[Any, Any, Any], ending: ExitStack) -> Generator[Any, Any, Any]:
+    with ending:
+        yield
+        return (yield from body)
 
 
 def limited(
@@ -34,7 +49,7 @@ def limited(
 
     `key`, which a keyed limiter needs, and `cost` are values, or functions of the call's arguments.
     An async function needs an async limiter, and a plain one a sync limiter.
-    A slot of a limit on concurrency is held until the function returns.
+    A slot of a limit on concurrency is held until the function returns, or until its generator ends.
     """
     if not isinstance(wait, bool):
         raise BadValueError(f"wait must be True or False, not {wait!r}; seconds go in timeout")
@@ -47,6 +62,7 @@ def limited(
         if callable(option):
             check_function(option, what, blocking=True)
     method, keyed, guard = "wait" if wait else "take", key is not None, KeyGuard()
+    fixed_key = SHARED_KEY if key is None else stand_in("") if callable(key) else fit_key(key)
     user = f"@limited {'with' if keyed else 'without'} a key"
     # Checked here too, so that a bare `@limited` fails where it stands.
     ask: Any = getattr(limiter, method, None)
@@ -61,19 +77,23 @@ def limited(
         async def admit(*args: Any, **kwargs: Any) -> Admission:
             admission = Admission(runtime, patience=patience if wait else 0)
             if n := check_n(cost(*args, **kwargs) if callable(cost) else cost):
-                found = await guard.key(runtime, key, lambda: key(*args, **kwargs) if callable(key) else key)
-                admission.add(limiter, (found or stand_in("")) if keyed else SHARED_KEY, n)
+                found = await guard.key(runtime, key, key, *args, **kwargs) if callable(key) else None
+                admission.add(limiter, found or fixed_key, n)
                 await admission.decide(raises=wait)
             if not admission.allowed:
-                raise exceeded(admission.result())
+                raise exceeded(admission.plain_result())
             return admission
 
         def call(*args: Any, **kwargs: Any) -> Any:
             admission = run_sync(admit(*args, **kwargs))
-            try:
+            if not admission.is_open:
                 return function(*args, **kwargs)
-            finally:
-                run_sync(admission.settle())
+            with ExitStack() as ending:
+                ending.callback(lambda: run_sync(admission.settle()))
+                if inspect.isgenerator(result := function(*args, **kwargs)):
+                    # It is started here, because a generator that is closed unstarted runs no cleanup.
+                    next(result := _holding(result, ending.pop_all()))
+                return result
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             admission = await admit(*args, **kwargs)

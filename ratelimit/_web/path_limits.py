@@ -55,7 +55,7 @@ class PathLimits:
         if not limiters or (self.skip and await outcome(runtime, self.skip(request))):
             return admission
         if n := check_n(await outcome(runtime, self.cost(request))) if self.cost else 1:
-            key = await self.guard.key(runtime, self.key, lambda: self.key(request))
+            key = await self.guard.key(runtime, self.key, self.key, request)
             key = key or stand_in(by_address(request))
             tier = await outcome(runtime, self.tier(request)) if self.tier else None
             for limiter in limiters:

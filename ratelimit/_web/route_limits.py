@@ -165,7 +165,8 @@ class BaseRouteLimits(ABC):
         """A request without a usable key is counted by the default key, and at last by its address."""
         if function is by_address:
             return by_address(seen)
-        if key := await self._keys.key(runtime, function, lambda: self._call(runtime, function, request)):
+        call = functools.partial(self._call, runtime, function)
+        if key := await self._keys.key(runtime, function, call, request):
             return key
         fallback = by_address if function is self._key else self._key
         return stand_in(await self._key_of(runtime, fallback, request, seen))

@@ -35,9 +35,9 @@ def is_async(function: object) -> bool:
 
 def own_limiter(limiter: Any) -> LimiterMethods | None:
     """This package's limiter, also inside `instrument`, or None for one of a user's own."""
-    while hasattr(type(limiter), "_metered"):
-        limiter = limiter.__wrapped__
-    return limiter if isinstance(limiter, LimiterMethods) else None
+    if isinstance(limiter, LimiterMethods):
+        return limiter
+    return own_limiter(limiter.__wrapped__) if hasattr(type(limiter), "_metered") else None
 
 
 def takes_tiers(limiter: Any) -> bool:
@@ -88,6 +88,16 @@ def fit_key(key: Key) -> str:
         return build_key(text)
 
 
+def _takes(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature. Those that give a key take one argument.
+        return len(args) == 1 and not kwargs
+    return True
+
+
 class KeyGuard:
     """Calls key functions. One that fails must neither fail the work nor let it escape its limit."""
 
@@ -98,13 +108,19 @@ class KeyGuard:
         self._is_abort, self._needs_value = is_abort, needs_value
         self._warned: set[int] = set()
 
-    async def key(self, runtime: Runtime, function: object, call: Callable[[], Any]) -> str | None:
-        """The key that a call of the function gives, or None if it gives none."""
+    async def key(
+        self, runtime: Runtime, function: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> str | None:
+        """Return the key that `call` gets from the function for these arguments, or None if it gets none.
+
+        A function that cannot take the arguments is a mistake in the program, so that error is raised.
+        """
         try:
-            key = await outcome(runtime, call())
+            if type(key := call(*args, **kwargs)) is not str:
+                key = await outcome(runtime, key)
             return None if self._needs_value and key in (None, "", b"") else fit_key(key)
         except Exception as error:
-            if self._is_abort(error):
+            if self._is_abort(error) or (isinstance(error, TypeError) and not _takes(function, args, kwargs)):
                 raise
             if id(function) not in self._warned:
                 self._warned.add(id(function))

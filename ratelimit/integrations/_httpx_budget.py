@@ -123,9 +123,10 @@ class Budget:
     async def admit(self, request: Any) -> Spending:
         """Wait for room, or raise with nothing charged."""
         runtime, host = self.runtime, request.url.host
-        key = await self._keys.key(
-            runtime, self.key, lambda: host if self.key is None else _for_request(self.key, request)
-        )
+        if callable(self.key):
+            key = await self._keys.key(runtime, self.key, self.key, request)
+        else:
+            key = fit_key(host if self.key is None else self.key)
         call = self._own._charge(key := key or stand_in(host), 1, _for_request(self.tier, request))
         priority, costs = _for_request(self.priority, request), self._costs(_for_request(self.cost, request))
         admission, claims = Admission(runtime, patience=self._patience, priority=priority, ttl=self._ttl), {}

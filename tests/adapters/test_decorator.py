@@ -2,6 +2,7 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_without_waiting_a_denial_is_raised_with_its_result(limit, user):
     assert call(user, pages=2) == f"2 for {user}"
     with pytest.raises(RateLimitExceededError) as raised:
         call(user, 1)
-    assert raised.value.result.retry_after == 60
+    assert (type(raised.value.result), raised.value.result.retry_after) == (ratelimit.Result, 60)
     assert (call("bob", 1), call(user, 0)) == ("1 for bob", f"0 for {user}")
 
 
@@ -88,6 +89,34 @@ def test_calls_whose_key_function_raises_share_a_budget(limit):
     assert call("ann") == "1 for ann"
     with pytest.raises(RateLimitExceededError):
         call("bob")
+
+
+@pytest.mark.parametrize("key", [lambda user: user, attrgetter("title")], ids=["lambda", "built in"])
+def test_a_key_function_that_cannot_take_the_arguments_is_an_error(limit, key):
+    with pytest.raises(TypeError, match="argument"):
+        limit(key=key)("ann", 2)
+
+
+def test_a_type_error_inside_a_key_function_is_not_taken_for_that(limit):
+    assert limit(key=lambda user: user + 1)("ann") == "1 for ann"
+
+
+def test_a_constant_that_is_no_key_is_refused(limit):
+    with pytest.raises(TypeError, match="not object"):
+        limit(key=object())
+
+
+def test_a_generator_holds_its_slot_until_it_ends_or_is_dropped():
+    client = ratelimit.EmbeddedClient({"limiters": {"slots": {"algorithm": "concurrency", "limit": 1}}})
+
+    @limited(client.limiter("slots"), wait=False)
+    def uses():
+        yield client.inspect("slots").used
+        yield client.inspect("slots").used
+
+    assert list(uses()) == [1, 1]
+    uses()
+    assert client.inspect("slots").used == 0
 
 
 @pytest.mark.parametrize("wait", [True, False])

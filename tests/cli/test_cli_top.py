@@ -119,6 +119,17 @@ def test_each_command_that_why_offers_lifts_the_denial(server, limiter):
         assert client.keyed(name).check(key, tier=tier)
 
 
+def test_why_doubles_the_rate_and_the_burst_each_from_its_own_size(server):
+    server.serve(settings_of({"api": {"limit": "10/minute", "burst": 500}}).limiters)
+    assert server.client.keyed("api").take("ann", 500)
+    throttle(server, "ann")
+    command = server.ask("why", "ann").stdout.splitlines()[-1].strip()
+    assert command == "ratelimit override set --ttl 1h --burst 1000 api ann 20/minute"
+    assert server.ask(*shlex.split(command)[1:]).exit_code == 0
+    assert server.client.inspect("api", "ann").rule == "20/minute, burst 1000"
+    assert server.client.keyed("api").check("ann")
+
+
 @pytest.mark.parametrize("limiter", ["api", "-api"])
 def test_the_commands_that_why_offers_reach_the_server_that_it_asked(server, tmp_path, limiter):
     server.serve(settings_of({limiter: "1/hour"}).limiters)
