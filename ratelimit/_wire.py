@@ -27,7 +27,7 @@ from ratelimit._engine import NO_OPTIONS, CallOptions
 from ratelimit.v1 import result_pb2
 
 CAUSE_TRAILER: Final = "ratelimit-cause"
-"""On an UNAVAILABLE from the server itself, which tells it from a server that was not reached."""
+"""The server puts this on its own UNAVAILABLE, which tells it from a server that was not reached."""
 STORE_FAILED: Final = "store-failed"
 SCAN_UNSUPPORTED: Final = "scan-unsupported"
 
@@ -42,7 +42,7 @@ _POLICIES: Final[dict[int, Policy]] = {number: fail for fail, number in _POLICY_
 
 
 def write_time(message: Duration | Timestamp, microseconds: int) -> None:
-    """0 leaves the field unset."""
+    """A time of 0 leaves the field unset."""
     if microseconds:
         message.seconds, message.nanos = divmod(microseconds * 1000, 10**9)
 

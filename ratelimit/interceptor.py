@@ -72,7 +72,7 @@ def _is_abort(error: Exception) -> bool:
 
 
 _Decide: TypeAlias = Callable[[Any, Any], Any]
-"""From a handler's request and context to a coroutine that gives the decided admission."""
+"""It takes a handler's request and context, and returns a coroutine that gives the decided admission."""
 
 
 def _in_thread(
@@ -157,7 +157,7 @@ class _Interceptor(Generic[_L]):
 
 
 class RateLimitInterceptor(_Interceptor[KeyedResultLimiter], grpc.ServerInterceptor):
-    """For `grpc.server`, with a sync keyed limiter. A stream is charged once, when it opens."""
+    """Limits a `grpc.server` with a sync keyed limiter. A stream is charged once, when it opens."""
 
     _runtime = BLOCKING
 
@@ -175,7 +175,7 @@ class RateLimitInterceptor(_Interceptor[KeyedResultLimiter], grpc.ServerIntercep
 
 
 class AsyncRateLimitInterceptor(_Interceptor[aio.KeyedResultLimiter], grpc.aio.ServerInterceptor):
-    """For `grpc.aio.server`, with an async keyed limiter. A stream is charged once, when it opens."""
+    """Limits a `grpc.aio.server` with an async keyed limiter. A stream is charged once, when it opens."""
 
     _runtime = ASYNCIO
 

@@ -8,7 +8,7 @@ from ratelimit._base.errors import BadValueError
 from ratelimit._base.time import SECOND, Duration, microseconds
 
 ON_ADVANCE: Final[list[Callable[[], None]]] = []
-"""Called whenever any manual clock moves."""
+"""These are called whenever any manual clock moves."""
 
 
 class ManualClock:

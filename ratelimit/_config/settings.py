@@ -54,7 +54,7 @@ def read_engine_settings(
     store: str | None,
     snapshot: str | PathLike[str] | Literal[False] | None = None,
 ) -> EngineSettings:
-    """From a server's file, or a mapping like it. `store` and `snapshot` replace those that it names."""
+    """Read a server's file, or a mapping like it. `store` and `snapshot` replace those that it names."""
     top = (
         Value.from_data("the configuration", config)
         if isinstance(config, Mapping)

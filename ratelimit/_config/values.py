@@ -176,7 +176,7 @@ class Value:
         return [self._inner(node, self.path) for node in self.node.value]
 
     def at_line_one(self) -> Value:
-        """For a mistake in a file that may have no value at all."""
+        """Point at the first line, for a mistake in a file that may have no value at all."""
         return replace(self, line=self.line or 1)
 
     def fields(self, known: Collection[str]) -> dict[str, Value]:

@@ -13,7 +13,7 @@ from ratelimit._core.tickets import Ticket
 from ratelimit._core.verdicts import Verdict
 
 MAX_CHARGES: Final = 128
-"""In one group, which Redis decides without serving anyone else."""
+"""One group has at most this many charges, which Redis decides without serving anyone else."""
 
 
 class Vote(IntEnum):
@@ -38,7 +38,7 @@ class Charge:
     mode: Mode
     vote: Vote = REQUIRED
     at: int = LATEST
-    """When the units that this charge refunds were counted. On a concurrency limit, when the hold ends."""
+    """The refunded units were counted at this time. On a concurrency limit, the hold ends then."""
     count_if_denied: bool = False
     """If this take does not fit, force it, whether or not its group is admitted."""
     block_for: int = 0
@@ -56,7 +56,7 @@ class Group:
     charges: Sequence[Charge]
     record: RecordRequest | None = None
     ticket: Ticket | None = None
-    """With one, the looks and takes must fit after those of the tickets ahead."""
+    """With a ticket, the looks and takes must fit after those of the tickets ahead."""
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class Outcome:
     at: int = 0
     """The store's time."""
     error: StoreError | None = None
-    """Set when failure policies answered."""
+    """It is set when failure policies answered."""
     record: RecordReply | None = None
     """What became of the group's record."""
 

@@ -45,6 +45,6 @@ def sealed(key: str) -> str:
 
 
 def digest_in(key: str) -> str | None:
-    """Of a sealed name and value. It is also the digest of the clear key as a part of a longer one."""
+    """Return the digest in a sealed name and value. A longer key has the same one for this part."""
     pair = _SEALED_PAIR.fullmatch(key)
     return pair[2] if pair and is_credential(pair[1]) else None

@@ -41,13 +41,13 @@ class Limit:
     shadow: bool = False
     _: KW_ONLY
     text: str = ""
-    """For people to read, such as `100/minute, burst 200`."""
+    """This is the limit as people read it, such as `100/minute, burst 200`."""
     tiers: Mapping[str, "Limit"] = field(default_factory=dict)
     zone: tzinfo | None = None
-    """That of its tiers and overrides too."""
+    """Its tiers and overrides use this time zone too."""
     reset_role: str = "admin"
     stem: str = ""
-    """By default it follows from the name. One that starts with "@" is in a namespace of our own."""
+    """Stored keys have this stem, by default from the name. With "@" first, it is in our own namespace."""
     variant: str = ""
     """Follows the algorithm's tag, for a limit that must not share the counters of its limiter."""
     label: str = ""

@@ -71,7 +71,7 @@ class Period:
 
 @dataclass(frozen=True)
 class Rate:
-    """So many units in a period."""
+    """A rate is a number of units in a period."""
 
     amount: Decimal
     period: Period
@@ -82,7 +82,7 @@ class Rate:
         return int(exact) if exact.denominator == 1 else exact
 
     def __str__(self) -> str:
-        """In the plainest spelling."""
+        """Write the rate in its plainest spelling."""
         if self.period.multiple == 1:
             return f"{_written(self.amount)}/{self.period.unit}"
         return f"{_written(self.amount)} per {_written(self.period.multiple)} {self.period.unit}s"

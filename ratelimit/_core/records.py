@@ -11,7 +11,7 @@ class RecordOp(IntEnum):
     PEEK = 0
     """Give the remembered answer, or else decide the group."""
     ISSUE = 1
-    """As PEEK, and remember a group that is admitted."""
+    """Do as PEEK does, and remember a group that is admitted."""
     REDEEM = 2
     """If the reservation is open, apply the charges as corrections to the remembered ones, and close it."""
     RENEW = 3
@@ -29,11 +29,11 @@ class RecordRequest:
     secret: bytes
     """16 random bytes, without which a reservation cannot be changed."""
     ttl: int = 0
-    """For how long the group stays open, and holds its units of concurrency limits."""
+    """The group stays open for this long, and holds its units of concurrency limits."""
     memory: int = 0
-    """For how long a repeat gets the same answer."""
+    """A repeat gets the same answer for this long."""
     home: str | None = None
-    """On Cluster, the caller's key in whose slot it is kept."""
+    """On Cluster, the record is kept in the slot of this key of the caller's."""
 
     @property
     def amends(self) -> bool:
@@ -55,5 +55,5 @@ class RecordStatus(IntEnum):
 class RecordReply(NamedTuple):
     status: RecordStatus
     secret: bytes = bytes(16)
-    """That of the first request."""
+    """A repeat gets the secret of the first request."""
     open_until: int = 0

@@ -75,7 +75,7 @@ class Result:
 
     @property
     def reason(self) -> Reason | None:
-        """None if allowed, or "limit", "blocked", "concurrency", "never", "queue", "outage" or "overload"."""
+        """A denial gives "limit", "blocked", "concurrency", "never", "queue", "outage" or "overload"."""
         return self._verdict[_REASON]
 
     @property

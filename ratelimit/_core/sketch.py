@@ -11,13 +11,13 @@ from typing import Final, Self
 
 CAPACITY: Final = 250
 MOST_BYTES: Final = 32 * 1024
-"""Of a sketch's keys. Where they are long it keeps fewer than CAPACITY, and its error says so."""
+"""A sketch's keys fit in this many bytes. Of long ones it keeps fewer than CAPACITY, as its error shows."""
 
 
 @dataclass(slots=True)
 class Sketch:
     counts: dict[str, int] = field(default_factory=dict)
-    """Exact since each key last entered, and so never too high."""
+    """Each count is exact since its key last entered, and so never too high."""
     weights: dict[str, int] = field(default_factory=dict)
     error: int = 0
     """The most by which a count is too low. No key that is missing has a higher count."""

@@ -11,13 +11,13 @@ LONGEST_SLEEP: Final = 900_000
 GRACE: Final = 600_000
 """A ticket whose owner is this late is dropped."""
 MAX_TICKETS: Final = 256
-"""In one line. Those that would stand further back are not kept, and join once there is room."""
+"""One line keeps this many tickets. Those that would stand further back join once there is room."""
 MAX_TICKET_ID_BYTES: Final = 64
 
 
 class Ticket(NamedTuple):
     id: str
-    """Random, and the same for all the calls of one wait."""
+    """It is random, and the same for all the calls of one wait."""
     priority: int = 0
     waited: int = 0
     """Microseconds since the wait began. A length and not a time, so that no two clocks are compared."""

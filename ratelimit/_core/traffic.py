@@ -12,7 +12,7 @@ from ratelimit._core.sketch import Sketch
 TICK: Final = 5 * SECOND
 """Decisions are counted in steps of this length."""
 SHADOW: Final = "shadow"
-"""In place of the reason for a denial that was not enforced."""
+"""This stands in place of the reason for a denial that was not enforced."""
 
 
 class Denial(NamedTuple):
@@ -25,7 +25,7 @@ class Denial(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Of decisions."""
+    """These count the decisions of one span of time."""
 
     allowed: int = 0
     denied: int = 0
@@ -37,14 +37,14 @@ class Counts(NamedTuple):
 
 @dataclass(slots=True)
 class Traffic:
-    """Of one limiter."""
+    """This sums up the decisions of one limiter."""
 
     ticks: dict[int, Counts] = field(default_factory=dict)
-    """By the time at which each began."""
+    """Each is kept under the time at which it began."""
     used: Sketch = field(default_factory=Sketch)
     denied: Sketch = field(default_factory=Sketch)
     denials: dict[str, tuple[dict[str, int], Denial]] = field(default_factory=dict)
-    """For each key of `denied`: its count for each reason, and the latest."""
+    """Each key of `denied` has here its count for each reason, and its latest denial."""
 
     def add(self, other: "Traffic") -> None:
         for tick, counts in other.ticks.items():
@@ -63,7 +63,7 @@ class Traffic:
 
 
 Summary: TypeAlias = dict[str, Traffic]
-"""By the labels of limits."""
+"""A summary maps the label of each limit to its traffic."""
 
 
 def add_to(summary: Summary, other: Summary, *, trim: bool) -> None:

@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
     allowed: bool
     limit: int
     left: int = 0
-    """Negative in debt."""
+    """It is negative when the key is in debt."""
     wait: int = 0
     """Microseconds until the same charge fits. 0 when allowed, or when it never will."""
     reset: int = 0

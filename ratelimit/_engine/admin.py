@@ -15,7 +15,7 @@ from ratelimit._stores import StoredOverride
 class OverrideReport(NamedTuple):
     override: Override
     in_force: Limit | None
-    """None if the override is ignored, for the reason that its rule gives."""
+    """It is None if the override is ignored, for the reason that its rule gives."""
     expires: int
 
 
@@ -50,7 +50,7 @@ def plan_inspect(planner: Planner, name: str, key: str, tier: str) -> Plan[Usage
 
 
 def _owner(planner: Planner, name: str) -> Limit | None:
-    """None for a limiter that has left the configuration, but whose overrides are still stored."""
+    """Return the limiter, or None if it has left the configuration while its overrides are still stored."""
     left_behind = name in planner.overrides.by_limiter and planner.reaches(name)
     return planner.limiters.get(name) if left_behind else planner.limiter(name)
 
@@ -91,7 +91,7 @@ async def list_overrides(
     after: tuple[str, str] = ("", ""),
     most: int = sys.maxsize,
 ) -> list[OverrideReport]:
-    """In the order of limiter and key, from behind the pair `after`."""
+    """List the overrides in the order of limiter and key, starting behind the pair `after`."""
     await planner.overrides.refresh(runtime)
     names = [name] if name else sorted(filter(planner.reaches, [*planner.overrides.by_limiter]))
     reports: list[OverrideReport] = []

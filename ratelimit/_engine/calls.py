@@ -42,7 +42,7 @@ def cost_in(message: Any) -> NamedCost:
 
 
 def check_line(text: str, what: str, most: int = MAX_KEY_BYTES) -> str:
-    """Counted in bytes, so that a full batch of the longest items still fits in one message."""
+    """The length is counted in bytes, so that a full batch of the longest items still fits in one message."""
     if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= most):
         raise BadValueError(f"a {what} must be one line of text, of 1 to {most} bytes")
     return text
@@ -67,7 +67,7 @@ class CallOptions:
     def changed(
         self, tier: str | None = None, request_id: str | None = None, fail: str | None = None
     ) -> "CallOptions":
-        """With a user's arguments, checked."""
+        """Return a copy with a user's arguments, which are checked here."""
         return CallOptions(
             self.tier if tier is None else check_line(tier, "tier"),
             self.request_id
@@ -85,7 +85,7 @@ BatchItem: TypeAlias = tuple[str, str, int, Mode, CallOptions]
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """For `batch`. Without a key, it is about the limiter's shared state."""
+    """This is one call in a `batch`. Without a key, it is about the limiter's shared state."""
 
     limiter: str
     key: str | None = None
@@ -96,7 +96,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Take:
-    """For `batch`. Without a key, it is about the limiter's shared state."""
+    """This is one call in a `batch`. Without a key, it is about the limiter's shared state."""
 
     limiter: str
     key: str | None = None
@@ -112,11 +112,11 @@ class Override:
 
     limiter: str
     key: str | None
-    """None for the limiter's shared state."""
+    """It is None for the limiter's shared state."""
     rule: str
-    """For people to read, such as `1000/minute, burst 2000`."""
+    """This is the limit as people read it, such as `1000/minute, burst 2000`."""
     expires_at: float | None
-    """In Unix seconds. None if it lasts until it is cleared."""
+    """The override ends at this time, in Unix seconds. With None, it lasts until it is cleared."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,11 +130,11 @@ class Inspection:
     override_expires_at: float | None
     limit: int
     used: int
-    """Above `limit` in debt."""
+    """It is above `limit` when the key is in debt."""
     remaining: int
     reset_at: float | None
     blocked_for: float
-    """In seconds."""
+    """The key stays blocked for this many seconds."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,7 +144,7 @@ class LimiterInfo:
     name: str
     algorithm: str
     limit: str
-    """For people to read, such as `100/minute, burst 200`."""
+    """This is the limit as people read it, such as `100/minute, burst 200`."""
     fail: str
     shadow: bool
     tiers: dict[str, str]
@@ -156,19 +156,19 @@ class TopKey:
     """What happened to one key of one limiter. No count is ever too high."""
 
     limiter: str
-    """Or, for one of Envoy's plain rules, `@envoy:` followed by its domain and its path."""
+    """For one of Envoy's plain rules, this is `@envoy:` followed by the rule's domain and its path."""
     key: str | None
-    """None for the limiter's shared state."""
+    """It is None for the limiter's shared state."""
     denied: int
-    """Calls."""
+    """This many calls were denied."""
     used: int
-    """Units."""
+    """This many units were charged."""
     reasons: dict[str, int]
     """The denials by `Result.reason`. Those that a shadow limiter did not enforce are under "shadow"."""
     denied_error: int
     """The most by which `denied` is too low. It is 0 unless many keys of the limiter were denied."""
     used_error: int
-    """The same for `used`."""
+    """The most by which `used` is too low."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -178,10 +178,10 @@ class Explanation:
     limiter: str
     key: str | None
     denied: int
-    """Calls in the last hour, as in `TopKey`."""
+    """This many calls were denied in the last hour, as in `TopKey`."""
     denied_now: bool
     """Whether a call of one unit would be denied now."""
     sentences: list[str]
-    """For people to read."""
+    """They are written for people to read."""
     commands: list[str]
     """Command lines, any of which would lift the denial."""

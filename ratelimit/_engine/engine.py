@@ -73,7 +73,7 @@ class Engine(ABC):
 
     @abstractmethod
     def counter(self, name: Subject, key: str, tier: str) -> Hashable:
-        """Equal for all charges in this process on the same counter under the same rule."""
+        """Return a value that all charges in this process share if they have one counter and one rule."""
 
     @abstractmethod
     def limit_of(self, name: Subject, key: str, tier: str) -> Limit | None:

@@ -17,7 +17,7 @@ from ratelimit._runtime import Runtime
 _BRIEF: Final = 10 * SECOND
 """The ttl of a reservation that need only last until its answer has been received."""
 _SLOT_TIME: Final = 60 * SECOND
-"""Stands for the refill time of a limit on concurrency."""
+"""This stands for the refill time of a limit on concurrency."""
 
 
 class GroupCall(NamedTuple):
@@ -48,7 +48,7 @@ class GroupCall(NamedTuple):
         return any(limit and limit.is_concurrency for limit in self._limits())
 
     def unit_times(self) -> list[float]:
-        """For each cost, the seconds in which its limit gains one unit, or 0 if nothing is known."""
+        """Return for each cost the seconds in which its limit gains one unit, or 0 if nothing is known."""
         return [
             (_SLOT_TIME if limit.is_concurrency else limit.rule.refill_time)
             / (max(limit.rule.capacity, 1) * SECOND)

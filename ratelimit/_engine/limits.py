@@ -36,7 +36,7 @@ def new_override(limit: Limit, key: str, text: str, burst: int | None) -> Stored
 
 @functools.lru_cache(maxsize=16_384)
 def overridden(limit: Limit, text: str, burst: int | None) -> Limit | None:
-    """None if the override does not suit this limiter, whose algorithm must have changed since."""
+    """Return the override's limit, or None if it does not suit a limiter whose algorithm has changed."""
     with suppress(ValueError):
         return in_place_of(limit, text, burst)
     return None

@@ -61,7 +61,7 @@ class LocalLine:
         self.cut_off = False
         """Whether the latest answer was degraded."""
         self._unit_times: dict[Hashable, float] = {}
-        """For each counter, as of the store's latest denial."""
+        """Each counter gains a unit in this many seconds, as of the store's latest denial."""
         self._retry_at = self._departed_at = -math.inf
 
     def add(self, waiter: Waiter) -> None:
@@ -116,7 +116,7 @@ class LocalLine:
         return max(n * self._unit_times.get(counter, 0.0) for counter, n in waiter.costs)
 
     def depart_when_due(self, waiter: Waiter) -> float:
-        """By how long it is too early to go in an outage. If it is not, it counts as gone."""
+        """Return how long the waiter must still stay in an outage. One that is due counts as gone."""
         with self._lock:
             if not self.is_first(waiter):
                 return math.inf

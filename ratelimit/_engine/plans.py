@@ -193,7 +193,7 @@ class Planner:
 
 
 def plan_one(charge: Charge) -> Plan[Verdict]:
-    """For a charge to which a failure policy's answer would be untrue."""
+    """Plan a charge that must reach the store, because a failure policy's answer to it would be untrue."""
     return Plan((Group((charge,)),), _true_verdict)
 
 
@@ -242,7 +242,7 @@ def verdicts_of(_: object, outcomes: Sequence[Outcome]) -> list[Verdict]:
 
 
 def carried_out(outcome: Outcome) -> Outcome:
-    """For a call to which a failure policy's answer would be untrue."""
+    """Raise if a failure policy answered, because its answer to this call would be untrue."""
     if outcome.error:
         raise type(outcome.error)(*outcome.error.args) from outcome.error  # Many calls may share the error.
     return outcome

@@ -13,7 +13,7 @@ from ratelimit._core import Verdict
 from ratelimit._engine.calls import Cost, charge_fields, cost_in
 
 _FORMAT: Final = "r"
-"""Also keeps an id from starting with a dash, which a command line would take for an option."""
+"""This prefix also keeps an id from starting with a dash, which a command line would take for an option."""
 
 
 def _text_of(data: bytes) -> str:
@@ -54,5 +54,5 @@ class Grant(NamedTuple):
 
     verdicts: Sequence[Verdict]
     id: ReservationId | str = ""
-    """Empty if it was denied or degraded. Only that of configured limiters can be put into text and back."""
+    """It is empty if denied or degraded. Only an id for configured limiters can be put into text and back."""
     expires: int = 0

@@ -56,7 +56,7 @@ def _grant(groups: Sequence[Group], outcomes: Sequence[Outcome], draft: Reservat
 def plan_settle(
     planner: Planner, reservation: ReservationId | str, costs: Mapping[int, int] | None
 ) -> Plan[bool]:
-    """As `Engine.settle`."""
+    """Plan what `Engine.settle` does."""
     group = _reserved(planner, reservation, RecordOp.REDEEM)
     size = len(group.charges)
     for index, cost in (costs or {}).items():
@@ -72,7 +72,7 @@ def plan_settle(
 
 
 def plan_renew(planner: Planner, reservation: ReservationId | str, ttl: int) -> Plan[int]:
-    """As `Engine.renew`."""
+    """Plan what `Engine.renew` does."""
     group = _reserved(planner, reservation, RecordOp.RENEW, check_length(ttl, "a ttl", 1))
     return Plan((group,), _if_done).then(_open_until)
 

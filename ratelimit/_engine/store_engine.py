@@ -108,7 +108,7 @@ class StoreEngine(Engine):
             )
 
     async def _planner(self, runtime: Runtime) -> Planner:
-        """With overrides that are fresh enough. This needs no background task."""
+        """Return the planner, with overrides that are fresh enough. This needs no background task."""
         if (now := time.monotonic()) >= self._overrides_due:
             await self.follow_overrides(runtime, _OVERRIDE_AGE / 2)
             self._overrides_due = now + _OVERRIDE_AGE

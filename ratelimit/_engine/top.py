@@ -23,7 +23,7 @@ _MOST_SERIES: Final = 100
 
 class TopQuery(NamedTuple):
     limiter: str = ""
-    """Empty for all."""
+    """An empty name stands for all limiters."""
     by: str = "denied"
     since: int = DEFAULT_SINCE
     size: int = DEFAULT_SIZE
@@ -45,7 +45,7 @@ def check_query(query: TopQuery) -> TopQuery:
 async def read_traffic(
     planner: Planner, history: History | None, runtime: Runtime, query: TopQuery
 ) -> Summary:
-    """Of the limiters that the query names and the caller may see."""
+    """Read the traffic of the limiters that the query names and the caller may see."""
     if history is None:
         raise InvalidRequestError("no keys are recorded, because `top_keys` is off; turn it on to see them")
     check_query(query)
@@ -91,7 +91,7 @@ class Rates(NamedTuple):
     start: int
     step: int
     series: dict[str, list[Counts]]
-    """For the busiest limiters, the decisions of each step. The last step is still going on."""
+    """The busiest limiters have here the decisions of each step. The last step is still going on."""
 
 
 def rates_of(summary: Summary, now: int, since: int) -> Rates:

@@ -35,7 +35,7 @@ R = TypeVar("R", bound=Result)
 
 Ask: TypeAlias = Callable[[Mode, Ticket | None], Awaitable[R]]
 UnitTimes: TypeAlias = Callable[[], Sequence[float]]
-"""For each cost, the seconds in which its limit gains one unit. It is called just after a denial."""
+"""It gives for each cost the seconds in which its limit gains one unit. It is called just after a denial."""
 
 _CANCEL_POLL: Final = 0.02  # A thread cannot sleep on two events at once.
 _WATCH_INTERVAL: Final = 0.1
@@ -50,7 +50,7 @@ def check_priority(priority: int) -> int:
 
 
 def _earliest_room(denial: Result) -> float:
-    """When there is room at the earliest, or 0 if that is not known. Raises if waiting cannot help."""
+    """Return when there is room at the earliest, or 0 if that is not known. Raise if waiting cannot help."""
     if (failure := verdict_of(denial).failure) and failure.closed:
         raise type(failure.error)(*failure.error.args) from failure.error
     if not denial.retry_after:
@@ -145,7 +145,7 @@ class _Wait(Generic[R]):
         return True
 
     def room_after(self, answer: R) -> int:
-        """For how many units the waiters behind may ask at once."""
+        """Return how many units the waiters behind may ask for at once."""
         if not answer.degraded:
             return answer.remaining
         # Where calls are slower than the pace, several must be under way for the line to keep it.

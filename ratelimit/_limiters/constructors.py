@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
     fail: Policy
     """What answers when the store cannot: "open" (the default), "closed" or "local"."""
     local_share: float
-    """With fail="local", the part of the limit that this process enforces alone. By default all."""
+    """With fail="local", this process enforces this part of the limit alone. By default that is all of it."""
 
 
 class LocalLimiter(LimiterMethods):
@@ -129,7 +129,7 @@ Charges: TypeAlias = Iterable[tuple[LocalLimiter, str | None] | tuple[LocalLimit
 
 
 def group_call(runtime: Runtime, charges: Charges) -> GroupCall:
-    """For `take_all` and its kin, which have a key and a cost for each limiter."""
+    """Build the call for `take_all` and its kin, which have a key and a cost for each limiter."""
     wanted = [
         (one, key, n)
         for limiter, key, n in map(read_charge, charges)

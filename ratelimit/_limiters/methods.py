@@ -33,7 +33,7 @@ class Member(NamedTuple):
     engine: Engine
     limiter: Subject
     keyed: bool = True
-    """Otherwise all keys share it."""
+    """A limit that is not keyed is shared by all keys."""
 
 
 class LimiterMethods:

@@ -53,7 +53,7 @@ class _Reservation(MultiResult):
 
     @property
     def id(self) -> str | None:
-        """For `client.reservation`. None if it was denied or degraded, and so has nothing to settle."""
+        """`client.reservation` takes this id. It is None if denied or degraded, with nothing to settle."""
         return str(self._id) or None
 
     @property
@@ -70,7 +70,7 @@ class _Reservation(MultiResult):
         return await self._end(_indexed(self._limiters, {} if costs is None else costs))
 
     async def _end(self, costs: dict[int, int] | None) -> bool:
-        """None cancels it."""
+        """End the reservation at these costs, or cancel it if they are None."""
         if self._ending is None:
             return False
         self._ending = (costs,)
@@ -90,7 +90,7 @@ class _Reservation(MultiResult):
 
 
 def _indexed(names: Sequence[str], costs: Costs) -> dict[int, int]:
-    """From costs by a limiter's name or a charge's index."""
+    """Put each cost under its charge's index, whether it came under that or under a limiter's name."""
     if not isinstance(costs, Mapping):
         raise TypeError(
             "ratelimit: costs must map a limiter's name or a charge's index to its real cost, "
@@ -112,7 +112,7 @@ def _indexed(names: Sequence[str], costs: Costs) -> dict[int, int]:
 
 
 class Reservation(_Reservation):
-    """From `Client.reserve`. True exactly when granted.
+    """`Client.reserve` returns this. It is true exactly when it was granted.
 
     Its methods return False if it had ended already, or if the server or store could not be asked, which
     goes to `on_error`. Leaving a `with` block settles it as reserved, and entering a denied one raises

@@ -26,7 +26,7 @@ class Backend(ABC):
     lost_writes = False
     """Whether its last write failed, as it was closed."""
     queue: PerLoop[Queue] | None = None
-    """Where async callers wait for the store. A store whose decisions never suspend has none."""
+    """Async callers wait here for the store. A store whose decisions never suspend has none."""
 
     @abstractmethod
     async def decide(
@@ -61,7 +61,7 @@ class Backend(ABC):
         return False
 
     def breakers(self) -> dict[str, bool]:
-        """For each part of the store, whether it is taken to be down."""
+        """Tell for each part of the store whether it is taken to be down."""
         return {}
 
     def serves(self, runtime: Runtime) -> bool:
@@ -87,7 +87,7 @@ class Backend(ABC):
 
 
 Shortcut: TypeAlias = Callable[[str, int, Mode], Result]
-"""Takes a caller's unchecked key and n."""
+"""A shortcut decides one charge, from a caller's unchecked key and n."""
 
 
 class Store:

@@ -42,11 +42,11 @@ class _Denial:
     costs: Sequence[int]
     """What each repeat adds to each charge's counter."""
     at: int
-    """By the store's clock. The next two are by ours."""
+    """This time is by the store's clock. The next two are by ours."""
     received: int
     until: int
     most_repeats: int
-    """After so many, a counter that had room would have none."""
+    """After this many repeats, a counter that had room would have none."""
     repeats: int = 0
 
     def counters(self) -> set[_Counter]:
@@ -70,7 +70,7 @@ def _signature(group: Group) -> Hashable:
 
 
 def _denial_of(group: Group, outcome: Outcome, sent: int, received: int) -> _Denial | None:
-    """None if the answer to a repeat does not follow from this one and the time."""
+    """Return the denial to remember, or None if a repeat's answer does not follow from it and the time."""
     if group.record or group.ticket or outcome.error:
         return None
     lasts, most_repeats, costs = _MOST_STALE, MAX_USED, []
@@ -117,7 +117,7 @@ class DenialCache:
         self._owed: dict[_Counter, tuple[int, Charge]] = {}
         """The end of a window, and the hits on it that the store has not been told of."""
         self._overtaken: dict[object, set[_Counter] | None] = {}
-        """For each request at the store, the counters that have changed since it left. None for any."""
+        """Each request at the store has here the counters that changed since it left. None means any."""
 
     async def decide(self, groups: Sequence[Group], ask_store: Decide) -> list[Outcome]:
         if not self._denials:
@@ -210,7 +210,7 @@ class DenialCache:
                 self._drop(signature)
 
     def _forget_wholly(self, counters: set[_Counter]) -> None:
-        """Also the denials in which these had room, and any that are on their way back."""
+        """Forget these counters' denials, those in which they had room, and any on their way back."""
         self._overtaken = dict.fromkeys(self._overtaken)
         for counter in counters:
             for signature in list(self._by_counter.get(counter, ())):

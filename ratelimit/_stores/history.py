@@ -22,12 +22,12 @@ class _Recent:
 
     tallies: Tallies = field(default_factory=lambda: Tallies(0))
     minutes: dict[int, Summary] = field(default_factory=dict)
-    """By the time at which each began."""
+    """Each is kept under the time at which it began."""
     unshared: set[int] = field(default_factory=set)
 
 
 class History:
-    """That of a memory store. The methods that take a runtime can raise StoreError in other stores."""
+    """This is a memory store's history. In other stores, methods that take a runtime can raise StoreError."""
 
     def __init__(self, now: Callable[[], int]) -> None:
         self.now = now
@@ -57,7 +57,7 @@ class History:
             self._seal(self._recent.get(), self.now())
 
     def share_soon(self) -> None:
-        """For a caller that has no task of its own to call `share`."""
+        """See that `share` is called, for a caller that has no task of its own to do so."""
 
     async def read(self, runtime: Runtime, length: int) -> Summary:
         """The traffic of every minute that overlaps the last `length` microseconds."""

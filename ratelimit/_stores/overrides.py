@@ -13,11 +13,11 @@ class StoredOverride(NamedTuple):
     limit_text: str
     burst: int | None = None
     expires: int = 0
-    """0 for never."""
+    """It is 0 for an override that never expires."""
 
 
 class Overrides:
-    """Those of a memory store. The methods that take a runtime can raise StoreError in other stores."""
+    """These are a memory store's overrides. In other stores, methods with a runtime can raise StoreError."""
 
     def __init__(self, nanoseconds: Callable[[], int]) -> None:
         self._nanoseconds = nanoseconds
@@ -36,7 +36,7 @@ class Overrides:
         return None if 0 < override.expires <= self.now() else override
 
     def listed(self, limiter: str, after: str | None, most: int) -> list[StoredOverride]:
-        """In the order of their keys."""
+        """Return a limiter's live overrides in the order of their keys."""
         with self._lock:
             entries, now = self.by_limiter.get(limiter, {}), self.now()
             live = (key for key, (_, _, expires) in entries.items() if not 0 < expires <= now)
@@ -46,7 +46,7 @@ class Overrides:
             return [StoredOverride(limiter, key, *entries[key]) for key in keys]
 
     async def put(self, runtime: Runtime, override: StoredOverride, ttl: int) -> StoredOverride:
-        """Returns it with its expiry. A `ttl` of 0 is for ever."""
+        """Store the override, and return it with its expiry. A `ttl` of 0 is for ever."""
         with self._lock:
             self._add(override := override._replace(expires=ttl and self.now() + ttl))
         return override

@@ -46,7 +46,7 @@ class Decider(Protocol):
 class Entry:
     groups: Sequence[Group]
     deadline: float
-    """By `time.monotonic`."""
+    """This time is by `time.monotonic`."""
     on_answers: Callable[[list[tuple[Any, Answer]]], None]
     """Gets entries with their answers. Entries that share it and end together are handed over together."""
 

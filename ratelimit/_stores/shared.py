@@ -61,7 +61,7 @@ class SharedBackend(Backend):
         return await self._ask(runtime, groups)
 
     def remember_denials(self, most_charges: int) -> None:
-        """For a server, which must then call `send_denied_hits` often."""
+        """Answer repeated denials from memory. The server must then call `send_denied_hits` often."""
         self.denials = DenialCache(most_charges, lambda: self._test_time() or time.monotonic_ns() // 1000)
 
     async def send_denied_hits(self) -> None:

@@ -89,7 +89,7 @@ def _x_headers(verdict: Verdict) -> Headers:
 
 
 def _ietf_headers(quotas: Sequence[Quota]) -> Headers:
-    """As in draft-ietf-httpapi-ratelimit-headers-10."""
+    """Write the fields of draft-ietf-httpapi-ratelimit-headers-10."""
     policies, limits, names = [], [], set()
     longest_wait = max(quota.verdict.wait for quota in quotas)
     for index, (verdict, label, window) in enumerate(quotas, 1):

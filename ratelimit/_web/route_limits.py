@@ -41,9 +41,9 @@ class RouteOptions(TypedDict, total=False):
     default: Any
     """The limit of each route that has none of its own and is not exempt."""
     key: Callable[[Any], Any]
-    """For each limit that names none, and for a request whose own key is missing. By default `by_address`."""
+    """It serves a limit that names no key, and a request that lacks one. The default is `by_address`."""
     algorithm: str
-    """For limits that are text. By default "sliding_window", which rounds above 10,000 to save memory."""
+    """Limits that are text use it. The default, "sliding_window", rounds above 10,000 to save memory."""
     name: str
     """Keeps this app's counts apart from those of other apps in the store. By default the framework's."""
     fail: Policy
@@ -257,7 +257,7 @@ class BaseRouteLimits(ABC):
 
 
 class AppRouteLimits(BaseRouteLimits):
-    """For a framework with an app object, whose hook enforces what the decorators have only noted."""
+    """This serves a framework with an app object, whose hook enforces what the decorators have only noted."""
 
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         super().__init__(**options)
@@ -271,7 +271,7 @@ class AppRouteLimits(BaseRouteLimits):
             self.init_app(app)
 
     def init_app(self, app: Any) -> None:
-        """For an app that is made later, as in a factory."""
+        """Install the limits on an app that is made later, as in a factory."""
         self._install(app)
         self._has_app = True
 

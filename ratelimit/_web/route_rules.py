@@ -149,7 +149,7 @@ def marks_of(target: object, owner: object) -> Marks:
 
 
 def mark(target: object, owner: object, rule: RouteRule | None) -> None:
-    """None marks it as exempt."""
+    """Note a rule on the target. None marks it as exempt."""
     rules, exempt = marks_of(target, owner)
     marks = Marks((*rules, rule), exempt) if rule else Marks(rules, exempt=True)
     holder = getattr(target, "__func__", target)

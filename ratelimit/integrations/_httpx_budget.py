@@ -104,7 +104,7 @@ class Budget:
         self._unfinished: set[Signal] = set()
 
     def _placed(self, values: Any, what: str) -> dict[int, Any]:
-        """From one value for every limit, or from values by a limit's name, to values by its place."""
+        """Turn one value for every limit, or values by a limit's name, into values by its place."""
         if not isinstance(values, Mapping):
             return dict.fromkeys(range(len(self._names)), values)
         for name in values:

@@ -262,7 +262,7 @@ def _handler_marks(view_class: type, actions: dict[str, str] | None, method: str
 
 
 def _inner_marks(view: Any, method: str, owner: object = None) -> Marks:
-    """Those that a request has yet to meet within a class-based view, or within its owner's `dispatch`."""
+    """Return the marks that a request has yet to meet in a class-based view, or in its owner's `dispatch`."""
     if view_class := _class_of(view):
         handler = _handler_marks(view_class, getattr(view, "actions", None), method)
         return _joined([marks_of(getattr(view_class, "dispatch", None), RouteLimits), handler])

@@ -83,7 +83,7 @@ class RouteLimits(AppRouteLimits):
 
 
 def _routes_in(holder: Any) -> Iterable[Any]:
-    """Of a router, an app or a mount, also where middleware is wrapped around the mounted app."""
+    """Return the routes of a router, an app or a mount, also where middleware wraps the mounted app."""
     holder = getattr(holder, "original_router", holder)
     while holder is not None and not getattr(holder, "routes", None):
         holder = getattr(holder, "app", None)
@@ -148,7 +148,7 @@ def _routers_around(limits: RouteLimits, app: Any) -> dict[int, list[Any]]:
 
 
 def _calling_package() -> str:
-    """That of the code which sets the app up, since many apps keep the default title."""
+    """Return the package of the code that sets the app up, since many apps keep the default title."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         name, spec = frame.f_globals.get("__name__", ""), frame.f_globals.get("__spec__")
         if name in ("__main__", "__mp_main__"):  # A file has one name, whether it is run or imported.

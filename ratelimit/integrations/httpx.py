@@ -94,7 +94,7 @@ class _Transport(_EitherPackage):  # type: ignore[misc]
 
 
 class RateLimitTransport(_Transport):
-    """For `httpx.Client(transport=...)`. It waits for room before each request, and never sends one twice."""
+    """This is a transport for `httpx.Client`. It waits for room before each request, and sends none twice."""
 
     _runtime, _sending_method, _default_class = BLOCKING, "handle_request", "HTTPTransport"
 

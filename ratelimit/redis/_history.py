@@ -22,7 +22,7 @@ _MOST_UNSENT: Final = 120
 
 
 class _Writer:
-    """One process."""
+    """This holds the summaries that one process has yet to send."""
 
     def __init__(self) -> None:
         self.id = secrets.token_hex(8).encode()

@@ -63,11 +63,11 @@ class RedisOverrides(Overrides):
         self._keys = keyspace.overrides()
         self._test_time = test_time
         self._lead = 0
-        """By how many nanoseconds the clock of Redis is ahead."""
+        """The clock of Redis is ahead by this many nanoseconds."""
         self._cursor = b""
         """The last entry of the log that has been taken up."""
         self._fields: dict[bytes, None] = {}
-        """Those that Redis is known to hold, the longest unchanged first."""
+        """Redis is known to hold these, the longest unchanged first."""
         self._followed_at = -math.inf
         # Taking turns only saves Redis work. Threads and separate event loops can still overlap.
         self._threads_turn, self._tasks_turn = PerProcess(threading.Lock), PerLoop(asyncio.Lock)

@@ -56,10 +56,10 @@ INSPECT: Final = Mode.INSPECT
 LOWER: Final = Mode.LOWER
 
 LATEST: Final = 2**53
-"""As the time of a refund: return the units that were counted last, whenever that was."""
+"""A refund with this time returns the units that were counted last, whenever that was."""
 
 MAX_USED: Final = 10**15
-"""Where debt saturates: far above any limit, and far enough below 2^53 for Lua to add exactly."""
+"""Debt saturates here: far above any limit, and far enough below 2^53 for Lua to add exactly."""
 
 State: TypeAlias = bytes | bytearray
 """Big-endian int64s, the first of which is the time at which the key has fully recovered.
@@ -80,7 +80,7 @@ class Rule:
     ceiling: int
     """The most that can be owed."""
     calendar: Calendar | None = None
-    """For a fixed window that follows one. The period is then only its usual length."""
+    """A fixed window may follow a calendar. The period is then only its usual length."""
     grain: int = 0
     """A sliding log keeps one entry for each span of this length, if it is not 0. That bounds its size."""
 

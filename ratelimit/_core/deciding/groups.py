@@ -84,7 +84,7 @@ def decide_with_record(
 def _decide_on(
     charges: Sequence[Charge], request: RecordRequest, record: Record | None, step: Step, now: int
 ) -> tuple[Outcome, Record | None]:
-    """Also return the record as it should be kept."""
+    """Return the outcome, and the record as it should be kept."""
     if not request.amends:
         if record is None:
             return _decide_first(charges, request, step, now)

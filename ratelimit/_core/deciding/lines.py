@@ -38,7 +38,7 @@ class _Line:
     expires: int
     moved: int
     place: int | None = None
-    """Where the others that stand ahead end."""
+    """The tickets that stand ahead of this charge end at this place in `others`."""
     n: int = 0
     delay: int = 0
     """A guess at how long this charge must wait here."""

@@ -20,7 +20,7 @@ _FOOTHOLD: Final = 32
 def victims(
     states: Iterable[tuple[str, State]], new_name: str, new_state: State, rules: Mapping[str, Rule], now: int
 ) -> list[str]:
-    """At least one of `states`, which are a fair sample of a table, the least recently used first.
+    """Choose at least one of `states`, which are a fair sample of a table, the least recently used first.
 
     They are the lightest keys of the limit that has lately been the busiest. If those are spent and the new
     key is not, then the lightest of the largest limit go instead. Otherwise the new key's own limit gives

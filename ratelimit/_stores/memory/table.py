@@ -28,7 +28,7 @@ class Table:
         self.evictions = 0
         self.sweep_due = 0
         self.rules: dict[str, Rule] = {}
-        """By key prefix, the rule that the latest new key came with. It tells which keys are spent."""
+        """Each key prefix has here the rule of its latest new key, which tells which keys are spent."""
         self._max_keys = max_keys
         self._cursor = 0
 

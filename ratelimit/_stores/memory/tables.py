@@ -30,7 +30,7 @@ class Tables:
         self.now = 0
         """The time of the transaction."""
         self.blocked_until = 0
-        """From then on no key is blocked, so no call need look."""
+        """From this time on no key is blocked, so no call need look."""
 
     def get(self, kind: Kind, name: str) -> State | None:
         if kind == "block" and self.now >= self.blocked_until:

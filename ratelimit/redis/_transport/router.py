@@ -25,7 +25,7 @@ class _Parcel:
     command: Command
     patient: bool
     node: Node | None = None
-    """Where it goes next. None once `reply` is final."""
+    """It goes to this node next. That is None once `reply` is final."""
     asking: bool = False
     hops: int = 0
     reply: Any = None
@@ -103,7 +103,7 @@ class Router:
             await self._recovery.note_answer(runtime, node)
 
     async def _next_stop(self, runtime: Runtime, parcel: _Parcel, node: Node, deadline: float) -> Node | None:
-        """Where to send a refused command next, if anywhere."""
+        """Return the node to send a refused command to next, if there is one."""
         error, topology, patience = parcel.reply, self._topology, deadline - time.monotonic()
         if isinstance(error, exceptions.TryAgainError) and parcel.patient and patience > 0:
             # Its keys are on two nodes until their slot has finished moving.

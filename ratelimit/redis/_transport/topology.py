@@ -39,7 +39,7 @@ class Topology(ABC):
         self.hides_shards = self.sharded = True
 
     def place_of(self, key: str) -> Hashable:
-        """Equal for callers' keys that are sure to lie together."""
+        """Return a value that is equal for callers' keys that are sure to lie together."""
         return key if self.hides_shards else slot_of(key)
 
     def _probe_for(self, node: Node) -> Command:

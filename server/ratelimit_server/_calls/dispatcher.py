@@ -31,7 +31,7 @@ MAX_TASKS: Final = 16
 
 MAX_MESSAGE_BYTES: Final = 4 * 1024 * 1024
 MAX_STREAMS: Final = 1024
-"""Calls at once on one connection."""
+"""One connection may have this many calls at once."""
 
 
 class Upload(Protocol):

@@ -58,7 +58,7 @@ class Method:
     response: type[Message]
     plan: Handler
     label: str
-    """In metrics."""
+    """Metrics show the method under this name."""
     read_as: type[Message]
     """The handler gets its request as this type. It is `request`, or another that reads the same bytes."""
 

@@ -21,7 +21,7 @@ from ratelimit_server._telemetry.metrics import ENVOY_METHOD, RULE_STATS, Histog
 _SERVICE: Final = "ratelimit.service"
 _METHOD: Final = "ratelimit_server.ShouldRateLimit"
 _PACKET_BYTES: Final = 1432
-"""Fits an Ethernet frame."""
+"""A packet of this size fits an Ethernet frame."""
 _TIMER_VALUES: Final = 100
 _TIMEOUT: Final = 2.0
 

@@ -23,7 +23,7 @@ class Health:
         return self.statuses.get(_ENVOY_NAME) == HealthCheckResponse.SERVING
 
     def check(self, request: bytes) -> HealthCheckResponse:
-        """For a listener that cannot use the servicer."""
+        """Answer a health check for a listener that cannot use the servicer."""
         if (status := self.statuses.get(decoded(HealthCheckRequest, request).service)) is None:
             raise CallError(StatusCode.NOT_FOUND, "no service has that name")
         return HealthCheckResponse(status=status)

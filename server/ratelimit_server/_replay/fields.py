@@ -26,7 +26,7 @@ _USUAL_NAMES: Final = {
 
 
 def read_field_names(texts: Iterable[str]) -> dict[str, str]:
-    """From `PART=NAME` texts."""
+    """Read the names from texts of the form `PART=NAME`."""
     named = {}
     for text in texts:
         part, _, name = (word.strip() for word in text.partition("="))

@@ -46,7 +46,7 @@ class Wanted:
 
     headers: Sequence[str] = ()
     request_parts: Sequence[str] = ()
-    """Which of "method" and "path" matter."""
+    """This says which of "method" and "path" matter."""
     named: Mapping[str, str] = field(default_factory=dict)
     """The fields that the user has named, by the part that each holds."""
 
@@ -58,7 +58,7 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, record: str) -> Visit | None:
-        """None for a record that stands for no request and is no fault. Raises UnreadableError."""
+        """Return None for a sound record that is no request, and raise UnreadableError for a faulty one."""
 
 
 class _Common(Format):

@@ -67,7 +67,7 @@ class Ledger:
         return seen, denied
 
     def totals(self, limiter: str) -> tuple[int, int, int, int]:
-        """Requests, denials, keys and denied keys."""
+        """Return the numbers of requests, denials, keys and denied keys."""
         query = "SELECT sum(requests), sum(denied), count(*), sum(denied > 0) FROM keys WHERE limiter = ?"
         requests, denied, keys, keys_denied = self._summed.execute(query, [limiter]).fetchone()
         return requests or 0, denied or 0, keys, keys_denied or 0

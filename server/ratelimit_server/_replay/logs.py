@@ -44,7 +44,7 @@ class Logs:
         self.first_skipped: list[SkippedLine] = []
 
     def in_order(self, paths: Sequence[str]) -> Iterator[list[Entry]]:
-        """Sorted batches. One starts before the last has ended only if a log is far out of order."""
+        """Yield sorted batches. One starts before the last has ended only if a log is far out of order."""
         held: list[Entry] = []
         # Logs take turns by the batch, so each further log can be that far ahead of the others.
         kept = HELD_BACK + _BATCH * (len(paths) - 1)

@@ -127,7 +127,7 @@ _METERS: Final[dict[str, type[_Meter]]] = {
 
 
 class Needs:
-    """Of the keys of one limiter, for one period."""
+    """This measures what limit each key of one limiter needs, for one period."""
 
     def __init__(self, limiter: Limit, period: str, ledger: Ledger) -> None:
         self.limiter, self._period, self._ledger = limiter.name, period, ledger

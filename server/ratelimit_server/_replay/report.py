@@ -27,7 +27,7 @@ class LimiterTotals:
 class DeniedKey:
     limiter: str
     key: str
-    """As `key_text` writes it."""
+    """The key is as `key_text` writes it."""
     requests: int
     denied: int
     first_denied_at: float
@@ -62,13 +62,13 @@ class Report:
     unmatched: int
     """Requests to which no rule applies."""
     late: int
-    """Requests too far out of order to be decided at their own time."""
+    """This many requests were too far out of order to be decided at their own time."""
     first_at: float | None
     last_at: float | None
     limiters: list[LimiterTotals]
     most_denied: list[DeniedKey]
     interval: int
-    """In seconds."""
+    """The interval is in seconds."""
     timeline: list[Interval]
     suggestions: list[Suggestion]
     first_skipped: list[SkippedLine]

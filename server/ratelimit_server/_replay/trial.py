@@ -23,7 +23,7 @@ _FORWARDED_FOR: Final = "x-forwarded-for"
 _NO_ADDRESS: Final = by_address(Request())
 _OCTET: Final = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _is_own_key: Final = re.compile(rf"(?:{_OCTET}\.){{3}}{_OCTET}").fullmatch
-"""True of the addresses that `by_address` leaves as they are, which it takes longer to parse than a line."""
+"""It matches the addresses that `by_address` leaves as they are, since parsing one is slower than a line."""
 _HOST_NAME: Final = re.compile(r"(?=.*[A-Za-z])\w[\w.-]{0,252}", re.ASCII)
 
 
@@ -52,15 +52,15 @@ class Trial:
         }
         self.request_parts = [part for part in matters if matters[part]]
         self.headers = tuple(probe.asked)
-        """Those that keys are made of."""
+        """Keys are made of these headers."""
         self.unseen_headers = set(self.headers)
-        """Those of them that no request has had so far."""
+        """No request has had these headers so far."""
         self._route = lru_cache(_REMEMBERED)(self._match)
         self._keyed = lru_cache(_REMEMBERED)(self._key)
         self.costs: Callable[[str, str, tuple[str, ...]], Sequence[NamedCost]] = (
             self._routed if routes else lru_cache(_REMEMBERED)(self._unrouted)
         )
-        """From a request's address, its request line and its values of `headers`."""
+        """It gives a request's costs from its address, its request line and its values of `headers`."""
 
     def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
         return ((_LIMITER, address, 1),) if _is_own_key(address) else self._key((0,), "/", address, headers)
@@ -99,7 +99,7 @@ class Trial:
 
 
 def _host_name(peer: str) -> str | None:
-    """None if it is an address, or says that the peer had none."""
+    """Return the peer's host name, or None if the text is an address or says that the peer had none."""
     if by_address(Request(peer=peer)) != _NO_ADDRESS or peer in ("-", "unix:"):
         return None
     if not _HOST_NAME.fullmatch(peer):

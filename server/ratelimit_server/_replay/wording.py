@@ -26,13 +26,13 @@ def _counted(count: int, noun: str) -> str:
 
 
 def length_of(seconds: int) -> str:
-    """As it reads after "each"."""
+    """Write a length of time as it reads after "each"."""
     unit, size = next((unit, size) for unit, size in _UNITS if seconds >= size)
     return unit if seconds == size else _counted(seconds // size, unit)
 
 
 def share(part: int, whole: int) -> str:
-    """Only none shows as 0%."""
+    """Write a percentage, which is 0% only if the part is 0."""
     percent = 100 * part / (whole or 1)
     return "under 0.1%" if 0 < percent < 0.1 else f"{percent:.1f}%"
 

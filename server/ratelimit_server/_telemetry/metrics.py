@@ -77,7 +77,7 @@ class Metrics:
     def __init__(self) -> None:
         self.decisions: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (DEGRADED + 1))
         self.rules: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(RULE_STATS))
-        """By domain and the rule's path."""
+        """The counts are kept by the domain and the rule's path."""
         self.global_shadows = 0
         """Requests that only the global shadow mode admitted."""
         self.call_time: defaultdict[str, Histogram] = defaultdict(Histogram)
@@ -86,7 +86,7 @@ class Metrics:
         self.store_errors = self.shed = 0
         self.reloads = {"success": 0, "error": 0}
         self.task_crashes: Counter[str] = Counter()
-        """By the name of the background task."""
+        """The crashes are counted by the name of the background task."""
 
     def count_failure(self, error: StoreError) -> None:
         if isinstance(error, OverloadedError):

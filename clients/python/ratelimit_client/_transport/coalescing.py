@@ -68,7 +68,7 @@ _MOST_TOGETHER: Final = 128
 """A larger crowd leaves in several calls, so that the server works on one while the client reads another."""
 _THREAD_LANES: Final = 2
 _SHARE_FOR_QUEUE: Final = 0.1
-"""Of its timeout, after which a thread no longer waits for another's call to end."""
+"""This is the share of its timeout after which a thread no longer waits for another's call to end."""
 
 _Call: TypeAlias = tuple[Item, asyncio.Future[Answer]]
 
@@ -130,7 +130,7 @@ class _Ticket:
     woken: threading.Event = field(default_factory=threading.Event)
     answer: Answer | None = None
     company: "list[_Ticket] | None" = None
-    """Set when this thread is to make the call, for all of these."""
+    """It is set when this thread is to make the call, for all of these."""
 
 
 class ThreadCoalescer:

@@ -82,7 +82,7 @@ _OPTIONS: Final = [
 ]
 
 _LONGEST_TIMEOUT: Final = 1e8
-"""Three years. gRPC takes a deadline centuries away for one that has passed, so each call would fail open."""
+"""This is three years. gRPC takes a deadline centuries away for a past one, so each call would fail open."""
 
 
 class Rpc(NamedTuple):
@@ -212,7 +212,7 @@ class Connection:
         return self._window(runtime).run(runtime, items, call)
 
     async def send(self, runtime: Runtime, rpc: Rpc, request: Message) -> Any:
-        """For a caller whose turn has come. The deadline starts now."""
+        """Send the call of a caller whose turn has come. The deadline starts now."""
         watch = _Watch(runtime, self.timeout)
         try:
             reply = await self._send(runtime, rpc, request)

@@ -17,7 +17,7 @@ class TLS:
     ca: str | PathLike[str] | None = None
     """The authorities to trust, in place of the public ones."""
     cert: str | PathLike[str] | None = None
-    """For mutual TLS, with `key`."""
+    """Mutual TLS needs this certificate and its `key`."""
     key: str | PathLike[str] | None = None
     server_name: str | None = None
     """The name that the server's certificate must bear, if not the target's host."""

@@ -13,7 +13,7 @@ from ratelimit._runtime import Runtime
 T = TypeVar("T")
 
 _SIZE: Final = 2048
-"""In items, which a server decides in a small part of the default timeout."""
+"""The window holds this many items, which a server decides in a small part of the default timeout."""
 _CALL_WEIGHT: Final = 15
 """What a call costs a server beside its items. So 128 plain calls fill the window."""
 
@@ -56,7 +56,7 @@ class Window:
                 self._room -= weight
 
     def fail_queued(self, error: StoreError) -> None:
-        """In an outage, each would otherwise wait for a timeout of its own, one after another."""
+        """Fail the queued calls, which in an outage would each wait for a timeout, one after another."""
         with self._lock:
             while self._queue:
                 _wake(self._queue.popitem(last=False)[0], error)

@@ -204,7 +204,7 @@ class Environment:
         return bounded
 
     def _wants_statsd(self) -> bool:
-        """Plain statsd. The reference has it on by default; here some variable has to ask for it."""
+        """The reference sends plain statsd by default, but here some variable has to ask for it."""
         if "USE_STATSD" in self._environ or self._flag("USE_PROMETHEUS"):
             return self._flag("USE_STATSD")
         if self._environ.keys().isdisjoint(_STATSD_VARIABLES):

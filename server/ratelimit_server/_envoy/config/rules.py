@@ -10,14 +10,14 @@ _REWRITTEN: Final = re.compile(r"[:|]|(?<!\d)\d{1,3}(?:\.\d{1,3}){3}(?!\d)")
 
 
 def stat_name(text: str) -> str:
-    """As envoyproxy/ratelimit writes it: with `_` for `:`, `|` and the dots of an IPv4 address."""
+    """Write it as envoyproxy/ratelimit does, with `_` for `:`, `|` and the dots of an IPv4 address."""
     return _REWRITTEN.sub(lambda found: re.sub(r"\D", "_", found[0]), text)
 
 
 class Unit(NamedTuple):
     name: str
     number: int
-    """In Envoy's enum."""
+    """The unit has this number in Envoy's enum."""
     seconds: int
 
 
@@ -36,7 +36,7 @@ UNITS: Final = (
 class RateLimit:
     count: int
     unit: Unit | None
-    """None when unlimited."""
+    """An unlimited rule has no unit."""
     name: str = ""
     replaces: tuple[str, ...] = ()
 
@@ -45,7 +45,7 @@ class RateLimit:
 class DescriptorRule:
     key: str
     value: str = ""
-    """Empty for any value."""
+    """An empty value matches any."""
     rate_limit: RateLimit | None = None
     limiter: str | None = None
     """A limiter of the main configuration, in place of `rate_limit`."""
@@ -71,7 +71,7 @@ class DescriptorRule:
 
 class _Wildcard(NamedTuple):
     position: int
-    """Among its siblings."""
+    """The rule has this position among its siblings."""
     pieces: list[str]
     """What lies between the stars of `key_value`. So a star in a key can cover a value too."""
     rule: DescriptorRule

@@ -25,7 +25,7 @@ from ratelimit_server._envoy.rls_pb2 import RateLimitRequest, RateLimitResponse
 
 MAX_UINT32: Final = 2**32 - 1
 MAX_ENTRIES: Final = 4096
-"""In all the descriptors of a request."""
+"""All the descriptors of a request may have this many entries together."""
 _LONGEST_KEPT: Final = 256
 """The bytes of the longest descriptor that a table remembers."""
 _UNIT_BY_NUMBER: Final = {unit.number: unit for unit in UNITS}

@@ -18,16 +18,16 @@ CALL_BYTES: Final = 2048
 class Call:
     stream: int
     started: float
-    """By `time.perf_counter`."""
+    """This time is by `time.perf_counter`."""
     headers: dict[bytes, bytes]
     method: Method | None = None
     scope: Scope | None = None
-    """None for health checks and reflection, which need no token."""
+    """It is None for health checks and reflection, which need no token."""
     deadline: float = math.inf
-    """By `time.monotonic`."""
+    """This time is by `time.monotonic`."""
     body: bytes | bytearray = b""
     overhead: int = CALL_BYTES
-    """About what it holds beside its body."""
+    """The call holds about this many bytes beside its body."""
 
 
 Answers: TypeAlias = list[tuple[Call, Message | CallError]]

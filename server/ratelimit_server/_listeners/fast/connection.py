@@ -112,7 +112,7 @@ class Connection(Client):
         return held + sum(map(_size_of, self._receiving.values())) if self._receiving else held
 
     def give_up_bytes(self) -> bool:
-        """If unfinished requests are most of it, the largest goes, which spares a proxy's other calls."""
+        """If unfinished requests hold most bytes, refuse the largest, and spare a proxy's other calls."""
         sizes = list(map(_size_of, calls := list(self._receiving.values())))
         if 2 * sum(sizes) <= self.held_bytes():
             return False

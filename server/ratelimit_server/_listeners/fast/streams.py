@@ -56,7 +56,7 @@ class Stream:
             await asyncio.sleep(0)  # A long run of requests must not hold up decisions.
 
     async def write(self, reply: Message) -> None:
-        """Never waits, because the health servicer writes under a lock that all watchers share."""
+        """It never waits, because the health servicer writes under a lock that all watchers share."""
         self._streams.write(self, reply)
 
 

@@ -28,7 +28,7 @@ class _Uvicorn(uvicorn.Server):
 
 class _Protocol(H11Protocol, Client):
     _received = 0
-    """Bytes since the last response."""
+    """This many bytes have come since the last response."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         """Gives each request its client's certificate, as `request.state.certificate`."""

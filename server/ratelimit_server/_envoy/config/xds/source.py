@@ -37,7 +37,7 @@ class XdsSource:
         self._copy = shared / "xds.binpb" if shared else None
         self._domains: dict[str, Level] | None = None
         self._contents: list[tuple[str, bytes]] | None = None
-        """Of the latest response, good or bad."""
+        """These are the contents of the latest response, good or bad."""
         self._problem: str | None = None
         """Why that response was refused."""
         self._outage: str | None = None
@@ -139,7 +139,7 @@ class XdsSource:
         return "there are no rules yet" if self._domains is None else "the old rules stay"
 
     def _share(self, response: "DiscoveryResponse") -> None:
-        """Only for a response from the stream: one from the copy could overwrite a newer one."""
+        """Share only a response from the stream, because one from the copy could overwrite a newer one."""
         if self._copy and self._problem is None:
             draft = self._copy.with_suffix(f".{os.getpid()}")
             with suppress(OSError):  # A full disk must not keep the rules from this worker.
