@@ -9,10 +9,10 @@ SQLITE_SCHEME: Final = "sqlite:///"
 
 def open_url(url: str, **options: Any) -> Store:
     scheme = url.partition(":")[0].lower() if isinstance(url, str) else ""
-    if scheme in ("sqlite", "postgres", "postgresql"):
+    if scheme.startswith(("sqlite", "postgres")):
         from ratelimit.sql import PostgresStore, SQLiteStore
 
-        return (SQLiteStore if scheme == "sqlite" else PostgresStore)(url, **options)
+        return (SQLiteStore if scheme.startswith("sqlite") else PostgresStore)(url, **options)
     from ratelimit.redis import RedisStore
 
     return RedisStore(url, **options)

@@ -1,5 +1,6 @@
 """Stores in SQLite, for the processes of one host, and in Postgres, for many hosts."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from os import PathLike
@@ -12,6 +13,8 @@ from ratelimit._stores.sql.backend import SqlBackend
 from ratelimit._stores.sql.database import Database
 
 __all__ = ["PostgresStore", "SQLiteStore"]
+
+_NO_FILE = re.compile(r"^$|^:memory:$|^sqlite:|://", re.IGNORECASE)
 
 
 class _SqlStore(Store):
@@ -61,7 +64,7 @@ class SQLiteStore(_SqlStore):
 
         if isinstance(target, str) and target.lower().startswith("sqlite:///") and "?" not in target:
             target = target[len("sqlite:///") :]
-        if not isinstance(target, str | PathLike) or target in ("", ":memory:") or "://" in str(target):
+        if not isinstance(target, str | PathLike) or _NO_FILE.search(str(target)):
             raise BadValueError(
                 "not a SQLite file; write sqlite:///limits.db, or sqlite:////var/lib/limits.db with four "
                 "slashes for an absolute path, and no options"

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
@@ -25,6 +26,7 @@ class _Job:
     groups: Sequence[Group]
     outcomes: list[Outcome] | None = None
     error: BaseException | None = None
+    is_done: bool = False
 
 
 @dataclass(slots=True)
@@ -32,7 +34,9 @@ class _Jobs:
     """The thread whose turn it is decides for all that wait, in one transaction."""
 
     waiting: deque[_Job] = field(default_factory=deque)
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    deciding: _Job | None = None
+    """The job of the thread whose turn it is."""
+    turn_ended: threading.Condition = field(default_factory=threading.Condition)
 
 
 class SqlBackend(SharedBackend):
@@ -78,9 +82,19 @@ class SqlBackend(SharedBackend):
     def _take_turn(self, job: _Job) -> list[Outcome]:
         jobs = self._jobs.get()
         jobs.waiting.append(job)
-        with jobs.turn:
-            while job.outcomes is None and job.error is None:
+        try:
+            with jobs.turn_ended:
+                while jobs.deciding and not job.is_done:
+                    jobs.turn_ended.wait()
+                if not job.is_done:
+                    jobs.deciding = job
+            while not job.is_done:
                 self._decide_waiting(jobs.waiting)
+        finally:
+            if jobs.deciding is job:
+                with jobs.turn_ended:
+                    jobs.deciding = None
+                    jobs.turn_ended.notify_all()
         if job.error:
             raise job.error
         return job.outcomes or []
@@ -97,7 +111,6 @@ class SqlBackend(SharedBackend):
                 job.outcomes = decide(rows, job.groups, rows.now)
 
         try:
-            self._database.sweep_if_due()
             self._database.transact(names_of(groups), work)
         except BaseException as error:
             # Those that wait would each wait out the same failure. An interrupt is for this thread alone.
@@ -108,6 +121,12 @@ class SqlBackend(SharedBackend):
                 job.error = failure
             if failure is not error:
                 raise
+        else:
+            with suppress(StoreError):  # On a full disk, calls that write nothing can still be decided.
+                self._database.sweep_if_due()
+        finally:
+            for job in batch:
+                job.is_done = True
 
     async def _forget(self, runtime: Runtime, limit: Limit, key: str | None) -> None:
         def note(_: Rows, found: list[tuple[str, Row]]) -> None:

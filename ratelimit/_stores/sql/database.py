@@ -118,8 +118,9 @@ class Database(ABC):
 
     def sweep_if_due(self) -> None:
         if time.monotonic() >= self._sweep_due:
-            more = self.transact((), self._sweep)
-            self._sweep_due = 0 if more else time.monotonic() + _SWEEP_INTERVAL
+            self._sweep_due = time.monotonic() + _SWEEP_INTERVAL
+            if self.transact((), self._sweep):
+                self._sweep_due = 0
 
     def _sweep(self, rows: Rows) -> bool:
         """Delete some expired rows, and return whether more is due."""

@@ -26,14 +26,18 @@ _LOCKS: Final = 1024
 _SCHEMA_LOCK: Final = -1
 _LOCK: Final = f"DO $$BEGIN PERFORM pg_advisory_xact_lock({_LOCK_CLASS}, n) FROM unnest(ARRAY{{}}) n; END$$"
 _TIME: Final = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+_HAS_SCHEMA: Final = "SELECT 1 FROM pg_class WHERE relname = 'ratelimit_meta' AND pg_table_is_visible(oid)"
 _SCHEMA_TIMEOUT: Final = 10.0
 _BYTEA, _TEXT = 17, 25
+
+# libpq would take a part of such a password for the host or the database, and name it in its messages.
+_STRAY_AT: Final = re.compile(r"\w+://(?:[^@/]*@[^?]*@|[^@/]*/[^?]*@)")
 
 # An error in connecting has no code, and neither have a pooler's own.
 _FULL: Final = re.compile(r"^53|too many (?:clients|connections)|slots are reserved|no more connections")
 _REFUSAL: Final = re.compile(
     r"^(?:28|3[DF]|42|25006)|authentication failed|no password|pg_hba|does not exist|permission denied"
-    r"|no such (?:database|user)|not permitted to log in|certificate"
+    r"|no such (?:database|user)|not permitted to log in|certificate|not support SSL|invalid .*value"
 )
 
 
@@ -70,16 +74,16 @@ class PostgresDatabase(Database):
         super().__init__(prefix, timeout)
         try:
             given = conninfo_to_dict(url)
+            if _STRAY_AT.match(url) or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
+                raise ValueError
         except (psycopg.Error, ValueError, TypeError, AttributeError):  # Its message can quote the password.
             raise BadValueError(
                 "not a Postgres URL; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with libpq's own "
                 "options, and in a password write / ? # @ % as %2F %3F %23 %40 %25"
             ) from None
         self._options: dict[str, Any] = {"connect_timeout": 2, "application_name": "ratelimit", **given}
-        place = str(given.get("host") or "localhost").rpartition("@")[2]
-        self.label = f"Postgres at {place}"
+        self.label = f"Postgres at {given.get('host') or 'localhost'}"
         self._connection: psycopg.Connection[Any] | None = None
-        self._is_prepared = False
 
     def _begin(self, names: Sequence[bytes], *, locking: bool) -> tuple[int, list[Any]]:
         locks = sorted({zlib.crc32(name) % _LOCKS for name in names}) if locking else []
@@ -106,30 +110,30 @@ class PostgresDatabase(Database):
 
     def _locking(self, locks: list[int], wait: float) -> list[Statement]:
         """The server ends the transaction of a process that has frozen, which frees its locks."""
+        most = max(round(wait * 1000), 1)
         begin = (
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f"SET LOCAL lock_timeout = {max(round(wait * 1000), 1)};"
+            f"SET LOCAL lock_timeout = {most};"
             f"SET LOCAL idle_in_transaction_session_timeout = {round(max(self.timeout, 5) * 1000)}"
         )
-        return [(begin, ()), *([(_LOCK.format(locks), ())] if locks else [])]
+        # `lock_timeout` starts anew for each lock, so it does not bound the wait for several.
+        bound = "SET LOCAL statement_timeout ="
+        return [(f"{begin};{bound} {most};{_LOCK.format(locks)};{bound} DEFAULT" if locks else begin, ())]
 
     def _connect(self) -> None:
         try:
             self._connection = psycopg.connect(autocommit=True, **self._options)
         except psycopg.Error as error:
             raise self._failure(str(error)) from error
-        if self._is_prepared:
-            return
-        usual, self.timeout = self.timeout, max(self.timeout, _SCHEMA_TIMEOUT)
-        try:
-            exists = "SELECT 1 FROM pg_class WHERE relname = 'ratelimit_meta' AND pg_table_is_visible(oid)"
-            if not self._run([*self._locking([_SCHEMA_LOCK], self.timeout / 2), (exists, ())]):
-                self._create_schema()
-            self._check_version()
-            self._run([("COMMIT", ())])
-        finally:
-            self.timeout = usual
-        self._is_prepared = True
+        if not self._run([(_HAS_SCHEMA, ())]):
+            usual, self.timeout = self.timeout, max(self.timeout, _SCHEMA_TIMEOUT)
+            try:
+                if not self._run([*self._locking([_SCHEMA_LOCK], self.timeout / 2), (_HAS_SCHEMA, ())]):
+                    self._create_schema()
+                self._run([("COMMIT", ())])
+            finally:
+                self.timeout = usual
+        self._check_version()
 
     def _run(self, statements: Sequence[Statement]) -> list[Any]:
         """psycopg's own calls would wait for ever for a server that has frozen."""
@@ -165,7 +169,7 @@ class PostgresDatabase(Database):
 
     def _failure(self, problem: str) -> StoreError:
         message = f"{self.label} failed: {' '.join(problem.partition('LINE 1:')[0].split())}"
-        if problem.startswith("55P03"):
+        if problem.startswith(("55P03", "57014")):
             return _LockedError(f"{self.label} is locked by another process")
         if _FULL.search(problem):
             return OverloadedError(message)

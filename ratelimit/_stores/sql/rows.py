@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from ratelimit._core import Kind, Rule, State, cut_log, expired_below, joined_log
+from ratelimit._core import LATEST, Kind, Rule, State, cut_log, expired_below, joined_log
 
 Statement: TypeAlias = tuple[str, Sequence[bytes | int | str | None]]
 """SQL with a `?` for each value."""
@@ -124,6 +124,8 @@ class Rows:
             (kind, state), pages = change, None
             if isinstance(state, bytearray):
                 kind, (state, pages) = "log", self._paged(name, state, new_pages, paging)
+            elif (old := self._found.get(name)) and int.from_bytes(old.state[:8]) == LATEST:
+                gone.append(name)  # No sweep would ever look at it, unless it is inserted anew.
             expires = int.from_bytes(state[:8])
             rows.append((name, kind, state, pages, expires, expires))
         return [

@@ -15,6 +15,10 @@ from ratelimit._stores.sql.rows import SELECT, Statement, among
 
 _POLL_INTERVAL: Final = 0.0001
 """SQLite's own busy handler sleeps for longer each time, so that a call can wait most of a second."""
+_LONGEST_LOG: Final = 1 << 24
+_LOG_INTERVAL: Final = 0.02
+_MOST_CHECKED_PAGES: Final = 4096
+"""To read through a larger file would hold up the first call, so its damage shows only where it is met."""
 _DAY: Final = 86_400 * SECOND
 _KEPT_ASIDE: Final = 7 * _DAY
 _NOTE: Final = "INSERT OR REPLACE INTO ratelimit_meta VALUES (?, ?)"
@@ -29,12 +33,26 @@ class SQLiteDatabase(Database):
         self.path, self.label, self._syncs = path.absolute(), f"the SQLite file {path}", syncs
         self._connection: sqlite3.Connection | None = None
         self._is_prepared = False
+        self._clock_offset = self._log_due = 0.0
 
     def _begin(self, names: Sequence[bytes], *, locking: bool) -> tuple[int, list[Any]]:
+        offset = time.time_ns() / 1000 - (moment := time.monotonic()) * SECOND
+        if abs(offset - self._clock_offset) > _DAY // 2:  # A clock that was set is met as at a start.
+            self._disconnect()
+            self._clock_offset, self._is_prepared = offset, False
         if self._connection is None:
             self._connect()
+        if locking and moment >= self._log_due and self._keep_log_short():
+            self._log_due = moment + _LOG_INTERVAL
         self._patiently("BEGIN IMMEDIATE" if locking else "BEGIN")
         return time.time_ns() // 1000, self._run(among(SELECT + " WHERE name IN {}", names))
+
+    def _keep_log_short(self) -> bool:
+        """SQLite starts its log anew only in a pause between writers, which busy processes never leave."""
+        with suppress(OSError, StoreError):
+            if Path(f"{self.path.resolve()}-wal").stat().st_size > _LONGEST_LOG:
+                return not self._run([("PRAGMA wal_checkpoint(RESTART)", ())])[0][0]
+        return True
 
     def _run(self, statements: Sequence[Statement]) -> list[Any]:
         assert self._connection
@@ -75,13 +93,16 @@ class SQLiteDatabase(Database):
             self._connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
         except (OSError, sqlite3.Error) as error:
             raise self._failure(error) from error
+        checks = not self._is_prepared and self._patiently("PRAGMA page_count")[0][0] <= _MOST_CHECKED_PAGES
+        if checks and self._patiently("PRAGMA quick_check(1)") != [("ok",)]:
+            raise StoreRefusedError(f"{self.label} is damaged")
         if self._has_schema():
             self._check_version()
         for setting in (
             "journal_mode = WAL",
             f"synchronous = {'FULL' if self._syncs else 'NORMAL'}",
             "foreign_keys = ON",
-            f"journal_size_limit = {1 << 24}",
+            f"journal_size_limit = {_LONGEST_LOG}",
         ):
             self._patiently(f"PRAGMA {setting}")
         if self._is_prepared and self._has_schema():
@@ -144,7 +165,8 @@ class SQLiteDatabase(Database):
             ]
         elif jumped_to and now > jumped_to + _KEPT_ASIDE:
             steps = forget
-        return [*steps, *self._upkeep(now)]
+        # A usual start writes nothing, so that it succeeds on a full disk.
+        return [*steps, *self._upkeep(now)] if steps or "used_at" not in notes else []
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
