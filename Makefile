@@ -20,7 +20,7 @@ has = $(shell command -v $(1))
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server
+.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server postgres
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml --snapshot off $(ARGS)
@@ -29,17 +29,17 @@ demo: .venv/.runtime
 	@exec $(BIN)/python examples/demo.py $(ARGS)
 
 # Many tests start the command. Under PYTHONDONTWRITEBYTECODE, each would compile it again.
-test: .venv/.dev redis-server
+test: .venv/.dev redis-server postgres
 	@$(BIN)/python -m compileall -q ratelimit server clients/python
 	@$(call in_clients,build)
 	@$(call in_clients,test)
 	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
 
 # The core tests again, with each dependency at the oldest version that pyproject.toml allows.
-test-lowest: $(LOWEST)/.installed redis-server
+test-lowest: $(LOWEST)/.installed redis-server postgres
 	$(LOWEST)/bin/pytest -n 2 --dist loadgroup -ra $(CORE_TESTS) $(ARGS)
 
-test-valkey: .venv/.dev
+test-valkey: .venv/.dev postgres
 	valkey=$$(sh scripts/ensure-valkey.sh) && \
 	RATELIMIT_TEST_REDIS_SERVER=$$valkey $(BIN)/pytest -n 2 --dist loadgroup -ra $(REDIS_TESTS) $(ARGS)
 
@@ -90,6 +90,9 @@ soak: .venv/.dev redis-server
 
 redis-server:
 	@sh scripts/ensure-redis.sh
+
+postgres:
+	@sh scripts/ensure-postgres.sh >/dev/null
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error Python 3.11 or newer is needed: install it, or name it with PYTHON=/path/to/python))

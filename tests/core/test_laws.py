@@ -1,5 +1,6 @@
-"""The seven laws, on generated timelines that run through Python and Lua side by side."""
+"""The seven laws, on generated timelines that run through all the stores side by side."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import ratelimit
 from ratelimit import ManualClock, MemoryStore, Result
-from tests.support.backends import redis_store
+from tests.support.backends import redis_store, sql_stores
 from tests.support.internals import backend_of
 from tests.support.model import MICROSECOND, Model
 from tests.support.rules import ALGORITHMS, BUCKETS, START, Rule, unique_name
@@ -71,21 +72,25 @@ def timelines(moves):
 
 
 @pytest.fixture(scope="module")
-def lua(redis_server):
-    store = redis_store(redis_server.url)
-    yield store
-    store.close()
+def others(redis_server, postgres):
+    """The stores for each timeline in turn. Postgres is slow, and gets one in three."""
+    redis = redis_store(redis_server.url)
+    with sql_stores(postgres) as sql:
+        yield itertools.cycle([[redis, *sql], [redis, sql[0]], [redis, sql[0]]])
+    redis.close()
 
 
 class Twins:
-    """One limit in memory and in Redis, on one clock. Every answer must be the same (law 6)."""
+    """One limit in memory and in the other stores, on one clock. Every answer must be the same (law 6)."""
 
-    def __init__(self, lua, rule, offset):
+    def __init__(self, others, rule, offset):
         self.now = START + offset
-        self.clock = backend_of(lua).clock = ManualClock(START)
+        self.clock = ManualClock(START)
         self.clock.advance(offset)
         self.memory = MemoryStore(clock=self.clock)
-        self.stores = self.memory, lua
+        self.stores = self.memory, *next(others)
+        for store in self.stores[1:]:
+            backend_of(store).clock = self.clock
         self.name = unique_name()
         self.adopt(rule)
 
@@ -94,8 +99,8 @@ class Twins:
         self.limiters = [rule.build(ratelimit, store=s, name=self.name) for s in self.stores]
 
     def ask(self, verb, n):
-        python, lua = (getattr(limiter, verb)("key", n) for limiter in self.limiters)
-        assert python == lua
+        python, *rest = (getattr(limiter, verb)("key", n) for limiter in self.limiters)
+        assert rest == [python] * len(rest)
         if verb == "take" and python:
             self.model.charge(self.now, n)
         return python
@@ -135,9 +140,9 @@ def expected_reset_at(model, now, result):
 @each_algorithm
 @seeded(60)
 @given(data=st.data(), offset=offsets, timeline=timelines(forward))
-def test_every_answer_is_the_exact_models(lua, algorithm, data, offset, timeline):
+def test_every_answer_is_the_exact_models(others, algorithm, data, offset, timeline):
     """Laws 1, 2, 3 and 6. The model is charged by allowed takes alone."""
-    twins = Twins(lua, data.draw(rules(algorithm)), offset)
+    twins = Twins(others, data.draw(rules(algorithm)), offset)
     model = twins.model
     for move, verb, cost in timeline:
         twins.move(move)
@@ -157,9 +162,11 @@ def test_every_answer_is_the_exact_models(lua, algorithm, data, offset, timeline
 @each_algorithm
 @seeded(30)
 @given(data=st.data(), offset=offsets, timeline=timelines(either_way))
-def test_a_clock_that_steps_back_grants_nothing_and_waits_stay_true(lua, algorithm, data, offset, timeline):
+def test_a_clock_that_steps_back_grants_nothing_and_waits_stay_true(
+    others, algorithm, data, offset, timeline
+):
     """Laws 5 and 2, with each denial followed to its end on the stores themselves."""
-    twins = Twins(lua, data.draw(rules(algorithm)), offset)
+    twins = Twins(others, data.draw(rules(algorithm)), offset)
     for move, verb, cost in timeline:
         # A recovered key may be gone (law 7), and then there is no past to step back into.
         twins.move("stay" if twins.has_recovered() else move)
@@ -180,9 +187,9 @@ def test_a_clock_that_steps_back_grants_nothing_and_waits_stay_true(lua, algorit
 @each_algorithm
 @seeded(15)
 @given(data=st.data(), offset=offsets, cost=costs, beyond=up_to(10**18))
-def test_an_impossible_n_is_denied_with_only_the_limit(lua, algorithm, data, offset, cost, beyond):
+def test_an_impossible_n_is_denied_with_only_the_limit(others, algorithm, data, offset, cost, beyond):
     """Law 4."""
-    twins = Twins(lua, data.draw(rules(algorithm)), offset)
+    twins = Twins(others, data.draw(rules(algorithm)), offset)
     capacity = twins.model.capacity
     before = twins.ask("take", twins.cost(cost))
     for n in 1 - beyond, capacity + beyond:
@@ -193,9 +200,9 @@ def test_an_impossible_n_is_denied_with_only_the_limit(lua, algorithm, data, off
 @each_algorithm
 @seeded(20)
 @given(data=st.data(), offset=offsets, timeline=timelines(forward))
-def test_state_lasts_until_the_key_has_recovered_and_then_goes(lua, algorithm, data, offset, timeline):
+def test_state_lasts_until_the_key_has_recovered_and_then_goes(others, algorithm, data, offset, timeline):
     """Law 7, and the half of law 1 that says a check stores nothing."""
-    twins = Twins(lua, data.draw(rules(algorithm)), offset)
+    twins = Twins(others, data.draw(rules(algorithm)), offset)
     capacity = twins.model.capacity
     assert twins.ask("check", capacity)
     assert len(twins.memory) == 0
@@ -217,11 +224,11 @@ def test_state_lasts_until_the_key_has_recovered_and_then_goes(lua, algorithm, d
 @each_algorithm
 @seeded(30)
 @given(data=st.data(), offset=offsets, timeline=timelines(forward))
-def test_python_and_lua_agree_while_the_rule_of_a_name_changes(lua, algorithm, data, offset, timeline):
+def test_python_and_lua_agree_while_the_rule_of_a_name_changes(others, algorithm, data, offset, timeline):
     """Law 6. One rule in four is of any algorithm."""
     own = rules(algorithm, exact=False)
     changes = st.one_of(own, own, own, st.sampled_from(ALGORITHMS).flatmap(rules))
-    twins = Twins(lua, data.draw(own), offset)
+    twins = Twins(others, data.draw(own), offset)
     for step, (move, verb, cost) in enumerate(timeline):
         if step % 3 == 2:
             twins.adopt(data.draw(changes))
@@ -234,10 +241,10 @@ def test_python_and_lua_agree_while_the_rule_of_a_name_changes(lua, algorithm, d
 @each_algorithm
 @seeded(15)
 @given(data=st.data(), offset=offsets, cost=costs, count=up_to(10**12))
-def test_a_changed_limit_keeps_the_units_used(lua, algorithm, data, offset, cost, count):
+def test_a_changed_limit_keeps_the_units_used(others, algorithm, data, offset, cost, count):
     """Law 7."""
     rule = data.draw(rules(algorithm))
-    twins = Twins(lua, rule, offset)
+    twins = Twins(others, rule, offset)
     used = twins.cost(cost)
     assert twins.ask("take", used)
     twins.adopt(Rule(algorithm, count, rule.period))
@@ -258,9 +265,9 @@ def test_refill_does_not_drift_when_a_bucket_is_asked_every_millisecond(algorith
     assert allowed == list(range(2000, 20_001, 2000))
 
 
-def test_refill_does_not_drift_when_every_take_leaves_a_fraction_behind(lua):
+def test_refill_does_not_drift_when_every_take_leaves_a_fraction_behind(others):
     """Law 3. A unit takes 3/7 s, which is no whole number of microseconds."""
-    twins = Twins(lua, Rule("token_bucket", 7, 3, 1000), 0)
+    twins = Twins(others, Rule("token_bucket", 7, 3, 1000), 0)
     assert twins.ask("take", 1000)
     for _ in range(300):
         twins.advance(Fraction(1, 2))

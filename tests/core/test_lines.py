@@ -1,16 +1,17 @@
-"""The store's lines of waiters, on a controlled clock, alike in Python and in Lua."""
+"""The store's lines of waiters, on a controlled clock, alike in all the stores."""
 
 import gc
 import heapq
 import random
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 
 import pytest
 
 from ratelimit import MemoryStore
-from tests.support.backends import redis_store
+from tests.support.backends import redis_store, sql_stores
 from tests.support.internals import (
     BLOCKING,
     LONGEST_SLEEP,
@@ -51,9 +52,12 @@ class Stores:
 
 
 @pytest.fixture
-def twins(clock, redis_server):
+def twins(request, clock, redis_server, postgres):
+    """Of the timelines that differ only in their seed, the first runs on the SQL stores too."""
     redis = redis_store(redis_server.url, clock)
-    yield Stores(clock, MemoryStore(clock=clock), redis)
+    seed = request.node.callspec.params.get("seed") if hasattr(request.node, "callspec") else None
+    with nullcontext([]) if seed else sql_stores(postgres, clock) as sql:
+        yield Stores(clock, MemoryStore(clock=clock), *sql, redis)
     redis.close()
 
 

@@ -1,4 +1,4 @@
-"""Seeded timelines of reservations, repeats and blocks at the store's level: Python against Lua."""
+"""Seeded timelines of reservations, repeats and blocks at the store's level: memory against the others."""
 
 import random
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import ratelimit
+from tests.support.backends import sql_stores
 from tests.support.internals import (
     BLOCK,
     BLOCKING,
@@ -54,11 +55,11 @@ class Timeline:
         self.issued, self.holds = [], {}
 
     def decide(self, charges, receipt=None):
-        python, lua = (
+        python, *rest = (
             run_sync(backend_of(store).decide(BLOCKING, [Group(charges, receipt)]))[0]
             for store in self.stores
         )
-        assert python == lua
+        assert rest == [python] * len(rest)
         return python
 
     def reserve(self):
@@ -157,10 +158,9 @@ class Timeline:
 
 @pytest.mark.parametrize("kind", [*ALGORITHMS, "calendar"])
 @pytest.mark.parametrize("seed", range(2))
-def test_python_and_lua_agree_and_hold_no_more_than_the_limit(redis_server, stores, clock, kind, seed):
+def test_the_stores_agree_and_hold_no_more_than_the_limit(redis_server, postgres, stores, clock, kind, seed):
     clock.advance(54 * 86_400)  # To a few days before Havana skips a midnight.
-    timeline = Timeline(
-        [ratelimit.MemoryStore(clock=clock), stores.open(redis_server.url)], clock, kind, seed
-    )
-    timeline.run(300)
+    with sql_stores(postgres, clock) as sql:
+        alike = [ratelimit.MemoryStore(clock=clock), stores.open(redis_server.url), sql[seed]]
+        (timeline := Timeline(alike, clock, kind, seed)).run(300)
     assert len(timeline.holds) > 10

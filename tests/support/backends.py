@@ -6,6 +6,7 @@ A new store is one entry in STORES. A new way in, such as another listener, is o
 import asyncio
 import concurrent.futures
 import itertools
+import tempfile
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -49,6 +50,18 @@ def sql_store(target, clock=None, **options):
     if clock is not None:
         backend_of(store).clock = clock
     return store
+
+
+@contextmanager
+def sql_stores(postgres, clock=None):
+    """Yields a SQLite store and a Postgres store. Each has its own tables, for a sweep follows its clock."""
+    postgres.query(f"CREATE SCHEMA {(schema := unique_name())}")
+    with tempfile.TemporaryDirectory() as folder:
+        targets = f"{folder}/limits.db", f"{postgres.url}?options=-csearch_path%3D{schema}"
+        stores = [sql_store(target, clock) for target in targets]
+        yield stores
+        for store in stores:
+            store.close()
 
 
 def asleep(count):

@@ -48,8 +48,8 @@ class _Server:
             return self.query("SELECT 1")
         return False
 
-    def query(self, sql):
-        with psycopg.connect(self.url, autocommit=True) as connection:
+    def query(self, sql, url=None):
+        with psycopg.connect(url or self.url, autocommit=True) as connection:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
