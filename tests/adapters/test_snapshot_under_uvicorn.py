@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ def client():
     from ratelimit._stores.memory import snapshot
 
     snapshot._INTERVAL = 3600  # No timely write may stand in for the last one.
+    write = snapshot.SnapshotFile.write
+    snapshot.SnapshotFile.write = lambda *given: (time.sleep(0.4), write(*given))  # As on a slow disk.
     return EmbeddedClient(CONFIG, snapshot=os.environ["SNAPSHOT"])
 
 
