@@ -55,7 +55,7 @@ def sentences(report: Report) -> Iterator[str]:
 
 
 def tables(report: Report) -> list[Table]:
-    """Those that have a row."""
+    """Return the tables that have a row."""
     every = _limiters(report), _keys(report), _intervals(report), _suggestions(report), _skipped(report)
     return [table for table in every if len(table.rows) > 1 and report.requests]
 
