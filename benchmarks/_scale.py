@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Final
 
@@ -65,6 +66,16 @@ def _pauses(algorithm: str, size: int) -> dict[str, float]:
     return pauses
 
 
+def _paced(indexes: Iterable[int]) -> Iterator[int]:
+    """Yield 10,000 a second, and keep the interpreter busy meanwhile, as a server does."""
+    due = time.perf_counter()
+    for index in indexes:
+        due += 0.0001
+        while time.perf_counter() < due:
+            pass
+        yield index
+
+
 def _snapshot_figures(algorithm: str, quick: bool) -> list[Figure]:
     """A million keys are loaded, and then changed at the rate of a busy server while they are written."""
     size = 50_000 if quick else 1_000_000
@@ -79,9 +90,10 @@ def _snapshot_figures(algorithm: str, quick: bool) -> list[Figure]:
         with EmbeddedClient(config, snapshot=file) as client:
             loading, take = time.perf_counter() - start, client.keyed("api").take
             gc.freeze()
-            pause = _longest(
-                lambda index: take(f"user:{index}"), random.Random(0).sample(range(size), size // 4)
-            )
+            indexes = _paced(random.Random(0).sample(range(size), size // 10))
+            # The writer can take the interpreter between two calls too, so the gaps are what counts.
+            times = [time.perf_counter() for index in indexes if take(f"user:{index}")]
+            pause = max(later - earlier for earlier, later in pairwise(times))
             expect("units left to a key", client.keyed("api").check("user:0").remaining < LIMIT, True)
     return [
         _pause_figure(f"longest pause with a snapshot, {algorithm}", pause),

@@ -35,6 +35,7 @@ class _Changes:
 
     def __init__(self) -> None:
         self.latest: dict[str, tuple[str, State] | None] | None = {}
+        self._logs: set[str] = set()
 
     def forget(self, name: str) -> None:
         if self.latest:
@@ -43,6 +44,8 @@ class _Changes:
     def note(self, name: str, change: tuple[str, State] | None) -> None:
         if self.latest is not None:
             self.latest[name] = change
+            if change and isinstance(change[1], bytearray):
+                self._logs.add(name)
 
     def take(self) -> dict[str, tuple[str, State] | None]:
         """Logs are changed in place, so they are copied before any other call is decided."""
@@ -50,9 +53,9 @@ class _Changes:
             if not (latest := self.latest):
                 return {}
             self.latest = {}
-            for name, change in latest.items():
-                if change and isinstance(change[1], bytearray):
-                    latest[name] = change[0], change[1].copy()
+            while self._logs:
+                if change := latest.get(name := self._logs.pop()):
+                    latest[name] = change[0], change[1][:]
         return latest
 
 
@@ -157,7 +160,8 @@ class SnapshotBackend(MemoryBackend):
         if self not in _open:  # In a forked child, the parent's thread may hold `_writing` for ever.
             return
         with self._writing:
-            self._unsaved |= self._changes.take()
+            latest = self._changes.take()
+            self._unsaved = self._unsaved | latest if self._unsaved else latest
             try:
                 if self._unsaved:
                     self._file.write(self._unsaved)

@@ -13,7 +13,7 @@ from ratelimit._core import LATEST
 from ratelimit._stores.sql.database import LONGEST_WAIT, Database
 from ratelimit._stores.sql.rows import SELECT, Statement, among
 
-_POLL_INTERVAL: Final = 0.0001
+_POLL_INTERVAL: Final = 0.0005
 """SQLite's own busy handler sleeps for longer each time, so that a call can wait most of a second."""
 _LONGEST_LOG: Final = 1 << 24
 _LOG_INTERVAL: Final = 0.02

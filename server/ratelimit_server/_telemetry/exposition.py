@@ -38,11 +38,13 @@ _FAMILIES: Final = {
     "ratelimit_call_errors_total": _Family("counter", "Calls that ended in an error", ("method", "code")),
     "ratelimit_shed_total": _Family("counter", "Requests that found the queue for the store full"),
     "ratelimit_remembered_denials_total": _Family(
-        "counter", "Requests that were denied without asking Redis"
+        "counter", "Requests that were denied without asking the store"
     ),
     "ratelimit_store_duration_seconds": _Family("histogram", "Time that a decision waited for the store"),
     "ratelimit_store_errors_total": _Family("counter", "Requests that the store could not carry out"),
-    "ratelimit_breaker_open": _Family("gauge", "Workers that take this Redis to be down", ("node",)),
+    "ratelimit_breaker_open": _Family(
+        "gauge", "Workers that take this part of the store to be down", ("node",)
+    ),
     "ratelimit_keys": _Family("gauge", "Keys held in the server's memory"),
     "ratelimit_evictions_total": _Family("counter", "Keys forgotten at max_keys while they had usage"),
     "ratelimit_snapshot_errors_total": _Family("counter", "Writes of the snapshot that failed"),
