@@ -16,6 +16,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
@@ -30,14 +31,15 @@ _SPARE_PLACE: Final = "/dev/shm"
 _made_at: Counter[str] = Counter()
 
 
+def _callers() -> Iterator[tuple[str, str]]:
+    """Yield the module and the function of each frame, from the innermost."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
+
+
 def calling_place() -> str:
-    """Name what the application is now making, in the same way in each worker, whatever it imported first."""
-    frames = (
-        one
-        for one in traceback.walk_stack(inspect.currentframe())
-        if one[0].f_globals.get("__name__", "").split(".")[0] != "ratelimit"
-    )
-    place = next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "")
+    """Name what the application is now making, alike in each worker and after a reload of changed code."""
+    place = next((":".join(one) for one in _callers() if one[0].partition(".")[0] != "ratelimit"), "")
     _made_at[place] += 1
     return f"{place}:{_made_at[place]}"
 
@@ -72,7 +74,7 @@ def _clear_out(directory: Path) -> None:
 def _is_worker() -> bool:
     # A gunicorn master sets the variable. A test run that merely imports gunicorn does not.
     if "gunicorn.arbiter" in sys.modules and os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn"):
-        return True
+        return ("gunicorn.arbiter", "Arbiter.setup") not in _callers()  # There the master preloads the app.
     process = multiprocessing.current_process()
     makers = type(process), getattr(process, "_target", None)
     return any(str(getattr(one, "__module__", "")).partition(".")[0] in _SPAWNING_SERVERS for one in makers)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.adapters import worker_apps
 from tests.support.polling import eventually
+from tests.support.processes import workers_of
 from tests.support.web_servers import WebServer, get
 
 PRIVATE = f"ratelimit-routes-{os.getuid()}"
@@ -142,3 +143,27 @@ def test_without_a_temporary_directory_requests_are_still_limited(tmp_path, has_
     with server.running(tmp_path, SPARE_PLACE=str(tmp_path) if has_spare else os.devnull):
         assert admitted(reach(server)) == (5 if has_spare else 10)
     assert ("each worker counts by itself" in server.log) is not has_spare
+
+
+def test_counts_outlast_a_reload_of_changed_code_and_a_master_makes_no_file(tmp_path):
+    code = (
+        "import flask\nfrom ratelimit.integrations.flask import RouteLimits\n"
+        "def make():\n"
+        "    RouteLimits(app := flask.Flask('shop'), default='5/day')\n"
+        "    app.get('/<path>')(lambda path: VERSION)\n"
+        "    return app\n"
+    )
+    variables = {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    (module := tmp_path / "shop.py").write_text(f"VERSION = 'old'\n{code}")
+    with WebServer("gunicorn", "shop:make").running(tmp_path, **variables) as server:
+        assert [get(server.connect(), "/a")[0] for _ in range(6)] == [200] * 5 + [429]
+        module.write_text(f"\n\nVERSION = 'new'\nopen({str(tmp_path / 'reloaded')!r}, 'w').close()\n{code}")
+        (old,) = workers_of(server)
+        server._connections.close()
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: (tmp_path / "reloaded").exists() and old not in workers_of(server))
+        assert get(server.connect(), "/a")[0] == 429
+    files_in(tmp_path)[0].unlink()
+    module.write_text(f"VERSION = 'warm'\n{code}make().test_client().get('/a')\n")
+    with WebServer("gunicorn", "shop:make", "--preload").running(tmp_path, **variables):
+        assert files_in(tmp_path) == []

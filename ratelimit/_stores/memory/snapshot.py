@@ -19,7 +19,7 @@ from ratelimit._core import BLOCK, UNBLOCK, Group, Kind, Limit, Outcome, Rule, S
 from ratelimit._runtime import ASYNCIO, Runtime
 from ratelimit._stores.fail_policy import ErrorHandler, Reporter
 from ratelimit._stores.memory.backend import LOCK, MemoryBackend
-from ratelimit._stores.memory.snapshot_file import SnapshotFile
+from ratelimit._stores.memory.snapshot_file import CURE, SnapshotFile
 from ratelimit._stores.memory.table import Shard, Table
 from ratelimit._stores.overrides import Overrides, StoredOverride
 from ratelimit._stores.sql.overrides import OVERRIDE, name_of, packed, unpacked
@@ -116,7 +116,7 @@ class SnapshotBackend(MemoryBackend):
         self.overrides = _SavedOverrides(nanoseconds, changes, self.save)
         self.begin()
         self._file = SnapshotFile(path, self.overrides.now, self._restore)
-        self.writes_through = False
+        self.writes_through = self.is_orphaned = False
         self._closing, self._writing = threading.Event(), threading.RLock()
         _open.add(self)
         threading.Thread(target=self._keep_saving, name="ratelimit-snapshot", daemon=True).start()
@@ -135,6 +135,11 @@ class SnapshotBackend(MemoryBackend):
         self, runtime: Runtime, groups: Sequence[Group], deadline: float = math.inf
     ) -> list[Outcome]:
         outcomes = self.decide_now(groups)
+        if self.is_orphaned:
+            self.is_orphaned = False
+            self._report(
+                StoreError(f"a forked process counts alone, and {self._path} keeps nothing of it; {CURE}")
+            )
         if len(groups) == 1 and groups[0].charges and groups[0].charges[0].mode in (BLOCK, UNBLOCK):
             await runtime.offload(self.save)
         elif self.writes_through:
@@ -250,7 +255,9 @@ def _for_each_open(action: Callable[[SnapshotBackend], None]) -> None:
 
 def _leave_to_parent() -> None:
     """A child counts on in its own copy of the store. It neither writes the file nor keeps it locked."""
-    _for_each_open(SnapshotBackend.let_go)
+    for backend in list(_open):
+        backend.is_orphaned = True
+        backend.let_go()
     if signal.getsignal(signal.SIGTERM) is _on_termination:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -16,6 +16,7 @@ from ratelimit._stores.sql.sqlite import SQLiteDatabase
 Changes: TypeAlias = Mapping[str, tuple[str, State] | None]
 """The kind and the state for each name, or None for one that is gone."""
 
+CURE: Final = "for the workers of a web server, name the store sqlite:///FILE instead"
 _SQLITE_MAGIC: Final = b"SQLite format 3\0"
 
 
@@ -51,7 +52,7 @@ class SnapshotFile:
         except BlockingIOError:
             raise StoreError(
                 f"the snapshot {path} is in use by another server or client; "
-                "stop that one, or give each a file of its own"
+                f"stop that one, or give each a file of its own; {CURE}"
             ) from None
         except (OSError, OverloadedError) as error:
             raise UnwritableError(f"cannot open the snapshot {path}: {error}") from None

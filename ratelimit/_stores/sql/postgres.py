@@ -38,6 +38,7 @@ _FULL: Final = re.compile(r"^53|too many (?:clients|connections)|slots are reser
 _REFUSAL: Final = re.compile(
     r"^(?:28|3[DF]|42|25006)|authentication failed|no password|pg_hba|does not exist|permission denied"
     r"|no such (?:database|user)|not permitted to log in|certificate|not support SSL|invalid .*value"
+    r"|unsupported startup parameter"
 )
 
 
@@ -100,8 +101,15 @@ class PostgresDatabase(Database):
                 if time.monotonic() > deadline:
                     raise
                 self._run([("ROLLBACK", ())])
+                if not was_open:  # Its format may not have been checked yet.
+                    self._disconnect()
             except StoreError as error:
-                if not (was_open and error.is_outage) or isinstance(error.__cause__, TimeoutError):
+                is_silent = isinstance(error.__cause__, TimeoutError)
+                if (
+                    is_silent and not was_open
+                ):  # It has just let us in, as a pooler with no free session does.
+                    raise OverloadedError(str(error)) from error
+                if is_silent or not (was_open and error.is_outage):
                     raise
                 self._disconnect()  # The server may have been restarted while the connection was idle.
             else:
@@ -133,7 +141,9 @@ class PostgresDatabase(Database):
                 self._run([("COMMIT", ())])
             finally:
                 self.timeout = usual
+        self._run(self._locking([], self.timeout / 2))
         self._check_version()
+        self._run([("COMMIT", ())])
 
     def _run(self, statements: Sequence[Statement]) -> list[Any]:
         """psycopg's own calls would wait for ever for a server that has frozen."""

@@ -21,6 +21,7 @@ _MOST_CHECKED_PAGES: Final = 4096
 """To read through a larger file would hold up the first call, so its damage shows only where it is met."""
 _DAY: Final = 86_400 * SECOND
 _KEPT_ASIDE: Final = 7 * _DAY
+_TABLES: Final = "states", "pages"
 _NOTE: Final = "INSERT OR REPLACE INTO ratelimit_meta VALUES (?, ?)"
 
 
@@ -137,34 +138,37 @@ class SQLiteDatabase(Database):
     def _against_a_wrong_clock(self) -> list[Statement]:
         """A long pause looks the same as a clock that is far ahead, under which everything expires.
 
-        So after either, the states are copied aside for a week. If a later start finds the time back before
-        the jump, the copy takes the place of all that was counted in the future.
+        So after either, the states are copied aside for a week. Whenever a start finds the time nearer to
+        that of the copy, the copy and the states in use change places. No guess of the clock destroys either.
         """
         notes, now = dict(self._run([("SELECT name, value FROM ratelimit_meta", ())])), self.now()
-        used_at, jumped_to = notes.get("used_at", now), notes.get("jumped_to", 0)
-        forget: list[Statement] = [
-            ("DROP TABLE IF EXISTS ratelimit_states_aside", ()),
-            ("DROP TABLE IF EXISTS ratelimit_pages_aside", ()),
-            ("DELETE FROM ratelimit_meta WHERE name = 'jumped_to'", ()),
+        used_at, aside_at = notes.get("used_at", now), notes.get("aside_used_at", 0)
+        is_stale = now > notes.get("set_aside_at", 0) + _KEPT_ASIDE
+        live = f"SELECT * FROM ratelimit_states WHERE expires > {used_at:d} AND expires < {LATEST}"
+        copy = [
+            f"CREATE TABLE ratelimit_states_new AS {live}",
+            f"CREATE TABLE ratelimit_pages_new AS {_pages_of('')}",
         ]
-        steps: list[Statement] = []
-        if now < jumped_to - _DAY // 2:
-            steps = [
-                ("DELETE FROM ratelimit_states WHERE expires > ? AND expires < ?", (jumped_to, LATEST)),
-                ("INSERT OR REPLACE INTO ratelimit_states SELECT * FROM ratelimit_states_aside", ()),
-                (f"INSERT OR REPLACE INTO ratelimit_pages SELECT * FROM ratelimit_pages_aside {_OWNED}", ()),
-                *forget,
-            ]
-        elif now > used_at + _DAY:
-            live = f"SELECT * FROM ratelimit_states WHERE expires > {used_at:d} AND expires < {LATEST}"
-            steps = [
-                *forget,
-                (f"CREATE TABLE ratelimit_states_aside AS {live}", ()),
-                (f"CREATE TABLE ratelimit_pages_aside AS SELECT * FROM ratelimit_pages {_OWNED}", ()),
-                (_NOTE, ("jumped_to", now)),
-            ]
-        elif jumped_to and now > jumped_to + _KEPT_ASIDE:
-            steps = forget
+        swap = [
+            f"DELETE FROM ratelimit_states WHERE expires < {LATEST}",
+            "INSERT OR IGNORE INTO ratelimit_states SELECT * FROM ratelimit_states_aside",
+            f"INSERT OR IGNORE INTO ratelimit_pages {_pages_of('_aside')}",
+        ]
+        forget = [
+            *(f"DROP TABLE IF EXISTS ratelimit_{table}_aside" for table in _TABLES),
+            "DELETE FROM ratelimit_meta WHERE name IN ('aside_used_at', 'set_aside_at')",
+        ]
+        keep = [
+            *(f"ALTER TABLE ratelimit_{table}_new RENAME TO ratelimit_{table}_aside" for table in _TABLES),
+            f"INSERT INTO ratelimit_meta VALUES ('aside_used_at', {used_at:d}), ('set_aside_at', {now:d})",
+        ]
+        if aside_at and now > aside_at - _DAY and abs(now - aside_at) < abs(now - used_at):
+            script = [*copy, *swap, *forget, *keep]
+        elif is_stale and now > used_at + _DAY:
+            script = [*copy, *forget, *keep]
+        else:
+            script = forget if aside_at and is_stale else []
+        steps: list[Statement] = [(sql, ()) for sql in script]
         # A usual start writes nothing, so that it succeeds on a full disk.
         return [*steps, *self._upkeep(now)] if steps or "used_at" not in notes else []
 
@@ -174,7 +178,9 @@ class SQLiteDatabase(Database):
             connection.close()
 
 
-_OWNED: Final = "WHERE name IN (SELECT name FROM ratelimit_states_aside)"
+def _pages_of(ending: str) -> str:
+    owners = f"SELECT name FROM ratelimit_states{ending or '_new'}"
+    return f"SELECT * FROM ratelimit_pages{ending} WHERE name IN ({owners})"
 
 
 class _LockedError(OverloadedError):

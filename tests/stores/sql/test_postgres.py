@@ -3,6 +3,7 @@
 import threading
 import time
 
+import psycopg
 import pytest
 
 from ratelimit._stores.sql.postgres import _LOCK_CLASS, _LOCKS
@@ -185,3 +186,15 @@ def test_a_user_who_may_create_nothing_uses_the_tables_that_exist(own, clock):
     clock.advance(86_400)
     eventually(lambda: limiter.check("k") and own.count("ratelimit_states") == 0)
     assert own.errors == []
+
+
+def test_a_pooler_that_refuses_the_url_or_has_no_free_session_is_no_outage(own):
+    def allowed(url):
+        limiter = own.limiter(own.open(url, timeout=0.2), "sync", TWO)
+        return [limiter.allow("ann") for _ in range(3)]
+
+    with PgBouncer(own.server, pool_size=1) as pooler:
+        assert allowed(f"{pooler.url}?options=-csearch_path%3Dpublic") == [True, True, False]
+        with psycopg.connect(pooler.url) as other:
+            other.execute("SELECT 1")  # Its transaction keeps the pool's one session.
+            assert allowed(pooler.url) == [True, True, False]

@@ -126,3 +126,26 @@ def test_what_was_set_aside_after_a_pause_is_dropped_a_week_later(file, clock):
         store.close()
         tables.append(file.count("sqlite_master WHERE name LIKE '%aside'"))
     assert (tables[0], tables[-1]) == (2, 0)
+
+
+def remaining_at_starts(file, clock, days):
+    """Start once after each step of so many days, and take one unit of a limit of 100 in 300 days."""
+    for step in days:
+        clock.advance(step * DAY)
+        limiter = file.limiter(store := file.open(), "sync", Rule("sliding_window", 100, 300 * DAY))
+        yield limiter.take("ann").remaining
+        store.close()
+
+
+@pytest.mark.usefixtures("eager_sweeps")
+@pytest.mark.parametrize(
+    ("days", "remaining"),
+    [
+        ([0, 3, 0, -1, 1], [99, 98, 97, 96, 95]),
+        ([0, 3, 0, -2, 2], [99, 98, 97, 98, 96]),
+        ([0, 365, 2, -365], [99, 99, 98, 98]),
+    ],
+    ids=["a little behind after a pause", "far behind after a pause", "ahead for days"],
+)
+def test_no_wrong_clock_destroys_what_was_counted_under_the_right_one(file, clock, days, remaining):
+    assert list(remaining_at_starts(file, clock, days)) == remaining
