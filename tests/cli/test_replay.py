@@ -6,6 +6,7 @@ import pty
 import random
 import socket
 import subprocess
+import tracemalloc
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 import pytest
 
 from ratelimit import EmbeddedClient, ManualClock, build_key
+from ratelimit_server._replay import spool, trial_of_site
 from tests.support.cli import assert_fails, run
 from tests.support.internals import replay_ledger, replay_log_reader, replay_needs, replay_run
 from tests.support.server import COMMAND
@@ -41,7 +43,8 @@ def write(tmp_path):
 @pytest.fixture
 def small_memory(monkeypatch):
     """So that a short log is sorted in parts, swept and written to disk, as a long one is."""
-    monkeypatch.setattr(replay_log_reader, "HELD_BACK", 40)
+    monkeypatch.setattr(spool, "_RUN", 40)
+    monkeypatch.setattr(spool, "_BLOCK", 7)
     monkeypatch.setattr(replay_log_reader, "_BATCH", 10)
     monkeypatch.setattr(replay_ledger, "_KEYS_IN_MEMORY", 3)
     monkeypatch.setattr(replay_needs, "_FEWEST_SWEPT", 1)
@@ -114,7 +117,9 @@ def test_a_suggestion_is_the_lowest_limit_that_spares_so_many_keys(algorithm, wr
     for one in report["suggestions"]:
         count, period = one["limit"].split("/")
         most = report["keys"] * one["share"]
-        assert keys_denied(one["limit"]) == one["keys_denied"] <= most
+        tried = replayed(log, "--limit", one["limit"], *chosen)
+        assert tried["keys_denied"] == one["keys_denied"] <= most
+        assert tried["denied"] == one["denied"]
         assert keys_denied(f"{int(count) - 1}/{period}") > most
 
 
@@ -152,11 +157,39 @@ def test_logs_are_merged_by_time_in_whatever_order_they_are_given(write, small_m
     assert replayed(*parts, "--limit", "3/minute") == replayed(write(lines), "--limit", "3/minute")
 
 
-def test_a_log_far_out_of_order_is_said_to_be(write, small_memory):
-    report = replayed(write(line(second) for second in range(200, 0, -1)), "--limit", "1/second")
-    assert report["requests"] == 200
-    assert report["late"] > 0
-    assert "Sort the log" in report["warnings"][0]
+def test_a_log_with_the_newest_line_first_gives_the_same_report(write, small_memory):
+    lines = [line(*visit) for visit in traffic(6)]
+    assert replayed(write(lines[::-1]), "--limit", "3/minute") == replayed(
+        write(lines), "--limit", "3/minute"
+    )
+
+
+def test_without_a_limit_the_suggestions_come_first(write, tmp_path):
+    log = write([line(0)] * 101 + [line(61, f"198.51.100.{n}") for n in range(99)])
+    shown = run("replay", log, "--suggest", "--html", str(tmp_path / "a")).stdout.splitlines()
+    assert shown[2].startswith("The lowest limits")
+    rows = [" ".join(row.split()) for row in shown]
+    assert "limit 1/minute 1 (1.0%) 100 (50.0%)" in rows
+    assert "limit 101/hour 0 (0.0%) 0 (0.0%) the log is shorter than this period" in rows
+    assert (tmp_path / "a").read_text().split("<h2>")[1].startswith("The lowest limits")
+
+
+def test_long_lines_are_not_kept(write):
+    long = "a" * 15_000
+    log = write(line(0, request=f"GET /{n}{long}", more=f' "-" "{n}{long}"') for n in range(1200))
+    trial = trial_of_site(Path(site(write, "[{limiter: api, key: [path, 'header:User-Agent']}]")[1]), "shop")
+    tracemalloc.start()
+    try:
+        assert replay_run.replay_logs([log], trial).requests == 1200
+        assert tracemalloc.get_traced_memory()[0] < 5_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_many_logs_need_few_descriptors(write):
+    logs = [write([line(n)], f"{n}.log") for n in range(100)]
+    command = ["sh", "-c", 'ulimit -n 40; exec "$@"', "sh", COMMAND, "replay", *logs, "--suggest", "--json"]
+    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["requests"] == 100
 
 
 def test_one_time_far_ahead_does_not_move_the_clock_for_the_rest(write, small_memory):
@@ -319,6 +352,9 @@ def test_mistakes_in_the_arguments_name_their_cause(write, tmp_path):
         (("--suggest", "--html", log), "is being read"),
         (("--suggest", "--html", str(tmp_path / "no" / "a")), "directory that exists"),
         (("--suggest", "missing.log"), "missing.log: No such file"),
+        (("--suggest", "--trusted-proxy", "cdn"), "--trusted-proxy: a trusted proxy must be a CIDR"),
+        (("--suggest", "--log-format", "%t %h"), "no line fits --log-format"),
+        (("--suggest", "--field", "address=who"), "no field is named 'who'"),
         (("--suggest", log), "given twice"),
     ]:
         assert_fails(run("replay", log, *arguments), 2, cause)

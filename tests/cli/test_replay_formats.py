@@ -63,7 +63,7 @@ def test_a_line_is_read(line, replay):
     assert_second_is_denied(replay(line * 2, site="login"))
 
 
-@pytest.mark.parametrize("sent", [b"", b"-", rb"\x16\x03\x01", b"GET /\xff\xfe\0\r HTTP/1.0", rb"GET /\"\\"])
+@pytest.mark.parametrize("sent", [b"", b"-", rb"\x16\x03\x01", b"GET /\xff\xfe\0 HTTP/1.0", rb"GET /\"\\"])
 def test_an_odd_request_still_counts(sent, replay):
     log = LINE.encode().replace(b"POST /login HTTP/1.1", sent) * 2
     assert_second_is_denied(replay(log))
@@ -77,6 +77,7 @@ def test_an_odd_request_still_counts(sent, replay):
         "\ufeffTime;Client IP;Request\r\n{0};{1};POST /login\r\n;;\r\n\r\n{0};{1};POST /login\r\n",
         'Requests, by day\n\nip\ttime\trequest\n{1}\t{0}\tPOST /login\n"{1}"\t"{0}"\t"POST /login"\n',
         'ua,time,ip,request\n"a,\n\nb",{0},{1},POST /login\nua,time,ip,request\nc"d,{0},{1},POST /login\n',
+        "time,ip,request\r{0},{1},POST /login\r{0},{1},POST /login\r",
         "date,time,c-ip,cs-method,cs-uri-stem\n" + "2025-03-04,09:00:00,{1},POST,/login\n" * 2,
     ],
 )
@@ -132,8 +133,8 @@ def test_a_file_or_standard_input_may_be_gzipped(pack, replay):
 
 def test_unreadable_lines_are_counted_and_the_first_are_shown(replay):
     bad = [LINE[20:], LINE[:50] + "\n", LINE.replace("04/Mar", "31/Feb"), "x" * 10**6 + "\n", "?\n" * 6]
-    report = json.loads(replay("".join([bad[0], LINE, "\n", *bad[1:], LINE])).stdout)
-    assert (report["requests"], report["skipped"]) == (2, 10)
+    report = json.loads(replay("".join([bad[0], LINE, "\n", *bad[1:], LINE * 9])).stdout)
+    assert (report["requests"], report["skipped"]) == (10, 10)
     assert [one["line"] for one in report["first_skipped"]] == [1, 4, 5, 6, 7]
     assert report["first_skipped"][3]["text"] == "x" * 100
 
@@ -141,7 +142,7 @@ def test_unreadable_lines_are_counted_and_the_first_are_shown(replay):
 def test_a_broken_record_spoils_only_itself(replay):
     row, record = f'{AT},192.0.2.1,"a"\n', f'{{"ts": {AT}, "ip": "192.0.2.1"}}\n'
     for log in (
-        f'ts,ip,ua\n{row}"{AT}\n{row}{AT},,a\n{AT},192.0.2.1,a,b\n{row}',
+        f"ts,ip,ua\n{row}{AT}\n{row}{AT},,a\n{AT},192.0.2.1,a,b\n{row}",
         f'{record}{record[:9]}\n{record}{"[" * 10**5}\n{{"ts": {{}}}}\n{record}',
     ):
         report = json.loads(replay(log).stdout)
@@ -203,3 +204,107 @@ def test_the_end_of_daylight_saving_is_no_step_back(replay):
 def test_an_empty_log_has_no_requests(replay):
     report = json.loads(replay("\n", "--suggest", "--html", "page.html").stdout)
     assert (report["requests"], report["keys"], report["suggestions"]) == (0, 0, [])
+
+
+ISO = "2025-03-04T09:00:00.000Z"
+PROXIED = LINE.replace("192.0.2.1", "10.0.0.5")
+CADDY = {
+    "ts": AT,
+    "logger": "http.log.access.log0",
+    "msg": "handled request",
+    "request": {"remote_ip": "203.0.113.9", "client_ip": "192.0.2.1", "method": "POST", "uri": "/login"},
+}
+TRAEFIK = {"ClientAddr": "203.0.113.9:1", "ClientHost": "192.0.2.1", "StartUTC": ISO}
+GATEWAY = {"start_time": ISO, "downstream_remote_address": "192.0.2.1:1", "method": "POST"}
+ENVOY = f'[{ISO}] "POST /login HTTP/2" 200 - 0 5 3 2 "192.0.2.1" "a b" "id" "example.org" "10.0.0.9:80"'
+BALANCER = (
+    f'{ISO} lb 192.0.2.1:4000 10.0.0.9:80 0.0 0.1 0.0 200 200 9 5 "POST http://a:80/login HTTP/1.1" "b" - -'
+)
+HAPROXY = (
+    "192.0.2.1:4000 [04/Mar/2025:09:00:00.000] in app/a 0/0/1/2/3 200 5 - - ---- 1/1/0/0/0 0/0 "
+    '{a b|c} "POST /login HTTP/1.1"'
+)
+WRAPPERS = {
+    "bare": lambda text: text,
+    "docker": lambda text: json.dumps({"log": text + "\n", "stream": "stdout", "time": ISO}),
+    "node": lambda text: f"{ISO} stdout P {text[:9]}\n{ISO} stdout F {text[9:]}",
+    "kubectl": lambda text: f"[pod/web-1/app] {ISO} {text}",
+    "compose": lambda text: f"web-1  | {text}",
+    "syslog": lambda text: f"Mar  4 09:00:00 host app[7]: {text}",
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "lines",
+    [
+        *([line] * 2 for line in (LINE.strip(), ENVOY, BALANCER, f"h2 {BALANCER}", HAPROXY)),
+        [json.dumps(one) for one in (CADDY, CADDY | {"logger": "http.log.error"}, {"msg": "up"}, CADDY)],
+        [json.dumps(TRAEFIK | {"RequestMethod": "POST", "RequestPath": "/login"})] * 2,
+        [json.dumps(GATEWAY | {"x-envoy-origin-path": "/login"})] * 2,
+        [
+            "#Version: 1.0",
+            "#Fields: date time c-ip cs-method cs-uri-stem",
+            "2025-03-04\t09:00:00\t192.0.2.1\tPOST\t/login",
+            "#Fields: date time s-ip cs-method cs-uri-stem c-ip",
+            "2025-03-04 09:00:00 10.0.0.9 POST /login 192.0.2.1",
+        ],
+    ],
+    ids=["common", "envoy", "elb", "alb", "haproxy", "caddy", "traefik", "envoy gateway", "w3c"],
+)
+def test_each_format_is_read_in_each_wrapper(lines, wrapper, replay):
+    log = "\n".join(map(WRAPPERS[wrapper], lines))
+    assert_second_is_denied(replay(log))
+    assert_second_is_denied(replay(log, site="login"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        PROXIED.replace("\n", ' "-" "a" "198.51.100.1, 192.0.2.1"\n'),
+        LINE.replace("\n", ' "-" "a" "198.51.100.1"\n'),
+        "192.0.2.1 " + PROXIED,
+        "192.0.2.1, " + PROXIED,
+        "192.0.2.1, 10.0.0.4 " + PROXIED,
+        "- " + LINE,
+        PROXIED.replace("\n", ' 0.1 "-" "a" rt=2 "192.0.2.1"\n'),
+        f'{{"ts": {AT}, "remote_addr": "192.0.2.1", "client_ip": "-"}}\n',
+        "203.0.113.9:80 " + LINE,
+        f'{{"ts": {AT}, "remote_addr": "10.0.0.5", "http_x_forwarded_for": "192.0.2.1"}}\n',
+    ],
+)
+def test_the_key_is_the_client_behind_a_private_proxy(line, replay):
+    assert_second_is_denied(replay(line * 2))
+
+
+def test_a_public_proxy_or_a_field_of_a_text_log_can_be_named(replay):
+    log = LINE.replace("\n", ' "-" "a" "198.51.100.1"\n') * 2
+    for option in "--trusted-proxy=192.0.2.0/24", "--field=address=http_x_forwarded_for":
+        assert_second_is_denied(replay(log, option), "198.51.100.1")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        (
+            """'$host ($status) [$time_local] $http_x_forwarded_for '\n"""
+            """  '$remote_addr "$request_method $uri$args"';"""
+        ),
+        r"%v (%>s) %t %{X-Forwarded-For}i %h \"%m %U%q\"",
+    ],
+)
+def test_a_format_can_be_given_as_its_server_spells_it(layout, replay):
+    log = f'example.org (200) {TIME} 192.0.2.1, 10.0.0.4 10.0.0.5 "POST /login?a"\n' * 2
+    assert_second_is_denied(replay(log, "--log-format", layout))
+    assert_second_is_denied(replay(log, "--log-format", layout, site="login"), "10.0.0.5")
+
+
+def test_a_log_that_is_mostly_skipped_is_an_error(replay):
+    assert_fails(replay(LINE + "?\n" * 2), 2, "2 of 3 lines cannot be read; line 2")
+    assert_fails(replay(ENVOY.replace("192.0.2.1", "-")), 2, "no address")
+
+
+def test_each_line_that_an_open_quote_swallows_is_counted(replay):
+    row = f"{AT},192.0.2.1,a\n"
+    report = json.loads(replay(f'ts,ip,ua\n{row * 3}{AT},192.0.2.1,"a\n{row * 2}').stdout)
+    assert (report["requests"], report["skipped"], report["first_skipped"][0]["line"]) == (3, 3, 5)

@@ -25,7 +25,7 @@ def replay(
         list[str],
         typer.Argument(
             metavar="LOG...",
-            help="Access logs of Apache or nginx, JSON lines or CSV, plain or gzipped; - is standard input.",
+            help="Access logs as text, JSON lines or CSV, plain or gzipped; - is standard input.",
         ),
     ],
     limit: Annotated[
@@ -34,6 +34,14 @@ def replay(
     ] = None,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="That of --limit; by default as on a server.")
+    ] = None,
+    trusted_proxy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CIDR",
+            help="For --limit, a proxy whose X-Forwarded-For is believed, as a private one's is. "
+            "May be repeated.",
+        ),
     ] = None,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A server's file, with `sites`.")
@@ -46,9 +54,12 @@ def replay(
         list[str] | None,
         typer.Option(
             metavar="PART=NAME",
-            help="The field of JSON or CSV that holds the time, date, address, request, method, path or "
+            help="The field that holds the time, date, address, request, method, path or "
             "header:NAME. May be repeated.",
         ),
+    ] = None,
+    log_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="An nginx log_format or Apache LogFormat string.")
     ] = None,
     time_format: Annotated[
         str | None, typer.Option(metavar="FORMAT", help="For unusual times, such as '%d/%m/%Y %H:%M:%S'.")
@@ -72,8 +83,10 @@ def replay(
         trial_of_site,
     )
 
-    if config and (limit is not None or algorithm is not None):
-        exit_with(Status.MISTAKE, "--config has its own limits; leave out --limit and --algorithm")
+    if config and (limit is not None or algorithm is not None or trusted_proxy):
+        exit_with(
+            Status.MISTAKE, "--config has its own limits; leave out --limit, --algorithm and --trusted-proxy"
+        )
     if not config and (site is not None or (limit is None and not suggest)):
         exit_with(Status.MISTAKE, "give --limit LIMIT, or --config FILE with --site NAME, or just --suggest")
     if len(set(map(realpath, logs))) < len(logs):
@@ -81,12 +94,15 @@ def replay(
     with exiting(Status.MISTAKE, ConfigError, ReplayError, OSError):
         if html:
             _check_destination(html, [*map(Path, logs), *filter(None, [config])])
-        trial = trial_of_site(config, site) if config else trial_of_limit(limit, algorithm)
+        trial = (
+            trial_of_site(config, site) if config else trial_of_limit(limit, algorithm, trusted_proxy or ())
+        )
         with _progress(logs) as on_read:
             report = replay_logs(
                 logs,
                 trial,
                 fields=field or (),
+                log_format=log_format,
                 time_format=time_format,
                 suggest=suggest,
                 size=size,

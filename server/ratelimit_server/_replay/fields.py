@@ -1,4 +1,4 @@
-"""Which of the fields of a JSON or CSV log hold the parts of a request."""
+"""Which of the fields of a log hold the parts of a request."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -8,20 +8,23 @@ from ratelimit._base import quoted
 from ratelimit_server._replay.errors import ReplayError
 
 HEADER: Final = "header:"
+FORWARDED_FOR: Final = "x-forwarded-for"
 
-# The names that nginx, Caddy, Traefik, Envoy and log services use. An earlier one wins.
+# The names that nginx, Caddy, Traefik, Envoy and log services use. An earlier one wins, so those of
+# the client come before those of the peer, which may be a proxy.
 _USUAL_NAMES: Final = {
-    "time": "time timestamp ts time_iso8601 time_local msec datetime start_time StartUTC EdgeStartTimestamp "
+    "time": "StartUTC time timestamp ts time_iso8601 time_local msec datetime start_time EdgeStartTimestamp "
     "event_time date",
     "date": "date",
-    "address": "remote_addr remote_ip client_ip ip ip_address client_addr client_address remote_address "
-    "request.remote_ip request.remote_addr ClientHost downstream_remote_address httpRequest.remoteIp "
-    "source_ip src_ip c-ip remote_host address addr client",
+    "address": "client_ip request.client_ip ClientHost remote_addr remote_ip ip ip_address client_addr "
+    "client_address remote_address request.remote_ip request.remote_addr downstream_remote_address "
+    "httpRequest.remoteIp source_ip src_ip c-ip remote_host address addr client http_x_forwarded_for "
+    "x_forwarded_for",
     "request": "request request_line",
     "method": "method request_method http_method request.method httpRequest.requestMethod "
     "ClientRequestMethod cs-method verb",
     "path": "request_uri path uri url request_path request_url request.uri httpRequest.requestUrl "
-    "ClientRequestURI url.path cs-uri-stem",
+    "ClientRequestURI url.path cs-uri-stem cs-uri x-envoy-origin-path x-envoy-original-path",
 }
 
 
@@ -43,7 +46,7 @@ def read_field_names(texts: Iterable[str]) -> dict[str, str]:
 def find_fields(names: Collection[str], named: Mapping[str, str], headers: Iterable[str]) -> dict[str, str]:
     """The one of `names` for each part that has one. Letter case and punctuation do not count."""
     usual = _USUAL_NAMES | {
-        HEADER + name: f"http_{name} {name} request.headers.{name} request_{name} headers.{name}"
+        HEADER + name: f"http_{name} {name} request.headers.{name} request_{name} headers.{name} cs({name})"
         for name in headers
     }
     by_letters = {_letters(name): name for name in reversed(list(names))}

@@ -7,36 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import islice, tee
 from operator import itemgetter
 from typing import Any, Final, TypeAlias
 
 from ratelimit._base import quoted
 from ratelimit_server._replay.errors import ReplayError, UnreadableError
-from ratelimit_server._replay.fields import HEADER, find_fields, missing_fields
+from ratelimit_server._replay.fields import FORWARDED_FOR, HEADER, find_fields, missing_fields
+from ratelimit_server._replay.layouts import LAYOUTS, Layout
 
 Visit: TypeAlias = tuple[str, str, str, tuple[str, ...]]
 """A time, an address, a request line and the values of the wanted headers, as the log spells them."""
 
-_COMMON: Final = re.compile(
-    r"""
-    [\0- ]*+                                   # A log that was truncated in use starts with NULs.
-    (?:[\w.:-]++[ ])??                         # Apache's vhost_combined
-    ([\w.:%\[\]-]++(?:,[ ]?[\w.:\[\]-]++)*+)[ ]
-    (?:-[ ].{0,256}?|\S++[ ]\S++)[ ]           # A user's name may hold spaces.
-    \[(\d[^]]{9,40}+)\][ ]
-    "([^"]*+(?:"(?![ ](?:\d{3}\b|-))[^"]*+)*+)"  # Old servers do not escape quotes.
-    [ ](?:\d{3}\b|-)
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_QUOTED: Final = re.compile(r'"((?:[^"\\]|\\.)*+)"')
 _ESCAPE: Final = re.compile(rb'\\(?:x([0-9a-fA-F]{2})|(["\\]))')
-_COMBINED_HEADERS: Final = "referer", "user-agent", "x-forwarded-for"
-"""The last is in the `main` format of nginx's own configuration."""
+_W3C_FIELDS: Final = "#Fields:"
 _DELIMITERS: Final = ",;\t|"
 _MOST_TITLE_LINES: Final = 20
-_MOST_LINES_IN_A_ROW: Final = 50
 _DEEPEST_FIELD: Final = 5
 
 
@@ -49,47 +36,18 @@ class Wanted:
     """This says which of "method" and "path" matter."""
     named: Mapping[str, str] = field(default_factory=dict)
     """The fields that the user has named, by the part that each holds."""
+    layout: Layout | None = None
 
 
 class Format(ABC):
-    def records(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-        """Each record's text, after the number of its first line."""
-        return enumerate(lines, 1)
-
-    @abstractmethod
-    def read(self, record: str) -> Visit | None:
-        """Return None for a sound record that is no request, and raise UnreadableError for a faulty one."""
-
-
-class _Common(Format):
-    """The common and combined formats of Apache and nginx, with any fields after them."""
-
-    def __init__(self, wanted: Wanted) -> None:
-        self._headers = wanted.headers
-
-    def read(self, record: str) -> Visit:
-        if (match := _COMMON.match(record)) is None:
-            raise UnreadableError("not in the common or combined format")
-        address, time, request = match.groups()
-        if "\\" in request:
-            request = _unescaped(request)
-        if not self._headers:
-            return time, address, request, ()
-        logged = dict(zip(_COMBINED_HEADERS, _QUOTED.findall(record, match.end()), strict=False))
-        return time, address, request, tuple([_unescaped(logged.get(name, "")) for name in self._headers])
-
-
-def _unescaped(text: str) -> str:
-    if "\\" not in text:
-        return text
-    sent = _ESCAPE.sub(lambda match: match[2] or bytes([int(match[1], 16)]), text.encode())
-    return sent.decode(errors="replace")
-
-
-class _Fielded(Format):
-    """A format whose records have named fields."""
+    """A format's records have named fields."""
 
     def __init__(self, names: Sequence[str], wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._use(names)
+
+    def _use(self, names: Sequence[str]) -> None:
+        self._names, wanted = names, self._wanted
         found = find_fields(names, wanted.named, wanted.headers)
         if problem := missing_fields(found, wanted.named, names):
             raise ReplayError(problem)
@@ -99,18 +57,34 @@ class _Fielded(Format):
         self._date = self._getter(found["date"]) if "date" in found else None
         self._request = [self._getter(found.get(part)) for part in request]
         self._headers = [self._getter(found.get(HEADER + name)) for name in wanted.headers]
+        # A field for the client may be filled only behind a proxy.
+        others = find_fields([name for name in names if name != found["address"]], wanted.named, ())
+        self._peer = self._getter(others.get("address") if "client" in found["address"].lower() else None)
+        self._has_peer = found["address"] != found.get(HEADER + FORWARDED_FOR)
+
+    def records(self, lines: Iterable[str]) -> Iterator[tuple[int, str, Any]]:
+        """Yield the number of each record's first line, its text, and what `read` takes."""
+        return ((number, line, line) for number, line in enumerate(lines, 1))
+
+    @abstractmethod
+    def read(self, record: Any) -> Visit | None:
+        """Return None for a sound record that is no request, and raise UnreadableError for a faulty one."""
 
     @abstractmethod
     def _getter(self, name: str | None) -> Callable[[Any], str]:
         """Gives the text of that field of a parsed record, or "" if it has none."""
 
     def _visit(self, parsed: Any) -> Visit:
-        time = self._time(parsed)
+        time, address = self._time(parsed), self._address(parsed)
+        if address in ("", "-"):
+            address = self._peer(parsed) or address
+        if address == "-" and not self._has_peer:
+            raise UnreadableError("no address, since X-Forwarded-For was not sent")
         if self._date and ":" in time[:3]:
             time = f"{self._date(parsed)} {time}"
         return (
             time,
-            self._address(parsed),
+            address,
             " ".join([get(parsed).strip() for get in self._request]) if self._request else "",
             tuple([get(parsed) for get in self._headers]) if self._headers else (),
         )
@@ -127,6 +101,33 @@ def _request_fields(found: Mapping[str, str], wanted: Wanted) -> Sequence[str]:
         if part not in found:
             raise ReplayError(f"the site's rules need each request's {part}; give --field {part}=NAME")
     return "method", "path"
+
+
+class _Text(Format):
+    def __init__(self, layout: Layout, title: str, wanted: Wanted) -> None:
+        self._match, self._title = layout.pattern.match, title
+        self._groups = layout.names
+        super().__init__([name for name in layout.names if name != "_"], wanted)
+
+    def _getter(self, name: str | None) -> Callable[[Any], str]:
+        if name is None:
+            return lambda _: ""
+        if name not in self._names:
+            raise ReplayError(f"no field is named {quoted(name)}; give the log's format with --log-format")
+        group = self._groups.index(name) + 1
+        return lambda match: _unescaped(match[group] or "")
+
+    def read(self, record: str) -> Visit:
+        if (match := self._match(record)) is None:
+            raise UnreadableError(f"not in the format of {self._title}")
+        return self._visit(match)
+
+
+def _unescaped(text: str) -> str:
+    if "\\" not in text:
+        return text
+    sent = _ESCAPE.sub(lambda match: match[2] or bytes([int(match[1], 16)]), text.encode(errors="replace"))
+    return sent.decode(errors="replace")
 
 
 _decode_json: Final = json.JSONDecoder(strict=False).raw_decode
@@ -153,13 +154,14 @@ def _leaves(parsed: Mapping[str, Any], above: tuple[str, ...] = ()) -> Iterator[
             yield from _leaves(value, (*above, name))
 
 
-class _JsonLines(_Fielded):
+class _JsonLines(Format):
     def __init__(self, head: Sequence[str], wanted: Wanted) -> None:
         self._paths: dict[str, tuple[str, ...]] = {}
         for line in head:
             with suppress(UnreadableError):
                 self._paths |= {".".join(path): path for path in _leaves(_json_object(line))}
         super().__init__(list(self._paths), wanted)
+        self._is_caddy = {"logger", "msg", "request.uri"} <= self._paths.keys()
 
     def _getter(self, name: str | None) -> Callable[[Any], str]:
         if name is None:
@@ -180,16 +182,18 @@ class _JsonLines(_Fielded):
 
         return get
 
-    def read(self, record: str) -> Visit:
-        return self._visit(_json_object(record))
+    def read(self, record: str) -> Visit | None:
+        parsed = _json_object(record)
+        # Caddy's other loggers repeat a request that its access log has too.
+        if self._is_caddy and not str(parsed.get("logger")).startswith("http.log.access"):
+            return None
+        return self._visit(parsed)
 
 
-class _Csv(_Fielded):
-    def __init__(self, header_line: int, header: str, delimiter: str, wanted: Wanted) -> None:
-        self._header_line, self._header, self._delimiter = header_line, header.strip(), delimiter
-        self._names = [name.strip() for name in self._cells(header)]
+class _Columns(Format):
+    def _use(self, names: Sequence[str]) -> None:
         self._needed = 0
-        super().__init__(self._names, wanted)
+        super()._use(names)
 
     def _getter(self, name: str | None) -> Callable[[Any], str]:
         if name is None:
@@ -199,68 +203,79 @@ class _Csv(_Fielded):
         self._needed = max(self._needed, self._names.index(name) + 1)
         return itemgetter(self._names.index(name))
 
-    def _cells(self, record: str) -> list[str]:
-        if '"' not in record:
-            return record.split(self._delimiter)
-        try:
-            return next(csv.reader([record], delimiter=self._delimiter, skipinitialspace=True))
-        except csv.Error:
-            raise UnreadableError("not a row of CSV") from None
-
-    def records(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-        """A quoted cell may run over some lines. A quote that is never closed spoils only its own line."""
-        held: list[tuple[int, str]] = []
-        for numbered in islice(enumerate(lines, 1), self._header_line, None):
-            odd = numbered[1].count('"') % 2
-            if not (held or odd):
-                yield numbered
-            elif held and odd and self._is_row(whole := "\n".join(line for _, line in [*held, numbered])):
-                yield held[0][0], whole
-                held = []
-            elif odd or len(held) == _MOST_LINES_IN_A_ROW:
-                yield from held
-                held = [numbered]
-            else:
-                held.append(numbered)
-        yield from held
-
-    def _is_row(self, text: str) -> bool:
-        with suppress(csv.Error):
-            cells = next(csv.reader([text], delimiter=self._delimiter, skipinitialspace=True, strict=True))
-            return len(cells) == len(self._names)
-        return False
-
-    def read(self, record: str) -> Visit | None:
-        cells = self._cells(record)
-        if not self._needed <= len(cells) <= len(self._names) and (
-            len(cells) < self._needed or any(cells[len(self._names) :])
-        ):
-            raise UnreadableError(f"{len(cells)} cells, where the header has {len(self._names)}")
-        # Files that were joined repeat their header.
-        if not any(cells) or record.strip() == self._header:
+    def _row(self, cells: list[str]) -> Visit | None:
+        if not any(cells):
             return None
+        if len(cells) < self._needed or any(cells[len(self._names) :]):
+            raise UnreadableError(f"{len(cells)} cells, where the header has {len(self._names)}")
         return self._visit(cells)
+
+
+class _W3c(_Columns):
+    def read(self, record: str) -> Visit | None:
+        if record.startswith(_W3C_FIELDS):
+            self._use(record.removeprefix(_W3C_FIELDS).split())
+        if record.startswith("#"):
+            return None
+        # The space in a list of addresses is written as "+" or "%20".
+        record = record.replace(",+", ",").replace(",%20", ",")
+        cells = record.split("\t") if "\t" in record else re.findall(r'"[^"]*+"|\S++', record)
+        return self._row([cell.strip('"') for cell in cells])
+
+
+class _Csv(_Columns):
+    def __init__(self, header_line: int, header: str, delimiter: str, wanted: Wanted) -> None:
+        self._header_line = header_line
+        self._reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        self._header = next(self._reader([header]))
+        super().__init__([name.strip() for name in self._header], wanted)
+
+    def records(self, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str] | None]]:
+        """A quoted cell may run over some lines, so the text is all that the reader took for the row."""
+        body, taken = tee(islice(lines, self._header_line, None))
+        rows = self._reader((line + "\n" for line in body), strict=True)
+        while True:
+            before = rows.line_num
+            try:
+                cells = next(rows)
+            except csv.Error:
+                cells = None
+            except StopIteration:
+                return
+            yield self._header_line + before + 1, "\n".join(islice(taken, rows.line_num - before)), cells
+
+    def read(self, record: list[str] | None) -> Visit | None:
+        if record is None:
+            raise UnreadableError("not a row of CSV; check its quotes")
+        # Files that were joined repeat their header.
+        return None if record == self._header else self._row(record)
 
 
 def recognise(head: Sequence[str], wanted: Wanted) -> Format:
     """The format of a log that starts with these lines."""
+    layouts = {"--log-format": wanted.layout} if wanted.layout else LAYOUTS
+    fits = {title: sum(1 for line in head if one.pattern.match(line)) for title, one in layouts.items()}
+    best = max(fits, key=fits.__getitem__)
+    if wanted.layout and not fits[best]:
+        raise ReplayError(f"no line fits --log-format; the log starts with {quoted(head[0])}")
+    if not wanted.layout and sum(bool(re.match(r'[\0- ,]*+\{ *"', line)) for line in head) > fits[best]:
+        return _JsonLines(head, wanted)
+    if fits[best]:
+        return _Text(layouts[best], best, wanted)
     problem = None
-    for number, line in enumerate(head, 1):
-        if _COMMON.match(line):
-            return _Common(wanted)
-        with suppress(UnreadableError):
-            _json_object(line)
-            return _JsonLines(head, wanted)
-        delimiter = max(_DELIMITERS, key=line.count)
-        if number <= _MOST_TITLE_LINES and delimiter in line:
+    for number, line in enumerate(head[:_MOST_TITLE_LINES], 1):
+        if line.startswith(_W3C_FIELDS):
+            return _W3c(line.removeprefix(_W3C_FIELDS).split(), wanted)
+        if (delimiter := max(_DELIMITERS, key=line.count)) in line:
             try:
                 return _Csv(number, line, delimiter, wanted)
-            except (ReplayError, UnreadableError) as error:
+            except (ReplayError, csv.Error) as error:
                 is_header = re.fullmatch(r"[\w\s\"'().@/,;|-]+", line) and not re.search(r"\d\d", line)
-                problem = problem or (error if is_header else None)
+                problem = problem or (error if is_header and any(head[number:]) else None)
     first = next(filter(str.strip, head), "")
     raise ReplayError(
         problem
-        or f"in no known format; it starts with {quoted(first)}. The formats are the common and combined "
-        "ones of Apache and nginx, JSON lines, and CSV with a header, in UTF-8, plain or gzipped"
+        or f"in no known format; it starts with {quoted(first)}. The formats are those of "
+        f"{', '.join(LAYOUTS)}, W3C, JSON lines, and CSV with a header, in UTF-8, plain or gzipped. "
+        "Describe any other with --log-format"
     )

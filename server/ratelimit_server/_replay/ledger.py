@@ -86,3 +86,7 @@ class Ledger:
             "WHERE limiter = ? AND period = ? GROUP BY key) GROUP BY most ORDER BY most DESC",
             [limiter, period],
         ).fetchall()
+
+    def keys_needing_more(self, limiter: str, period: str, need: int) -> set[str]:
+        query = "SELECT key FROM needs WHERE limiter = ? AND period = ? AND need > ?"
+        return {key for (key,) in self._database.execute(query, [limiter, period, need])}

@@ -6,12 +6,11 @@ Trying limits on the engine would take a pass over the log for each. These find 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 from ratelimit._core import Limit, Rule
 from ratelimit._engine import rule_from_text
 from ratelimit_server._replay.ledger import Ledger
-from ratelimit_server._replay.report import Suggestion
 
 PERIODS: Final = "second", "minute", "hour", "day"
 SHARES: Final = 0.01, 0.001, 0.0
@@ -126,15 +125,26 @@ _METERS: Final[dict[str, type[_Meter]]] = {
 }
 
 
+class Candidate(NamedTuple):
+    """The lowest limit that denies at most a `share` of the keys, and the keys that it denies."""
+
+    share: float
+    limit: Limit
+    keys: set[str]
+
+
 class Needs:
     """This measures what limit each key of one limiter needs, for one period."""
 
     def __init__(self, limiter: Limit, period: str, ledger: Ledger) -> None:
         self.limiter, self._period, self._ledger = limiter.name, period, ledger
-        algorithm = None if limiter.picks_algorithm else limiter.rule.name
-        self._rule, _ = rule_from_text(algorithm, limiter.zone, f"1/{period}")
+        self._algorithm, self._zone = None if limiter.picks_algorithm else limiter.rule.name, limiter.zone
+        self._rule = self._rule_of(1)
         self._meters: dict[str, _Meter] = {}
         self._sweep_at = _FEWEST_SWEPT
+
+    def _rule_of(self, need: int) -> Rule:
+        return rule_from_text(self._algorithm, self._zone, f"{need}/{self._period}")[0]
 
     def add(self, times_by_key: Iterable[tuple[str, list[int]]], now: int) -> None:
         meters, rule, new_meter = self._meters, self._rule, _METERS[self._rule.name]
@@ -151,13 +161,16 @@ class Needs:
             self.limiter, self._period, ((key, self._meters.pop(key).need) for key in keys)
         )
 
-    def suggestions(self, keys: int) -> Iterator[Suggestion]:
+    def candidates(self, keys: int) -> Iterator[Candidate]:
         self._retire(list(self._meters))
         needs = [*self._ledger.needs(self.limiter, self._period), (1, keys)]
         for share in SHARES if keys else ():
             denied = 0
             for need, count in needs:
                 if denied + count > keys * share:
-                    yield Suggestion(self.limiter, self._period, share, f"{need}/{self._period}", denied)
+                    limit = Limit(self.limiter, self._rule_of(need), text=f"{need}/{self._period}")
+                    yield Candidate(
+                        share, limit, self._ledger.keys_needing_more(self.limiter, self._period, need)
+                    )
                     break
                 denied += count

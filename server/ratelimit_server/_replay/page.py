@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from ratelimit_server._replay.report import Report
-from ratelimit_server._replay.wording import Table, length_of, sentences, share, tables, when
+from ratelimit_server._replay.wording import Table, length_of, only_suggests, sentences, share, tables, when
 
 _POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
 _OPENING: Final = f"""<!doctype html>
@@ -17,7 +17,7 @@ _OPENING: Final = f"""<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Replay of """
 """Every report begins so. After a change here, the reports that users have could no longer be replaced."""
-_NUMERIC: Final = frozenset({"Requests", "Denied", "Keys", "Keys denied"})
+_NUMERIC: Final = frozenset({"Requests", "Denied", "Keys", "Keys denied", "Requests denied"})
 _CHARTED_KEYS: Final = 20
 
 
@@ -29,12 +29,12 @@ def is_report(path: Path) -> bool:
 def page_of(report: Report) -> str:
     title = escape(report.title)
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    charts, listings = list(_charts(report)), list(map(_table, tables(report)))
     parts = [
         f"{_OPENING}{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>Replay of {title}</h1>",
         _figures(report),
         *(f"<p>{escape(sentence)}</p>" for sentence in sentences(report)),
-        *_charts(report),
-        *map(_table, tables(report)),
+        *(listings + charts if only_suggests(report) else charts + listings),
         "</main>\n</html>\n",
     ]
     return "\n".join(parts)

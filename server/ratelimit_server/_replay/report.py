@@ -49,6 +49,8 @@ class Suggestion:
     """The most of the keys that it may deny."""
     limit: str
     keys_denied: int
+    denied: int
+    longer_than_log: bool
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Report:
     unmatched: int
     """Requests to which no rule applies."""
     late: int
-    """This many requests were too far out of order to be decided at their own time."""
+    """It is always 0, since the requests are sorted."""
     first_at: float | None
     last_at: float | None
     limiters: list[LimiterTotals]

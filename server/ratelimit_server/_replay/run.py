@@ -2,23 +2,27 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain
 from operator import itemgetter
+from tempfile import TemporaryFile
 from time import time_ns
 from typing import Final
 
 from ratelimit._base import SECOND
-from ratelimit._core import TAKE, Group, Kind, Rule, State, decide, expired_below
+from ratelimit._core import TAKE, Group, Kind, Limit, Rule, State, decide, expired_below
 from ratelimit._engine import NamedCost, Planner
 from ratelimit._stores import Overrides
 from ratelimit_server._replay.errors import ReplayError
 from ratelimit_server._replay.fields import HEADER, read_field_names
+from ratelimit_server._replay.formats import Wanted
+from ratelimit_server._replay.layouts import layout_of
 from ratelimit_server._replay.ledger import Ledger
-from ratelimit_server._replay.logs import HELD_BACK, Entry, Logs, time_of
+from ratelimit_server._replay.logs import Logs
 from ratelimit_server._replay.needs import PERIODS, Needs
-from ratelimit_server._replay.report import LimiterTotals, Report
+from ratelimit_server._replay.report import LimiterTotals, Report, Suggestion
+from ratelimit_server._replay.spool import Entry, Spool, time_of
 from ratelimit_server._replay.timeline import Timeline
 from ratelimit_server._replay.trial import Trial
 
@@ -28,8 +32,8 @@ _FEWEST_SWEPT: Final = 10_000
 class _Store:
     """It evicts no key, since that would hide denials."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._planner = Planner(trial.limiters, Overrides(time_ns))
+    def __init__(self, limiters: Mapping[str, Limit]) -> None:
+        self._planner = Planner(limiters, Overrides(time_ns))
         self._states: dict[str, State] = {}
         self._sweep_at = _FEWEST_SWEPT
 
@@ -60,21 +64,17 @@ class _Store:
 
 class _Replay:
     def __init__(self, trial: Trial, ledger: Ledger, *, suggest: bool) -> None:
-        self._trial, self._ledger, self._store, self._timeline = trial, ledger, _Store(trial), Timeline()
+        self._trial, self._ledger = trial, ledger
+        self._store, self._timeline = _Store(trial.limiters), Timeline()
         self._needs = [
             Needs(limiter, period, ledger)
             for limiter in trial.limiters.values()
             for period in PERIODS
             if suggest
         ]
-        self._late = self._unmatched = 0
+        self._unmatched = 0
 
     def add(self, batch: list[Entry]) -> None:
-        for index, (time, costs) in enumerate(batch):
-            if time >= self._timeline.last:
-                break
-            batch[index] = self._timeline.last, costs
-            self._late += 1
         denied_times, denials = self._store.decide(batch)
         self._timeline.add(list(map(time_of, batch)), denied_times)
         charged = list(filter(None, map(itemgetter(1), batch)))
@@ -91,7 +91,24 @@ class _Replay:
         for needs in self._needs:
             needs.add(times[needs.limiter].items(), self._timeline.last)
 
-    def report(self, logs: Logs, size: int) -> Report:
+    def _suggestions(self, totals: Mapping[str, LimiterTotals], spool: Spool) -> Iterator[Suggestion]:
+        """Only the few keys that a candidate denies go through the engine again."""
+        found = [one for needs in self._needs for one in needs.candidates(totals[needs.limiter].keys)]
+        tried = [(_Store({one.limit.name: one.limit}), one) for one in found]
+        denied, keys = [0] * len(found), set().union(*(one.keys for one in found))
+        for batch in spool.in_order() if keys else ():
+            few = [(time, cost) for time, costs in batch for cost in costs if cost[1] in keys]
+            for index, (store, one) in enumerate(tried):
+                if own := [(time, [c]) for time, c in few if c[1] in one.keys and c[0] == one.limit.name]:
+                    denied[index] += len(store.decide(own)[0])
+        span = self._timeline.last - (self._timeline.first or 0)
+        for (share, limit, over), count in zip(found, denied, strict=True):
+            period = limit.text.partition("/")[2]
+            yield Suggestion(
+                limit.name, period, share, limit.text, len(over), count, limit.rule.period > span
+            )
+
+    def report(self, logs: Logs, spool: Spool, size: int) -> Report:
         ledger, timeline, intervals = self._ledger, self._timeline, self._timeline.intervals()
         totals = {
             name: LimiterTotals(name, one.text, one.rule.name, one.shadow, *ledger.totals(name))
@@ -106,32 +123,24 @@ class _Replay:
             keys_denied=keys_denied,
             skipped=logs.skipped,
             unmatched=self._unmatched,
-            late=self._late,
+            late=0,
             first_at=None if timeline.first is None else timeline.first / SECOND,
             last_at=None if timeline.first is None else timeline.last / SECOND,
             limiters=list(totals.values()),
             most_denied=ledger.most_denied(size),
             interval=timeline.width,
             timeline=intervals,
-            suggestions=[
-                one for needs in self._needs for one in needs.suggestions(totals[needs.limiter].keys)
-            ],
+            suggestions=list(self._suggestions(totals, spool)),
             first_skipped=logs.first_skipped,
             warnings=self._warnings() if intervals else [],
         )
 
     def _warnings(self) -> list[str]:
-        warnings = [
+        return [
             f"No request has the header {name}, so keys that use it fall back on the logged address. "
-            f"In JSON or CSV, name it with --field {HEADER}{name}=NAME."
+            f"If the log has it, name it with --field {HEADER}{name}=NAME."
             for name in sorted(self._trial.unseen_headers)
         ]
-        if self._late:
-            warnings.append(
-                f"{self._late:,} of the requests came more than {HELD_BACK:,} lines out of order, and were "
-                "decided later than they were made. Sort the log by time, oldest first."
-            )
-        return warnings
 
 
 def replay_logs(
@@ -139,18 +148,22 @@ def replay_logs(
     trial: Trial,
     *,
     fields: Iterable[str] = (),
+    log_format: str | None = None,
     time_format: str | None = None,
     suggest: bool = False,
     size: int = 10,
     on_read: Callable[[int], None] = lambda _: None,
 ) -> Report:
     """`size` is how many of the denied keys to list. `on_read` is told of the progress."""
-    logs = Logs(trial, read_field_names(fields), time_format, on_read)
+    layout = layout_of(log_format) if log_format else None
+    wanted = Wanted(trial.headers, trial.request_parts, read_field_names(fields), layout)
+    logs = Logs(trial, wanted, time_format, on_read)
     try:
-        with closing(Ledger()) as ledger:
+        with closing(Ledger()) as ledger, TemporaryFile() as file:
+            spool = Spool(chain.from_iterable(map(logs.entries, paths)), file)
             replay = _Replay(trial, ledger, suggest=suggest)
-            for batch in logs.in_order(paths):
+            for batch in spool.in_order():
                 replay.add(batch)
-            return replay.report(logs, size)
-    except sqlite3.OperationalError as error:
-        raise ReplayError(f"cannot keep the keys' totals in a temporary file: {error}; set TMPDIR") from None
+            return replay.report(logs, spool, size)
+    except (sqlite3.OperationalError, OSError) as error:
+        raise ReplayError(f"cannot keep the requests in a temporary file: {error}; set TMPDIR") from None

@@ -8,18 +8,21 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Final
 
-from ratelimit._base import ConfigError, quoted
+from ratelimit._base import BadValueError, ConfigError, problem_of, quoted
 from ratelimit._config import Value, read_engine_settings, read_yaml, suggestion
 from ratelimit._core import ALGORITHM_NAMES, Limit
 from ratelimit._engine import NamedCost, in_place_of, rule_from_text
-from ratelimit._web import ForwardedRequest, PathTable, Request, by_address
+from ratelimit._web import ForwardedRequest, PathTable, Request, by_address, by_forwarded
 from ratelimit_server._config import Site, SiteRule, read_sites
 from ratelimit_server._replay.errors import UnreadableError
+from ratelimit_server._replay.fields import FORWARDED_FOR
 from ratelimit_server._services import costs_of, matching_rules, path_readings
 
 _LIMITER: Final = "limit"
 _REMEMBERED: Final = 32_768
-_FORWARDED_FOR: Final = "x-forwarded-for"
+_LONGEST_REMEMBERED: Final = 400
+"""Longer texts are not cached, so that the caches are bounded in bytes."""
+_PRIVATE: Final = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 127.0.0.0/8 fc00::/7 ::1 unix"
 _NO_ADDRESS: Final = by_address(Request())
 _OCTET: Final = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _is_own_key: Final = re.compile(rf"(?:{_OCTET}\.){{3}}{_OCTET}").fullmatch
@@ -53,21 +56,30 @@ class Trial:
         self.request_parts = [part for part in matters if matters[part]]
         self.headers = tuple(probe.asked)
         """Keys are made of these headers."""
-        self.unseen_headers = set(self.headers)
+        self.unseen_headers = set(self.headers if routes else ())
         """No request has had these headers so far."""
         self._route = lru_cache(_REMEMBERED)(self._match)
         self._keyed = lru_cache(_REMEMBERED)(self._key)
         self.costs: Callable[[str, str, tuple[str, ...]], Sequence[NamedCost]] = (
-            self._routed if routes else lru_cache(_REMEMBERED)(self._unrouted)
+            self._routed if routes else self._unrouted
         )
         """It gives a request's costs from its address, its request line and its values of `headers`."""
 
     def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
-        return ((_LIMITER, address, 1),) if _is_own_key(address) else self._key((0,), "/", address, headers)
+        if headers[0] in ("", "-") and _is_own_key(address):
+            return ((_LIMITER, address, 1),)
+        return self._costs((0,), "/", address, headers)
 
     def _routed(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
-        rules, path = self._route(request.partition("?")[0])
-        return self._keyed(rules, path, address, headers)
+        request = request.partition("?")[0]
+        rules, path = (self._match if len(request) > _LONGEST_REMEMBERED else self._route)(request)
+        return self._costs(rules, path, address, headers)
+
+    def _costs(
+        self, rules: tuple[int, ...], path: str, chain: str, values: tuple[str, ...]
+    ) -> Sequence[NamedCost]:
+        is_long = len(path) + len(chain) + sum(map(len, values)) > _LONGEST_REMEMBERED
+        return (self._key if is_long else self._keyed)(rules, path, chain, values)
 
     def _match(self, request: str) -> tuple[tuple[int, ...], str]:
         """The indexes of the rules that apply, and the path if a key can depend on it."""
@@ -83,14 +95,14 @@ class Trial:
         # Servers log "-" for a header that was not sent.
         sent = {name: text for name, text in zip(self.headers, values, strict=True) if text not in ("", "-")}
         self.unseen_headers.difference_update(sent)
-        hops, _, peer = chain.rpartition(",")
-        host = _host_name(peer := peer.strip())
+        *hops, peer = chain.replace(",", " ").split() or [""]
+        host = _host_name(peer)
         if host:
-            # Keys are made of addresses, so a name gets a network of its own while they are made.
-            peer = str(IPv6Address(b"\xfd" + hashlib.sha256(host.encode()).digest()[:15]))
+            # Keys are made of addresses, so a name gets an unassigned network while they are made.
+            peer = str(IPv6Address(b"\x01" + hashlib.sha256(host.encode()).digest()[:15]))
         lines = [(name.encode(), text.encode(errors="replace")) for name, text in sent.items()]
         request = ForwardedRequest(
-            "GET", path, f"{sent.get(_FORWARDED_FOR, hops)},{peer}", {"headers": lines}
+            "GET", path, f"{sent.get(FORWARDED_FOR, ','.join(hops))},{peer}", {"headers": lines}
         )
         costs = costs_of(map(self._site.rules.__getitem__, rules), request)
         if host:
@@ -100,22 +112,26 @@ class Trial:
 
 def _host_name(peer: str) -> str | None:
     """Return the peer's host name, or None if the text is an address or says that the peer had none."""
-    if by_address(Request(peer=peer)) != _NO_ADDRESS or peer in ("-", "unix:"):
+    if peer in ("-", "unix:") or by_address(Request(peer=peer[:_LONGEST_REMEMBERED])) != _NO_ADDRESS:
         return None
     if not _HOST_NAME.fullmatch(peer):
         raise UnreadableError(f"{quoted(peer)} is not an address or a host name" if peer else "no address")
     return peer.lower()
 
 
-def trial_of_limit(text: str | None, algorithm: str | None) -> Trial:
-    """One limit for each address. Without its text, nothing is denied."""
+def trial_of_limit(text: str | None, algorithm: str | None, proxies: Sequence[str] = ()) -> Trial:
+    """One limit for each client, behind private or named proxies. Without its text, nothing is denied."""
     algorithm = Value.from_text("--algorithm", algorithm).choice(ALGORITHM_NAMES) if algorithm else None
     given = Value.from_text("--limit", "1/second" if text is None else text)
     rule, shown = given.parsed(lambda text: rule_from_text(algorithm, None, text))
     limiter = Limit(_LIMITER, rule, text=shown, picks_algorithm=algorithm is None)
     if text is None:
         limiter = in_place_of(limiter, "unlimited", None)
-    site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, by_address),), 429, None)
+    try:
+        key = by_forwarded(*_PRIVATE.split(), *proxies)
+    except BadValueError as error:
+        raise ConfigError(f"--trusted-proxy: {problem_of(error)}") from None
+    site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, key),), 429, None)
     return Trial(f"{limiter.text} for each address", {_LIMITER: limiter}, site, routes=False)
 
 

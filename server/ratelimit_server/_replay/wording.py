@@ -1,7 +1,6 @@
 """A report's sentences and tables, which the terminal and the page share."""
 
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Final, NamedTuple
 
 from ratelimit._base import moment
@@ -37,16 +36,21 @@ def share(part: int, whole: int) -> str:
     return "under 0.1%" if 0 < percent < 0.1 else f"{percent:.1f}%"
 
 
+def only_suggests(report: Report) -> bool:
+    return bool(report.suggestions) and all(one.limit == "unlimited" for one in report.limiters)
+
+
 def sentences(report: Report) -> Iterator[str]:
     if report.first_at is None or report.last_at is None:
         yield "The logs hold no request."
         return
     yield f"{_counted(report.requests, 'request')} from {when(report.first_at)} to {when(report.last_at)}."
-    yield (
-        f"{report.denied:,} would have been denied ({share(report.denied, report.requests)}), for "
-        f"{report.keys_denied:,} of {_counted(report.keys, 'key')} "
-        f"({share(report.keys_denied, report.keys)})."
-    )
+    if not only_suggests(report):
+        yield (
+            f"{report.denied:,} would have been denied ({share(report.denied, report.requests)}), for "
+            f"{report.keys_denied:,} of {_counted(report.keys, 'key')} "
+            f"({share(report.keys_denied, report.keys)})."
+        )
     if report.unmatched:
         yield f"{report.unmatched:,} matched no rule."
     if any(one.shadow and one.denied for one in report.limiters):
@@ -56,7 +60,8 @@ def sentences(report: Report) -> Iterator[str]:
 
 def tables(report: Report) -> list[Table]:
     """Return the tables that have a row."""
-    every = _limiters(report), _keys(report), _intervals(report), _suggestions(report), _skipped(report)
+    tried = () if only_suggests(report) else (_limiters(report), _keys(report), _intervals(report))
+    every = *tried, _suggestions(report), _skipped(report)
     return [table for table in every if len(table.rows) > 1 and report.requests]
 
 
@@ -101,13 +106,19 @@ def _intervals(report: Report) -> Table:
 
 
 def _suggestions(report: Report) -> Table:
-    rows = [
-        (limiter, *(one.limit for one in suggestions))
-        for (limiter, _), suggestions in groupby(report.suggestions, lambda one: (one.limiter, one.period))
-    ]
-    shares = dict.fromkeys(one.share for one in report.suggestions)
-    names = (f"At most {most * 100:g}%" if most else "None" for most in shares)
-    return Table("The lowest limits, by the share of keys that they would deny", [("Limiter", *names), *rows])
+    totals = {one.limiter: one for one in report.limiters}
+    rows = dict.fromkeys(
+        (
+            one.limiter,
+            one.limit,
+            f"{one.keys_denied:,} ({share(one.keys_denied, totals[one.limiter].keys)})",
+            f"{one.denied:,} ({share(one.denied, totals[one.limiter].requests)})",
+            "the log is shorter than this period" * one.longer_than_log,
+        )
+        for one in report.suggestions
+    )
+    title = f"The lowest limits that deny at most 1%, 0.1% and none of {_counted(report.keys, 'key')}"
+    return Table(title, [("Limiter", "Limit", "Keys denied", "Requests denied", "Note"), *rows])
 
 
 def _skipped(report: Report) -> Table:
