@@ -41,6 +41,7 @@ _GROUPED_DIGITS = re.compile(
 # One thousand in some countries, and one in others.
 _AMBIGUOUS_DIGITS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _DURATION = re.compile(r"(?P<multiple>[-0-9_.,]*) ?(?P<unit>[a-z]+)", re.IGNORECASE)
+_BETWEEN_DURATIONS = re.compile(r"(?<=[a-z]) ?(?=[0-9])", re.IGNORECASE)
 _LIMIT = re.compile(
     rf"""
     (?P<count> [-0-9_.,] (?:[0-9_.,'\u2019-]|[ ][0-9])* (?:e\+?[0-9]+|[ ]?(?:{"|".join(_SCALES)}))? ) [ ]?
@@ -120,16 +121,31 @@ def parse_whole_number(text: str, *, or_zero: bool = False) -> int:
 
 
 def parse_duration(text: str) -> Period:
-    """Read `250ms`, `15 minutes` or `hour`."""
-    match = _DURATION.fullmatch(_single_spaced(text))
-    if match is None:
+    """Read `250ms`, `15 minutes`, `hour` or `1h30m`, which is 90 minutes."""
+    parts = [_DURATION.fullmatch(part) for part in _BETWEEN_DURATIONS.split(_single_spaced(text))]
+    matches = [part for part in parts if part and (part["multiple"] or len(parts) == 1)]
+    if len(matches) < len(parts):
         raise ValueError(f"{quoted(text)} is not a duration; write a number and a unit, such as 250ms or 15m")
+    total, *smaller = (_period_of(match, or_zero=len(parts) > 1) for match in matches)
+    for part in smaller:
+        ratio = Fraction(_UNITS[total.unit][0], _UNITS[part.unit][0])
+        if ratio <= 1 or total.unit in ("month", "year"):
+            raise ValueError(
+                f"{quoted(text)} must go from larger units to smaller, from weeks down, as 1h30m"
+            )
+        total = Period(total.multiple * int(ratio) + part.multiple, part.unit)
+    if not total.multiple:
+        raise ValueError(f"{quoted(text)} is no time at all; write a duration above 0")
+    return total
+
+
+def _period_of(match: re.Match[str], *, or_zero: bool) -> Period:
     if match["unit"] == "M":
         raise ValueError("'M' could be a month or a minute; write month or minute")
     unit = _UNIT_BY_SPELLING.get(match["unit"].lower())
     if unit is None:
         raise ValueError(f"{quoted(match['unit'])} is not a unit of time; use one of: {', '.join(_UNITS)}")
-    return Period(parse_number(match["multiple"] or "1"), unit)
+    return Period(parse_number(match["multiple"] or "1", or_zero=or_zero), unit)
 
 
 def parse_limit(text: str, *, or_zero: bool = False) -> Rate:

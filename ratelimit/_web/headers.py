@@ -89,7 +89,7 @@ def _x_headers(verdict: Verdict) -> Headers:
 
 
 def _ietf_headers(quotas: Sequence[Quota]) -> Headers:
-    """Write the fields of draft-ietf-httpapi-ratelimit-headers-10."""
+    """Write the fields of draft-ietf-httpapi-ratelimit-headers, where 12 has `a` and `w` for `r` and `t`."""
     policies, limits, names = [], [], set()
     longest_wait = max(quota.verdict.wait for quota in quotas)
     for index, (verdict, label, window) in enumerate(quotas, 1):
@@ -99,7 +99,8 @@ def _ietf_headers(quotas: Sequence[Quota]) -> Headers:
         until = (verdict.wait and longest_wait) or (
             verdict.reset and min(max(verdict.reset - time.time_ns() // 1000, 1), window or verdict.reset)
         )
-        limits.append(f'"{name}";r={max(verdict.left, 0)}' + (f";t={_seconds(until)}" if until else ""))
+        left, seconds = max(verdict.left, 0), _seconds(until)
+        limits.append(f'"{name}";r={left};a={left}' + (f";t={seconds};w={seconds}" if until else ""))
     return [("RateLimit-Policy", ", ".join(policies)), ("RateLimit", ", ".join(limits))]
 
 

@@ -63,7 +63,8 @@ def test_the_fields_list_every_limit_on_the_request(site):
     left = field(denied, "ratelimit")
     assert [name for name, _ in left] == [name for name, _ in policies]
     assert [parameters["r"] for _, parameters in left] == [7, 0, 10**12 - 1]
-    assert left[1] == ("1/minute", {"r": 0, "t": int(denied.headers["retry-after"])})
+    wait = int(denied.headers["retry-after"])
+    assert left[1] == ("1/minute", {"r": 0, "a": 0, "t": wait, "w": wait})
 
 
 @pytest.mark.parametrize("name", ['a "b", c;d\\', "ключ\r\n", None])

@@ -108,7 +108,7 @@ def test_every_reset_header_of_a_denial_names_a_time_that_works(store, clock, li
     assert denial.status_code == 429
     told = denial.headers[header]
     if header == "RateLimit":
-        clock.advance(min(int(item.rpartition(";t=")[2]) for item in told.split(",")))
+        clock.advance(min(int(item.rpartition(";w=")[2]) for item in told.split(",")))
     else:
         clock.advance(int(told) - before * (header == "X-RateLimit-Reset"))
     assert get().status_code == 200

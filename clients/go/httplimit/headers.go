@@ -40,11 +40,12 @@ func (style HeaderStyle) write(header http.Header, limiter string, result rateli
 		name := unsafeInName.ReplaceAllStringFunc(limiter, func(text string) string {
 			return "%" + strings.ReplaceAll(fmt.Sprintf("% X", text), " ", "%")
 		})
-		state := fmt.Sprintf("%q;r=%d", name, result.Remaining)
+		// Draft 12 has a and w where earlier ones have r and t.
+		state := fmt.Sprintf("%q;r=%d;a=%[2]d", name, result.Remaining)
 		if result.RetryAfter > 0 {
-			state += fmt.Sprintf(";t=%d", seconds(result.RetryAfter))
+			state += fmt.Sprintf(";t=%d;w=%[1]d", seconds(result.RetryAfter))
 		} else if !result.ResetAt.IsZero() {
-			state += fmt.Sprintf(";t=%d", max(seconds(time.Until(result.ResetAt)), 1))
+			state += fmt.Sprintf(";t=%d;w=%[1]d", max(seconds(time.Until(result.ResetAt)), 1))
 		}
 		header.Add("RateLimit-Policy", fmt.Sprintf("%q;q=%d", name, result.Limit))
 		header.Add("RateLimit", state)

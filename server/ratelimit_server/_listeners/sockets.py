@@ -40,13 +40,13 @@ def reserved(address: str) -> Iterator[str]:
         yield with_port(address, port)
 
 
-def listening(address: str, *, shared: bool, dual_stack: bool = False) -> list[socket.socket]:
+def listening(address: str, *, shared: bool) -> list[socket.socket]:
     """Sockets that listen on a TCP address, for the caller to close. `shared` joins a reserved one.
 
-    With `dual_stack`, either wildcard covers both IPv4 and IPv6 where it can, as it does in grpcio.
+    Either wildcard covers both IPv4 and IPv6 where it can, as it does in grpcio.
     """
     host, _, port = address.rpartition(":")
-    if dual_stack and host in ("0.0.0.0", "[::]") and socket.has_dualstack_ipv6():
+    if host in ("0.0.0.0", "[::]") and socket.has_dualstack_ipv6():
         with suppress(OSError):
             place = ("::", int(port))
             return [

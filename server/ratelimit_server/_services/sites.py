@@ -16,6 +16,8 @@ from ratelimit_server._config import Site, SiteRule
 
 _FORWARDED: Final = b"x-forwarded-method", b"x-forwarded-uri", b"x-forwarded-for"
 _SCHEME_AND_HOST: Final = re.compile(r"\A[a-z][a-z0-9+.-]*://[^/]*", re.IGNORECASE)
+_SPACES: Final = " \t\v\f\x1c\x1d\x1e\x1f\udc85\udca0"
+"""Python's HTTP server, and so Flask's, parts a request line at these. The last two are the stray bytes."""
 
 
 def _reply(groups: Sequence[Group], outcomes: Sequence[Outcome], site: Site) -> tuple[int, Headers]:
@@ -78,11 +80,14 @@ def _visit(question: Mapping[str, Any]) -> tuple[Request, list[str]]:
 
 def path_readings(target: str) -> list[str]:
     """Each path that a target without its query may stand for, the usual one first."""
-    if target.startswith("/") and target.isascii() and "%" not in target and "#" not in target:
+    plain = target.isascii() and target[-1:] > " " and "%" not in target and "#" not in target
+    if plain and target.startswith("/"):
         return [target]
     # Servers disagree on whether `#` ends a path, and on whether `..` is resolved before `%2F` is decoded.
     whole = _SCHEME_AND_HOST.sub("", target)
-    readings = [whole.partition("#")[0], whole]
+    trimmed = whole.encode("latin-1").decode(errors="surrogateescape").strip(_SPACES)
+    usual = trimmed.encode(errors="surrogateescape").decode("latin-1")
+    readings = [usual.partition("#")[0], usual, whole]
     readings += ["/" + "/".join(resolved(path)) for path in readings if "%" in path]
     return list(dict.fromkeys(map(_decoded, readings)))
 

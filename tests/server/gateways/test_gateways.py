@@ -47,6 +47,8 @@ class App(BaseHTTPRequestHandler):
         body = bytes(self.headers) + self.rfile.read(int(self.headers.get("content-length", 0)))
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
+        if own := self.headers["X-Own"]:
+            self.send_header(f"X-RateLimit-{own}", "77")
         self.end_headers()
         self.wfile.write(body)
 
@@ -160,6 +162,12 @@ def test_the_guides_changes_tell_visitors_apart_behind_a_balancer(gateway):
     assert [status(f"198.51.100.{n}, 192.0.2.1") for n in range(3)] == [200, 200, 429]
     assert status("192.0.2.2") == 200
     assert [status(f"192.0.2.{n}", "127.0.0.1") for n in (3, 4, 5)] == [200, 200, 429]
+
+
+def test_an_apps_own_limit_is_neither_doubled_nor_mixed_with_ours(gateway):
+    for last, own in enumerate(("Limit", "Remaining", "Reset"), 2):
+        headers = gateway.visit("POST", "/login", {"X-Own": own}, f"127.0.0.{last}").headers
+        assert [text for name, text in headers.items() if "ratelimit" in name.lower()] == ["77"]
 
 
 def test_while_the_server_is_down(gateway):

@@ -1,6 +1,7 @@
 """`sites` and `/auth/NAME`, asked as a gateway asks."""
 
 import http.client
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -74,6 +75,7 @@ def test_no_spelling_of_a_request_escapes_its_rule_or_key(address):
     for uri in (
         *("/login/", "//login", "/%6cogin", "/a/../login", "/login/../a", "/a/%2e%2e/login", "/login?a=/b"),
         *("/login#a", "/a#/../login", "/a%2Fb/../login", "http://shop.test/login", "/login/%ff\xff"),
+        *("/login\xa0", "/login\x85", "/%6cogin\xa0\x85", "/login\x1f"),
     ):
         assert ask(address, uri).status == 429, uri
     for chain in ("198.51.100.1, 192.0.2.1", "junk,192.0.2.1, 10.1.1.1", "::ffff:192.0.2.1"):
@@ -83,6 +85,31 @@ def test_no_spelling_of_a_request_escapes_its_rule_or_key(address):
     for verb in ("HEAD", "POST", "PROPFIND"):
         assert ask(address, verb=verb, method="post").status == 429, verb
     assert ask(address, "/login", ("Origin", "https://shop.test"), ("Authorization", "Basic a")).status == 429
+
+
+def test_a_stray_space_gives_a_path_no_budget_of_its_own(address):
+    uris = "/a", "/a\xa0", "/%C3%A0", "/\xc3\xa0"
+    assert [ask(address, uri, at="/auth/wiki").status for uri in uris] == [200, 429, 200, 429]
+
+
+def test_large_cookies_may_arrive_in_pieces(address):
+    host, _, port = address.rpartition(":")
+    head = "GET /auth/shop HTTP/1.1|Host: a|X-Forwarded-Method: GET|X-Forwarded-Uri: /|X-Forwarded-For: ::1|"
+    with socket.create_connection((host, int(port)), PATIENCE) as connection:
+        connection.sendall(head.replace("|", "\r\n").encode() + b"Cookie: a=")
+        for _ in range(6):
+            connection.sendall(b"a" * 30_000)
+            ask(address, "/")  # By its answer, the server has read that piece.
+        connection.sendall(b"\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6")
+def test_the_ipv4_wildcard_covers_ipv6_on_every_listener(tmp_path):
+    with listening(configured(tmp_path, CONFIG), host="0.0.0.0") as server:
+        for address in server.addresses.values():
+            for host in ("127.0.0.1", "::1"):
+                socket.create_connection((host, int(address.rpartition(":")[2])), PATIENCE).close()
 
 
 def test_a_question_that_is_not_whole_is_refused_and_charges_nothing(address):

@@ -40,6 +40,8 @@ export function writeHeaders(
     const untilMs = retryAfterMs || (resetAt && Math.max(resetAt.getTime() - Date.now(), 1));
     const name = limiter.replace(/[^\w.~ /:-]+/g, percentEncoded);
     response.appendHeader("RateLimit-Policy", `"${name}";q=${limit}`);
-    response.appendHeader("RateLimit", `"${name}";r=${remaining}${untilMs ? `;t=${seconds(untilMs)}` : ""}`);
+    // Draft 12 has `a` and `w` where earlier ones have `r` and `t`.
+    const until = untilMs ? `;t=${seconds(untilMs)};w=${seconds(untilMs)}` : "";
+    response.appendHeader("RateLimit", `"${name}";r=${remaining};a=${remaining}${until}`);
   }
 }

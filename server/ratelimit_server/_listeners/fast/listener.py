@@ -42,7 +42,7 @@ class FastListener:
         if is_unix := address.startswith("unix:"):
             sockets = [self._socket_file.enter_context(listening_on_path(address))]
         else:
-            sockets = listening(address, shared=self._settings.shares_ports, dual_stack=True)
+            sockets = listening(address, shared=self._settings.shares_ports)
         self._acceptor = Acceptor(sockets, connect, tls)
         return address if is_unix else with_port(address, sockets[0].getsockname()[1])
 

@@ -18,6 +18,8 @@ from ratelimit_server._listeners.connections import CONNECTIONS, Acceptor, Clien
 from ratelimit_server._listeners.sockets import listening, with_port
 
 READ_TIMEOUT: Final = 10.0
+_MAX_HEAD_BYTES: Final = 256 * 1024
+"""A gateway's question carries all of a visitor's headers, with cookies of any size that a browser keeps."""
 
 
 class _Uvicorn(uvicorn.Server):
@@ -99,6 +101,7 @@ class HttpListener:
         config = uvicorn.Config(
             _app_of(routes),
             http=_Protocol,
+            h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,

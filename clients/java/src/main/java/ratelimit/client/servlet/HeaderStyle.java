@@ -57,12 +57,14 @@ public enum HeaderStyle {
           UNSAFE_IN_NAME
               .matcher(limiter)
               .replaceAll(text -> PERCENT.formatHex(text.group().getBytes(UTF_8)));
+      // Draft 12 has a and w where earlier ones have r and t.
+      String left = ";r=" + result.remaining() + ";a=" + result.remaining();
       String until =
           wait.or(() -> result.resetAt().map(end -> Duration.between(Instant.now(), end)))
-              .map(length -> ";t=" + seconds(length))
+              .map(length -> ";t=" + seconds(length) + ";w=" + seconds(length))
               .orElse("");
       response.addHeader("RateLimit-Policy", "\"" + name + "\";q=" + result.limit());
-      response.addHeader("RateLimit", "\"" + name + "\";r=" + result.remaining() + until);
+      response.addHeader("RateLimit", "\"" + name + "\"" + left + until);
     }
   }
 
