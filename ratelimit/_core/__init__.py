@@ -22,7 +22,7 @@ from ratelimit._core.algorithms.step import (
     ceil_div,
     weight_of,
 )
-from ratelimit._core.calendar import USUAL_DAYS, zone_named
+from ratelimit._core.calendar import USUAL_DAYS, Calendar, zone_named
 from ratelimit._core.charges import (
     MAX_CHARGES,
     REQUIRED,
@@ -110,10 +110,10 @@ __all__ = [
     "INSPECT", "LATEST", "LONGEST_SLEEP", "LOOK", "LOWER", "MAX_CHARGES", "MAX_KEY_BYTES", "MAX_LIMIT",
     "MAX_RECOVERY", "MAX_TICKETS", "MAX_TICKET_ID_BYTES", "MAX_USED", "REFUND", "REQUIRED", "RESET_TAGS",
     "SEPARATOR", "SHADOW", "SHARED_KEY", "SHORTEST_TIME", "SLIDING_LOG", "TAKE", "TICK", "UNBLOCK", "UNDO",
-    "UNLIMITED", "USUAL_DAYS", "Charge", "Counters", "Counts", "Decision", "Denial", "Failure", "Group",
-    "Kind", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "RateLimitExceededError", "Reason",
-    "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State", "Summary",
-    "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
+    "UNLIMITED", "USUAL_DAYS", "Calendar", "Charge", "Counters", "Counts", "Decision", "Denial", "Failure",
+    "Group", "Kind", "Limit", "Mode", "MultiResult", "Outcome", "Policy", "Rate", "RateLimitExceededError",
+    "Reason", "RecordOp", "RecordReply", "RecordRequest", "RecordStatus", "Result", "Rule", "State",
+    "Summary", "Tallies", "Ticket", "Traffic", "Verdict", "Vote", "add_to", "admits", "assemble", "build_key",
     "build_rule", "calendar_rule", "ceil_div", "check_group_size", "check_key", "check_n", "concurrency_rule",
     "cost_of", "credential_digest", "cut_log", "decide", "exceeded", "expired_below", "is_credential",
     "is_open", "joined_log", "named", "names_of", "never", "pack_summary", "pack_verdicts", "parse_duration",

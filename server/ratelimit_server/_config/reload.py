@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from ratelimit._base import ConfigError, quoted
+from ratelimit_server._config.giving_way import giving_way
 from ratelimit_server._config.loading import load_settings
 from ratelimit_server._config.settings import Settings
 
@@ -86,6 +87,7 @@ class FileSource:
             return False
         return self._adopt(loaded)
 
+    @giving_way()
     def _load(self) -> Settings:
         running = self._settings
         loaded = load_settings(**vars(running.sources)) if running.sources else running

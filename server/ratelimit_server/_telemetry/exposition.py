@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, ProcessCollector, generate_latest
 
 from ratelimit_server._telemetry.metrics import ENVOY_METHOD, RULE_STATS, Sample, Samples, error_type
 
@@ -24,6 +24,7 @@ class _Family(NamedTuple):
 
 
 _REFERENCE: Final = "As in envoyproxy/ratelimit"
+_START_TIME: Final = "process_start_time_seconds"
 _RENAMED: Final = (
     "ratelimit_reloads_total",
     "ratelimit_call_errors_total",
@@ -50,6 +51,12 @@ _FAMILIES: Final = {
     "ratelimit_snapshot_errors_total": _Family("counter", "Writes of the snapshot that failed"),
     "ratelimit_reloads_total": _Family("counter", "Reloads of the configuration", ("result",)),
     "ratelimit_task_crashes_total": _Family("counter", "Crashes of background tasks", ("task",)),
+    "process_cpu_seconds_total": _Family("counter", "CPU time of the workers"),
+    "process_resident_memory_bytes": _Family("gauge", "Resident memory of the workers"),
+    "process_virtual_memory_bytes": _Family("gauge", "Virtual memory of the workers"),
+    "process_open_fds": _Family("gauge", "Descriptors that the workers have open"),
+    "process_max_fds": _Family("gauge", "Descriptors that the workers may open"),
+    _START_TIME: _Family("gauge", "When the first worker started, in Unix time"),
     # These are counts, but as counters their names would end in `_total`, which dashboards do not expect.
     **{
         f"ratelimit_service_rate_limit_{stat}": _Family("unknown", _REFERENCE, ("domain", "key1", "key2"))
@@ -65,6 +72,14 @@ _FAMILIES: Final = {
 
 def _family_of(sample: str) -> str:
     return sample if sample in _FAMILIES else sample.rpartition("_")[0]
+
+
+def _of_process(worker: int) -> Iterator[Sample]:
+    """Only a system with /proc has these. Start times cannot be added up, so one worker gives its own."""
+    for metric in ProcessCollector(registry=None).collect():
+        for sample in metric.samples:
+            if sample.name in _FAMILIES and not (worker and sample.name == _START_TIME):
+                yield (sample.name,), sample.value
 
 
 def _under_reference_names(samples: Samples) -> Samples:
@@ -110,7 +125,7 @@ class Exposition:
     """
 
     def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
-        self._measure = measure
+        self._measure = lambda: chain(measure(), _of_process(worker))
         self._file = directory / f"{worker}.json" if directory else None
         # A replacement worker continues from its predecessor's counts, so that the sums never fall.
         inherited = _read(self._file) if self._file and self._file.exists() else ()

@@ -1,6 +1,7 @@
 """`--envoy-env`: the variables and endpoints of envoyproxy/ratelimit, with TLS and logs."""
 
 import http.client
+import inspect
 import json
 import logging
 import re
@@ -15,6 +16,8 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ratelimit import ConfigError, KeyedTokenBucket, MemoryStore
+from ratelimit_server._envoy.config import environment
+from ratelimit_server._envoy.config.ignored import warnings_of_ignored
 from tests.support.backends import redis_store
 from tests.support.documented import MAX_BODY_BYTES
 from tests.support.envoy import LOOPBACK
@@ -357,3 +360,30 @@ def test_addresses_with_different_passwords_are_refused_without_showing_them(ist
     with pytest.raises(ConfigError, match="differ in password") as raised:
         load(istio | {"REDIS_TYPE": "cluster", "REDIS_URL": "redis://:s3cret@a:1,redis://:other@b:2"})
     assert "s3cret" not in str(raised.value)
+
+
+def test_the_calendar_variables_choose_units_or_stop_the_start(istio):
+    year = {"USE_CALENDAR_YEAR_RATE_LIMIT": "true"}
+    wanted = {"USE_CALENDAR_MONTH_RATE_LIMIT": "true", "WEEK_RATE_LIMIT_RESET_DAY": "Monday", **year}
+    settings = load(istio | wanted)
+    assert (settings.envoy.calendar_units, settings.warnings) == ({"week", "month", "year"}, ())
+    assert not load(istio).envoy.calendar_units
+    for name, text in ("WEEK_RATE_LIMIT_RESET_DAY", "Sunday"), ("YEAR_RATE_LIMIT_START_MONTH", "April"):
+        with pytest.raises(ConfigError, match=name):
+            load(istio | year | {name: text})
+
+
+def test_an_unknown_variable_of_the_reference_gets_a_warning_without_its_value(istio):
+    unknown = ["REDIS_AUTH_FILE", "LIMIT_PER_UNIT_HEADERS_ENABLED", "USE_NEWS", "GRPC_MAX_CONCURRENT_STREAMS"]
+    others = dict.fromkeys(("REDIS_PORT", "REDIS_PORT_6379_TCP", "REDIS_SERVICE_HOST"), "tcp://10.0.0.1:6379")
+    settings = load(istio | others | {"GRPC_VERBOSITY": "error"} | dict.fromkeys(unknown, PASSWORD))
+    assert settings.warnings == tuple(f"{name} is ignored: this server does not know it" for name in unknown)
+
+
+def test_no_variable_that_is_read_is_called_unknown():
+    source = inspect.getsource(environment)
+    read = set(re.findall(r'"([A-Z]+(?:_[A-Z]+)+)"', source))
+    xds = re.findall(r'(?:\{_XDS\}|"(?=(?:CLIENT|SERVER)_TLS))([A-Z_]+)', source)
+    read |= {f"CONFIG_GRPC_XDS_{name}" for name in xds}
+    assert len(read) > 60
+    assert list(warnings_of_ignored(dict.fromkeys(read, "1"))) == []

@@ -1,5 +1,7 @@
 """ShouldRateLimit, beyond the recorded cases: costs, odd input, `limiter:` rules, switches, outages."""
 
+from datetime import UTC, datetime
+
 import pytest
 from google.protobuf.json_format import MessageToDict
 
@@ -448,3 +450,18 @@ def test_a_credential_gets_the_key_that_middleware_gives_its_header(files, tmp_p
         descriptor = RateLimitRequest.Descriptor(**hit("Authorization", "Bearer SECRET", *deeper))
         assert table.describe("d", [descriptor.SerializeToString()])[0].key == key(request)
         assert "SECRET" not in key(request)
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_calendar_month_ends_on_the_first(request, store, tmp_path):
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("domain: d\ndescriptors: [{key: m, rate_limit: {unit: month, requests_per_unit: 1}}]")
+    clock = ratelimit.ManualClock(datetime(2027, 3, 1, tzinfo=UTC).timestamp())
+    with running_service(STORES[store](request, clock), clock) as service:
+        service.load(rules, calendar_units=frozenset({"month"}))
+        both = hit("m"), override(1, "MONTH")
+        for code, days_left in (OK, 31), (OVER, 1):
+            told = [(one.code, one.duration_until_reset.seconds) for one in ask(service, *both).statuses]
+            assert told == [(code, days_left * 86_400)] * 2
+            clock.advance(86_400 * (30 if code == OK else 1))
+        assert decide(service, *both) == (OK, 0, 0)

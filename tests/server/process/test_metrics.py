@@ -381,3 +381,14 @@ def test_the_loop_runs_while_a_long_page_is_built(tmp_path, workers):
     assert {
         f'ratelimit_decisions_total{{limiter="l{n}",result="allowed"}} {n}.0' for n in range(1000)
     } <= set(lines)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/stat", os.R_OK), reason="no /proc")
+async def test_process_series_add_up_over_workers_but_for_the_start_time(tmp_path):
+    async def values(worker):
+        text = (await Exposition(list, tmp_path, worker).page(for_envoy=False)).decode()
+        return {name: float(value) for name, value in re.findall(r"^process_(\w+) (.+)", text, re.MULTILINE)}
+
+    one, two = await values(0), await values(1)
+    assert min(one["resident_memory_bytes"], one["virtual_memory_bytes"], one["cpu_seconds_total"]) > 0
+    assert (two["max_fds"], two["start_time_seconds"]) == (2 * one["max_fds"], one["start_time_seconds"])

@@ -18,6 +18,7 @@ from ratelimit_server._config.settings import (
     LONGEST_CONNECTION_AGE,
     SHORTEST_CONNECTION_AGE,
 )
+from ratelimit_server._envoy.config.ignored import warnings_of_ignored
 from ratelimit_server._envoy.config.settings import EnvoySettings
 from ratelimit_server._envoy.config.statsd import Mogrifier, StatsdSettings, parse_pattern, parse_tags
 from ratelimit_server._envoy.config.xds.settings import (
@@ -51,18 +52,6 @@ _DATADOG_TAGS: Final = {
 
 _BYTES_FOR_A_DENIAL: Final = 1000
 
-# None of these changes a decision. Each gets a warning unless it is unset, false or 0.
-_IGNORED: Final = {
-    "PROMETHEUS_MAPPER_YAML": "metrics have the default names",
-    "TRACING_ENABLED": "set RATELIMIT_TRACING=true and the OTEL_* variables instead",
-    "REDIS_PERSECOND": "limits by the second are counted in the one Redis, with the others",
-    "REDIS_POOL_SIZE": "calls to Redis are batched",
-    "REDIS_PIPELINE_WINDOW": "calls to Redis are batched",
-    "REDIS_PIPELINE_LIMIT": "calls to Redis are batched",
-    "REDIS_TIMEOUT": "RATELIMIT_STORE_TIMEOUT bounds each call to Redis",
-    "EXPIRATION_JITTER_MAX_SECONDS": "counters expire without jitter",
-}
-
 
 class Environment:
     """A variable that is empty counts as unset."""
@@ -71,11 +60,7 @@ class Environment:
         self._environ = {name: text for name, text in environ.items() if text.strip()}
         self._names_rules = False
         """Whether the directory of rules comes from these variables."""
-        self.warnings = [
-            f"{name} is ignored: {reason}"
-            for name, reason in _IGNORED.items()
-            if self._text(name, "0").lower() not in _FALSE
-        ]
+        self.warnings = list(warnings_of_ignored(self._environ))
 
     def settings(self, given: Collection[str]) -> dict[str, Any]:
         """Return fields of Settings.
@@ -147,7 +132,17 @@ class Environment:
             dynamic_metadata=self._flag("RESPONSE_DYNAMIC_METADATA"),
             headers=headers if self._flag("LIMIT_RESPONSE_HEADERS_ENABLED") else None,
             near_limit_ratio=self._near_limit_ratio(),
+            calendar_units=self._calendar_units(),
         )
+
+    def _calendar_units(self) -> frozenset[str]:
+        units = {unit for unit in ("month", "year") if self._flag(f"USE_CALENDAR_{unit.upper()}_RATE_LIMIT")}
+        if "year" in units:
+            self._require("YEAR_RATE_LIMIT_START_MONTH", "January", "unset it")
+        # The epoch was a Thursday, and the calendar's week starts on Monday.
+        if self._value("WEEK_RATE_LIMIT_RESET_DAY", "thursday").choice(("thursday", "monday")) == "monday":
+            units.add("week")
+        return frozenset(units)
 
     def _text(self, name: str, default: str = "") -> str:
         return self._environ.get(name, default).strip()

@@ -41,7 +41,7 @@ def load_rules(
     files = _rule_files(path, ignore_dot_files, merge_domains, reader.warnings) if path.is_dir() else [path]
     neighbours = _neighbours(path, files, ignore_dot_files, reader.warnings) if with_neighbours else []
     documents = (read_yaml(file, on_later_document=reader.warn) for file in files + neighbours)
-    domains = reader.domains(documents, "file", merge=merge_domains)
+    domains = reader.domains(((top, ()) for top in documents), "file", merge=merge_domains)
     return RuleFiles(domains, list(dict.fromkeys(reader.warnings)), neighbours)
 
 

@@ -5,6 +5,7 @@ It accepts what envoyproxy/ratelimit does, and warns of clear mistakes.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Final
 
 import yaml
@@ -22,6 +23,8 @@ _RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_F
 # That service ignores a known key at the wrong level, so files that work there may have such keys.
 _ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
 
+_NO_RULES: Final = Level(())
+"""Most levels are empty. Sharing one leaves less to collect, and to free, at a reload."""
 _UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
 
 
@@ -64,21 +67,23 @@ class RuleReader:
             for key, inner in self.fields(value, sorted(_ITS_KEYS)).items():
                 self._check_keys_below(key, inner)
 
-    def domains(self, documents: Iterable[Value], noun: str, *, merge: bool) -> dict[str, Level]:
-        """`noun` is what an error calls a document."""
-        siblings: dict[str, list[Value]] = {}
+    def domains(
+        self, documents: Iterable[tuple[Value, Iterable[Value]]], noun: str, *, merge: bool
+    ) -> dict[str, Level]:
+        """Each document comes with the rules that it does not hold itself. An error calls it a `noun`."""
+        siblings: dict[str, list[Iterable[Value]]] = {}
         homes: dict[str, Value] = {}
-        for top in documents:
+        for top, more in documents:
             fields = self.fields(top, _FILE_KEYS)
             named = fields.get("domain")
             if not (named and (domain := text(named))):
                 raise (named or top.at_line_one()).error("the domain is missing; add `domain: NAME`")
             if (home := homes.setdefault(domain, top)) is not top and not merge:
                 raise named.error(f"{quoted(domain)} is in {home.source} too; keep it in one {noun}")
-            siblings.setdefault(domain, []).extend(_items(fields.get("descriptors")))
+            siblings.setdefault(domain, []).append(chain(_items(fields.get("descriptors")), more))
         domains = {}
         for domain, rules in siblings.items():
-            domains[domain] = self._level(rules)
+            domains[domain] = self._level(chain.from_iterable(rules))
             self._end_domain()
         return domains
 
@@ -87,13 +92,13 @@ class RuleReader:
             self.warn(self._replaced[name].error(f"no limit of this domain is named {quoted(name)}"))
         self._names, self._replaced = set(), {}
 
-    def _level(self, values: list[Value]) -> Level:
+    def _level(self, values: Iterable[Value]) -> Level:
         rules: dict[tuple[str, str], DescriptorRule] = {}
         for value in values:
             rule = self._rule(value)
             if rules.setdefault((rule.key, rule.value), rule) is not rule:
                 raise value.error("an earlier rule at this level has the same key and value; keep one")
-        return Level(list(rules.values()))
+        return Level(tuple(rules.values())) if rules else _NO_RULES
 
     def _rule(self, value: Value) -> DescriptorRule:
         fields = self.fields(value, (*_RULE_KEYS, "limiter", *_LIMITER_FLAGS))

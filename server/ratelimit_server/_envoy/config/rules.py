@@ -92,6 +92,8 @@ _NO_CHOICES: Final = _Choices()
 class Level:
     """Sibling rules, in the order of their file."""
 
+    __slots__ = "_by_key", "_key_wildcards", "rules"
+
     def __init__(self, rules: Sequence[DescriptorRule]) -> None:
         self.rules = rules
         self._by_key: dict[str, _Choices] = {}

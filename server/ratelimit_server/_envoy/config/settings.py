@@ -23,9 +23,11 @@ class EnvoySettings:
     headers: tuple[str, str, str] | None = None
     """The names of the limit, remaining and reset headers, if responses carry them."""
     near_limit_ratio: float = 0.8
+    calendar_units: frozenset[str] = frozenset()
+    """The units whose windows follow the calendar, in UTC. The others count from the epoch."""
 
     @cached_property
     def table(self) -> "Table":
         from ratelimit_server._envoy.config.table import Table  # Only a server needs protobuf.
 
-        return Table(self.domains)
+        return Table(self.domains, self.calendar_units)

@@ -14,6 +14,7 @@ from ratelimit._core import (
     MAX_USED,
     REQUIRED,
     SHARED_KEY,
+    Calendar,
     Limit,
     Vote,
     assemble,
@@ -74,10 +75,10 @@ class Descriptor:
 class Table:
     """It remembers its answers, since requests that differ still have most descriptors in common."""
 
-    def __init__(self, domains: Mapping[str, Level]) -> None:
+    def __init__(self, domains: Mapping[str, Level], calendar: frozenset[str]) -> None:
         self._domains = domains
-        self.match = lru_cache(maxsize=65_536)(_match)
-        self._read = partial(_read, domains, self.match)
+        self.match = lru_cache(maxsize=65_536)(partial(_match, calendar))
+        self._read = partial(_read, domains, calendar, self.match)
         self._remembered = lru_cache(maxsize=16_384)(self._read)
 
     def describe(self, domain: str, encoded: Sequence[bytes]) -> list[Descriptor] | None:
@@ -113,12 +114,16 @@ def entries_of(message: RateLimitRequest.Descriptor) -> list[tuple[str, str]]:
 
 
 def _read(
-    domains: Mapping[str, Level], match: Callable[..., MatchedRule], domain: str, encoded: bytes
+    domains: Mapping[str, Level],
+    calendar: frozenset[str],
+    match: Callable[..., MatchedRule],
+    domain: str,
+    encoded: bytes,
 ) -> Descriptor:
     entries = entries_of(message := parsed(encoded))
     level, matched, key = domains.get(domain), NO_MATCH, ""
     if level is not None and message.HasField("limit"):
-        matched = _match_override(domain, message.limit)
+        matched = _match_override(calendar, domain, message.limit)
     elif level is not None and (path := level.match(entries)):
         matched = match(domain, None, *path)
     if matched.rule.limiter is not None:
@@ -151,27 +156,29 @@ def _limiter_key(path: Sequence[DescriptorRule], entries: Sequence[tuple[str, st
     return build_key(*(build_key(*parts) if len(parts) > 1 else parts[0] for parts in open_entries))
 
 
-def _match(domain: str, limit: Limit | None, *path: DescriptorRule) -> MatchedRule:
+def _match(calendar: frozenset[str], domain: str, limit: Limit | None, *path: DescriptorRule) -> MatchedRule:
     """`limit` is the one in force, if the last rule names a limiter."""
     rule, counter = path[-1], None
     if limit:
         counter = _limiter_counter(limit, rule.shadow_mode)
     elif (plain := rule.rate_limit) and plain.unit:
         label = ".".join((domain, *(one.name for one in path)))
-        counter = _plain_counter(label, plain.count, plain.unit, 1, plain.name)
+        counter = _plain_counter(calendar, label, plain.count, plain.unit, 1, plain.name)
     labels = domain, *(stat_name(one.name) for one in path)
     vote = Vote.ADVISORY if rule.shadow_mode or (limit and limit.shadow) else REQUIRED
     return MatchedRule(rule, path, counter, labels, vote)
 
 
-def _match_override(domain: str, override: RateLimitRequest.Override) -> MatchedRule:
+def _match_override(
+    calendar: frozenset[str], domain: str, override: RateLimitRequest.Override
+) -> MatchedRule:
     unit = _UNIT_BY_NUMBER.get(override.unit)
     multiplier = override.unit_multiplier.value if override.HasField("unit_multiplier") else 1
     if unit is None or not multiplier:
         raise InvalidRequestError(
             "a descriptor's limit needs a known unit, and a unit_multiplier above 0 if it has one"
         )
-    counter = _plain_counter(f"{domain}.override", override.requests_per_unit, unit, multiplier, "")
+    counter = _plain_counter(calendar, f"{domain}.override", override.requests_per_unit, unit, multiplier, "")
     return MatchedRule(NO_MATCH.rule, (), counter, (domain, "override"))
 
 
@@ -183,10 +190,14 @@ def _shown(count: int, unit: Unit, multiplier: int, name: str) -> bytes:
     return RateLimitResponse.Status(current_limit=shown).SerializeToString()
 
 
-def _plain_counter(label: str, count: int, unit: Unit, multiplier: int, name: str) -> Counter:
+def _plain_counter(
+    calendar: frozenset[str], label: str, count: int, unit: Unit, multiplier: int, name: str
+) -> Counter:
     """The window's length is part of a counter's name, and the count is not, so a new count keeps usage."""
     seconds = min(unit.seconds * multiplier, MAX_RECOVERY // SECOND)
     rule = assemble("fixed_window", count, count, seconds * SECOND)
+    if unit.name in calendar and multiplier == 1:
+        rule = replace(rule, calendar=Calendar(unit.name))
     limit = Limit("@envoy", rule, stem=f"@envoy{seconds}", label=f"@envoy:{label}")
     return Counter(limit, _shown(count, unit, multiplier, name))
 

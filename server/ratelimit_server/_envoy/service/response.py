@@ -42,8 +42,7 @@ def write_status(status: RateLimitResponse.Status, hit: Hit, verdict: Verdict | 
             status.limit_remaining = left if left <= MAX_UINT32 else MAX_UINT32
         wait = reset - now if reset and now else _recovery(counter.limit.rule, left)
     elif now and matched.rule.limiter is None:  # A plain rule reports its window's end, whatever would fit.
-        period = counter.limit.rule.period
-        wait = reset - now if reset else period - now % period
+        wait = (reset or counter.limit.rule.window_at(now)[1]) - now
     # Envoy rounds down, and a client that comes back early is denied again.
     status.MergeFromString(counter.shown + _encoded(OK if excused else OVER_LIMIT, ceil_div(wait, SECOND)))
 
