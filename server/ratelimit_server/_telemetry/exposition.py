@@ -125,7 +125,7 @@ class Exposition:
     """
 
     def __init__(self, measure: Callable[[], Iterable[Sample]], directory: Path | None, worker: int) -> None:
-        self._measure = lambda: chain(measure(), _of_process(worker))
+        self._measure: Callable[[], Iterable[Sample]] = lambda: chain(measure(), _of_process(worker))
         self._file = directory / f"{worker}.json" if directory else None
         # A replacement worker continues from its predecessor's counts, so that the sums never fall.
         inherited = _read(self._file) if self._file and self._file.exists() else ()

@@ -48,10 +48,9 @@ def test_an_xds_update_takes_short_turns_and_holds_one_rule_at_a_time(steps):
     assert interpreter() == before
 
 
-def test_a_reload_of_files_takes_short_turns(steps, tmp_path):
-    rules = write(tmp_path / "rules.yaml", "domain: d\ndescriptors: [{key: a}]")
+def test_a_reload_of_files_takes_short_turns_and_frees_one_rule_at_a_time(steps, tmp_path):
+    rules = write(tmp_path / "rules.yaml", "domain: d\ndescriptors: [{key: a}, {key: b}, {key: c}]")
     source = FileSource(load_settings(flags={"envoy_config": str(rules)}, environ={}))
     steps.clear()
     assert source.poll(forced=True)
-    [(turn, collecting, _)] = steps
-    assert (turn < 0.001, collecting) == (True, False)
+    assert [(turn < 0.001, collecting, alive) for turn, collecting, alive in steps] == [(True, False, 1)] * 3

@@ -3,10 +3,10 @@
 It accepts what envoyproxy/ratelimit does, and warns of clear mistakes.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Final
+from typing import Final, TypeAlias
 
 import yaml
 
@@ -23,6 +23,8 @@ _RULE_KEYS: Final = "key", "value", "descriptors", "rate_limit", "metadata", *_F
 # That service ignores a known key at the wrong level, so files that work there may have such keys.
 _ITS_KEYS: Final = frozenset({*_FILE_KEYS, *_LIMIT_KEYS, *_RULE_KEYS})
 
+_Documents: TypeAlias = Iterable[tuple[Value, Iterable[Value]]]
+
 _NO_RULES: Final = Level(())
 """Most levels are empty. Sharing one leaves less to collect, and to free, at a reload."""
 _UNIT_BY_NAME: Final = {unit.name: unit for unit in UNITS}
@@ -32,6 +34,13 @@ def _items(value: Value | None) -> list[Value]:
     """Where no line can point at an item, its position does."""
     items = value.items() if value else []
     return [one if one.line else replace(one, path=f"{one.path}[{at}]") for at, one in enumerate(items)]
+
+
+def _drained(values: list[Value]) -> Iterator[Value]:
+    """Let go of each in turn, because nothing interrupts the freeing of a whole file's values."""
+    values.reverse()
+    while values:
+        yield values.pop()
 
 
 @dataclass
@@ -67,25 +76,27 @@ class RuleReader:
             for key, inner in self.fields(value, sorted(_ITS_KEYS)).items():
                 self._check_keys_below(key, inner)
 
-    def domains(
-        self, documents: Iterable[tuple[Value, Iterable[Value]]], noun: str, *, merge: bool
-    ) -> dict[str, Level]:
+    def domains(self, documents: _Documents, noun: str, *, merge: bool) -> dict[str, Level]:
         """Each document comes with the rules that it does not hold itself. An error calls it a `noun`."""
+        domains = {}
+        for domain, rules in self._siblings(documents, noun, merge).items():
+            domains[domain] = self._level(chain.from_iterable(rules))
+            self._end_domain()
+        return domains
+
+    def _siblings(self, documents: _Documents, noun: str, merge: bool) -> dict[str, list[Iterable[Value]]]:
         siblings: dict[str, list[Iterable[Value]]] = {}
-        homes: dict[str, Value] = {}
+        homes: dict[str, str] = {}
         for top, more in documents:
             fields = self.fields(top, _FILE_KEYS)
             named = fields.get("domain")
             if not (named and (domain := text(named))):
                 raise (named or top.at_line_one()).error("the domain is missing; add `domain: NAME`")
-            if (home := homes.setdefault(domain, top)) is not top and not merge:
-                raise named.error(f"{quoted(domain)} is in {home.source} too; keep it in one {noun}")
-            siblings.setdefault(domain, []).append(chain(_items(fields.get("descriptors")), more))
-        domains = {}
-        for domain, rules in siblings.items():
-            domains[domain] = self._level(chain.from_iterable(rules))
-            self._end_domain()
-        return domains
+            if domain in homes and not merge:
+                raise named.error(f"{quoted(domain)} is in {homes[domain]} too; keep it in one {noun}")
+            homes[domain] = top.source
+            siblings.setdefault(domain, []).append(chain(_drained(_items(fields.get("descriptors"))), more))
+        return siblings
 
     def _end_domain(self) -> None:
         for name in sorted(self._replaced.keys() - self._names):

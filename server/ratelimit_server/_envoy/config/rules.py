@@ -77,36 +77,20 @@ class _Wildcard(NamedTuple):
     rule: DescriptorRule
 
 
-@dataclass(slots=True)
-class _Choices:
-    """Sibling rules with one key."""
-
-    exact: dict[str, DescriptorRule] = field(default_factory=dict)
-    wildcards: list[_Wildcard] = field(default_factory=list)
-    any_value: DescriptorRule | None = None
-
-
-_NO_CHOICES: Final = _Choices()
-
-
 class Level:
-    """Sibling rules, in the order of their file."""
+    """Sibling rules, in the order of their file. It holds few objects, since a collection walks them all."""
 
-    __slots__ = "_by_key", "_key_wildcards", "rules"
+    __slots__ = "_by_entry", "_key_wildcards", "_wildcards", "rules"
 
     def __init__(self, rules: Sequence[DescriptorRule]) -> None:
         self.rules = rules
-        self._by_key: dict[str, _Choices] = {}
-        self._key_wildcards: list[_Wildcard] = []
+        self._by_entry = {(rule.key, rule.value): rule for rule in rules}
+        self._wildcards: dict[str, list[_Wildcard]] = {}
         for position, rule in enumerate(rules):
-            choices = self._by_key.setdefault(rule.key, _Choices())
-            if rule.value:
-                choices.exact[rule.value] = rule
-            else:
-                choices.any_value = rule
             if rule.is_wildcard:
-                wildcards = self._key_wildcards if "*" in rule.key else choices.wildcards
+                wildcards = self._wildcards.setdefault("*" if "*" in rule.key else rule.key, [])
                 wildcards.append(_Wildcard(position, rule.name.split("*"), rule))
+        self._key_wildcards: Sequence[_Wildcard] = self._wildcards.pop("*", ())
 
     def match(self, entries: Sequence[tuple[str, str]]) -> list[DescriptorRule]:
         """Return a rule for every entry, or no rules at all. There is no backtracking.
@@ -115,11 +99,10 @@ class Level:
         """
         path, level = [], self
         for key, value in entries:
-            choices = level._by_key.get(key, _NO_CHOICES)
-            rule = choices.exact.get(value)
-            if rule is None and (choices.wildcards or level._key_wildcards):
-                rule = level._first_covering(choices.wildcards, f"{key}_{value}")
-            if (rule := rule or choices.any_value) is None:
+            rule = level._by_entry.get((key, value)) if value else None
+            if rule is None and (key in level._wildcards or level._key_wildcards):
+                rule = level._first_covering(level._wildcards.get(key, ()), f"{key}_{value}")
+            if (rule := rule or level._by_entry.get((key, ""))) is None:
                 return []
             path.append(rule)
             level = rule.children
