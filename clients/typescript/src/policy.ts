@@ -74,7 +74,8 @@ export class Policy {
       if (charge.n === 0) return Result.create({ allowed: false });
       if (cause instanceof OverloadedError)
         return Result.create({ ...ASK_AGAIN, reason: Reason.REASON_OVERLOAD });
-      if (fail === FailPolicy.FAIL_POLICY_CLOSED) return Result.create({ ...ASK_AGAIN, failedClosed: true });
+      if (fail === FailPolicy.FAIL_POLICY_CLOSED)
+        return Result.create({ ...ASK_AGAIN, failedClosed: true, reason: Reason.REASON_OUTAGE });
       if (fail === FailPolicy.FAIL_POLICY_LOCAL) return this.#count(charge, heard, charged);
       return Result.create({ allowed: true, degraded: true });
     });
