@@ -15,12 +15,19 @@ SERVER_PROTOS := $(addprefix server/ratelimit_server/,_envoy/rls.proto _envoy/co
 REDIS_TESTS := tests/core tests/stores
 CORE_TESTS := $(REDIS_TESTS) tests/cli tests/sdk/test_sdk.py tests/server/services tests/server/listeners/test_http.py
 
+ROUTE_TESTS := $(addprefix tests/adapters/test_route,s_fastapi.py s_django.py s_signed_in.py _counts.py)
+FRAMEWORKS := .venv/frameworks
+# That FastAPI needs a pydantic of its time, and its test client an httpx.
+FRAMEWORKS_oldest := fastapi==0.100.0 starlette==0.27.0 pydantic==1.10.22 httpx==0.27.2 sniffio \
+	django==4.2 djangorestframework==3.14.0 pytz
+FRAMEWORKS_middle := fastapi==0.115.12 starlette==0.46.2 django==5.1.15 djangorestframework==3.15.2
+
 has = $(shell command -v $(1))
 # The other languages whose toolchains are installed. The tests name the rest, and under CI fail for them.
 CLIENTS := $(if $(call has,go),go) $(if $(call has,npm),typescript) $(if $(call has,mvn),java)
 in_clients = for client in $(CLIENTS); do $(MAKE) --no-print-directory -C clients/$$client $(1) || exit; done
 
-.PHONY: run demo test test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server postgres
+.PHONY: run demo test test-frameworks test-lowest test-valkey lint generate python-stubs check-stubs release-api bench soak redis-server postgres
 
 run: .venv/.runtime
 	$(BIN)/ratelimit serve --config examples/limits.yaml --snapshot off $(ARGS)
@@ -38,6 +45,16 @@ test: .venv/.dev redis-server postgres
 # The core tests again, with each dependency at the oldest version that pyproject.toml allows.
 test-lowest: $(LOWEST)/.installed redis-server postgres
 	$(LOWEST)/bin/pytest -n 2 --dist loadgroup -ra $(CORE_TESTS) $(ARGS)
+
+# The route tests again, with older frameworks in front of the newest.
+test-frameworks: $(FRAMEWORKS)/oldest/.installed $(FRAMEWORKS)/middle/.installed redis-server
+	for age in oldest middle; do \
+		PYTHONPATH=$(CURDIR)/$(FRAMEWORKS)/$$age $(BIN)/pytest -q -ra $(ROUTE_TESTS) $(ARGS) || exit; done
+
+$(FRAMEWORKS)/%/.installed: Makefile .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/python $(PIP_INSTALL) --no-deps --no-compile --target $(@D) $(FRAMEWORKS_$*)
+	@touch $@
 
 test-valkey: .venv/.dev postgres
 	valkey=$$(sh scripts/ensure-valkey.sh) && \

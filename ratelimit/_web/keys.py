@@ -1,14 +1,18 @@
 """Whose budget a request is charged to. Each function takes our `Request`, or a framework's own."""
 
 import functools
+import inspect
+import logging
 import re
+import threading
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Any, Final, TypeAlias
+from weakref import WeakSet
 
 from ratelimit._base import BadValueError
 from ratelimit._core import build_key
-from ratelimit._web.request import as_request, resolved
+from ratelimit._web.request import ForwardedRequest, Request, as_request, resolved
 from ratelimit._web.user_input import Key, check_function, fit_key
 
 _Address: TypeAlias = IPv4Address | IPv6Address
@@ -16,6 +20,23 @@ _Address: TypeAlias = IPv4Address | IPv6Address
 _NO_ADDRESS: Final = "unix"
 _WRAPPED_HOST: Final = re.compile(r"\[([^]]+)\](?::\d+)?|([\d.]+):\d+")
 _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+_log = logging.getLogger("ratelimit")
+_warned_of_proxy = threading.Event()
+_plain: WeakSet[Callable[[Any], str]] = WeakSet()
+
+
+def is_plain(function: object) -> bool:
+    """Whether a key function is known to read only what the client sent, and so needs no sign-in."""
+    return (
+        function is by_address or function is by_path or (inspect.isfunction(function) and function in _plain)
+    )
+
+
+def _made_of(key: Callable[[Any], str], *parts: object) -> Callable[[Any], str]:
+    if all(map(is_plain, parts)):
+        _plain.add(key)
+    return key
 
 
 def host_of(endpoint: str) -> str:
@@ -40,8 +61,23 @@ def _key_of(address: _Address | None) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _key_of_peer(peer: str | None) -> str:
-    return _key_of(_address(peer))
+def _read_peer(peer: str | None) -> tuple[str, bool]:
+    """Return its key, and whether it is private."""
+    address = _address(peer)
+    return _key_of(address), not (address and address.is_global)
+
+
+def _warn_of_proxy(request: Request, key: str) -> None:
+    chain = "" if isinstance(request, ForwardedRequest) else request.header("x-forwarded-for")
+    # A peer that is among the hops was taken from there by the web server.
+    if chain and _address(request.peer) not in set(map(_address, chain.split(","))) - {None}:
+        _warned_of_proxy.set()
+        _log.warning(
+            "%s sent X-Forwarded-For, but limits count by the peer's address, so all visitors behind it "
+            'share one budget; if it is your proxy, set key=ratelimit.middleware.by_forwarded("%s")',
+            key,
+            key,
+        )
 
 
 def _network(cidr: str) -> IPv4Network | IPv6Network:
@@ -55,14 +91,25 @@ def _network(cidr: str) -> IPv4Network | IPv6Network:
 
 def by_address(request: Any) -> str:
     """The peer's address, or its /64 for IPv6. Peers that have none share the key "unix"."""
-    return _key_of_peer(as_request(request).peer)
+    key, is_private = _read_peer((request := as_request(request)).peer)
+    if is_private and not _warned_of_proxy.is_set():
+        _warn_of_proxy(request, key)
+    return key
 
 
-def by_forwarded(*trusted: str) -> Callable[[Any], str]:
+def _header_name(name: str, user: str) -> str:
+    if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+        raise BadValueError(f"{user} needs the name of a header, not {name!r}")
+    return name.lower()
+
+
+def by_forwarded(*trusted: str, header: str = "X-Forwarded-For") -> Callable[[Any], str]:
     """The first hop of X-Forwarded-For, from the right, that is in none of the `trusted` CIDRs.
 
     "unix" trusts a peer that has no address. From any other untrusted peer the header is ignored.
+    `header` names another that the proxies write, such as a CDN's "CF-Connecting-IP".
     """
+    header = _header_name(header, "by_forwarded")
     if not trusted:
         raise BadValueError("by_forwarded needs the CIDR of at least one trusted proxy")
     networks = [_network(cidr) for cidr in trusted if cidr != _NO_ADDRESS]
@@ -72,14 +119,14 @@ def by_forwarded(*trusted: str) -> Callable[[Any], str]:
 
     def key(request: Any) -> str:
         client = _address((request := as_request(request)).peer)
-        for hop in reversed(request.header("x-forwarded-for").split(",")):
+        for hop in reversed(request.header(header).split(",")):
             # Nothing to the left of a garbled hop can be trusted, so charge the proxy that wrote it.
             if not is_trusted(client) or (address := _address(hop)) is None:
                 break
             client = address
         return _key_of(client)
 
-    return key
+    return _made_of(key)
 
 
 def by_header(name: str, *, fallback: Callable[[Any], Key] = by_address) -> Callable[[Any], str]:
@@ -88,10 +135,8 @@ def by_header(name: str, *, fallback: Callable[[Any], Key] = by_address) -> Call
     The value of a header that carries a credential, such as `Authorization`, is in it only as a digest.
     All requests whose lines of that header disagree share one key.
     """
-    if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
-        raise BadValueError(f"by_header needs the name of a header, not {name!r}")
+    name = _header_name(name, "by_header")
     check_key_function(fallback, "fallback", blocking=True)
-    name = name.lower()
 
     def key(request: Any) -> str:
         value, *others = set(as_request(request)._lines_of(name)) or {""}
@@ -100,7 +145,7 @@ def by_header(name: str, *, fallback: Callable[[Any], Key] = by_address) -> Call
             return build_key(name, "")
         return build_key(name, value) if value else fit_key(fallback(request))
 
-    return key
+    return _made_of(key, fallback)
 
 
 def by_path(request: Any) -> str:
@@ -114,7 +159,7 @@ def combine(*functions: Callable[[Any], Key]) -> Callable[[Any], str]:
         raise BadValueError("combine needs at least one key function")
     for function in functions:
         check_key_function(function, "each part of combine", blocking=True)
-    return lambda request: build_key(*(fit_key(function(request)) for function in functions))
+    return _made_of(lambda request: build_key(*(fit_key(one(request)) for one in functions)), *functions)
 
 
 def check_key_function(function: object, what: str, *, blocking: bool) -> None:

@@ -4,7 +4,8 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
+from contextlib import AsyncExitStack
+from typing import Any, ClassVar, TypeAlias, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
 from ratelimit._base import BadValueError
@@ -20,6 +21,7 @@ from ratelimit._web.request import Request, budget_of
 from ratelimit._web.route_rules import (
     UNAPPLIED,
     PlacedRules,
+    RouteName,
     RouteRule,
     RuleOptions,
     handlers_of,
@@ -33,6 +35,8 @@ from ratelimit._web.user_input import Key, KeyGuard, fit_key, is_async, outcome,
 from ratelimit._web.worker_store import calling_place, default_store
 
 T = TypeVar("T")
+
+_Forgives: TypeAlias = Callable[[Exception], bool] | None
 
 
 class RouteOptions(TypedDict, total=False):
@@ -119,7 +123,7 @@ class BaseRouteLimits(ABC):
             return self._apply(target, rule)
 
         # Without its brackets, this takes the view for a limit function, and is itself routed as the view.
-        vars(decorate)[UNAPPLIED] = True
+        vars(decorate)[UNAPPLIED] = rule
         return decorate
 
     def exempt(self, target: T) -> T:
@@ -156,8 +160,17 @@ class BaseRouteLimits(ABC):
     def _call(self, runtime: Runtime, function: Callable[[Any], Any], request: Any) -> Any:
         return function(request)
 
-    async def _value(self, runtime: Runtime, option: Any, request: Any) -> Any:
-        return await outcome(runtime, self._call(runtime, option, request))
+    async def _value(
+        self, runtime: Runtime, option: Any, request: Any, forgives: _Forgives, otherwise: Any = None
+    ) -> Any:
+        if not callable(option):
+            return option
+        try:
+            return await outcome(runtime, self._call(runtime, option, request))
+        except Exception as error:
+            if forgives and forgives(error):
+                return otherwise
+            raise
 
     async def _key_of(
         self, runtime: Runtime, function: Callable[[Any], Any], request: Any, seen: Request
@@ -174,33 +187,35 @@ class BaseRouteLimits(ABC):
     async def _admit(
         self,
         runtime: Runtime,
-        app: str,
-        route: str,
+        name: RouteName,
         rules: PlacedRules,
         request: Any,
         seen: Request,
         *,
         holds: bool = False,
+        forgives: _Forgives = None,
     ) -> Admission:
-        """`request` is the framework's own, and `seen` is our view of it."""
+        """`request` is the framework's own, and `seen` is our view of it.
+
+        A function whose error `forgives` accepts has no say, as if the rule did not name it.
+        """
         admission, budget = Admission(runtime), budget_of(seen)
+        name = name._replace(app=self._name) if self._name else name
         for place, rule in rules:
             if (rule.methods and seen.method not in rule.methods) or (
-                rule.skip and await self._value(runtime, rule.skip, request)
+                rule.skip and await self._value(runtime, rule.skip, request, forgives)
             ):
                 continue
-            n = check_n(await self._value(runtime, rule.cost, request)) if callable(rule.cost) else rule.cost
-            limit = await self._value(runtime, rule.limit, request) if rule.is_dynamic else rule.limit
+            n = check_n(await self._value(runtime, rule.cost, request, forgives, 1))
+            limit = (
+                await self._value(runtime, rule.limit, request, forgives) if rule.is_dynamic else rule.limit
+            )
             if n and limit is not None:
                 if rule.is_dynamic and not isinstance(limit, str):
                     self._remember(limit)
                 key = await self._key_of(runtime, rule.key, request, seen)
-                tier = await self._value(runtime, rule.tier, request) if callable(rule.tier) else rule.tier
-                counter = (
-                    Counter(f"scope {rule.scope}")
-                    if rule.scope
-                    else Counter(f"{route} {place}", self._name or app)
-                )
+                tier = await self._value(runtime, rule.tier, request, forgives)
+                counter = Counter(f"scope {rule.scope}") if rule.scope else name.counter(place)
                 admission.patience = max(admission.patience, rule.patience)
                 self._claim(
                     admission, rule, limit, counter, build_key(budget, key) if budget else key, n, tier
@@ -254,6 +269,65 @@ class BaseRouteLimits(ABC):
 
     def _headers(self, seen: Request, admission: Admission, present: Iterable[str]) -> Headers:
         return quota_headers(self._style, with_earlier(seen.raw, admission, admission), present)
+
+
+class Visit:
+    """One request's way through the limits of its route. Some wait for the sign-in."""
+
+    def __init__(
+        self, limits: BaseRouteLimits, runtime: Runtime, name: RouteName, request: Any, seen: Request
+    ) -> None:
+        self._limits, self._runtime, self._name, self._request, self._seen = (
+            limits,
+            runtime,
+            name,
+            request,
+            seen,
+        )
+        self.waiting: PlacedRules = ()
+        self._admissions: list[Admission] = []
+
+    async def admit(self, rules: PlacedRules, forgives: _Forgives = None) -> Result | None:
+        """Charge these rules, and return the denial if there is one. It gives back the earlier charges."""
+        if not rules:
+            return None
+        # After an error or a denial, nothing more is charged.
+        rest, self.waiting = tuple(one for one in self.waiting if one not in rules), ()
+        try:
+            admission = await self._limits._admit(
+                self._runtime,
+                self._name,
+                rules,
+                self._request,
+                self._seen,
+                holds=bool(rest),
+                forgives=forgives,
+            )
+        except Exception:
+            for earlier in self._admissions:
+                await earlier.release(self._runtime)
+            raise
+        self._admissions.append(admission)
+        if not admission.allowed:
+            return admission.result()
+        self.waiting = rest
+        return None
+
+    async def admit_turned_away(self) -> Result | None:
+        """A request that never reached its view counts too, though it has no user for a function to read."""
+        return await self.admit(self.waiting, lambda _: True)
+
+    @property
+    def is_open(self) -> bool:
+        return any(admission.is_open for admission in self._admissions)
+
+    async def settle(self, response: object = None) -> None:
+        async with AsyncExitStack() as ends:
+            for admission in self._admissions:
+                ends.push_async_callback(admission.settle, response)
+
+    def headers(self, present: Iterable[str]) -> Headers:
+        return self._limits._headers(self._seen, self._admissions[-1], present) if self._admissions else []
 
 
 class AppRouteLimits(BaseRouteLimits):
@@ -323,17 +397,21 @@ class AppRouteLimits(BaseRouteLimits):
                 rules[method] = placed(own, f"{first} ") + tuple(one for one in outer if one[1] not in own)
         return rules
 
-    def _needing_app(self, view: Any) -> Any:
+    def _check_app(self) -> None:
         """If `init_app` is forgotten, no hook runs. The view must then fail, not serve unlimited."""
+        if self.enabled and not self._has_app:
+            raise RuntimeError("ratelimit: this view has a limit, but limits.init_app(app) was never called")
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self.enabled and not self._has_app:
-                raise RuntimeError(
-                    "ratelimit: this view has a limit, but limits.init_app(app) was never called"
-                )
-            return view(*args, **kwargs)
+    def _needing_app(self, view: Any) -> Any:
+        return preceded(view, self._check_app)
 
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
-            return await call(*args, **kwargs)
 
-        return functools.wraps(view)(call_async if is_async(view) else call)
+def preceded(view: Any, step: Callable[[], None]) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        step()
+        return view(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return functools.wraps(view)(call_async if is_async(view) else call)

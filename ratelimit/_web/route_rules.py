@@ -12,12 +12,13 @@ from ratelimit._base import BadValueError, Duration, problem_of
 from ratelimit._core import ALGORITHM_NAMES, LOOK, check_n
 from ratelimit._engine import StoreEngine, check_line
 from ratelimit._web.admission import check_blocking
-from ratelimit._web.keys import check_key_function
-from ratelimit._web.text_limits import read_limits
+from ratelimit._web.keys import check_key_function, is_plain
+from ratelimit._web.text_limits import Counter, read_limits
 from ratelimit._web.user_input import check_function, check_seconds, is_async, own_limiter, takes_tiers
 
 _MARKS: Final = "_ratelimit_marks"
 UNAPPLIED: Final = "_ratelimit_unapplied"
+"""The attribute in which the decorator that `limit` returns holds its rule."""
 NEEDS_A_LIMIT: Final = "@limits.limit needs a limit, as in @limits.limit('100/minute')"
 _METHODS: Final = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT")
 
@@ -56,6 +57,13 @@ class RouteRule:
     @functools.cached_property
     def is_dynamic(self) -> bool:
         return callable(self.limit) and not hasattr(self.limit, "take")
+
+    @functools.cached_property
+    def may_need_user(self) -> bool:
+        """Whether a function of the app's has a say, which may read what signing in leaves behind."""
+        return (
+            self.is_dynamic or not is_plain(self.key) or any(map(callable, (self.cost, self.tier, self.skip)))
+        )
 
     def check(self, *, blocking: bool) -> None:
         """Raises ValueError for whatever would go wrong at each request."""
@@ -111,6 +119,16 @@ class RouteRule:
 
 PlacedRules: TypeAlias = tuple[tuple[str, RouteRule], ...]
 """Each with the name that tells its counter from the others of its route."""
+
+
+class RouteName(NamedTuple):
+    app: str
+    route: str
+    former: str = ""
+    """The name that the route would have by itself, under which counts may be stored."""
+
+    def counter(self, place: str) -> Counter:
+        return Counter(f"{self.route} {place}", self.app, self.former and f"{self.former} {place}")
 
 
 def placed(rules: Iterable[RouteRule], prefix: str = "") -> PlacedRules:

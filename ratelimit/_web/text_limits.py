@@ -32,6 +32,8 @@ class Counter(NamedTuple):
     place: str
     app: str = ""
     """It is empty for a scope, which any app may name."""
+    former: str = ""
+    """The place under which format 1 stored its counts, if that is another."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,9 +76,11 @@ def in_flight_limit(counter: Counter) -> Limit:
 def text_limit(algorithm: str | None, text: str, counter: Counter, fail: str) -> Limit:
     # The counter is named by the period and not by the count, so a change of plan keeps the usage.
     rate = parse_limit(text, or_zero=True)
-    place = f"{counter.place} {rate.period.seconds:.3f}"
+    place, was = (
+        f"{one} {rate.period.seconds:.3f}" for one in (counter.place, counter.former or counter.place)
+    )
     # Format 1 named no app, and had another default.
-    former = _limit(place, _rule(algorithm or "sliding_window_counter", rate))
+    former = _limit(was, _rule(algorithm or "sliding_window_counter", rate))
     has_moved = counter.app or algorithm is None
     return _limit(_named(counter, place), _rule(algorithm, rate), fail, former if has_moved else None)
 

@@ -30,6 +30,7 @@ from ratelimit._web.route_rules import (
     NEEDS_A_LIMIT,
     UNAPPLIED,
     Marks,
+    RouteName,
     RouteRule,
     RuleOptions,
     handlers_of,
@@ -46,6 +47,7 @@ T = TypeVar("T")
 
 _MIDDLEWARE: Final = f"{__name__}.DefaultLimitMiddleware"
 _WRAPS: Final = "_ratelimit_wraps"
+_TOLD: Final = "_ratelimit_told"
 _ENTERED: Final = "ratelimit.entered"
 
 _shared_store = functools.cache(open_route_store)
@@ -129,14 +131,21 @@ class RouteLimits(BaseRouteLimits):
         options.setdefault("key", _by_user)
         limits, rule = self, self._rule(limit, **options)
         _check_for_sync(self, rule)
+        label = " ".join(
+            one if isinstance(one, str) else getattr(one, "__name__", "") for one in (limit, rule.key)
+        )
 
         class Throttle(BaseThrottle):  # type: ignore[misc]
             def allow_request(self, request: Any, view: Any) -> bool:
                 if not limits.enabled:
                     return True
-                place = [*view.throttle_classes, type(self)].index(type(self))
-                route, seen = _route(request, f"throttle {place}"), as_request(request)
-                admission = run_sync(limits._admit(BLOCKING, _app(), route, placed([rule]), request, seen))
+                own, listed, seen = type(self), list(type(view).throttle_classes), as_request(request)
+                # One that is chosen for each request has no place of its own, so what it says names it.
+                place = listed.index(own) if own in listed else f"{own.__name__} {label}"
+                name = _route(
+                    request, f"throttle {place}", f"throttle {[*view.throttle_classes, own].index(own)}"
+                )
+                admission = run_sync(limits._admit(BLOCKING, name, placed([rule]), request, seen))
                 run_sync(admission.settle())
                 self._wait = admission.result().retry_after
                 # The framework sends these with any response, and writes Retry-After itself.
@@ -286,13 +295,35 @@ def _app() -> str:
     return urls if isinstance(urls, str) else "django"
 
 
-def _route(request: Any, part: str) -> str:
+def _bare(view: Any) -> Any:
+    wrapper, _, inner, _ = getattr(view, _WRAPS, (None,) * 4)
+    return _bare(inner) if wrapper is view else view
+
+
+def _views_named(resolver: Any, name: str) -> Iterator[int]:
+    for one in resolver.url_patterns:
+        if isinstance(one, URLPattern):
+            yield from [id(_bare(one.callback))] if one.name == name else ()
+        elif name.startswith(prefix := f"{one.namespace}:" if one.namespace else ""):
+            yield from _views_named(one, name.removeprefix(prefix))
+
+
+@functools.lru_cache(maxsize=4096)
+def _namesakes_before(resolver: Any, name: str, view: int) -> int:
+    """Apps without a namespace may give one name to different views."""
+    return [*dict.fromkeys(_views_named(resolver, name)), view].index(view)
+
+
+def _route(request: Any, part: str, former: str = "") -> RouteName:
     """Another language's prefix or a format's suffix is the same route, or each would bring a new budget."""
     match = request.resolver_match
     if match is None:
-        return part
+        return RouteName(_app(), part, former)
     route = match.view_name if match.url_name else (match.route or "").removeprefix(f"{get_language()}/")
-    return f"{route} {part}"
+    resolver = get_resolver(getattr(request, "urlconf", None))
+    earlier = match.url_name and _namesakes_before(resolver, route, id(_bare(match.func)))
+    own = f"{route} ({earlier})" if earlier else route
+    return RouteName(_app(), f"{own} {part}", f"{route} {former or part}")
 
 
 def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> Any:
@@ -311,7 +342,7 @@ def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> An
         # The count tells apart two limits on one view that another decorator stands between.
         route = _route(request, f"{name} {entered.count(name)}")
         holds = has_inner or bool(inner.rules)
-        admission = await limits._admit(runtime, _app(), route, own, request, seen, holds=holds)
+        admission = await limits._admit(runtime, route, own, request, seen, holds=holds)
         entered.append(name)
         try:
             try:
@@ -343,7 +374,14 @@ def _limited(view: Any, limits: RouteLimits, rules: tuple[RouteRule, ...]) -> An
 
 def _with_headers(response: Any, limits: RouteLimits, seen: Request, admission: Admission) -> Any:
     if isinstance(response, HttpResponseBase):  # Otherwise Django says what is wrong with the view.
+        # A response from a cache has the headers that an earlier request was told, with a copy of its token.
+        token = seen.raw.setdefault(_ENTERED, [])
+        told_to, told = vars(response).get(_TOLD, (token, []))
+        while told and told_to is not token:
+            del response[told.pop()]
+        vars(response)[_TOLD] = token, told
         for name, value in limits._headers(seen, admission, response.headers):
+            told.append(name)
             response[name] = value
     return response
 
@@ -363,7 +401,7 @@ class DefaultLimitMiddleware(MiddlewareMixin):  # type: ignore[misc]
             return None
         seen = as_request(request)
         admission = run_sync(
-            limits._admit(BLOCKING, _app(), _route(request, "default"), limits._default, request, seen)
+            limits._admit(BLOCKING, _route(request, "default"), limits._default, request, seen)
         )
         request.META[__name__] = seen, admission
         return None if admission.allowed else _refusal(request, admission.result())

@@ -3,30 +3,42 @@
 import inspect
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, Unpack
+from weakref import WeakSet
 
+from starlette.datastructures import State
 from starlette.exceptions import HTTPException as StarletteHTTPException
-from starlette.requests import Request
+from starlette.exceptions import WebSocketException
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import Route, WebSocketRoute
+from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from ratelimit._core import Result
 from ratelimit._runtime import ASYNCIO
-from ratelimit._web.admission import Admission
 from ratelimit._web.headers import asgi_headers
 from ratelimit._web.request import ASGIRequest
-from ratelimit._web.route_limits import AppRouteLimits, RouteOptions
-from ratelimit._web.route_rules import PlacedRules, RouteRule, check_marks, marks_of
+from ratelimit._web.route_limits import AppRouteLimits, RouteOptions, Visit, preceded
+from ratelimit._web.route_rules import (
+    UNAPPLIED,
+    PlacedRules,
+    RouteName,
+    RouteRule,
+    RuleOptions,
+    check_marks,
+    marks_of,
+)
 from ratelimit._web.user_input import Key
 
 try:
-    from fastapi import HTTPException, routing
+    from fastapi import Depends, HTTPException, routing
+    from fastapi.dependencies.utils import get_dependant
 except ImportError:  # Starlette alone.
     from starlette import routing  # type: ignore[no-redef]
     from starlette.exceptions import HTTPException  # type: ignore[assignment]
@@ -38,6 +50,8 @@ T = TypeVar("T")
 _VISITS: Final = "ratelimit.visits"
 _STARTS: Final = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 _POLICY_VIOLATION: Final = 1008
+_COPIES: Final = hasattr(routing, "APIRouter") and not hasattr(routing, "iter_route_contexts")
+"""Before 0.137, FastAPI copies the routes that it includes, and forgets their router."""
 
 
 class RateLimited(HTTPException):
@@ -49,7 +63,7 @@ class RateLimited(HTTPException):
 
 
 class RouteLimits(AppRouteLimits):
-    """`RouteLimits(app)`, then `@limits.limit("100/minute")` on a view. It applies before dependencies."""
+    """`RouteLimits(app)`, then `@limits.limit("100/minute")` on a view, or that in `Depends`."""
 
     _blocking, _aborts = False, (StarletteHTTPException,)
 
@@ -59,11 +73,29 @@ class RouteLimits(AppRouteLimits):
 
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         self._routers: list[Any] = []
+        self._rules: WeakSet[RouteRule] = WeakSet()
         super().__init__(app, **options)
+
+    def limit(
+        self, limit: Any, *, count_if: Callable[[Any], Any] | None = None, **options: Unpack[RuleOptions]
+    ) -> Callable[[T], T]:
+        decorate = super().limit(limit, count_if=count_if, **options)
+
+        def decorate_or_depend(*target: Any) -> Any:
+            """As a dependency it gets no argument, and only shows the table of routes where it applies."""
+            return decorate(*target) if target else self._check_app()
+
+        self._rules.add(getattr(decorate, UNAPPLIED))
+        vars(decorate_or_depend).update(vars(decorate), __signature__=inspect.Signature())
+        return decorate_or_depend
+
+    limit.__doc__ = AppRouteLimits.limit.__doc__
 
     def _apply(self, target: T, rule: RouteRule | None) -> T:
         if hasattr(target, "routes"):
             self._routers.append(target)
+        if _COPIES and isinstance(target, Router):
+            _trace(target, self._check_app if rule and not self._has_app else None)
         return super()._apply(target, rule)
 
     def _guard(self, target: Any) -> None:
@@ -75,11 +107,41 @@ class RouteLimits(AppRouteLimits):
 
     def _install(self, app: Any) -> None:
         table = _RouteTable(self, app)
-        app.add_middleware(_Middleware, table)
+        app.add_middleware(_Middleware, table=table)
         # Innermost, where it sees the view's own response.
         app.user_middleware.append(app.user_middleware.pop(0))
         if describe := getattr(app, "openapi", None):
             app.openapi = lambda: table.with_429(describe())
+
+
+class _Traced(str):
+    """A route's name is handed on to each copy of the route, so it can carry the routers that held it."""
+
+    routers: tuple[int, ...] = ()
+
+
+def _trace_of(route: Any) -> tuple[int, ...]:
+    return getattr(getattr(route, "name", None), "routers", ())
+
+
+def _trace(router: Any, check: Callable[[], None] | None) -> None:
+    """Note the router on its routes, present and future, and have their copies run the check."""
+
+    class Routes(list[Any]):
+        def append(self, route: Any) -> None:
+            if isinstance(route, Route | WebSocketRoute):
+                route.name, earlier = _Traced(route.name), _trace_of(route)
+                route.name.routers = *earlier, id(router)
+                route.app = preceded(route.app, check) if check else route.app
+            if check and hasattr(route, "dependencies"):
+                route.dependencies = [*route.dependencies, Depends(check)]
+            super().append(route)
+
+    present, router.routes = router.routes, Routes()
+    for route in present:
+        router.routes.append(route)
+    if check:
+        router.on_startup.append(check)
 
 
 def _routes_in(holder: Any) -> Iterable[Any]:
@@ -111,9 +173,22 @@ def _served(route: Any) -> Any:
 
 
 def _identity(route: Any) -> int:
-    """Older releases of FastAPI copy the routes that they include, so that only the view stays the same."""
-    copies = hasattr(routing, "APIRouter") and not hasattr(routing, "iter_route_contexts")
-    return id(route.endpoint if copies else _original(route))
+    return id(_original(route))
+
+
+def _held_by(router: Any, routes: list[Any], has_limits: bool) -> Counter[int]:
+    """Count the router's routes by their identity, with the copies of them that are among `routes`."""
+    own = [route for _, route in _walk(router)]
+    traced = [route for route in routes if id(router) in _trace_of(route)]
+    alike = [
+        route
+        for route in (routes if _COPIES else ())
+        if any(route.endpoint is one.endpoint and route.path.endswith(one.path) for one in own)
+    ]
+    if traced and not has_limits and len(alike) > len(traced):  # They have a way in that is not exempt.
+        return Counter()
+    # A router that is marked after it was included leaves no trace.
+    return Counter(set(map(_identity, own + (traced or alike)))) if _COPIES else Counter(map(_identity, own))
 
 
 def _branches(holder: Any) -> list[Any]:
@@ -121,7 +196,8 @@ def _branches(holder: Any) -> list[Any]:
 
 
 def _height(holder: Any) -> int:
-    return 1 + max(map(_height, _branches(holder)), default=0)
+    traces = (len(_trace_of(route)) for route in _routes_in(holder))
+    return 1 + max([0, *map(_height, _branches(holder)), *traces])
 
 
 def _ways_to(router: Any, holder: Any) -> int:
@@ -132,14 +208,15 @@ def _ways_to(router: Any, holder: Any) -> int:
 
 def _routers_around(limits: RouteLimits, app: Any) -> dict[int, list[Any]]:
     """The marked routers of each route, by its identity, from the inside out."""
-    everywhere = Counter(_identity(route) for _, route in _walk(app))
-    members = [
-        (router, Counter(_identity(route) for _, route in _walk(router))) for router in limits._routers
-    ]
-    members.sort(key=lambda pair: (pair[1].total(), _height(pair[0]), marks_of(pair[0], limits).exempt))
+    routes = [route for _, route in _walk(app)]
+    everywhere = Counter(map(_identity, routes))
+    routers = sorted(
+        limits._routers, key=lambda one: (len([*_walk(one)]), _height(one), marks_of(one, limits).exempt)
+    )
     around: dict[int, list[Any]] = {identity: [] for identity in everywhere}
-    for router, held in members:
+    for router in routers:
         has_limits, ways = marks_of(router, limits).rules, max(_ways_to(router, app), 1)
+        held = _held_by(router, routes, bool(has_limits))
         for identity in held.keys() & everywhere.keys():
             # A route has the same limits on all of its paths, so an exemption must cover every one.
             if has_limits or held[identity] * ways >= everywhere[identity]:
@@ -158,9 +235,18 @@ def _calling_package() -> str:
     return ""
 
 
+def _dependencies(dependant: Any) -> Iterator[Any]:
+    for one in getattr(dependant, "dependencies", ()):
+        yield one.call
+        yield from _dependencies(one)
+
+
 class _Limited(NamedTuple):
-    name: str
+    route: Any
+    name: RouteName
     rules: dict[str, PlacedRules]
+    signs_in: bool
+    """Whether it has dependencies, and so ends them with `_after_dependencies`."""
 
     def rules_for(self, method: str) -> PlacedRules:
         return self.rules.get(method, self.rules[""])
@@ -172,7 +258,7 @@ class _RouteTable:
     def __init__(self, limits: RouteLimits, app: Any) -> None:
         self.limits, self._app = limits, app
         self.app_name = f"{_calling_package()} {getattr(app, 'title', '')}".rstrip()
-        self.by_route: dict[int, _Limited] = {}
+        self.by_route: dict[int, list[_Limited]] = {}
         self._version: object = None
         self._described: object = None
 
@@ -183,29 +269,52 @@ class _RouteTable:
 
     def scan(self) -> None:
         limits, routers = self.limits, _routers_around(self.limits, self._app)
-        by_route: dict[int, _Limited] = {}
+        by_route: dict[int, list[_Limited]] = {}
+        first: dict[object, str] = {}
         layers: list[object] = []
         for path, route in _walk(self._app):
             view, methods = route.endpoint, sorted(getattr(route, "methods", None) or ())
             view_class = view if isinstance(view, type) else None
             entries = (getattr(view_class, name, None) for name in ("on_connect", "dispatch"))
             rules = limits._rules_of(view_class, (*entries, view, *routers[_identity(route)]), layers)
+            # A view with the same limits on several paths has one budget, which the first path names.
+            own = first.setdefault(_identity(route), " ".join([*methods, path]))
+            name = first.setdefault((id(view), *methods, *rules.items()), own)
+            calls = list(_dependencies(getattr(route, "dependant", None)))
+            found = dict.fromkeys(getattr(call, UNAPPLIED, None) for call in calls)
+            if depended := tuple(
+                (first.setdefault((name, rule), f"{path} depends #{index}"), rule)
+                for index, rule in enumerate(one for one in found if one and one in limits._rules)
+            ):
+                rules = {
+                    key: (() if one is limits._default else one) + depended for key, one in rules.items()
+                }
+            signs_in = bool(calls) and any(rule.may_need_user for one in rules.values() for _, rule in one)
+            if signs_in and _after_dependencies not in calls:
+                route.dependant.dependencies.append(get_dependant(path=path, call=_after_dependencies))
             if methods:  # It is also handed other methods, only to answer 405.
                 rules = {method: rules.get(method, rules[""]) for method in methods} | {"": ()}
-            limited = _Limited(" ".join([*methods, path]), rules)
+            limited = _Limited(route, RouteName(self.app_name, name, own), rules, signs_in)
             for served in filter(None, (_original(route), _served(route))):
-                by_route.setdefault(id(served), limited)
+                by_route.setdefault(id(served), []).append(limited)
                 if "handle" not in vars(served):
                     served.handle = partial(_handle, id(served), served.handle)
         check_marks(limits, limits._marked, layers)
         self.by_route = by_route
+
+    def find(self, route: int, scope: Scope) -> _Limited | None:
+        """A route that is included twice may have other dependencies under each prefix."""
+        ways = self.by_route.get(route, [])
+        matching = (way for way in ways if len(ways) > 1 and way.route.matches(scope)[0] is not Match.NONE)
+        return next(matching, ways[0] if ways else None)
 
     def with_429(self, schema: dict[str, Any]) -> dict[str, Any]:
         if schema is self._described:
             return schema
         self.scan()
         for path, route in _walk(self._app):
-            limited = self.by_route[id(_original(route))]
+            ways = self.by_route[_identity(route)]
+            limited = next(way for way in ways if way.route.path == route.path)
             for method in getattr(route, "methods", None) or ():
                 operation = schema.get("paths", {}).get(path, {}).get(method.lower())
                 if operation and any(
@@ -219,12 +328,11 @@ class _RouteTable:
 
 
 @dataclass(slots=True)
-class _Visit:
-    """One request's way through one `RouteLimits`."""
+class _Entry:
+    """A request has entered an app with limits. It has a visit once its route is known."""
 
     table: _RouteTable
-    seen: ASGIRequest | None = None
-    admission: Admission | None = None
+    visit: Visit | None = None
 
 
 class _Middleware:
@@ -245,57 +353,115 @@ class _Middleware:
             raise
         if scope["type"] == "lifespan" or not table.limits.enabled:
             return await self._app(scope, receive, send)
-        scope[_VISITS] = *scope.get(_VISITS, ()), (visit := _Visit(table))
+        scope[_VISITS] = *scope.get(_VISITS, ()), (entry := _Entry(table))
 
         async def send_with_quota(message: Message) -> None:
-            if (admission := visit.admission) and visit.seen and message["type"] in _STARTS:
+            if (visit := entry.visit) and message["type"] in _STARTS:
                 own = list(message.get("headers") or ())
-                if admission.is_open:
+                if visit.is_open:
                     response = Response(status_code=message.get("status", 101))
                     response.raw_headers = own
-                    await admission.settle(response)
-                added = table.limits._headers(
-                    visit.seen, admission, [name.decode("latin-1") for name, _ in own]
-                )
+                    await visit.settle(response)
+                added = visit.headers([name.decode("latin-1") for name, _ in own])
                 message = {**message, "headers": own + asgi_headers(added)}
             await send(message)
 
         try:
             return await self._app(scope, receive, send_with_quota)
         finally:
-            visit.seen = None  # It leads back to the scope, and a cycle would wait for the garbage collector.
-            if visit.admission and visit.admission.is_open:
-                await visit.admission.settle()
+            # It leads back to the scope, and a cycle would wait for the garbage collector.
+            visit, entry.visit = entry.visit, None
+            if visit and visit.is_open:
+                await visit.settle()
+
+
+def _visits(scope: Scope) -> list[Visit]:
+    return [entry.visit for entry in scope.get(_VISITS, ()) if entry.visit]
+
+
+def _refuse(denial: Result | None, scope: Scope) -> None:
+    if denial is None:
+        return
+    has_status = "websocket.http.response" in (scope.get("extensions") or ())
+    if scope["type"] == "http" or (has_status and hasattr(WebSocket, "send_denial_response")):
+        raise RateLimited(denial)
+    raise WebSocketException(_POLICY_VIOLATION)
+
+
+def _lacks_state(error: Exception) -> bool:
+    return isinstance(error, AttributeError) and isinstance(error.obj, State)
+
+
+async def _after_dependencies(connection: HTTPConnection) -> None:
+    """FastAPI gets here even if it skipped the sign-in for a missing parameter, and is about to say so."""
+    for visit in _visits(connection.scope):
+        # The view may yet run, and must not do so without the limit that a function was to give.
+        forgives = None if any(rule.is_dynamic for _, rule in visit.waiting) else _lacks_state
+        _refuse(await visit.admit(visit.waiting, forgives), connection.scope)
+
+
+class _Body:
+    """A user's function and the view may each read the body, in either order."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._is_whole = receive, True
+        self.read: list[Message] = []
+
+    def reader(self, keeps: Callable[[], bool]) -> Receive:
+        position, has_skipped = count(), False
+
+        async def receive() -> Message:
+            nonlocal has_skipped
+            if (at := next(position)) < len(self.read):
+                return self.read[at]
+            if not (self._is_whole or has_skipped):
+                raise RuntimeError("ratelimit: the body has been read already")
+            message = await self._receive()
+            if not has_skipped and keeps():
+                self.read.append(message)
+            else:
+                self._is_whole, has_skipped = False, True
+            return message
+
+        return receive
 
 
 async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     """Stands in for a route's `handle`. Apps can share a route, so the limits come with the request."""
-    read: list[Message] = []
+    body = _Body(receive)
 
-    async def read_and_keep() -> Message:
-        read.append(await receive())
-        return read[-1]
+    async def turn_away() -> None:
+        for visit in _visits(scope):
+            _refuse(await visit.admit_turned_away(), scope)
 
-    async def read_again() -> Message:
-        return read.pop(0) if read else await receive()
+    async def send_unless_denied(message: Message) -> None:
+        await turn_away()
+        await send(message)
 
-    visits, is_http = scope.get(_VISITS, ()), scope["type"] == "http"
-    for visit in visits:
-        limited = visit.table.by_route.get(route)
+    entries = scope.get(_VISITS, ())
+    for entry in entries:
+        limited, limits = entry.table.find(route, scope), entry.table.limits
         if not (limited and (rules := limited.rules_for(scope.get("method", "")))):
             continue
         # One `RouteLimits` may be on an app and on another that is mounted in it.
-        if any(other.admission and other.table.limits is visit.table.limits for other in visits):
+        if any(other.visit and other.table.limits is limits for other in entries):
             continue
-        request = Request(scope, read_and_keep) if is_http else WebSocket(scope, receive, send)
-        visit.seen = ASGIRequest(scope)
-        visit.admission = await visit.table.limits._admit(
-            ASYNCIO, visit.table.app_name, limited.name, rules, request, visit.seen
+        request = (
+            Request(scope, body.reader(lambda: True))
+            if scope["type"] == "http"
+            else WebSocket(scope, receive, send)
         )
-        if visit.admission.allowed:
-            continue
-        if is_http or "websocket.http.response" in (scope.get("extensions") or ()):
-            raise RateLimited(visit.admission.result())
-        return await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
-    # A user's function may have read the body, which the view needs too.
-    return await handle(scope, read_again if read else receive, send)
+        visit = entry.visit = Visit(limits, ASYNCIO, limited.name, request, ASGIRequest(scope))
+        visit.waiting = rules
+        early = tuple(one for one in rules if not (limited.signs_in and one[1].may_need_user))
+        _refuse(await visit.admit(early), scope)
+    if not any(visit.waiting for visit in _visits(scope)):
+        return await handle(scope, body.reader(lambda: False) if body.read else receive, send)
+    # An upload is not held in memory for the sake of a function that is unlikely to read it.
+    is_upload = ASGIRequest(scope).header("content-type").lower().startswith("multipart/")
+    reader = body.reader(lambda: not is_upload and any(visit.waiting for visit in _visits(scope)))
+    try:
+        return await handle(scope, reader, send_unless_denied)
+    except Exception:
+        await turn_away()
+        raise

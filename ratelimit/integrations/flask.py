@@ -1,6 +1,9 @@
 """Limits on the routes of a Flask app."""
 
-from typing import Any
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Final
 
 import flask
 from werkzeug.exceptions import HTTPException, TooManyRequests
@@ -8,11 +11,13 @@ from werkzeug.exceptions import HTTPException, TooManyRequests
 from ratelimit._core import Result
 from ratelimit._runtime import BLOCKING, run_sync
 from ratelimit._web.request import WSGIRequest
-from ratelimit._web.route_limits import AppRouteLimits
-from ratelimit._web.route_rules import PlacedRules, check_marks
+from ratelimit._web.route_limits import AppRouteLimits, Visit, preceded
+from ratelimit._web.route_rules import UNAPPLIED, PlacedRules, RouteName, RouteRule, check_marks, handlers_of
 from ratelimit._web.user_input import Key
 
 __all__ = ["RateLimited", "RouteLimits"]
+
+_GATE: Final = "_ratelimit_gate"
 
 
 class RateLimited(TooManyRequests):
@@ -24,13 +29,37 @@ class RateLimited(TooManyRequests):
 
 
 class RouteLimits(AppRouteLimits):
-    """`RouteLimits(app)`, then `@limits.limit("100/minute")` on a view. Limits apply in `before_request`."""
+    """`RouteLimits(app)`, then `@limits.limit("100/minute")` on a view."""
 
     _blocking, _aborts = True, (HTTPException,)
 
     def take(self, limit: Any, key: Key, n: int = 1, *, scope: str = "messages") -> Result:
         """Charge something that is no request, such as a message on a socket."""
         return run_sync(self._take(BLOCKING, limit, key, n, scope))
+
+    @property
+    def _slot(self) -> str:
+        return f"ratelimit.route.{id(self)}"
+
+    def _apply(self, target: Any, rule: RouteRule | None) -> Any:
+        if _method_decorators():  # Flask-RESTful applies them anew at each request, so a mark would pile up.
+            return preceded(target, partial(self._admit_unmarked, rule)) if rule else target
+        view = super()._apply(target, rule)
+        if rule and rule.may_need_user and inspect.isfunction(view):
+            view = preceded(view, partial(self._admit_waiting, rule))
+            vars(view)[_GATE] = rule
+        return view
+
+    def _admit_waiting(self, rule: RouteRule) -> None:
+        if flask.has_request_context() and (visit := flask.request.environ.get(self._slot)):
+            _refuse(run_sync(visit.admit(tuple(one for one in visit.waiting if one[1] is rule))))
+
+    def _admit_unmarked(self, rule: RouteRule) -> None:
+        self._check_app()
+        if visit := flask.request.environ.get(self._slot):
+            place = f"{flask.request.method.replace('HEAD', 'GET')} #{visit.rules_met}"
+            visit.rules_met += 1
+            _refuse(run_sync(visit.admit(((place, rule),))))
 
     def _guard(self, target: Any) -> None:
         if isinstance(target, flask.Blueprint):
@@ -46,9 +75,33 @@ class RouteLimits(AppRouteLimits):
         app.teardown_request(hooks.end)
 
 
+def _refuse(denial: Result | None) -> None:
+    if denial is not None:
+        raise RateLimited(denial)
+
+
+def _method_decorators() -> Any:
+    """Return those that Flask-RESTful or Flask-RESTX applies to the handler of this request."""
+    view = flask.has_request_context() and flask.current_app.view_functions.get(flask.request.endpoint or "")
+    found = getattr(getattr(view, "view_class", None), "method_decorators", ())
+    return found.get(flask.request.method.lower(), ()) if isinstance(found, Mapping) else found
+
+
+def _gated(view: Any) -> Iterator[RouteRule]:
+    """The rules that the view's own wrappers ask for, each after the decorators above it."""
+    while view is not None:
+        if rule := getattr(view, _GATE, None):
+            yield rule
+        view = getattr(view, "__wrapped__", None)
+
+
+class _Visit(Visit):
+    rules_met = 0
+
+
 class _Hooks:
     def __init__(self, limits: RouteLimits, app: flask.Flask) -> None:
-        self._limits, self._app, self._slot = limits, app, f"ratelimit.route.{id(limits)}"
+        self._limits, self._app, self._slot = limits, app, limits._slot
         self._rules: dict[str, dict[str, PlacedRules]] = {}
         self._changes = -1
 
@@ -67,31 +120,44 @@ class _Hooks:
                 rules[endpoint] = {"": ()}
         check_marks(limits, limits._marked, layers)
         self._rules, self._changes = rules, changes
+        # Flask runs the last of these first, and the app's own, as for CORS, must see a late denial too.
+        if self.turn_away not in (after := app.after_request_funcs[None]):
+            after.append(self.turn_away)
 
     def admit(self) -> None:
         limits, request = self._limits, flask.request._get_current_object()  # type: ignore[attr-defined]
         if self._changes != limits._changes:
             self._scan()
-        if not (limits.enabled and (by_method := self._rules.get(request.endpoint))):
+        by_method = self._rules.get(request.endpoint)
+        if not (limits.enabled and by_method) or self._slot in request.environ:
             return
-        if (rules := by_method.get(request.method, by_method[""])) and self._slot not in request.environ:
-            seen = WSGIRequest(request.environ, request.path)
-            admission = run_sync(
-                limits._admit(BLOCKING, self._app.name, request.endpoint, rules, request, seen)
-            )
-            request.environ[self._slot] = seen, admission
-            if not admission.allowed:
-                raise RateLimited(admission.result())
+        rules = by_method.get(request.method, by_method[""])
+        if rules is limits._default and any(
+            hasattr(one, UNAPPLIED) or one == limits.exempt for one in _method_decorators()
+        ):
+            rules = ()
+        name, seen = RouteName(self._app.name, request.endpoint), WSGIRequest(request.environ, request.path)
+        visit = request.environ[self._slot] = _Visit(limits, BLOCKING, name, request, seen)
+        view = self._app.view_functions[request.endpoint]
+        handlers = handlers_of(view.view_class) if hasattr(view, "view_class") else {}
+        gated = {*_gated(view), *_gated(handlers.get(request.method))}
+        visit.waiting, visit.rules_met = rules, len(rules)
+        _refuse(run_sync(visit.admit(tuple(one for one in rules if one[1] not in gated))))
+
+    def turn_away(self, response: Any) -> Any:
+        visit = flask.request.environ.get(self._slot)
+        if visit and (denial := run_sync(visit.admit_turned_away())) is not None:
+            return self._app.make_response(self._app.handle_user_exception(RateLimited(denial)))
+        return response
 
     def respond(self, response: flask.Response) -> flask.Response:
-        if decided := flask.request.environ.pop(self._slot, None):
-            seen, admission = decided
-            if admission.is_open:
-                run_sync(admission.settle(response))
-            for name, value in self._limits._headers(seen, admission, response.headers.keys()):
+        if visit := flask.request.environ.get(self._slot):
+            if visit.is_open:
+                run_sync(visit.settle(response))
+            for name, value in visit.headers(response.headers.keys()):
                 response.headers.add(name, value)
         return response
 
     def end(self, _: BaseException | None) -> None:
-        if decided := flask.request.environ.pop(self._slot, None):
-            run_sync(decided[1].settle())
+        if (visit := flask.request.environ.pop(self._slot, None)) and visit.is_open:
+            run_sync(visit.settle())

@@ -3,6 +3,7 @@
 import pytest
 
 from ratelimit import build_key
+from ratelimit._web.keys import _warned_of_proxy
 from ratelimit.middleware import Request, by_address, by_forwarded, by_header, by_path, combine
 
 PROXIES = by_forwarded("10.0.0.0/8", "fd00::/8", "::ffff:172.16.0.0/108")
@@ -107,3 +108,23 @@ def test_the_parts_of_a_combination_cannot_run_together(joint):
 def test_a_bad_key_function_is_refused_when_made(make, arguments):
     with pytest.raises(ValueError, match=r"^ratelimit: "):
         make(*arguments)
+
+
+def test_a_cdns_header_is_believed_only_from_its_peers():
+    key = by_forwarded("10.0.0.0/8", header="CF-Connecting-IP")
+    headers = [("cf-connecting-ip", "198.51.100.9"), ("X-Forwarded-For", "203.0.113.5")]
+    assert key(Request(peer="10.0.0.1", headers=headers)) == "198.51.100.9"
+    assert key(Request(peer="192.0.2.1", headers=headers)) == "192.0.2.1"
+
+
+def test_an_unnamed_proxy_is_logged_once_with_the_cure(caplog):
+    _warned_of_proxy.clear()
+    for request in (
+        forwarded("8.8.8.8", "1.1.1.1"),
+        forwarded("10.0.0.7"),
+        forwarded("10.0.0.8", "10.0.0.8"),
+    ):
+        by_address(request)
+    assert not caplog.messages
+    assert {by_address(forwarded("10.0.0.1", client)) for client in ("1.1.1.1", "8.8.8.8")} == {"10.0.0.1"}
+    assert ['by_forwarded("10.0.0.1")' in message for message in caplog.messages] == [True]

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from types import SimpleNamespace
 
+import django
 import pytest
 from django.conf.urls.i18n import i18n_patterns
 from django.core import checks
@@ -15,10 +16,14 @@ from django.test import RequestFactory
 from django.urls import include, path
 from django.utils.decorators import method_decorator
 from django.views import View
+from django.views.decorators.cache import cache_page
 
 import ratelimit
+from ratelimit._runtime import BLOCKING, run_sync
+from ratelimit._web.request import Request
+from ratelimit._web.route_rules import RouteName
 from ratelimit.integrations.django import RouteLimits
-from tests.support.sites import OTHER_PEER, DjangoSite, django_project, without_wraps
+from tests.support.sites import OTHER_PEER, PEER, DjangoSite, django_project, without_wraps
 from tests.support.web import quota
 
 on_both = pytest.mark.parametrize("site", [False, True], ids=["sync", "async"], indirect=True)
@@ -68,6 +73,8 @@ def test_url_lists_nest_and_an_exemption_spares_only_what_is_inside_it(site):
 @pytest.mark.parametrize("adapt", [lambda decorator: decorator, method_decorator], ids=["direct", "adapted"])
 @pytest.mark.parametrize("on_dispatch", [False, True])
 def test_the_handlers_of_a_class_count_apart_and_share_its_limit(site, adapt, on_dispatch):
+    if site.async_views and adapt is method_decorator and django.VERSION < (5, 2):
+        pytest.skip("method_decorator makes an async handler sync")
     limits = site.start(default="1/day")
 
     class Items(View):
@@ -210,3 +217,32 @@ def test_decorators_work_on_the_rest_frameworks_views_in_place_of_the_default(si
     expected = {"/items/": 3, "/items.json": 0, "/items/1/": 6, "/items/top/": 2}
     expected |= {"/above": 2, "/below": 2, "/exempt": 6}
     assert {url: site.admitted(url) for url in expected} == expected
+
+
+def test_throttles_that_are_chosen_for_each_request_count_apart(site, rest):
+    limits = site.start()
+
+    class Items(rest.views.APIView):
+        get = post = new_view()
+
+        def get_throttles(self):
+            return [limits.throttle("100/day" if self.request.method == "GET" else "2/day")()]
+
+    site.patterns.append(path("", Items.as_view()))
+    assert (site.admitted(), site.admitted("/", "POST")) == (6, 2)
+
+
+def test_urls_of_one_name_count_apart_and_keep_what_was_stored_under_it(site):
+    limits, seen = site.start(default="3/day", algorithm="fixed_window"), Request(peer=PEER, raw={})
+    site.patterns += [path(app, new_view(), name="index") for app in ("shop", "blog")]
+    run_sync(limits._admit(BLOCKING, RouteName("", "index default"), limits._default, seen, seen))
+    assert (site.admitted("/blog"), site.admitted("/shop")) == (2, 2)
+    assert site.admitted("/blog", peer=OTHER_PEER) == site.admitted("/shop", peer=OTHER_PEER) == 3
+
+
+def test_a_cached_response_gets_fresh_headers(site, rest):
+    from rest_framework.response import Response
+
+    view = rest.decorators.api_view(["GET"])(lambda request: Response("ok"))
+    site.route("/cached", site.start().limit("5/day"), lambda _: cache_page(60)(view))
+    assert [quota(site.send("/cached"))[1] for _ in range(3)] == ["4", "3", "2"]

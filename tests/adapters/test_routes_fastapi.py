@@ -230,7 +230,8 @@ async def test_websocket_connections_and_messages_are_limited(included, extensio
     connect = partial(events, app, "websocket", *talk, path="/", extensions=extensions)
     assert [message.get("text") for message in await connect()] == [None, "hello", "hello", "slow down"]
     refusal = (await connect())[0]
-    assert refusal.get("status", refusal.get("code")) == (429 if extensions else 1008)
+    has_status = extensions and hasattr(WebSocket, "send_denial_response")
+    assert refusal.get("status", refusal.get("code")) == (429 if has_status else 1008)
 
 
 def test_under_uvicorn_parallel_requests_are_limited_exactly(site):
@@ -251,3 +252,38 @@ def test_under_uvicorn_parallel_requests_are_limited_exactly(site):
             serving.result(PATIENCE)
     answers = sorted((one.status_code, "retry-after" in one.headers) for one in responses)
     assert answers == [(200, False)] * 5 + [(429, True)] * 15
+
+
+def test_a_view_on_two_paths_has_one_budget(site):
+    view = site.start().limit("2/day")(new_view())
+    site.app.get("/login")(site.app.get("/login/")(view))
+    assert (site.admitted("/login"), site.admitted("/login/")) == (2, 0)
+
+
+def test_a_limited_router_has_one_budget_under_two_prefixes(site):
+    router = site.start().limit("2/day")(APIRouter())
+    router.get("/a")(new_view())
+    for prefix in ("/v1", "/v2"):
+        site.app.include_router(router, prefix=prefix)
+    assert (site.admitted("/v1/a"), site.admitted("/v2/a")) == (2, 0)
+
+
+def test_a_dependency_limits_only_the_prefix_that_it_is_included_with(site):
+    limits, router = site.start(default="1/day"), router_with("/a")
+    site.app.include_router(router, prefix="/v1")
+    site.app.include_router(router, prefix="/v2", dependencies=[Depends(limits.limit("3/day"))])
+    assert (site.admitted("/v1/a"), site.admitted("/v2/a")) == (1, 3)
+
+
+def test_a_key_may_read_the_body_after_the_dependencies(site):
+    async def user(request):
+        return (await request.json())["user"]
+
+    limits = site.start()
+
+    @site.app.post("/", dependencies=[Depends(new_view())])
+    @limits.limit("1/day", key=user)
+    def login(form: dict[str, str]):
+        return form
+
+    assert [site.admitted("/", "POST", json={"user": name}) for name in "ab"] == [1, 1]

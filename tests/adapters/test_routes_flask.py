@@ -105,3 +105,19 @@ def test_without_init_app_a_limited_route_fails(site, url):
     site.app.testing = True
     with pytest.raises(RuntimeError, match="init_app"):
         site.send(url)
+
+
+def test_a_limit_may_be_applied_anew_at_each_request(site):
+    limits = site.start(default="1/day")
+
+    class Resource(MethodView):
+        """It treats `method_decorators` as Flask-RESTful does."""
+
+        method_decorators = (limits.limit("2/day"),)
+        get = new_view()
+
+        def dispatch_request(self):
+            return self.method_decorators[0](self.get)()
+
+    site.app.add_url_rule("/", view_func=Resource.as_view("items"))
+    assert site.admitted(tries=140) == 2
