@@ -50,6 +50,7 @@ T = TypeVar("T")
 _VISITS: Final = "ratelimit.visits"
 _STARTS: Final = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 _POLICY_VIOLATION: Final = 1008
+_LARGEST_KEPT_UPLOAD: Final = 2**20
 _COPIES: Final = hasattr(routing, "APIRouter") and not hasattr(routing, "iter_route_contexts")
 """Before 0.137, FastAPI copies the routes that it includes, and forgets their router."""
 
@@ -404,7 +405,7 @@ class _Body:
     """A user's function and the view may each read the body, in either order."""
 
     def __init__(self, receive: Receive) -> None:
-        self._receive, self._is_whole = receive, True
+        self._receive, self._is_whole, self.size = receive, True, 0
         self.read: list[Message] = []
 
     def reader(self, keeps: Callable[[], bool]) -> Receive:
@@ -419,6 +420,7 @@ class _Body:
             message = await self._receive()
             if not has_skipped and keeps():
                 self.read.append(message)
+                self.size += len(message.get("body", b""))
             else:
                 self._is_whole, has_skipped = False, True
             return message
@@ -457,11 +459,15 @@ async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, s
         _refuse(await visit.admit(early), scope)
     if not any(visit.waiting for visit in _visits(scope)):
         return await handle(scope, body.reader(lambda: False) if body.read else receive, send)
-    # An upload is not held in memory for the sake of a function that is unlikely to read it.
     is_upload = ASGIRequest(scope).header("content-type").lower().startswith("multipart/")
-    reader = body.reader(lambda: not is_upload and any(visit.waiting for visit in _visits(scope)))
+
+    def keeps() -> bool:
+        """FastAPI spools a large upload to disk, so it is not held in memory for a function to read."""
+        is_large = is_upload and body.size > _LARGEST_KEPT_UPLOAD
+        return not is_large and any(visit.waiting for visit in _visits(scope))
+
     try:
-        return await handle(scope, reader, send_unless_denied)
+        return await handle(scope, body.reader(keeps), send_unless_denied)
     except Exception:
         await turn_away()
         raise

@@ -10,7 +10,7 @@ from typing import Annotated
 import httpx
 import pytest
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response, WebSocket
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response, WebSocket
 from starlette.applications import Starlette
 from starlette.endpoints import HTTPEndpoint
 from starlette.middleware.gzip import GZipMiddleware
@@ -275,15 +275,14 @@ def test_a_dependency_limits_only_the_prefix_that_it_is_included_with(site):
     assert (site.admitted("/v1/a"), site.admitted("/v2/a")) == (1, 3)
 
 
-def test_a_key_may_read_the_body_after_the_dependencies(site):
-    async def user(request):
-        return (await request.json())["user"]
+@pytest.mark.parametrize("kind", ["application/json", "multipart/mixed"])
+def test_a_key_may_read_the_body_after_a_dependency_has(site, kind):
+    async def body(request: Request):
+        return await request.body()
 
-    limits = site.start()
-
-    @site.app.post("/", dependencies=[Depends(new_view())])
-    @limits.limit("1/day", key=user)
-    def login(form: dict[str, str]):
-        return form
-
-    assert [site.admitted("/", "POST", json={"user": name}) for name in "ab"] == [1, 1]
+    view = site.start().limit("1/day", key=body)(new_view())
+    site.app.post("/", dependencies=[Depends(body)])(view)
+    assert [site.admitted("/", "POST", content=name, headers={"content-type": kind}) for name in "ab"] == [
+        1,
+        1,
+    ]
