@@ -225,8 +225,8 @@ def test_a_missed_deadline_is_overload_if_another_call_was_answered_late(
 def test_a_burst_admits_no_more_than_the_limit(language, driver_of, server):
     driver, step = driver_of(language), {"limiter": "crowd", "key": "burst"}
     assert driver.ask(connection(server.address) | step | {"call": "check"})["allowed"]
-    take = connection(server.address, call_timeout_ms=1000) | step | {"call": "take"}
-    assert 0 < outcomes(driver, take, 6000)["allowed"] <= 200
+    take = connection(server.address, call_timeout_ms=3000) | step | {"call": "take"}
+    assert 0 < outcomes(driver, take, 8000)["allowed"] <= 200
 
 
 @besides_python

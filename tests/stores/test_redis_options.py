@@ -87,7 +87,7 @@ def test_one_line_says_that_redis_is_back(stores, caplog, mode):
 def test_the_fallback_is_bounded_and_is_swept_after_the_outage(stores, clock, mode):
     with RedisServer() as server:
         store = stores.open(server.url, max_keys=5)
-        backend_of(store).fallback._nanoseconds = lambda: round(clock.now() * 1e6) * 1000
+        backend_of(store).fallback.nanoseconds = lambda: round(clock.now() * 1e6) * 1000
         limiter = stores.limiter(store, mode, fail="local")
         server.stop()
         assert all(limiter.take(f"user:{index}").degraded for index in range(20))
