@@ -3,10 +3,10 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar, TypeAlias, TypedDict, TypeVar, Unpack
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ratelimit._base import BadValueError
 from ratelimit._core import MAX_LIMIT, Policy, Result, build_key, check_n
@@ -16,7 +16,7 @@ from ratelimit._store_urls import open_url
 from ratelimit._stores import MemoryStore, Store
 from ratelimit._web.admission import Admission, Claim, check_blocking
 from ratelimit._web.headers import Headers, HeaderStyle, check_style, noted_on, quota_headers, with_earlier
-from ratelimit._web.keys import by_address
+from ratelimit._web.keys import by_address, is_plain
 from ratelimit._web.request import Request, budget_of
 from ratelimit._web.route_rules import (
     UNAPPLIED,
@@ -85,14 +85,15 @@ class BaseRouteLimits(ABC):
         self._name = check_line(options["name"], "name") if "name" in options else None
         self._limiters: WeakKeyDictionary[Engine, set[Subject]] = WeakKeyDictionary()
         """`reset` must reach these limiters."""
-        # Werkzeug's error for a missing field is both an abort and a KeyError.
-        self._keys = KeyGuard(
-            lambda error: isinstance(error, self._aborts) and not isinstance(error, KeyError),
-            needs_value=True,
-        )
+        self._keys = KeyGuard(self._is_abort, needs_value=True)
+        self._rules: WeakSet[RouteRule] = WeakSet()
         default = options.get("default")
         rule = self._rule("unlimited" if default is None else default)
         self._default = () if default is None else placed([rule])
+
+    def _is_abort(self, error: Exception) -> bool:
+        """Werkzeug's error for a missing field is both an abort and a KeyError."""
+        return isinstance(error, self._aborts) and not isinstance(error, KeyError)
 
     @property
     def _engine(self) -> StoreEngine:
@@ -117,7 +118,7 @@ class BaseRouteLimits(ABC):
         only if that function of its response is true. The other functions get the request. `wait` is how
         long a request may wait for room.
         """
-        rule = self._rule(limit, count_if, **options)
+        self._rules.add(rule := self._rule(limit, count_if, **options))
 
         def decorate(target: T) -> T:
             return self._apply(target, rule)
@@ -184,6 +185,33 @@ class BaseRouteLimits(ABC):
         fallback = by_address if function is self._key else self._key
         return stand_in(await self._key_of(runtime, fallback, request, seen))
 
+    async def _terms(
+        self,
+        runtime: Runtime,
+        rule: RouteRule,
+        request: Any,
+        seen: Request,
+        forgives: _Forgives,
+        *,
+        needs_key: bool,
+    ) -> tuple[Any, str, int, str | None] | None:
+        """Return the limit, key, cost and tier, or None if the rule spares this request."""
+        if (rule.methods and seen.method not in rule.methods) or (
+            rule.skip and await self._value(runtime, rule.skip, request, forgives)
+        ):
+            return None
+        n = check_n(await self._value(runtime, rule.cost, request, forgives, 1))
+        limit = await self._value(runtime, rule.limit, request, forgives) if rule.is_dynamic else rule.limit
+        if not n or limit is None:
+            return None
+        if not needs_key or is_plain(rule.key):
+            key = await self._key_of(runtime, rule.key, request, seen)
+        elif (given := await self._value(runtime, rule.key, request, None)) in (None, "", b""):
+            raise LookupError("the request has no key yet")
+        else:
+            key = fit_key(given)
+        return limit, key, n, await self._value(runtime, rule.tier, request, forgives)
+
     async def _admit(
         self,
         runtime: Runtime,
@@ -194,27 +222,28 @@ class BaseRouteLimits(ABC):
         *,
         holds: bool = False,
         forgives: _Forgives = None,
+        may_wait: Container[RouteRule] = (),
+        put_off: Callable[[tuple[str, RouteRule]], None] = lambda _: None,
     ) -> Admission:
         """`request` is the framework's own, and `seen` is our view of it.
 
-        A function whose error `forgives` accepts has no say, as if the rule did not name it.
+        A function whose error `forgives` accepts has no say, as if the rule did not name it. A rule
+        in `may_wait` goes to `put_off` uncharged, if one of its functions fails or gives no key.
         """
         admission, budget = Admission(runtime), budget_of(seen)
         name = name._replace(app=self._name) if self._name else name
         for place, rule in rules:
-            if (rule.methods and seen.method not in rule.methods) or (
-                rule.skip and await self._value(runtime, rule.skip, request, forgives)
-            ):
-                continue
-            n = check_n(await self._value(runtime, rule.cost, request, forgives, 1))
-            limit = (
-                await self._value(runtime, rule.limit, request, forgives) if rule.is_dynamic else rule.limit
-            )
-            if n and limit is not None:
+            try:
+                terms = await self._terms(runtime, rule, request, seen, forgives, needs_key=rule in may_wait)
+            except Exception as error:
+                if rule not in may_wait or self._is_abort(error):
+                    raise
+                put_off((place, rule))
+                terms, holds = None, True
+            if terms:
+                limit, key, n, tier = terms
                 if rule.is_dynamic and not isinstance(limit, str):
                     self._remember(limit)
-                key = await self._key_of(runtime, rule.key, request, seen)
-                tier = await self._value(runtime, rule.tier, request, forgives)
                 counter = Counter(f"scope {rule.scope}") if rule.scope else name.counter(place)
                 admission.patience = max(admission.patience, rule.patience)
                 self._claim(
@@ -272,7 +301,7 @@ class BaseRouteLimits(ABC):
 
 
 class Visit:
-    """One request's way through the limits of its route. Some wait for the sign-in."""
+    """One request's way through the limits of its route. Those that lack a user wait for the sign-in."""
 
     def __init__(
         self, limits: BaseRouteLimits, runtime: Runtime, name: RouteName, request: Any, seen: Request
@@ -287,12 +316,14 @@ class Visit:
         self.waiting: PlacedRules = ()
         self._admissions: list[Admission] = []
 
-    async def admit(self, rules: PlacedRules, forgives: _Forgives = None) -> Result | None:
+    async def admit(
+        self, rules: PlacedRules, forgives: _Forgives = None, may_wait: Container[RouteRule] = ()
+    ) -> Result | None:
         """Charge these rules, and return the denial if there is one. It gives back the earlier charges."""
         if not rules:
             return None
         # After an error or a denial, nothing more is charged.
-        rest, self.waiting = tuple(one for one in self.waiting if one not in rules), ()
+        rest, self.waiting = [one for one in self.waiting if one not in rules], ()
         try:
             admission = await self._limits._admit(
                 self._runtime,
@@ -302,6 +333,8 @@ class Visit:
                 self._seen,
                 holds=bool(rest),
                 forgives=forgives,
+                may_wait=may_wait,
+                put_off=rest.append,
             )
         except Exception:
             for earlier in self._admissions:
@@ -310,7 +343,7 @@ class Visit:
         self._admissions.append(admission)
         if not admission.allowed:
             return admission.result()
-        self.waiting = rest
+        self.waiting = tuple(rest)
         return None
 
     async def admit_turned_away(self) -> Result | None:

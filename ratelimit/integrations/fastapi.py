@@ -4,14 +4,13 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, Unpack
-from weakref import WeakSet
 
-from starlette.datastructures import State
 from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.exceptions import WebSocketException
 from starlette.requests import HTTPConnection, Request
@@ -51,6 +50,7 @@ _VISITS: Final = "ratelimit.visits"
 _STARTS: Final = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 _POLICY_VIOLATION: Final = 1008
 _LARGEST_KEPT_UPLOAD: Final = 2**20
+_mistakes: ContextVar[list[Exception]] = ContextVar("ratelimit.mistakes")
 _COPIES: Final = hasattr(routing, "APIRouter") and not hasattr(routing, "iter_route_contexts")
 """Before 0.137, FastAPI copies the routes that it includes, and forgets their router."""
 
@@ -74,7 +74,6 @@ class RouteLimits(AppRouteLimits):
 
     def __init__(self, app: Any = None, **options: Unpack[RouteOptions]) -> None:
         self._routers: list[Any] = []
-        self._rules: WeakSet[RouteRule] = WeakSet()
         super().__init__(app, **options)
 
     def limit(
@@ -82,12 +81,15 @@ class RouteLimits(AppRouteLimits):
     ) -> Callable[[T], T]:
         decorate = super().limit(limit, count_if=count_if, **options)
 
-        def decorate_or_depend(*target: Any) -> Any:
-            """As a dependency it gets no argument, and only shows the table of routes where it applies."""
-            return decorate(*target) if target else self._check_app()
+        def decorate_or_depend(target: Any = None, *, connection: HTTPConnection | None = None) -> Any:
+            """As a dependency it only shows the table of routes where it applies."""
+            if connection is not None:
+                return self._check_app()
+            if target is None or isinstance(target, HTTPConnection):
+                raise TypeError("ratelimit: calling a limit does nothing; put it on a view, or in Depends")
+            return decorate(target)
 
-        self._rules.add(getattr(decorate, UNAPPLIED))
-        vars(decorate_or_depend).update(vars(decorate), __signature__=inspect.Signature())
+        vars(decorate_or_depend).update(vars(decorate), __signature__=inspect.signature(_after_dependencies))
         return decorate_or_depend
 
     limit.__doc__ = AppRouteLimits.limit.__doc__
@@ -196,6 +198,15 @@ def _branches(holder: Any) -> list[Any]:
     return [route for route in _routes_in(holder) if not isinstance(route, Route | WebSocketRoute)]
 
 
+def _version_readers(holder: Any) -> Iterator[Callable[[], int]]:
+    """FastAPI builds an included router's routes anew when its version changes, without our hooks."""
+    for branch in _branches(holder):
+        if read := getattr(getattr(branch, "original_router", None), "_get_routes_version", None):
+            yield read
+        else:
+            yield from _version_readers(branch)
+
+
 def _height(holder: Any) -> int:
     traces = (len(_trace_of(route)) for route in _routes_in(holder))
     return 1 + max([0, *map(_height, _branches(holder)), *traces])
@@ -261,10 +272,16 @@ class _RouteTable:
         self.app_name = f"{_calling_package()} {getattr(app, 'title', '')}".rstrip()
         self.by_route: dict[int, list[_Limited]] = {}
         self._version: object = None
+        self._readers: list[Callable[[], int]] = []
         self._described: object = None
 
+    def _current_version(self) -> object:
+        return self.limits._changes, len(self._app.routes), [read() for read in self._readers]
+
     def refresh(self) -> None:
-        if self._version != (version := (self.limits._changes, len(self._app.routes))):
+        if self._version != self._current_version():
+            self._readers = list(_version_readers(self._app))
+            version = self._current_version()
             self.scan()
             self._version = version
 
@@ -293,6 +310,7 @@ class _RouteTable:
             signs_in = bool(calls) and any(rule.may_need_user for one in rules.values() for _, rule in one)
             if signs_in and _after_dependencies not in calls:
                 route.dependant.dependencies.append(get_dependant(path=path, call=_after_dependencies))
+                route.dependant.call = preceded(route.dependant.call, _before_view)
             if methods:  # It is also handed other methods, only to answer 405.
                 rules = {method: rules.get(method, rules[""]) for method in methods} | {"": ()}
             limited = _Limited(route, RouteName(self.app_name, name, own), rules, signs_in)
@@ -389,16 +407,23 @@ def _refuse(denial: Result | None, scope: Scope) -> None:
     raise WebSocketException(_POLICY_VIOLATION)
 
 
-def _lacks_state(error: Exception) -> bool:
-    return isinstance(error, AttributeError) and isinstance(error.obj, State)
-
-
 async def _after_dependencies(connection: HTTPConnection) -> None:
     """FastAPI gets here even if it skipped the sign-in for a missing parameter, and is about to say so."""
+    mistakes: list[Exception] = []
+    _mistakes.set(mistakes)
+
+    def note(error: Exception) -> bool:
+        mistakes.append(error)
+        return True
+
     for visit in _visits(connection.scope):
-        # The view may yet run, and must not do so without the limit that a function was to give.
-        forgives = None if any(rule.is_dynamic for _, rule in visit.waiting) else _lacks_state
-        _refuse(await visit.admit(visit.waiting, forgives), connection.scope)
+        _refuse(await visit.admit(visit.waiting, note), connection.scope)
+
+
+def _before_view() -> None:
+    """The request has signed in, so a function that failed has no excuse."""
+    if mistakes := _mistakes.get(None):
+        raise mistakes.pop(0)
 
 
 class _Body:
@@ -454,9 +479,8 @@ async def _handle(route: int, handle: ASGIApp, scope: Scope, receive: Receive, s
             else WebSocket(scope, receive, send)
         )
         visit = entry.visit = Visit(limits, ASYNCIO, limited.name, request, ASGIRequest(scope))
-        visit.waiting = rules
-        early = tuple(one for one in rules if not (limited.signs_in and one[1].may_need_user))
-        _refuse(await visit.admit(early), scope)
+        may_wait = [rule for _, rule in rules if limited.signs_in and rule.may_need_user]
+        _refuse(await visit.admit(rules, may_wait=may_wait), scope)
     if not any(visit.waiting for visit in _visits(scope)):
         return await handle(scope, body.reader(lambda: False) if body.read else receive, send)
     is_upload = ASGIRequest(scope).header("content-type").lower().startswith("multipart/")

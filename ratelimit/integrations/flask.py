@@ -57,9 +57,10 @@ class RouteLimits(AppRouteLimits):
     def _admit_unmarked(self, rule: RouteRule) -> None:
         self._check_app()
         if visit := flask.request.environ.get(self._slot):
-            place = f"{flask.request.method.replace('HEAD', 'GET')} #{visit.rules_met}"
-            visit.rules_met += 1
-            _refuse(run_sync(visit.admit(((place, rule),))))
+            if rule in visit.listed:
+                self._admit_waiting(rule)
+            else:
+                _refuse(run_sync(visit.admit((visit.place(rule),))))
 
     def _guard(self, target: Any) -> None:
         if isinstance(target, flask.Blueprint):
@@ -97,6 +98,12 @@ def _gated(view: Any) -> Iterator[RouteRule]:
 
 class _Visit(Visit):
     rules_met = 0
+    listed: tuple[RouteRule, ...] = ()
+    """The rules that `method_decorators` shows. One inside another decorator is only met as it runs."""
+
+    def place(self, rule: RouteRule) -> tuple[str, RouteRule]:
+        self.rules_met += 1
+        return f"{flask.request.method.replace('HEAD', 'GET')} #{self.rules_met - 1}", rule
 
 
 class _Hooks:
@@ -140,9 +147,13 @@ class _Hooks:
         visit = request.environ[self._slot] = _Visit(limits, BLOCKING, name, request, seen)
         view = self._app.view_functions[request.endpoint]
         handlers = handlers_of(view.view_class) if hasattr(view, "view_class") else {}
+        decorators = [*_method_decorators()] if handlers.get(request.method) else []
+        found = (getattr(one, UNAPPLIED, None) for one in reversed(decorators))
+        visit.listed = tuple(rule for rule in found if rule and rule in limits._rules)
+        visit.rules_met = len(rules)
         gated = {*_gated(view), *_gated(handlers.get(request.method))}
-        visit.waiting, visit.rules_met = rules, len(rules)
-        _refuse(run_sync(visit.admit(tuple(one for one in rules if one[1] not in gated))))
+        gated.update(rule for rule in visit.listed if rule.may_need_user)
+        _refuse(run_sync(visit.admit((*rules, *map(visit.place, visit.listed)), may_wait=gated)))
 
     def turn_away(self, response: Any) -> Any:
         visit = flask.request.environ.get(self._slot)
