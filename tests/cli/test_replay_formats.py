@@ -308,3 +308,81 @@ def test_each_line_that_an_open_quote_swallows_is_counted(replay):
     row = f"{AT},192.0.2.1,a\n"
     report = json.loads(replay(f'ts,ip,ua\n{row * 3}{AT},192.0.2.1,"a\n{row * 2}').stdout)
     assert (report["requests"], report["skipped"], report["first_skipped"][0]["line"]) == (3, 3, 5)
+
+
+def caddy(peer, client, forwarded=None):
+    headers = {"X-Forwarded-For": [forwarded]} if forwarded else {}
+    request = CADDY["request"] | {"remote_ip": peer, "client_ip": client, "headers": headers}
+    return json.dumps(CADDY | {"request": request}) + "\n"
+
+
+@pytest.mark.parametrize("upstream", ["10.1.1.1:8080", "10.1.1.1:80, 10.1.1.2:80", "[fd00::1]:80"])
+def test_an_upstream_is_not_taken_for_the_client(upstream, replay):
+    assert_second_is_denied(replay(PROXIED.replace("\n", f' "-" "a" "{upstream}"\n') * 2), "10.0.0.5")
+
+
+@pytest.mark.parametrize("end", ['"-" "a" {}', '"-" "a" "example.org" "{}"', "{}", '"{}"', '"-" "a" {} 0.1'])
+@pytest.mark.parametrize(("sent", "key"), [("a, 192.0.2.1", "192.0.2.1"), ("2001:db8::1", "2001:db8::/64")])
+def test_a_forwarded_address_is_found_at_the_end_of_a_line(end, sent, key, replay):
+    assert_second_is_denied(replay(PROXIED.replace("\n", f" {end.format(sent)}\n") * 2), key)
+
+
+def test_a_named_or_resolved_address_is_used_as_given(replay):
+    named = "--field=address=remote_addr"
+    for line in (
+        PROXIED.replace("\n", ' "-" "a" "192.0.2.1"\n'),
+        f'{{"ts": {AT}, "remote_addr": "10.0.0.5", "http_x_forwarded_for": "192.0.2.1"}}\n',
+    ):
+        assert_second_is_denied(replay(line * 2, named), "10.0.0.5")
+        assert_second_is_denied(
+            replay(line * 2, named, "--field=header:X-Forwarded-For=http_x_forwarded_for")
+        )
+    assert_second_is_denied(replay(caddy("10.0.0.1", "10.0.0.5", "192.0.2.1, 10.0.0.5") * 2), "10.0.0.5")
+
+
+def test_the_fields_of_a_combined_log_have_the_names_of_nginx(replay):
+    listed = (
+        "there are 'server_name', 'remote_addr', 'time_local', 'request', 'status', 'http_referer', 'http_"
+    )
+    assert_fails(replay(LINE, "--field=address=who"), 2, listed)
+
+
+def test_a_header_that_caddy_logs_late_is_read(replay):
+    log = caddy("10.0.0.5", "10.0.0.5") * 1000 + caddy("10.0.0.5", "10.0.0.5", "192.0.2.1")
+    assert json.loads(replay(log).stdout)["keys"] == 2
+
+
+def test_a_key_that_may_be_a_proxy_is_pointed_out(replay):
+    def warnings(log, *options):
+        return json.loads(replay(log, *options).stdout)["warnings"]
+
+    cdn = "".join(LINE.replace("\n", f' "-" "a" "198.51.100.{n}"\n') for n in range(4))
+    for log, key in (cdn, "192.0.2.1"), (PROXIED * 2 + LINE, "10.0.0.5"):
+        (warning,) = warnings(log)
+        assert all(word in warning for word in (key, "--trusted-proxy", "--log-format"))
+    assert warnings(cdn, "--trusted-proxy=192.0.2.1") == warnings(LINE * 4) == warnings(PROXIED + LINE) == []
+
+
+@pytest.mark.parametrize(
+    ("layout", "sent"),
+    [
+        ('$remote_addr [$time_local] "$request_method $scheme://$host$request_uri"', "http://a.org"),
+        ('$remote_addr [$time_local] "$request_method $host:$server_port$request_uri"', "a.org:80"),
+        ('%h %t "%m %v%U"', "a.org"),
+        (r'"%h %t \"%r\""', ""),
+        (r'"%h %t \"%r\"" short', ""),
+    ],
+)
+def test_a_format_may_join_a_url_or_keep_its_outer_quotes(layout, sent, replay):
+    log = f'192.0.2.1 {TIME} "POST {sent}/login?next=http://b:1/"\n' * 2
+    assert_second_is_denied(replay(log, "--log-format", layout, site="login"))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_messages_of_nginx_are_no_faults(wrapper, replay):
+    lines = [
+        "/docker-entrypoint.sh: Configuration complete; ready for start up",
+        *["2025/03/04 09:00:00 [notice] 1#1: start worker process 30"] * 20,
+        *[LINE.strip()] * 2,
+    ]
+    assert_second_is_denied(replay("\n".join(map(WRAPPERS[wrapper], lines))))

@@ -57,6 +57,9 @@ class Format(ABC):
         self._date = self._getter(found["date"]) if "date" in found else None
         self._request = [self._getter(found.get(part)) for part in request]
         self._headers = [self._getter(found.get(HEADER + name)) for name in wanted.headers]
+        self._may_drop_forwarded = (
+            FORWARDED_FOR in wanted.headers and HEADER + FORWARDED_FOR not in wanted.named
+        )
         # A field for the client may be filled only behind a proxy.
         others = find_fields([name for name in names if name != found["address"]], wanted.named, ())
         self._peer = self._getter(others.get("address") if "client" in found["address"].lower() else None)
@@ -74,6 +77,10 @@ class Format(ABC):
     def _getter(self, name: str | None) -> Callable[[Any], str]:
         """Gives the text of that field of a parsed record, or "" if it has none."""
 
+    def _is_client(self, parsed: Any) -> bool:
+        """Whether the address is settled, so that X-Forwarded-For must not replace it."""
+        return "address" in self._wanted.named
+
     def _visit(self, parsed: Any) -> Visit:
         time, address = self._time(parsed), self._address(parsed)
         if address in ("", "-"):
@@ -82,11 +89,14 @@ class Format(ABC):
             raise UnreadableError("no address, since X-Forwarded-For was not sent")
         if self._date and ":" in time[:3]:
             time = f"{self._date(parsed)} {time}"
+        headers = [get(parsed) for get in self._headers]
+        if self._may_drop_forwarded and self._is_client(parsed):
+            headers[self._wanted.headers.index(FORWARDED_FOR)] = ""
         return (
             time,
             address,
             " ".join([get(parsed).strip() for get in self._request]) if self._request else "",
-            tuple([get(parsed) for get in self._headers]) if self._headers else (),
+            tuple(headers),
         )
 
 
@@ -160,8 +170,17 @@ class _JsonLines(Format):
         for line in head:
             with suppress(UnreadableError):
                 self._paths |= {".".join(path): path for path in _leaves(_json_object(line))}
-        super().__init__(list(self._paths), wanted)
         self._is_caddy = {"logger", "msg", "request.uri"} <= self._paths.keys()
+        # Caddy logs only the headers that were sent, so the first lines need not show them.
+        for name in wanted.headers if self._is_caddy else ():
+            path = "request", "headers", "-".join(map(str.capitalize, name.split("-")))
+            self._paths.setdefault(".".join(path), path)
+        super().__init__(list(self._paths), wanted)
+
+    def _is_client(self, parsed: Any) -> bool:
+        """Caddy's `client_ip` differs from its peer once Caddy has applied its own trusted proxies."""
+        resolved = self._is_caddy and len({self._address(parsed), self._peer(parsed)} - {""}) == 2
+        return resolved or super()._is_client(parsed)
 
     def _getter(self, name: str | None) -> Callable[[Any], str]:
         if name is None:

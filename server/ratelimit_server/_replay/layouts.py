@@ -7,13 +7,30 @@ from typing import Final, NamedTuple
 # Here, brackets of the round kind mark what a line may lack, and `$_` is a field of no interest.
 _KNOWN: Final = {
     "Apache and nginx": '($vhost )$client $users [$time] "$request_line" $status'
-    '($unquoted"$http_referer"($unquoted"$http_user_agent"($unquoted"$http_x_forwarded_for")))',
+    '($before_referer"$http_referer"($unquoted"$http_user_agent"))($before_forwarded$forwarded)',
     "Envoy": '[$time_iso8601] "$request" $status $_ $_ $_ $_ $_ "$http_x_forwarded_for" "$http_user_agent"',
     "AWS load balancers": "($_ )$time_iso8601 $_ $remote_addr:$_ $_ $_ $_ $_ $status $_ $_ $_ "
     '"$request" "$http_user_agent"',
     "HAProxy": '$remote_addr:$_ [$time_local] $_ $_ $_ $status $_ $_ $_ $_ $_ $_ ({$_} )({$_} )"$request"',
 }
+_NGINX_NAMES: Final = {
+    "vhost": "server_name",
+    "client": "remote_addr",
+    "request_line": "request",
+    "forwarded": "http_x_forwarded_for",
+    "time": "time_local",
+} | dict.fromkeys(("users", "unquoted", "before_referer", "before_forwarded"), "_")
+"""The known layouts have names of their own for the sake of their shapes, and users see these."""
+# An address with a port is more likely to be the upstream's than a client's.
+_FORWARDED: Final = (
+    r'(?:[^\s",]*+, ?)*+(?:(?:\d{1,3}\.){3}\d{1,3}|(?=[\w:]*::|(?:\w++:){7})[\da-fA-F:.]++)(?![^\s"])'
+)
 _SHAPES: Final = {
+    "forwarded": _FORWARDED,
+    "before_referer": rf'[^"]*+(?!"{_FORWARDED}"$)',
+    # A quoted host name may come first, or the size that ends the common format.
+    "before_forwarded": r'(?: "(?=[\d.-]*+[a-z])[\w.-]++(?::\d++)?")?(?:(?: [\d-]++)? |[^"]*+")',
+    "scheme": r"[\w-]*+",
     # Forwarded addresses may come first. One with a port is a virtual host.
     "client": r"(?:[\w.:\[\]-]++, ?){0,32}+(?:(?:[\d.]{7,15}+|(?:[\da-f]*+:){2}[\da-f:.]*+) (?!- ))?"
     r"[\w.:%\[\]-]++",
@@ -33,6 +50,8 @@ _SHAPES_BEFORE: Final = {
     ":": r"\S{0,255}",  # An IPv6 address has colons of its own.
 }
 """Any other field ends at the character that follows it."""
+_HOST_LIKE: Final = re.compile(r".*host|server_(?:name|addr|port)")
+"""These stop at a slash where they are part of a URL."""
 _APACHE: Final = {
     "a": "${client_ip}",
     "h": "${remote_addr}",
@@ -42,6 +61,8 @@ _APACHE: Final = {
     "t": "[${time_local}]",
     "u": "${remote_user}",
     "U": "${uri}",
+    "v": "${server_name}",
+    "V": "${host}",
     "%": "%",
 }
 _VARIABLE: Final = re.compile(r"\$(\{\w+\}|\w+)", re.ASCII)
@@ -61,12 +82,15 @@ def _compiled(text: str, literal: Callable[[str], str]) -> Layout:
     for index, name in enumerate(names, 1):
         end = "".join(literals[index:])[:1]
         shape = _SHAPES.get(name) or _SHAPES_BEFORE.get(end) or f"[^{re.escape(end)}]*+"
+        if _HOST_LIKE.fullmatch(name) and literals[index] in ("", ":"):
+            shape = r'[^\s/"]{0,255}'
         pattern += f"({shape}){literal(literals[index])}"
     return Layout(re.compile(pattern, re.ASCII), names)
 
 
-def _with_options(text: str) -> str:
-    return re.escape(text).replace(r"\(", "(?:").replace(r"\)", ")?")
+def _known(text: str) -> Layout:
+    pattern, names = _compiled(text, lambda part: re.escape(part).replace(r"\(", "(?:").replace(r"\)", ")?"))
+    return Layout(pattern, [_NGINX_NAMES.get(name, name) for name in names])
 
 
 def _variable_for(directive: re.Match[str]) -> str:
@@ -79,8 +103,9 @@ def _variable_for(directive: re.Match[str]) -> str:
 
 def layout_of(text: str) -> Layout:
     """Read an nginx `log_format` or an Apache `LogFormat`, as its configuration file spells it."""
-    text = re.sub(r"^'|'\s+'|';?$", "", text.strip()).replace(r"\"", '"').replace(r"\t", "\t")
+    text = re.sub(r'^"((?:[^"\\]|\\.)*+)"(?:;| +\w+)?$', r"\1", text.strip())
+    text = re.sub(r"^'|'\s+'|';?$", "", text).replace(r"\"", '"').replace(r"\t", "\t")
     return _compiled(text if _VARIABLE.search(text) else _DIRECTIVE.sub(_variable_for, text), re.escape)
 
 
-LAYOUTS: Final = {maker: _compiled(text, _with_options) for maker, text in _KNOWN.items()}
+LAYOUTS: Final = {maker: _known(text) for maker, text in _KNOWN.items()}

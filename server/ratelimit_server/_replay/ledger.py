@@ -72,6 +72,10 @@ class Ledger:
         requests, denied, keys, keys_denied = self._summed.execute(query, [limiter]).fetchone()
         return requests or 0, denied or 0, keys, keys_denied or 0
 
+    def key_with_more_than(self, requests: int) -> str | None:
+        row = self._summed.execute("SELECT key FROM keys WHERE requests > ?", [requests]).fetchone()
+        return row[0] if row else None
+
     def most_denied(self, size: int) -> list[DeniedKey]:
         query = "SELECT * FROM keys WHERE denied ORDER BY denied DESC, key, limiter LIMIT ?"
         return [

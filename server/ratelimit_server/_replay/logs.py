@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ _LONGEST_LINE: Final = 1 << 18
 """A line is cut after so many characters."""
 _BATCH: Final = 1000
 _SHOWN_LINES, _SHOWN_CHARACTERS = 5, 100
+_NGINX_MESSAGE: Final = re.compile(r"\d{4}/\d\d/\d\d [\d:]{8} \[[a-z]+\] \d+#\d+: |[\w/.-]+\.(?:env)?sh: ")
+"""A container mixes nginx's error log and the output of its start-up scripts with the requests."""
 
 
 class Logs:
@@ -70,7 +73,7 @@ class Logs:
                     yield time(when), costs(address, request, headers)
                     requests += 1
             except UnreadableError as error:
-                if text.strip():
+                if text.strip() and not _NGINX_MESSAGE.match(text):
                     skipped += sum(1 for line in text.split("\n") if line.strip())
                     first_fault = first_fault or f"line {number}: {error}"
                     self._show(name, number, text, error)

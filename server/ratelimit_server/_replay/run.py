@@ -115,9 +115,10 @@ class _Replay:
             for name, one in self._trial.limiters.items()
         }
         keys, keys_denied = ledger.keys()
+        requests = sum(interval.requests for interval in intervals)
         return Report(
             title=self._trial.title,
-            requests=sum(interval.requests for interval in intervals),
+            requests=requests,
             denied=sum(interval.denied for interval in intervals),
             keys=keys,
             keys_denied=keys_denied,
@@ -132,11 +133,18 @@ class _Replay:
             timeline=intervals,
             suggestions=list(self._suggestions(totals, spool)),
             first_skipped=logs.first_skipped,
-            warnings=self._warnings() if intervals else [],
+            warnings=list(self._warnings(requests)) if intervals else [],
         )
 
-    def _warnings(self) -> list[str]:
-        return [
+    def _warnings(self, requests: int) -> Iterator[str]:
+        key = self._ledger.key_with_more_than((requests - self._unmatched) // 2)
+        if key and self._trial.may_be_proxy(key):
+            yield (
+                f"Most requests have the key {key}, which may be a proxy. If so, name it with "
+                "--trusted-proxy or in the site's trusted_proxies, and show where the log has "
+                "X-Forwarded-For with --log-format."
+            )
+        yield from [
             f"No request has the header {name}, so keys that use it fall back on the logged address. "
             f"If the log has it, name it with --field {HEADER}{name}=NAME."
             for name in sorted(self._trial.unseen_headers)

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from ipaddress import IPv6Address
+from ipaddress import IPv6Address, ip_network
 from pathlib import Path
 from typing import Final
 
@@ -22,7 +22,7 @@ _LIMITER: Final = "limit"
 _REMEMBERED: Final = 32_768
 _LONGEST_REMEMBERED: Final = 400
 """Longer texts are not cached, so that the caches are bounded in bytes."""
-_PRIVATE: Final = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 127.0.0.0/8 fc00::/7 ::1 unix"
+_PRIVATE: Final = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 127.0.0.0/8 fc00::/7 ::1"
 _NO_ADDRESS: Final = by_address(Request())
 _OCTET: Final = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _is_own_key: Final = re.compile(rf"(?:{_OCTET}\.){{3}}{_OCTET}").fullmatch
@@ -34,7 +34,8 @@ class _Probe(Request):
     """Finds out what a key function reads."""
 
     def __init__(self) -> None:
-        super().__init__(path="/probe")
+        # For a private peer, `by_address` reads X-Forwarded-For too, though only to give advice.
+        super().__init__(path="/probe", peer="100.0.0.1")
         self.asked: dict[str, None] = {}
 
     def _lines_of(self, name: str) -> list[str]:
@@ -48,7 +49,8 @@ class Trial:
         self.title, self._site = title, site
         self.limiters = {rule.limiter: limiters[rule.limiter] for rule in site.rules}
         probe = _Probe()
-        self._keys_by_path = any([rule.key(probe) != rule.key(Request()) for rule in site.rules])  # noqa: C419 - each is probed.
+        plain = Request(peer=probe.peer)
+        self._keys_by_path = any([rule.key(probe) != rule.key(plain) for rule in site.rules])  # noqa: C419 - each is probed.
         matters = {
             "path": self._keys_by_path or not all(rule.paths.find("/") for rule in site.rules),
             "method": any(rule.methods for rule in site.rules),
@@ -58,12 +60,23 @@ class Trial:
         """Keys are made of these headers."""
         self.unseen_headers = set(self.headers if routes else ())
         """No request has had these headers so far."""
+        self._forwarders: set[str] = set()
         self._route = lru_cache(_REMEMBERED)(self._match)
         self._keyed = lru_cache(_REMEMBERED)(self._key)
         self.costs: Callable[[str, str, tuple[str, ...]], Sequence[NamedCost]] = (
             self._routed if routes else self._unrouted
         )
         """It gives a request's costs from its address, its request line and its values of `headers`."""
+
+    def may_be_proxy(self, key: str) -> bool:
+        """Whether the key is a private address, or a peer whose forwarded addresses were not believed."""
+        if key in self._forwarders or key == _NO_ADDRESS:
+            return True
+        try:
+            network = ip_network(key)
+        except ValueError:
+            return False
+        return any(network.overlaps(ip_network(private)) for private in _PRIVATE.split())
 
     def _unrouted(self, address: str, request: str, headers: tuple[str, ...]) -> Sequence[NamedCost]:
         if headers[0] in ("", "-") and _is_own_key(address):
@@ -105,6 +118,8 @@ class Trial:
             "GET", path, f"{sent.get(FORWARDED_FOR, ','.join(hops))},{peer}", {"headers": lines}
         )
         costs = costs_of(map(self._site.rules.__getitem__, rules), request)
+        if (hops or FORWARDED_FOR in sent) and len(self._forwarders) < _REMEMBERED:
+            self._forwarders.add(host or by_address(request))
         if host:
             return [(name, key.replace(by_address(request), host), n) for name, key, n in costs]
         return costs
@@ -128,7 +143,7 @@ def trial_of_limit(text: str | None, algorithm: str | None, proxies: Sequence[st
     if text is None:
         limiter = in_place_of(limiter, "unlimited", None)
     try:
-        key = by_forwarded(*_PRIVATE.split(), *proxies)
+        key = by_forwarded(*_PRIVATE.split(), "unix", *proxies)
     except BadValueError as error:
         raise ConfigError(f"--trusted-proxy: {problem_of(error)}") from None
     site = Site((SiteRule(_LIMITER, PathTable(True, {}), None, key),), 429, None)
