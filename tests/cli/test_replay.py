@@ -181,7 +181,8 @@ def test_long_lines_are_not_kept(write):
     tracemalloc.start()
     try:
         assert replay_run.replay_logs([log], trial).requests == 1200
-        assert tracemalloc.get_traced_memory()[0] < 5_000_000
+        # One cache of these paths would hold 18 MB. The interpreter's own tables can grow by a few meanwhile.
+        assert tracemalloc.get_traced_memory()[0] < 12_000_000
     finally:
         tracemalloc.stop()
 
