@@ -13,8 +13,8 @@ import psycopg
 from tests.support.network import free_port
 from tests.support.polling import PATIENCE, eventually
 
-# Neither program runs as root.
-_USER = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.geteuid() == 0 else {}
+# Neither program runs as root. Popen's own `user` makes a full fork, in which grpcio's handlers can hang.
+_AS_USER = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] if os.geteuid() == 0 else []
 
 
 def _program(name):
@@ -32,12 +32,14 @@ class _Server:
         self.url = f"postgresql://app@127.0.0.1:{self.port}/postgres"
         self._directory = tempfile.TemporaryDirectory(prefix="postgres-")
         self.home, self._process = Path(self._directory.name), None
-        if _USER:
-            shutil.chown(self.home, _USER["user"], _USER["group"])
+        if _AS_USER:
+            shutil.chown(self.home, 65534, 65534)
 
     def start(self):
         with (self.home / "log").open("ab") as log:
-            self._process = subprocess.Popen(self._command(), cwd=self.home, stdout=log, stderr=log, **_USER)
+            self._process = subprocess.Popen(
+                [*_AS_USER, *self._command()], cwd=self.home, stdout=log, stderr=log
+            )
         eventually(self._is_ready, "the database to start")
         return self
 
@@ -85,7 +87,7 @@ class PostgresServer(_Server):
             "--encoding=UTF8",
             "data",
         ]
-        subprocess.run([*command, "--no-locale"], cwd=self.home, check=True, capture_output=True, **_USER)
+        subprocess.run([*_AS_USER, *command, "--no-locale"], cwd=self.home, check=True, capture_output=True)
 
     def _command(self):
         return [
