@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Final, TypeVar
 
-from ratelimit._base import SECOND, BadValueError, StoreRefusedError
+from ratelimit._base import SECOND, BadValueError, OverloadedError, StoreRefusedError
 from ratelimit._stores.sql.rows import SCHEMA, SCHEMA_VERSION, SELECT, Row, Rows, Statement, among
 
 T = TypeVar("T")
@@ -26,6 +26,10 @@ _SCANNED_ROWS: Final = 1000
 _databases: weakref.WeakSet["Database"] = weakref.WeakSet()
 _forking = threading.RLock()
 _paused: list["Database"] = []
+
+
+class LockedError(OverloadedError):
+    """Another process holds a lock. Nothing was written, so the attempt may be repeated."""
 
 
 class Database(ABC):

@@ -17,7 +17,7 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
 from ratelimit._base import BadValueError, OverloadedError, StoreError, StoreRefusedError
-from ratelimit._stores.sql.database import LONGEST_WAIT, Database
+from ratelimit._stores.sql.database import LONGEST_WAIT, Database, LockedError
 from ratelimit._stores.sql.rows import SELECT, Statement, among
 
 _LOCK_CLASS: Final = zlib.crc32(b"ratelimit") >> 1
@@ -62,10 +62,6 @@ def _value(result: pq.abc.PGresult, row: int, column: int) -> Any:
     )
 
 
-class _LockedError(OverloadedError):
-    pass
-
-
 class PostgresDatabase(Database):
     schema_words: ClassVar = {"bytes": "BYTEA", "clustered": "WITH (fillfactor = 70)"}
     skipping_locked = "FOR UPDATE SKIP LOCKED"
@@ -97,7 +93,7 @@ class PostgresDatabase(Database):
                     self._connect()
                 # A server that is only waiting for a lock must answer in time, or it would seem to be down.
                 *rows, (now,) = self._run([*self._locking(locks, self.timeout / 2), *reads])
-            except _LockedError:
+            except LockedError:
                 if time.monotonic() > deadline:
                     raise
                 self._run([("ROLLBACK", ())])
@@ -180,7 +176,7 @@ class PostgresDatabase(Database):
     def _failure(self, problem: str) -> StoreError:
         message = f"{self.label} failed: {' '.join(problem.partition('LINE 1:')[0].split())}"
         if problem.startswith(("55P03", "57014")):
-            return _LockedError(f"{self.label} is locked by another process")
+            return LockedError(f"{self.label} is locked by another process")
         if _FULL.search(problem):
             return OverloadedError(message)
         return StoreRefusedError(message) if _REFUSAL.search(problem) else StoreError(message)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Final
 
 from ratelimit._base import SECOND, OverloadedError, StoreError, StoreRefusedError
 from ratelimit._core import LATEST
-from ratelimit._stores.sql.database import LONGEST_WAIT, Database
+from ratelimit._stores.sql.database import LONGEST_WAIT, Database, LockedError
 from ratelimit._stores.sql.rows import SELECT, Statement, among
 
 _POLL_INTERVAL: Final = 0.0005
@@ -70,7 +70,7 @@ class SQLiteDatabase(Database):
         while True:
             try:
                 return self._run([(sql, ())])
-            except _LockedError:
+            except LockedError:
                 if time.monotonic() > deadline:
                     raise
             time.sleep(_POLL_INTERVAL)
@@ -79,7 +79,7 @@ class SQLiteDatabase(Database):
         """A file has no outages, so no failure of it fails open."""
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
-            return _LockedError(f"{self.label} is locked by another process")
+            return LockedError(f"{self.label} is locked by another process")
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             return OverloadedError(f"cannot write {self.label}: {error}")
         if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
@@ -147,12 +147,13 @@ class SQLiteDatabase(Database):
         live = f"SELECT * FROM ratelimit_states WHERE expires > {used_at:d} AND expires < {LATEST}"
         copy = [
             f"CREATE TABLE ratelimit_states_new AS {live}",
-            f"CREATE TABLE ratelimit_pages_new AS {_pages_of('')}",
+            f"CREATE TABLE ratelimit_pages_new AS {_pages_of('ratelimit_states_new', 'ratelimit_pages')}",
         ]
         swap = [
             f"DELETE FROM ratelimit_states WHERE expires < {LATEST}",
             "INSERT OR IGNORE INTO ratelimit_states SELECT * FROM ratelimit_states_aside",
-            f"INSERT OR IGNORE INTO ratelimit_pages {_pages_of('_aside')}",
+            "INSERT OR IGNORE INTO ratelimit_pages "
+            + _pages_of("ratelimit_states_aside", "ratelimit_pages_aside"),
         ]
         forget = [
             *(f"DROP TABLE IF EXISTS ratelimit_{table}_aside" for table in _TABLES),
@@ -178,10 +179,5 @@ class SQLiteDatabase(Database):
             connection.close()
 
 
-def _pages_of(ending: str) -> str:
-    owners = f"SELECT name FROM ratelimit_states{ending or '_new'}"
-    return f"SELECT * FROM ratelimit_pages{ending} WHERE name IN ({owners})"
-
-
-class _LockedError(OverloadedError):
-    pass
+def _pages_of(states: str, pages: str) -> str:
+    return f"SELECT * FROM {pages} WHERE name IN (SELECT name FROM {states})"
